@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
+
+.PHONY: demo test test-torch lint
+
+demo: .venv/.package
+	$(BIN)/uncertainty-suite demo
+
+test: lint
+	KERAS_BACKEND=tensorflow $(PYTEST)
+	KERAS_BACKEND=jax $(PYTEST) -m core
+
+test-torch: .venv/.tools
+	$(BIN)/pip install -q -e ".[torch]"
+	KERAS_BACKEND=torch $(PYTEST) -m core
+
+lint: .venv/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.package: setup.cfg | $(BIN)/pip
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/.tools: setup.cfg | $(BIN)/pip
+	$(BIN)/pip install -q -e ".[dev,jax,dask]"
+	touch $@ .venv/.package

@@ -1,0 +1,3 @@
+"""Keras layers: noise bound to a `StochasticMode`, and the layers of Packed-Ensembles."""
+
+from uncertainty_suite.layers.packed import *  # noqa: F403

@@ -1,0 +1,25 @@
+"""Figures that leave Matplotlib's global state alone."""
+
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from uncertainty_suite.support.files import PathLike, atomic_write
+
+
+def new_figure(width: float = 6.4, height: float = 4.0) -> Figure:
+    """Return an empty figure, sized in inches, that pyplot does not know of."""
+    return Figure(figsize=(width, height), dpi=120, layout="constrained")
+
+
+def finish(figure: Figure, path: PathLike | None) -> Figure:
+    """Save `figure` if there is a `path`, whose suffix gives the format, and return it."""
+    if path is not None:
+        with atomic_write(path) as partial:
+            figure.savefig(partial, format=Path(path).suffix[1:].lower() or "png")
+    return figure
+
+
+def literal(text: object) -> str:
+    """Return a user's label in a form that Matplotlib does not read as mathematics."""
+    return str(text).replace("$", r"\$")
