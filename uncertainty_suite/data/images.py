@@ -1,0 +1,80 @@
+"""Batches of images, `(images, height, width, channels)`: colours, sizes and folders."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+_LUMA = np.array([[0.299], [0.587], [0.114]], "float32")  # ITU-R BT.601
+_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+
+ImageShape = tuple[int, int, int]
+
+
+def to_grey(images: np.ndarray) -> np.ndarray:
+    """Return one channel: the luma of three colours, or else the mean of the channels."""
+    return images @ _LUMA if images.shape[-1] == 3 else images.mean(axis=-1, keepdims=True)
+
+
+def resize(images: np.ndarray, shape: ImageShape) -> np.ndarray:
+    """Fit float images to `(height, width, channels)`, bilinearly and with antialiasing.
+
+    >>> resize(np.ones((5, 32, 32, 3), "float32"), (28, 28, 1)).shape
+    (5, 28, 28, 1)
+    """
+    height, width, channels = shape
+    if images.shape[-1] != channels:
+        images = to_grey(images)
+    if images.shape[1:3] != (height, width):
+        rows, columns = _resampler(images.shape[1], height), _resampler(images.shape[2], width)
+        images = np.moveaxis(rows @ np.moveaxis(images, -1, 1) @ columns.T, 1, -1)
+    return np.ascontiguousarray(np.broadcast_to(images, (len(images), *shape)), dtype="float32")
+
+
+def _resampler(old: int, new: int) -> np.ndarray:
+    """The `(new, old)` matrix by which Pillow resizes an axis: its effect on the identity."""
+    identity = Image.fromarray(np.eye(old, dtype="float32"))
+    return np.asarray(identity.resize((old, new), Image.Resampling.BILINEAR))
+
+
+def image_files(folder: Path) -> list[Path]:
+    """The images in and below `folder`, sorted, without hidden files."""
+    return sorted(
+        path
+        for path in folder.rglob("*")
+        if path.suffix.lower() in _SUFFIXES
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    )
+
+
+def read_images(files: list[Path], shape: ImageShape | None = None) -> np.ndarray:
+    """Read image files as 8-bit pixels, upright, in `shape` or else that of the first."""
+    if shape is None:
+        first = _open(files[0])
+        shape = (first.height, first.width, 1 if Image.getmodebase(first.mode) == "L" else 3)
+    height, width, channels = shape
+    modes = {1: "L", 3: "RGB", 4: "RGBA"}
+    if channels not in modes:
+        raise ValueError(f"Image files have 1, 3 or 4 channels, but the model takes {channels}.")
+    images = np.empty((len(files), *shape), "uint8")
+    for index, file in enumerate(files):
+        image = _open(file).convert(modes[channels])
+        image = image.resize((width, height), Image.Resampling.BILINEAR)
+        images[index] = np.asarray(image).reshape(shape)
+    return images
+
+
+def _open(file: Path) -> Image.Image:
+    try:
+        with Image.open(file) as opened:
+            image = ImageOps.exif_transpose(opened)
+    except (OSError, Image.DecompressionBombError) as error:
+        raise ValueError(
+            f"Cannot read the image {file} ({error}). Remove or replace it."
+        ) from error
+    if image.mode.startswith(("I", "F")):  # converting these would clip them to white
+        raise ValueError(
+            f"Expected 8-bit pixels, but {file} has the mode {image.mode}. Scale the images as "
+            "the model expects, and save them as floats in an .npz file."
+        )
+    return image
