@@ -1,0 +1,69 @@
+"""How well a score tells two groups apart.
+
+Label 1 is the positive class (out of distribution, or misclassified), and a higher score is more
+suspicious. Every distinct score is a threshold, so results are exact. Scores may be infinite.
+"""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from uncertainty_suite.metrics.inputs import as_column, as_flags, check_rows
+from uncertainty_suite.support.checks import check_fraction
+
+
+def auroc(labels: ArrayLike, scores: ArrayLike) -> float:
+    """The chance that a positive outscores a negative, a tie counting half.
+
+    >>> auroc([0, 0, 1, 1], [0.1, 0.4, 0.35, 0.8])
+    0.75
+    """
+    negative, positive = _groups(labels, scores)
+    beaten = sum(int(negative.searchsorted(positive, side).sum()) for side in ("left", "right"))
+    return beaten / (2 * len(negative) * len(positive))
+
+
+def aupr(labels: ArrayLike, scores: ArrayLike) -> float:
+    """Average precision: the mean, over the positives, of the precision at their scores.
+
+    >>> round(aupr([0, 0, 1, 1], [0.1, 0.4, 0.35, 0.8]), 3)
+    0.833
+    """
+    negative, positive = _groups(labels, scores)
+    true, false = _at_least(positive, positive), _at_least(negative, positive)
+    return float(np.mean(true / (true + false)))
+
+
+def fpr_at_tpr(labels: ArrayLike, scores: ArrayLike, tpr: float = 0.95) -> float:
+    """The lowest share of false alarms at which `tpr` of the positives are caught.
+
+    >>> fpr_at_tpr([0, 0, 1, 1], [0.1, 0.4, 0.35, 0.8])
+    0.5
+    """
+    if tpr != 1:
+        check_fraction("tpr", tpr)
+    negative, positive = _groups(labels, scores)
+    needed = (np.arange(len(positive) + 1) / len(positive)).searchsorted(tpr)
+    return float(_at_least(negative, positive[-needed]) / len(negative))
+
+
+def roc_curve(labels: ArrayLike, scores: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    """The false and true positive rates at every threshold, from (0, 0) to (1, 1)."""
+    groups = _groups(labels, scores)
+    thresholds = np.unique(np.concatenate(groups))
+    fpr, tpr = (np.append(_at_least(group, thresholds) / len(group), 0)[::-1] for group in groups)
+    return fpr, tpr
+
+
+def _groups(labels: ArrayLike, scores: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted scores of the negatives and of the positives."""
+    positive, values = as_flags("labels", labels), as_column("scores", scores, infinite=True)
+    check_rows(labels=positive, scores=values)
+    if positive.all() or not positive.any():
+        raise ValueError(
+            f"labels must hold both 0 and 1, but all {len(positive)} are {int(positive[0])}."
+        )
+    return np.sort(values[~positive]), np.sort(values[positive])
+
+
+def _at_least(ordered: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+    return len(ordered) - ordered.searchsorted(thresholds)
