@@ -1,5 +1,22 @@
-"""From a score to a decision: calibrate, cover the truth with a set or an interval, or abstain."""
+"""From a score to a decision: calibrate, cover the truth with a set or an interval, or abstain.
 
+Everything here is fitted on held-out outputs, or on inputs if it is given `model=`.
+"""
+
+from uncertainty_suite.calibration.abstention import Abstainer
+from uncertainty_suite.calibration.base import Calibrator, load
+from uncertainty_suite.calibration.conformal import ConformalClassifier, ConformalRegressor
+from uncertainty_suite.calibration.scalers import IsotonicScaler, TemperatureScaler, VectorScaler
 from uncertainty_suite.calibration.temperature import fit_temperature
 
-__all__ = ["fit_temperature"]
+__all__ = [
+    "Abstainer",
+    "Calibrator",
+    "ConformalClassifier",
+    "ConformalRegressor",
+    "IsotonicScaler",
+    "TemperatureScaler",
+    "VectorScaler",
+    "fit_temperature",
+    "load",
+]

@@ -1,5 +1,6 @@
 """The temperature that makes a classifier's logits most likely."""
 
+import functools
 import warnings
 
 import numpy as np
@@ -20,24 +21,31 @@ def fit_temperature(logits: ArrayLike, labels: ArrayLike) -> float:
     >>> round(fit_temperature([[0.0, 2.0]] * 4, [1, 1, 1, 0]), 3)  # 2 / ln 3
     1.82
     """
-    from scipy.optimize import brentq
-
     values = as_numbers("logits", logits)
     if values.ndim != 2 or values.shape[1] < 2:
         raise ValueError(f"logits must have shape (inputs, classes), got {values.shape}.")
-    truth = as_labels(labels, values)
-    gaps = values.T.copy()  # with the classes first, sums over them are fast
-    gaps -= gaps.max(axis=0)
-    observed = gaps[truth, np.arange(len(truth))].sum(dtype=np.float64)
-    if observed == 0:
+    temperature = optimal_temperature(values, as_labels(labels, values))
+    if temperature is None:
         warnings.warn(
-            f"The model gets all {len(truth)} inputs right, so they cannot show how overconfident "
+            f"The model gets all {len(values)} inputs right, so they cannot show how overconfident "
             "it is, and the temperature stays at 1. Fit on more data that it was not trained on.",
             stacklevel=2,
         )
-        return 1.0
+    return temperature or 1.0
+
+
+def optimal_temperature(logits: np.ndarray, labels: np.ndarray) -> float | None:
+    """`fit_temperature` for checked arrays. None if no input is misclassified."""
+    from scipy.optimize import brentq
+
+    gaps = logits.T.copy()  # with the classes first, sums over them are fast
+    gaps -= gaps.max(axis=0)
+    observed = gaps[labels, np.arange(len(labels))].sum(dtype=np.float64)
+    if observed == 0:
+        return None
     weights = np.empty_like(gaps)
 
+    @functools.cache
     def excess(log_temperature: float) -> float:
         """The expected logit less the true one: the slope of the loss in 1/T, which is convex."""
         np.multiply(gaps, float(np.exp(-log_temperature)), out=weights)

@@ -3,15 +3,19 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from uncertainty_suite.support.trees import to_numpy
+
+_ROUNDING = 0.02  # how far from 1 a row may sum: half precision and rounded files get this far
+
 
 def as_numbers(name: str, values: ArrayLike, infinite: bool = False) -> np.ndarray:
     """Return a non-empty array of float32 or float64 with no NaN and, by default, no infinity."""
     try:
-        array = np.asarray(values)
-        if array.dtype.kind in "USMmc":
+        array = to_numpy(values)
+        if array.dtype.kind in "OUSMmc":
             raise TypeError(f"its type is {array.dtype}")
         if array.dtype not in (np.float32, np.float64):
-            array = array.astype(np.float32 if array.dtype.itemsize == 2 else np.float64)
+            array = array.astype(np.float64 if array.dtype.kind in "iub" else np.float32)
     except (TypeError, ValueError) as error:
         raise TypeError(
             f"{name} must be an array of numbers, got a {type(values).__name__} "
@@ -80,3 +84,61 @@ def as_labels(labels: ArrayLike, outputs: np.ndarray) -> np.ndarray:
             f"classes, but row {bad.argmax()} is {array[bad.argmax()]:g}."
         )
     return array.astype(np.intp)
+
+
+def as_probabilities(probs: ArrayLike, remedy: str = "Apply a softmax first.") -> np.ndarray:
+    """Return `(inputs, classes)` probabilities.
+
+    One number for each input is the probability of class 1 of two, and
+    `(inputs, samples, classes)` is averaged over the samples.
+    """
+    array = as_numbers("outputs", probs)
+    if array.ndim > 3:
+        raise ValueError(
+            f"outputs must have shape (inputs, classes) or (inputs, samples, classes), got "
+            f"{array.shape}. With a label for each token or pixel, make each one a row."
+        )
+    array = array.reshape(len(array), 1) if array.ndim == 1 else array
+    if array.min() < 0 or array.max() > 1 + 1e-6:
+        raise ValueError(
+            f"Expected probabilities, but the outputs run from {array.min():.3g} to "
+            f"{array.max():.3g}. {remedy}"
+        )
+    array = array.mean(axis=1) if array.ndim == 3 else array
+    if array.shape[1] == 1:
+        return np.hstack([(1 - array).clip(0), array])
+    totals = np.einsum("nc->n", array)
+    row = abs(totals - 1).argmax()
+    if abs(totals[row] - 1) > _ROUNDING:
+        raise ValueError(
+            f"Expected the probabilities of classes that exclude each other, but row {row} sums "
+            f"to {totals[row]:.3g}. With independent sigmoid units, pass one column at a time."
+        )
+    return array
+
+
+def as_targets(name: str, values: ArrayLike, like: np.ndarray) -> np.ndarray:
+    """Return `values` in the shape of `like`, from which only axes of size 1 may set it apart."""
+    array = as_numbers(name, values)
+    check_rows(**{name: array, "outputs": like})
+    if np.squeeze(array[0]).shape != np.squeeze(like[0]).shape:
+        raise ValueError(
+            f"{name} must have shape {like.shape}, like the outputs, got {array.shape}."
+        )
+    return array.reshape(like.shape)
+
+
+def as_spread(std: ArrayLike, mean: np.ndarray) -> np.ndarray:
+    """Return a standard deviation for each element of `mean`, from as many or from one number."""
+    array = as_targets("std", np.full(mean.shape, std) if np.ndim(std) == 0 else std, mean)
+    if array.min() < 0:
+        raise ValueError(
+            f"std must not be negative, got {array.min():.3g}. "
+            "Convert a log-variance with exp(v / 2), and leave as_confidence unset."
+        )
+    return array
+
+
+def pick(classes: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Return the entry of the given class from each row of `(inputs, classes)` values."""
+    return values[np.arange(len(values)), classes]

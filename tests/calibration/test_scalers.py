@@ -1,0 +1,100 @@
+import numpy as np
+import pytest
+from scipy import optimize, special
+from sklearn.isotonic import IsotonicRegression
+from sklearn.metrics import log_loss
+
+from uncertainty_suite import metrics
+from uncertainty_suite.calibration import (
+    IsotonicScaler,
+    TemperatureScaler,
+    VectorScaler,
+    fit_temperature,
+)
+
+SCALERS = [TemperatureScaler, VectorScaler, IsotonicScaler]
+
+
+@pytest.mark.parametrize("temperature", [0.05, 1, 3, 20])
+def test_temperature_minimises_the_log_loss(simulate, temperature):
+    probs, labels = simulate(1000, temperature=temperature)
+    best = optimize.minimize_scalar(
+        lambda t: log_loss(labels, special.softmax(np.log(probs) / t, axis=1)),
+        bounds=(temperature / 2, temperature * 2),
+    )
+    for outputs in (probs, np.log(probs) + 3):
+        scaler = TemperatureScaler().fit(outputs, labels)
+        assert scaler.temperature_ == pytest.approx(best.x, rel=1e-3)
+        np.testing.assert_array_equal(scaler.predict(outputs).argmax(1), probs.argmax(1))
+
+
+def test_data_without_mistakes_does_not_make_the_model_certain():
+    with pytest.warns(UserWarning, match="gets all 2 inputs right"):
+        assert fit_temperature([[2.0, 0.0], [0.0, 1.0]], [0, 1]) == 1
+
+
+def test_a_model_that_is_always_wrong_is_made_to_know_nothing():
+    scaler = TemperatureScaler().fit([0.9, 0.1], [0, 1])
+    np.testing.assert_allclose(scaler.predict([0.9]), 0.5, atol=1e-3)
+
+
+def test_vector_scaling_undoes_a_distortion_of_each_class():
+    rng = np.random.default_rng(0)
+    logits = 2 * rng.normal(size=(30_000, 3))
+    labels = (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
+    distorted = (logits - [1, 0, -1]) / [0.3, 1, 2]
+    scaler = VectorScaler().fit(distorted, labels)
+    np.testing.assert_allclose(scaler.scale_, [0.3, 1, 2], rtol=0.04)
+    np.testing.assert_allclose(scaler.predict(distorted), special.softmax(logits, 1), atol=0.03)
+
+
+def test_isotonic_scaling_is_that_of_scikit_learn(simulate):
+    (probs, labels), (new, _) = simulate(2000, temperature=2), simulate(200, temperature=2)
+    curves = [
+        IsotonicRegression(out_of_bounds="clip").fit(probs[:, c], labels == c) for c in range(5)
+    ]
+    expected = np.column_stack([curve.predict(new[:, c]) for c, curve in enumerate(curves)])
+    found = IsotonicScaler().fit(probs, labels).predict(new)
+    np.testing.assert_allclose(found, expected / expected.sum(1, keepdims=True), atol=1 / 2000)
+
+
+@pytest.mark.parametrize("scaler", SCALERS)
+@pytest.mark.parametrize("classes", [2, 10])
+def test_calibration_error_falls_on_new_data(simulate, scaler, classes):
+    fitted = scaler().fit(*simulate(5000, classes, temperature=3))
+    probs, labels = simulate(5000, classes, temperature=3)
+    after = fitted.predict(probs.astype("float32"))
+    assert metrics.calibration_error(labels, after) < metrics.calibration_error(labels, probs) / 3
+    np.testing.assert_allclose(after.sum(axis=1), 1, rtol=1e-5)
+
+
+@pytest.mark.parametrize("scaler", SCALERS)
+def test_a_class_missing_from_the_labels_stays_possible(simulate, scaler):
+    probs, labels = simulate(40)
+    assert scaler().fit(probs[labels != 4], labels[labels != 4]).predict(np.eye(5))[4, 4] > 1e-3
+
+
+@pytest.mark.parametrize("scaler", SCALERS)
+def test_one_unit_and_samples_are_read_like_two_columns(simulate, scaler):
+    probs, labels = simulate(300, 2, temperature=2)
+    expected = scaler().fit(probs, labels).predict(probs)
+    for outputs in (probs[:, 1], probs[:, 1:], np.stack([probs] * 3, axis=1)):
+        found = scaler().fit(outputs, labels).predict(outputs)
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_a_saturated_sigmoid_does_not_inflate_the_temperature(simulate):
+    probs, labels = simulate(20_000, 2, temperature=5)
+    saturated = probs[:, 1].astype("float32")
+    assert (saturated == 1).mean() > 0.1
+    assert TemperatureScaler().fit(saturated, labels).temperature_ == pytest.approx(5, rel=0.06)
+
+
+def test_logits_are_read_as_at_fit(simulate):
+    probs, labels = simulate(300, 2)
+    scaler = TemperatureScaler().fit(special.logit(probs[:, 1]), labels)
+    assert scaler.predict([0.3])[0, 1] == pytest.approx(special.expit(0.3 / scaler.temperature_))
+    with pytest.raises(ValueError, match="fitted on an array of logits"):
+        scaler.predict(probs)
+    with pytest.raises(ValueError, match="from_logits=True"):
+        TemperatureScaler().fit(probs, labels).predict(np.log(probs))

@@ -1,0 +1,179 @@
+"""Refuse the inputs that the model is least sure of."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from uncertainty_suite import quantifiers
+from uncertainty_suite.calibration.base import Calibrator, check_classes
+from uncertainty_suite.metrics.inputs import as_column, as_flags, as_labels, as_targets, check_rows
+from uncertainty_suite.quantifiers.base import QuantifierLike
+from uncertainty_suite.support.checks import check_fraction
+
+_CANDIDATES = 1000
+
+
+@dataclass(eq=False)
+class Abstainer(Calibrator):
+    """Accepts an input when its score is at most `threshold_`.
+
+    Give either `max_error` or `coverage`.
+
+    >>> abstainer = Abstainer(coverage=0.6).fit([0.99, 0.9, 0.8, 0.6])
+    >>> abstainer.accept([0.95, 0.55])
+    array([ True, False])
+
+    Attributes:
+        quantifier: What scores the inputs. Confidences are negated, so higher is always less sure.
+        max_error: Accept as much as can be shown to keep the share of wrong predictions, among
+            accepted new inputs, at or below this.
+        confidence: The share of validation sets for which that promise holds.
+        coverage: Accept this share of new inputs.
+        tolerance: For regression, how far from the target a prediction may be and count as right.
+            Of several output elements, the worst score and the worst error count.
+        coverage_, error_: The share of the validation data accepted, and the error among it.
+    """
+
+    quantifier: QuantifierLike = "max_softmax"
+    max_error: float | None = None
+    confidence: float = 0.95
+    coverage: float | None = None
+    tolerance: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        quantifiers.get(self.quantifier)
+        if (self.max_error is None) == (self.coverage is None):
+            raise ValueError(
+                f"Give one of max_error and coverage, got max_error={self.max_error} and "
+                f"coverage={self.coverage}."
+            )
+        for name in ("confidence", "max_error" if self.coverage is None else "coverage"):
+            check_fraction(name, getattr(self, name))
+
+    def fit(self, x: Any, labels: ArrayLike | None = None) -> Self:
+        """Choose the threshold from held-out outputs, or the model's inputs.
+
+        `coverage` needs no labels.
+        """
+        _, scores, wrong, probs = self._read(x, labels)
+        self.fit_scores(scores, wrong)
+        self.classes_ = None if probs is None else probs.shape[1]
+        return self
+
+    def fit_scores(self, scores: ArrayLike, wrong: ArrayLike | None = None) -> Self:
+        """Choose it from any scores (higher is less sure), and whether each prediction is wrong."""
+        values = as_column("scores", scores, infinite=True)
+        if wrong is not None:
+            wrong = as_flags("wrong", wrong)
+            check_rows(scores=values, wrong=wrong)
+        if self.coverage is not None:
+            threshold = _threshold_for_share(values, self.coverage)
+        elif wrong is None or self.max_error is None:
+            raise ValueError("max_error needs to know which predictions are wrong. Pass labels.")
+        else:
+            threshold = _threshold_for_error(values, wrong, self.max_error, 1 - self.confidence)
+        accepted = values <= threshold
+        self.threshold_, self.coverage_ = float(threshold), float(accepted.mean())
+        self.error_ = None if wrong is None else float(wrong[accepted].mean())
+        self.classes_ = None
+        return self
+
+    def predict(self, x: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Return the predictions, and for each input whether it is accepted."""
+        self._require_fit()
+        predictions, scores, _, probs = self._read(x)
+        if probs is not None and self.classes_ is not None:
+            check_classes(probs, self.classes_)
+        return predictions, self.accept_scores(scores)
+
+    def accept(self, x: Any) -> np.ndarray:
+        """Return True for each input that is accepted."""
+        return self.predict(x)[1]
+
+    def accept_scores(self, scores: ArrayLike) -> np.ndarray:
+        """`accept`, for scores like those of `fit_scores`."""
+        self._require_fit()
+        values = as_column("scores", scores, infinite=True)
+        return values <= values.dtype.type(self.threshold_)
+
+    def _read(
+        self, x: Any, labels: ArrayLike | None = None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, np.ndarray | None]:
+        """The predictions, their scores, whether they are wrong, and any class probabilities."""
+        quantifier = quantifiers.get(self.quantifier)
+        if quantifier.reads == "probabilities":
+            classes, scores, probs = self.read_classes(x, [quantifier])[0]
+            wrong = None if labels is None else classes != as_labels(labels, probs)
+            return classes, scores, wrong, probs
+        centre, scale, _ = self.read_spreads(x, [quantifier])[0]
+        elements = tuple(range(1, centre.ndim))
+        if labels is None or (self.tolerance is None and self.coverage is not None):
+            return centre, scale.max(axis=elements), None, None
+        if self.tolerance is None or not self.tolerance >= 0:
+            raise ValueError(
+                "For regression, set tolerance to the largest error that counts as right, "
+                f"got {self.tolerance}."
+            )
+        errors = abs(as_targets("labels", labels, centre) - centre)
+        return centre, scale.max(axis=elements), errors.max(axis=elements) > self.tolerance, None
+
+
+def _threshold_for_share(scores: np.ndarray, share: float) -> float:
+    rank = min(math.ceil(round((len(scores) + 1) * share, 8)), len(scores))
+    threshold = np.partition(scores, rank - 1)[rank - 1]
+    accepted = np.count_nonzero(scores <= threshold)
+    if accepted - rank > 0.02 * len(scores):
+        warnings.warn(
+            f"So many scores equal {threshold:.4g} that the threshold accepts "
+            f"{accepted / len(scores):.0%} of the inputs, not {share:.0%}. "
+            "A finer score, such as an entropy, can come closer.",
+            stacklevel=3,
+        )
+    return threshold
+
+
+def _threshold_for_error(
+    scores: np.ndarray, wrong: np.ndarray, max_error: float, risk: float
+) -> float:
+    """The highest threshold that passes an exact binomial test of "the error exceeds the target".
+
+    Candidates are tested from the strictest up (Learn then Test; Angelopoulos et al., 2021,
+    arXiv:2110.01052). Each has a part of `risk` and, if it passes, hands all it has to the next,
+    which bounds the chance of any false pass by `risk` (the fallback procedure; Wiens, 2003).
+    """
+    from scipy.special import bdtr
+
+    total = len(scores)
+    least, first = (math.ceil(math.log(r) / math.log1p(-max_error)) + 1 for r in (risk, risk / 2))
+    promise = f"an error of at most {max_error:g} with confidence {1 - risk:g}"
+    if total < least:
+        raise ValueError(
+            f"Showing {promise} takes at least {least} validation inputs, got {total}. "
+            "Add data, raise max_error, or lower confidence."
+        )
+    ranks = np.unique(np.linspace(min(first, total), total, _CANDIDATES).round().astype(int))
+    released = np.interp(np.log(ranks), np.log([first, max(total, first + 1)]), [risk / 2, risk])
+    released[-1] = risk
+    ordered = np.sort(scores)
+    thresholds = ordered[ranks - 1]
+    accepted = ordered.searchsorted(thresholds, side="right")
+    errors = np.sort(scores[wrong]).searchsorted(thresholds, side="right")
+    trials = accepted - 1  # the input that sets a threshold is no evidence for it
+    p_values = bdtr(np.minimum(errors, trials), trials, max_error)
+
+    best, level = None, 0.0
+    for threshold, p, part in zip(thresholds, p_values, np.diff(released, prepend=0), strict=True):
+        best, level = (threshold, level + part) if p <= level + part else (best, 0.0)
+    if best is None:
+        nearest = np.lexsort((errors / accepted, p_values))[0]
+        raise ValueError(
+            f"No threshold can promise {promise}. The closest accepts {accepted[nearest]} of "
+            f"{total} inputs, of which {errors[nearest]} are wrong. Raise max_error, add data, or "
+            "try another quantifier; and check that higher scores mean less sure."
+        )
+    return best

@@ -1,0 +1,92 @@
+"""What calibrators, conformal predictors and thresholds share: their state, and its file."""
+
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
+
+import numpy as np
+
+from uncertainty_suite import quantifiers
+from uncertainty_suite.metrics.reader import Reader
+from uncertainty_suite.quantifiers.base import QuantifierLike
+from uncertainty_suite.support.checks import check_count
+from uncertainty_suite.support.files import PathLike
+from uncertainty_suite.support.names import lookup
+from uncertainty_suite.support.storage import load_state, save_state
+
+_KIND, _VERSION = "calibrator", 1
+
+
+@dataclass(kw_only=True, eq=False)
+class Calibrator(Reader):
+    """Learns from held-out data. Parameters are fields, and what `fit` learns ends in `_`."""
+
+    _classes: ClassVar[dict[str, type["Calibrator"]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        Calibrator._classes[cls.__name__] = cls
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.seed is not None:
+            check_count("seed", self.seed, minimum=0)
+
+    def save(self, path: PathLike) -> None:
+        """Write the parameters and what was learned, but not the model, to an HDF5 file."""
+        self._require_fit()
+        parameters = {each.name: getattr(self, each.name) for each in fields(self)}
+        del parameters["model"]
+        state = {"class": type(self).__name__, "parameters": parameters, "learned": self._learned()}
+        if "quantifier" in parameters:
+            state["quantifier"] = repr(quantifiers.get(parameters["quantifier"]))
+            parameters["quantifier"] = quantifiers.get(parameters["quantifier"]).name
+        save_state(path, _KIND, _VERSION, state)
+
+    def _learned(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name.endswith("_")}
+
+    def _require_fit(self) -> None:
+        if not self._learned():
+            raise RuntimeError(
+                f"This {type(self).__name__} is not fitted. Call fit with held-out data first."
+            )
+
+
+def load(path: PathLike, model: Any = None, quantifier: QuantifierLike | None = None) -> Any:
+    """Open what a calibrator, conformal predictor or abstainer saved.
+
+    Args:
+        path: The file.
+        model: The model that it was fitted for. Without one, it takes that model's outputs.
+        quantifier: The quantifier that it was fitted with, if its name alone does not give it.
+    """
+    state = load_state(path, _KIND, _VERSION)
+    parameters = state["parameters"]
+    if "quantifier" in state:
+        name = parameters["quantifier"]
+        if quantifier is None and name in quantifiers.names():
+            quantifier = name
+        if quantifier is None or repr(quantifiers.get(quantifier)) != state["quantifier"]:
+            raise ValueError(
+                f"{path} was fitted with the quantifier {state['quantifier']}. "
+                "Pass that one to load as quantifier=."
+            )
+        parameters["quantifier"] = quantifier
+    calibrator = lookup(state["class"], Calibrator._classes, _KIND)(**parameters, model=model)
+    vars(calibrator).update(state["learned"])
+    return calibrator
+
+
+def check_classes(outputs: np.ndarray, fitted: int) -> np.ndarray:
+    """Return `(inputs, classes)` outputs, if they have as many classes as at `fit`."""
+    if outputs.shape[1] != fitted:
+        raise ValueError(
+            f"Expected outputs for {fitted} classes, as at fit, got {outputs.shape[1]}. "
+            "Pass one input as a row, of shape (1, classes)."
+        )
+    return outputs
+
+
+def row_chunks(outputs: np.ndarray) -> list[slice]:
+    """Split the rows into parts whose temporaries stay in the processor's cache."""
+    step = max(64, 2**16 // outputs.shape[1])
+    return [slice(start, start + step) for start in range(0, len(outputs), step)]

@@ -1,0 +1,208 @@
+"""Split conformal prediction: sets and intervals that hold the truth with probability 1 − alpha.
+
+The guarantee is on average over calibration sets and new inputs that are drawn alike. It says
+nothing of one particular input, or of data that has drifted.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from uncertainty_suite import quantifiers
+from uncertainty_suite.calibration.base import Calibrator, check_classes, row_chunks
+from uncertainty_suite.calibration.draws import draws_for, row_keys
+from uncertainty_suite.metrics.inputs import as_labels, as_targets, pick
+from uncertainty_suite.quantifiers.base import QuantifierLike
+from uncertainty_suite.support.checks import check_count, check_fraction
+from uncertainty_suite.support.names import lookup
+
+_METHODS = {"thr": "thr", "lac": "thr", "aps": "aps", "raps": "raps"}
+
+
+@dataclass(eq=False)
+class ConformalClassifier(Calibrator):
+    """Sets of classes that hold the true one with probability `1 − alpha`.
+
+    >>> probs = [[0.6, 0.3, 0.1]] * 9
+    >>> conformal = ConformalClassifier(0.2, "thr").fit(probs, [0] * 7 + [1, 2])
+    >>> conformal.predict([[0.5, 0.4, 0.1]])
+    array([[ True,  True, False]])
+
+    Attributes:
+        alpha: The share of sets that may miss the truth.
+        method: `"thr"` keeps the classes above a probability, and gives the smallest sets
+            (Sadinle et al., 2019). `"aps"` adds classes, the likeliest first, up to a total, and
+            covers hard inputs better (Romano et al., 2020). `"raps"` is that with a `penalty` on
+            each class after the first `free_classes` (Angelopoulos et al., 2021). The last two
+            admit the class at the boundary by a draw, which `seed` changes.
+        allow_empty: If False, an empty set gets the likeliest class, which raises the coverage.
+    """
+
+    alpha: float = 0.1
+    method: str = "aps"
+    penalty: float = 0.1
+    free_classes: int = 1
+    allow_empty: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_fraction("alpha", self.alpha)
+        self.method = lookup(self.method, _METHODS, "conformal method")
+        check_count("free_classes", self.free_classes, minimum=0)
+        _check_size("penalty", self.penalty)
+
+    def fit(self, x: Any, labels: ArrayLike) -> Self:
+        """Learn from probabilities (or the model's inputs) that nothing else was fitted on."""
+        probs = self.read_probabilities(x)
+        truth = as_labels(labels, probs)
+        rank = _covering_rank(len(probs), self.alpha)
+        if self.method == "thr":
+            conformity = pick(truth, probs)
+        else:
+            keys = row_keys(probs)
+            generator = np.random.default_rng([self.seed or 0, int(keys.sum())])
+            draws = generator.random(len(probs))
+            conformity = np.concatenate(
+                [self._of_truth(probs[r], draws[r], truth[r]) for r in row_chunks(probs)]
+            )
+            keys.sort()
+            self.repeated_ = np.unique(keys[1:][keys[1:] == keys[:-1]])
+            self.salt_ = int(generator.integers(2**63))
+        self.threshold_ = float(np.partition(conformity, -rank)[-rank])
+        self.classes_ = probs.shape[1]
+        return self
+
+    def predict(self, x: Any) -> np.ndarray:
+        """Return booleans of shape `(inputs, classes)`: True for the classes in each set."""
+        self._require_fit()
+        probs = check_classes(self.read_probabilities(x), self.classes_)
+        if self.method == "thr":
+            sets = probs >= probs.dtype.type(self.threshold_)
+        else:
+            draws = draws_for(row_keys(probs), self.salt_, self.repeated_)
+            sets = np.empty(probs.shape, bool)
+            for rows in row_chunks(probs):
+                sets[rows] = self._likeliest(probs[rows], draws[rows])
+        if not self.allow_empty:
+            sets[np.arange(len(sets)), probs.argmax(axis=1)] = True
+        return sets
+
+    def _by_rank(self, ascending: np.ndarray, draws: np.ndarray) -> np.ndarray:
+        """The conformity of each class: the mass of the less likely ones, and a part of its own.
+
+        That is 1 less the published score. Summed from the small end, it keeps the digits that
+        tell an overconfident network's unlikely classes apart.
+        """
+        conformity = ascending * draws[:, None]
+        conformity[:, 1:] += ascending[:, :-1].cumsum(axis=1, dtype=np.float64)
+        if self.method == "raps":
+            rank = np.arange(ascending.shape[1], 0, -1)
+            conformity -= self.penalty * np.maximum(rank - self.free_classes, 0)
+        return conformity
+
+    def _of_truth(self, probs: np.ndarray, draws: np.ndarray, truth: np.ndarray) -> np.ndarray:
+        own, later = pick(truth, probs)[:, None], np.arange(probs.shape[1]) > truth[:, None]
+        behind = _count((probs < own) | ((probs == own) & later))
+        return pick(behind, self._by_rank(np.sort(probs), draws))
+
+    def _likeliest(self, probs: np.ndarray, draws: np.ndarray) -> np.ndarray:
+        """Conformity falls with rank, so a set is its first few classes; of equals, the lowest."""
+        ascending = np.sort(probs)
+        size = _count(self._by_rank(ascending, draws) >= self.threshold_)
+        least = np.where(size > 0, pick(-size, ascending), np.inf)[:, None]
+        sets = probs >= least
+        if np.count_nonzero(sets) > size.sum():
+            above, equal = probs > least, probs == least
+            sets = above | (equal & (equal.cumsum(axis=1) <= (size - _count(above))[:, None]))
+        return sets
+
+
+@dataclass(eq=False)
+class ConformalRegressor(Calibrator):
+    """Intervals `prediction ± factor_ · std` that hold the target with probability `1 − alpha`.
+
+    Outputs are samples of shape `(inputs, samples, ...)`, or the tuple `(mean, std)` that
+    `predict_quantified(x, "std")` returns. Each output element has a factor, and a guarantee, of
+    its own. Lei et al. (2018), arXiv:1604.04173.
+
+    >>> conformal = ConformalRegressor(0.25).fit(([0, 0, 0], [1, 1, 2]), [1, -2, 3])
+    >>> conformal.predict(([10.0], [3.0]))
+    (array([4.]), array([16.]))
+
+    Attributes:
+        alpha: The share of intervals that may miss the target.
+        quantifier: What reads the samples: `"std"`, one of a `MeanVariance`, or an interval.
+        min_std: Smaller deviations are raised to this. New inputs are also given at least the
+            least positive deviation seen in `fit`, so that no interval shrinks to a point.
+    """
+
+    alpha: float = 0.1
+    quantifier: QuantifierLike = "std"
+    min_std: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_fraction("alpha", self.alpha)
+        _check_size("min_std", self.min_std)
+        if quantifiers.get(self.quantifier).reads == "probabilities":
+            raise ValueError(
+                f"Expected a quantifier of regression, such as 'std', got {self.quantifier!r}. "
+                "For classes, use ConformalClassifier."
+            )
+
+    def fit(self, x: Any, targets: ArrayLike) -> Self:
+        """Learn from outputs (or the model's inputs) that nothing else was fitted on."""
+        centre, std = self._read(x)
+        errors = abs(as_targets("targets", targets, centre) - centre)
+        rank = _covering_rank(len(errors), self.alpha)
+        ratios = np.divide(errors, std, out=np.full_like(errors, np.inf), where=std > 0)
+        factor = np.partition(ratios, rank - 1, axis=0)[rank - 1]
+        if np.isinf(factor).any():
+            raise ValueError(
+                f"The standard deviation is 0 for {np.mean(std == 0):.0%} of the outputs, so no "
+                "multiple of it covers enough. Set min_std; for intervals of one width, pass "
+                "(predictions, 1)."
+            )
+        self.factor_ = np.array(factor)
+        self.floor_ = np.array(std.min(axis=0, where=std > 0, initial=np.inf))
+        return self
+
+    def predict(self, x: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Return the lower and the upper bounds, each in the shape of the predictions."""
+        self._require_fit()
+        centre, std = self._read(x)
+        if np.squeeze(centre[0]).shape != np.squeeze(self.factor_).shape:
+            raise ValueError(
+                f"Expected predictions of shape {self.factor_.shape} for each input, as at fit, "
+                f"got {centre.shape[1:]}."
+            )
+        factor, floor = (each.reshape(centre.shape[1:]) for each in (self.factor_, self.floor_))
+        reach = factor * np.maximum(std, floor) * (1 + 1e-12)  # rounding must not shut out a tie
+        return centre - reach, centre + reach
+
+    def _read(self, x: Any) -> tuple[np.ndarray, np.ndarray]:
+        centre, std, _ = self.read_spreads(x, [quantifiers.get(self.quantifier)])[0]
+        return centre.astype(np.float64), np.maximum(std, self.min_std, dtype=np.float64)
+
+
+def _covering_rank(inputs: int, alpha: float) -> int:
+    """The least k for which the k-th lowest score exceeds a new one with chance `1 − alpha`."""
+    rank = math.ceil(round((inputs + 1) * (1 - alpha), 8))
+    if rank > inputs:
+        raise ValueError(
+            f"alpha={alpha:g} needs at least {math.ceil(round(1 / alpha, 8)) - 1} calibration "
+            f"inputs, got {inputs}. Add data, or raise alpha."
+        )
+    return rank
+
+
+def _check_size(name: str, value: float) -> None:
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{name} must be a finite number of at least 0, got {value!r}.")
+
+
+def _count(flags: np.ndarray) -> np.ndarray:
+    return np.einsum("nc->n", flags, dtype=np.int32)

@@ -1,0 +1,186 @@
+"""Compare quantifiers on labelled data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import NormalDist
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from uncertainty_suite.metrics import classification, regression
+from uncertainty_suite.metrics.inputs import as_labels, as_numbers, as_targets
+from uncertainty_suite.metrics.ranking import auroc
+from uncertainty_suite.metrics.reader import Classified, Reader, Spread
+from uncertainty_suite.metrics.selective import aurc
+from uncertainty_suite.quantifiers import Quantifier, get
+from uncertainty_suite.quantifiers.base import QuantifierLike
+from uncertainty_suite.support.checks import check_count, check_fraction
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_POINT = ("max_softmax", "pcs", "softmax_entropy", "deep_gini")
+_SAMPLING = ("mean_softmax", "var_ratio", "pred_entropy", "mutual_information")
+
+
+class Evidence(NamedTuple):
+    """What lies behind one row of a judgement.
+
+    Attributes:
+        scores: Higher is less sure, so confidences are negated.
+        losses: Whether the class is wrong; for regression, the absolute error.
+        reliability: For classes, the bins of the calibration error.
+        interval: For regression, the lower and upper bounds.
+    """
+
+    predictions: np.ndarray
+    scores: np.ndarray
+    losses: np.ndarray
+    reliability: classification.Reliability | None = None
+    interval: tuple[np.ndarray, np.ndarray] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Judgement:
+    """The result of `judge`. `us.plots.judgement` draws it.
+
+    Attributes:
+        table: A row of metrics for each quantifier.
+        evidence: The arrays behind each row, by the row's name.
+        labels: The true classes or targets.
+    """
+
+    table: "pd.DataFrame"
+    evidence: dict[str, Evidence] = field(repr=False)
+    labels: np.ndarray = field(repr=False)
+
+    @property
+    def is_regression(self) -> bool:
+        """Whether it judges intervals, and not classes."""
+        return "rmse" in self.table
+
+    def __repr__(self) -> str:
+        return self.table.to_string(float_format="{:.4g}".format)
+
+    def _repr_html_(self) -> str:
+        return self.table.to_html(float_format="{:.4g}".format)
+
+
+def judge(
+    x: Any,
+    labels: ArrayLike,
+    quantifiers: QuantifierLike | Sequence[QuantifierLike] | None = None,
+    *,
+    model: Any = None,
+    bins: int = 15,
+    coverage: float = 0.9,
+    num_samples: int = 64,
+    batch_size: int | None = None,
+    seed: int | None = None,
+    from_logits: bool | None = None,
+) -> Judgement:
+    """Measure how well each quantifier knows when the model is wrong, from one set of samples.
+
+    >>> probs = [[0.9, 0.1], [0.4, 0.6], [0.2, 0.8]]
+    >>> judge(probs, [0, 0, 1], "pcs").table.loc["pcs", ["accuracy", "error_auroc"]].tolist()
+    [0.6666666666666666, 1.0]
+
+    Args:
+        x: The inputs of `model`. Without a model: `(inputs, classes)` probabilities, samples of
+            shape `(inputs, samples, ...)`, or the tuple `(mean, std)` of a regressor.
+        labels: Class indices, one-hot rows, or real targets, in the order of `x`.
+        quantifiers: By default `"std"` if some label is not a whole number, and otherwise every
+            built-in quantifier of classes that applies.
+        bins: The number of bins of the calibration errors.
+        coverage: The level of the Gaussian intervals that standard deviations are turned into.
+        model, num_samples, batch_size, seed, from_logits: As in `predict_quantified`.
+
+    Returns:
+        A `Judgement`. For classes its table has `accuracy`, `nll`, `brier`, `ece`,
+        `adaptive_ece`, `error_auroc` (NaN unless some inputs are right and some wrong) and
+        `aurc`. For regression it has `rmse`, `nll`, `coverage`, `width` and `aurc`.
+    """
+    import pandas as pd
+
+    check_count("bins", bins)
+    check_fraction("coverage", coverage)
+    reader = Reader(
+        model=model,
+        num_samples=num_samples,
+        batch_size=batch_size,
+        seed=seed,
+        from_logits=from_logits,
+    )
+    truth = as_numbers("labels", labels)
+    named = _by_name(_usual(x, truth, reader) if quantifiers is None else quantifiers)
+    chosen = list(named.values())
+    if chosen[0].reads == "probabilities":
+        classified = reader.read_classes(x, chosen)
+        truth = as_labels(truth, classified[0].probs)
+        rows = _judge_classes(truth, classified, bins)
+    else:
+        spreads = reader.read_spreads(x, chosen)
+        rows = [_judge_spread(as_targets("labels", truth, s.centre), s, coverage) for s in spreads]
+    table = pd.DataFrame([row for row, _ in rows], index=pd.Index(list(named), name="quantifier"))
+    return Judgement(table, dict(zip(named, (found for _, found in rows), strict=True)), truth)
+
+
+def _usual(x: Any, labels: np.ndarray, reader: Reader) -> tuple[str, ...]:
+    is_pair = reader.model is None and isinstance(x, tuple) and len(x) == 2
+    if is_pair or (labels != np.floor(labels)).any():
+        return ("std",)
+    sampled = reader.samples_model or (reader.model is None and reader.read_outputs(x).ndim > 2)
+    return _POINT + _SAMPLING if sampled else _POINT
+
+
+def _by_name(wanted: Any) -> dict[str, Quantifier]:
+    chosen = [get(each) for each in (wanted if isinstance(wanted, list | tuple) else [wanted])]
+    if len({each.reads == "probabilities" for each in chosen}) != 1:
+        raise ValueError(f"Expected quantifiers all of classes or all of regression, got {chosen}.")
+    named: dict[str, Quantifier] = {}
+    for position, each in enumerate(chosen):
+        named[f"{each.name} ({position})" if each.name in named else each.name] = each
+    return named
+
+
+def _judge_classes(
+    labels: np.ndarray, classified: list[Classified], bins: int
+) -> list[tuple[dict[str, float], Evidence]]:
+    rows, shared = [], {}
+    for predictions, scores, probs in classified:
+        if id(probs) not in shared:
+            curve = classification.reliability_curve(labels, probs, bins)
+            quality = {
+                "nll": classification.nll(labels, probs),
+                "brier": classification.brier_score(labels, probs),
+                "ece": curve.error,
+                "adaptive_ece": classification.calibration_error(labels, probs, bins, True),
+            }
+            shared[id(probs)] = curve, quality
+        curve, quality = shared[id(probs)]
+        wrong = predictions != labels
+        row = {
+            "accuracy": float(np.mean(~wrong)),
+            **quality,
+            "error_auroc": auroc(wrong, scores) if 0 < wrong.mean() < 1 else np.nan,
+            "aurc": aurc(wrong, scores),
+        }
+        rows.append((row, Evidence(predictions, scores, wrong, reliability=curve)))
+    return rows
+
+
+def _judge_spread(
+    targets: np.ndarray, spread: Spread, coverage: float
+) -> tuple[dict[str, float], Evidence]:
+    centre, scale, is_interval = spread
+    reach = scale if is_interval else scale * NormalDist().inv_cdf((1 + coverage) / 2)
+    interval, errors = (centre - reach, centre + reach), abs(targets - centre)
+    row = {
+        "rmse": float(np.sqrt(np.mean(errors**2, dtype=np.float64))),
+        "nll": np.nan if is_interval else regression.gaussian_nll(targets, centre, scale),
+        "coverage": regression.interval_coverage(targets, *interval),
+        "width": regression.interval_width(*interval),
+        "aurc": aurc(errors.ravel(), scale.ravel()),
+    }
+    return row, Evidence(centre, scale, errors, interval=interval)
