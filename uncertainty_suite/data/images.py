@@ -1,14 +1,72 @@
 """Batches of images, `(images, height, width, channels)`: colours, sizes and folders."""
 
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
 
 _LUMA = np.array([[0.299], [0.587], [0.114]], "float32")  # ITU-R BT.601
 _SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+_SMALLEST_SIDE = 8  # narrower rows with no channel axis are taken for series
 
 ImageShape = tuple[int, int, int]
+
+
+class PixelRange(NamedTuple):
+    """The values of black and of white, each one number or one for each channel."""
+
+    black: np.ndarray
+    white: np.ndarray
+
+    @classmethod
+    def of(cls, pair: Any) -> "PixelRange":
+        """Check a user's `(black, white)`."""
+        ends = [np.asarray(end, "float32") for end in pair] if np.iterable(pair) else []
+        if len(ends) != 2 or not (np.isfinite(ends[1] - ends[0]) & (ends[0] < ends[1])).all():
+            raise ValueError(
+                f"Expected the pixel range as (black, white), such as (0, 1), got {pair!r}."
+            )
+        return cls(*ends)
+
+    @classmethod
+    def measure(cls, images: np.ndarray) -> "PixelRange":
+        """(0, 1) if that holds these images, or else each channel's extremes."""
+        valid = np.ma.masked_invalid(images, copy=False)
+        black, white = (end(axis=(0, 1, 2)).filled(0) for end in (valid.min, valid.max))
+        if black.min() >= 0 and white.max() <= 1:
+            return cls.of((0, 1))
+        return cls.of((black, np.where(white > black, white, black + 1.0)))
+
+    def to_unit(self, images: np.ndarray) -> np.ndarray:
+        """Map to [0, 1]. What lies outside is clipped, and NaN becomes black."""
+        return np.fmin(np.fmax((images - self.black) / (self.white - self.black), 0), 1)
+
+    def from_unit(self, images: np.ndarray) -> np.ndarray:
+        """Map from [0, 1]."""
+        if not self.black.any() and (self.white == 1).all():
+            return images
+        return images * (self.white - self.black) + self.black
+
+    def __str__(self) -> str:
+        ends = (",".join(dict.fromkeys(f"{value:.4g}" for value in end.flat)) for end in self)
+        return " to ".join(ends)
+
+
+def image_shape_of(x: Any, stated: Any = None) -> ImageShape | None:
+    """The `(height, width, channels)` of a batch of images, or None for other inputs."""
+    if not isinstance(x, np.ndarray) or x.dtype.kind not in "iuf":
+        return None
+    if stated is not None:
+        if len(stated) not in (2, 3) or np.prod(stated) != np.prod(x.shape[1:]):
+            raise ValueError(
+                f"Rows of shape {x.shape[1:]} cannot be images of shape {tuple(stated)}. "
+                "Give the image shape as height, width and channels."
+            )
+        return (*stated, 1)[:3]
+    if x.ndim == 3 and min(x.shape[1:]) >= _SMALLEST_SIDE:
+        return (x.shape[1], x.shape[2], 1)
+    return x.shape[1:] if x.ndim == 4 and x.shape[3] <= 4 else None
 
 
 def to_grey(images: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from uncertainty_suite.data.files import read_data
 from uncertainty_suite.data.images import ImageShape, image_files, read_images
 from uncertainty_suite.support.files import PathLike, atomic_write
 
@@ -60,8 +61,8 @@ def read_splits(
     """
     path, name = Path(source).expanduser(), plain_name(source)
     stored = stored_files(name, data_folder)
-    named = str(source) == path.stem and (bool(stored) or name in (*DOWNLOADS, "digits"))
-    if named and name == "digits":
+    named = str(source) == path.stem and (bool(stored) or name in DOWNLOADS)
+    if _is_digits(source):
         return _digits()
     if named and stored:
         return _join([_read(file, image_shape) for file in stored])
@@ -73,6 +74,11 @@ def read_splits(
         f"Found no data set {str(source)!r}. Expected an .npz or .h5 file, a folder of IDX files "
         f"or images, the name of one in the data folder, or one of digits, {', '.join(DOWNLOADS)}."
     )
+
+
+def white_level(source: object) -> int:
+    """The stored value of white in whole-numbered images from `source`."""
+    return 16 if _is_digits(source) else 255
 
 
 def stored_files(name: str, data_folder: PathLike | None) -> list[Path]:
@@ -99,13 +105,17 @@ def store(name: str, data_folder: PathLike) -> list[Path]:
     return stored_files(name, data_folder)
 
 
+def _is_digits(source: object) -> bool:
+    return isinstance(source, str) and source.casefold() == "digits"
+
+
 def _digits() -> Arrays:
-    """scikit-learn's digits, shuffled once, with its 17 grey levels as floats in [0, 1]."""
+    """scikit-learn's digits, shuffled once, with grey levels from 0 to 16."""
     from sklearn.datasets import load_digits
 
     digits = load_digits()
     order = np.random.default_rng(0).permutation(len(digits.target))
-    x, y = (digits.images[order] / 16).astype("float32"), digits.target[order]
+    x, y = digits.images[order].astype("uint8"), digits.target[order]
     return {"x_train": x[:900], "y_train": y[:900], "x_test": x[900:], "y_test": y[900:]}
 
 
@@ -131,11 +141,9 @@ def _read(path: Path, image_shape: ImageShape | None) -> Arrays:
         return _idx_folder(path) or _image_folder(path, image_shape)
     if _IDX_NAME.fullmatch(path.name.lower()):
         return _idx_folder(path.parent)
-    if path.suffix.lower() not in (*_ARCHIVES, ".npy"):
-        raise ValueError(f"Expected an .npz, .npy, .h5 or IDX file, or a folder, got {path}.")
+    if path.suffix.lower() not in _ARCHIVES:
+        return {"x_test": _single_array(path)}
     try:
-        if path.suffix.lower() == ".npy":
-            return {"x_test": np.load(path)}
         with np.load(path) if path.suffix.lower() == ".npz" else h5py.File(path) as archive:
             keys, arrays = list(archive), _archive(archive)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
@@ -147,6 +155,15 @@ def _read(path: Path, image_shape: ImageShape | None) -> Arrays:
             f"Expected arrays named x_train, y_train, x_test and y_test in {path}, found {keys}."
         )
     return arrays
+
+
+def _single_array(path: Path) -> np.ndarray:
+    content = read_data(path)
+    if isinstance(content, np.ndarray):
+        return content
+    from uncertainty_suite.data.cells import as_numbers
+
+    return np.asarray(as_numbers(content), "float32")
 
 
 def _archive(archive: Mapping[str, Any]) -> Arrays:

@@ -1,0 +1,135 @@
+"""Plots of monitors' results and of their tuning."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from uncertainty_suite.plots.canvas import finish, literal, new_figure
+from uncertainty_suite.support.files import PathLike
+
+__all__ = ["parallel_lines", "pareto_front", "score_ranges", "spider", "tuning_history"]
+
+_NORMAL, _OOD = "tab:blue", "tab:orange"
+
+
+def spider(shares: pd.DataFrame, path: PathLike | None = None) -> Figure:
+    """Draw an outline for each row (a monitor) and a spoke for each column (a share from 0 to 1).
+
+    The column `ID` is the share of normal inputs that pass; the others are shares caught.
+    """
+    figure = new_figure(6.4, 5.2)
+    axes: Any = figure.add_subplot(projection="polar")
+    axes.set_theta_zero_location("N")
+    axes.set_theta_direction(-1)
+    angles = np.linspace(0, 2 * np.pi, shares.shape[1], endpoint=False)
+    lines = []
+    for values in shares.to_numpy():
+        lines += axes.plot([*angles, angles[0]], [*values, values[0]], marker="o", markersize=3)
+        axes.fill(angles, values, color=lines[-1].get_color(), alpha=0.2 / len(shares))
+    axes.set_xticks(angles, map(_spoke, shares.columns), fontsize=9)
+    for label, sine in zip(axes.get_xticklabels(), np.sin(angles).round(3), strict=True):
+        label.set_horizontalalignment("left" if sine > 0 else "right" if sine < 0 else "center")
+    axes.set_yticks([0.25, 0.5, 0.75, 1], ["25%", "50%", "75%", ""], fontsize=8, color="grey")
+    axes.set_ylim(0, 1.03)
+    axes.set_rlabel_position(180 / len(angles))
+    axes.spines["polar"].set_visible(False)
+    _name_lines(figure, lines, shares.index)
+    return finish(figure, path)
+
+
+def parallel_lines(shares: pd.DataFrame, path: PathLike | None = None) -> Figure:
+    """Draw what `spider` draws, on parallel axes."""
+    figure = new_figure(max(6.4, 0.6 * shares.shape[1]), 4.4)
+    axes = figure.add_subplot()
+    lines = axes.plot(shares.to_numpy().T, marker="o", markersize=4, clip_on=False)
+    names = [_spoke(name).replace("\n", "") for name in shares.columns]
+    axes.set_xticks(range(len(names)), names, rotation=35, ha="right", rotation_mode="anchor")
+    axes.tick_params(axis="x", labelsize=8)
+    axes.set_ylim(0, 1)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.grid(axis="x")
+    axes.spines[["top", "right"]].set_visible(False)
+    _name_lines(figure, lines, shares.index)
+    return finish(figure, path)
+
+
+def score_ranges(
+    scores: Mapping[str, np.ndarray], threshold: float, path: PathLike | None = None
+) -> Figure:
+    """Draw where each class's scores lie against the threshold. The first class is the normal one.
+
+    A box holds the middle half of the scores, and its whiskers the middle 90%.
+    """
+    figure = new_figure(8, 1.1 + 0.3 * len(scores))
+    axes = figure.add_subplot()
+    finite = np.concatenate([[threshold], *scores.values()])
+    finite = finite[np.isfinite(finite)]
+    for row, values in enumerate(scores.values()):
+        ends = np.quantile(values.clip(finite.min(), finite.max()), [0.05, 0.25, 0.5, 0.75, 0.95])
+        colour = _OOD if row else _NORMAL
+        axes.hlines([row] * 2, ends[:2], ends[:2:-1], colors=colour, linewidths=[1.2, 9])
+        axes.plot(ends[2], row, "|", color="black", markersize=9)
+    axes.axvline(threshold, color="black", linestyle="--", linewidth=1)
+    medians = [np.median(values.clip(finite.min(), finite.max())) for values in scores.values()]
+    if finite.min() > 0 and max(medians) > 30 * min(medians):
+        axes.set_xscale("log")
+    axes.set_yticks(range(len(scores)), map(literal, scores), fontsize=9)
+    axes.set_ylim(len(scores) - 0.4, -0.6)
+    axes.set_xlabel("Score (an alarm to the right of the dashed threshold)")
+    axes.spines[["top", "right"]].set_visible(False)
+    return finish(figure, path)
+
+
+def pareto_front(table: pd.DataFrame, path: PathLike | None = None) -> Figure:
+    """Draw the table of `tuning.pareto`: a front for two OOD classes, parallel lines for more."""
+    names = [name.removeprefix("result-") for name in table.filter(regex="^result-(?!id$)")]
+    if len(names) < 2:
+        raise ValueError(f"Expected two columns named result-<class>, got {list(table.columns)}.")
+    columns = [f"result-{name}" for name in names]
+    groups = table.groupby(columns, sort=True)
+    weights = table.filter(regex="^weight-")
+    if len(names) > 2:
+        firsts = groups.head(1)
+        labels = [" : ".join(f"{w:.2g}" for w in weights.loc[row]) for row in firsts.index]
+        return parallel_lines(pd.DataFrame(firsts[columns].to_numpy(), labels, names), path)
+    figure = new_figure(6, 5)
+    axes = figure.add_subplot()
+    axes.plot(*groups.size().index.to_frame().to_numpy().T, "o-", label="validation")
+    for place, rows in groups if not weights.empty else ():
+        ends = dict.fromkeys(f"{w:.2g}" for w in weights.loc[rows.index].iloc[[0, -1], 0])
+        axes.annotate("–".join(ends), place, (5, 5), textcoords="offset points", fontsize=8)
+    if all(f"test-{name}" in table for name in names):
+        axes.plot(*(table[f"test-{name}"] for name in names), "x", label="test")
+    for axis, name in zip((axes.xaxis, axes.yaxis), names, strict=True):
+        axis.set_label_text(f"{literal(name)} caught")
+        axis.set_major_formatter(PercentFormatter(1))
+    axes.set_title(f"Best results, by the weight of {literal(names[0])}", fontsize=10)
+    axes.margins(0.12)
+    axes.legend()
+    return finish(figure, path)
+
+
+def tuning_history(history: pd.DataFrame, path: PathLike | None = None) -> Figure:
+    """Draw the objective at each point that `tuning.tune` tried, and the best so far."""
+    figure = new_figure()
+    axes = figure.add_subplot(xlabel="Point tried", ylabel="Objective on validation data")
+    steps = np.arange(1, len(history) + 1)
+    axes.plot(steps, history["objective"], ".", label="this point")
+    axes.step(steps, history["objective"].cummax(), where="post", label="best so far")
+    axes.legend()
+    return finish(figure, path)
+
+
+def _spoke(name: str) -> str:
+    return "ID (TNR)" if name == "ID" else re.sub("/ *", "/\n", literal(name), count=1)
+
+
+def _name_lines(figure: Figure, lines: list[Any], names: pd.Index) -> None:
+    labels = [literal(name) for name in names]
+    place: Any = "outside upper center"
+    figure.legend(lines, labels, loc=place, ncols=min(len(lines), 4), frameon=False, fontsize=9)

@@ -1,0 +1,222 @@
+"""Monitizer's two INI formats, and the Python files that they may name."""
+
+import ast
+import configparser
+import importlib.util
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from uncertainty_suite.data.readers import plain_name
+from uncertainty_suite.support.files import PathLike
+from uncertainty_suite.support.names import lookup
+from uncertainty_suite.tuning import FloatBounds, IntegerBounds, UniqueList, named_objective
+from uncertainty_suite.tuning.objectives import FALSE_ALARM_RATE, NAMED_OBJECTIVES, Objective
+from uncertainty_suite.tuning.searches import SEARCHES
+
+_OBJECTIVE = "Optimization.Objective"
+_SPECIFICATION = f"{_OBJECTIVE}.Specification"
+_OPTIMIZER = "Optimization.Optimizer"
+_OPTIMIZATION_KEYS = {
+    "Optimization": ["output_plots"],
+    _OBJECTIVE: ["type", "function", "file"],
+    _SPECIFICATION: ["ood_classes", "tnr_minimum"],
+    _OPTIMIZER: ["type"],
+    f"{_OPTIMIZER}.Random": ["episodes"],
+    f"{_OPTIMIZER}.Grid-search": ["grid_count"],
+    f"{_OPTIMIZER}.Gradient-descent": ["episodes", "learning_rate"],
+    "Multi-Objective": ["num_splits"],
+}
+_MONITOR_KEYS = {
+    "Monitor": ["location", "name"],
+    "Monitor.Parameter": [],
+    "Monitor.Parameter.Optimization": ["parameters", "parameter_bounds"],
+    "Monitor.Parameter.Default": ["parameter_values"],
+}
+_QUOTES = str.maketrans("“”„‘’", '"""\'\'')
+
+
+def load_class(file: PathLike, *names: str) -> Any:
+    """Run a user's Python file, and return the first of `names` that it defines."""
+    path = Path(file).expanduser().resolve()
+    spec = importlib.util.spec_from_file_location(f"_user_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise FileNotFoundError(f"Expected a Python file at {file}, but there is no such file.")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.parent))  # as for a script, so that it can import its neighbours
+    try:
+        spec.loader.exec_module(module)
+    finally:
+        sys.path.remove(str(path.parent))
+    own = {
+        name: value
+        for name, value in vars(module).items()
+        if getattr(value, "__module__", None) == spec.name
+    }
+    found = [own[name] for name in names if name in own] or [
+        getattr(module, name) for name in names if hasattr(module, name)
+    ]
+    if not found:
+        raise ValueError(f"Expected {file} to define {names[0]}, but it defines {list(own)}.")
+    return found[0]
+
+
+def parse_literal(text: str, kind: type, what: str) -> Any:
+    """Read a JSON object or list, in which single quotes are allowed too."""
+    text = text.translate(_QUOTES).strip()
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            value = parse(text)
+        except (ValueError, SyntaxError, TypeError):
+            continue
+        if isinstance(value, kind):
+            return value
+    example = '{"temperature": 2}' if kind is dict else '["temperature"]'
+    raise ValueError(f"Expected {what} as JSON, such as {example}, got {text!r}.")
+
+
+class _Ini:
+    """An INI file whose sections and keys are found whatever their case, spaces and dashes."""
+
+    def __init__(self, path: PathLike, layout: dict[str, list[str]]) -> None:
+        self.path, self._layout = Path(path), layout
+        typed = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"))
+        self.parser = configparser.ConfigParser(interpolation=None)
+        try:
+            typed.read_string(self.path.read_text(encoding="utf-8-sig"), str(path))
+            for title in typed.sections():
+                section = _spelt(title, layout)
+                self.parser.add_section(section)
+                for key, value in typed.items(title):
+                    if key not in typed.defaults() or _spelt(key, layout.get(section, ())) != key:
+                        self.parser[section][_spelt(key, layout.get(section, ()))] = value
+        except (configparser.Error, UnicodeDecodeError) as error:
+            raise ValueError(f"{path} is not an INI file in UTF-8: {error}") from error
+
+    def refuse_unknown(self, open_section: str = "") -> None:
+        """A misspelt name would otherwise leave a default in force, unseen."""
+        for section in self.parser.sections():
+            keys = lookup(section, self._layout, f"section in {self.path}:")
+            for key in self.parser[section] if section != open_section else ():
+                lookup(key, dict.fromkeys(keys), f"key in [{section}] of {self.path}:")
+
+    def text(self, section: str, key: str, required: bool = False) -> str:
+        value = self.parser.get(section, key, fallback="").translate(_QUOTES).strip()
+        if required and not value:
+            raise ValueError(f"Expected `{key} = ...` under [{section}] in {self.path}.")
+        return value.strip("\"'")
+
+    def number(self, section: str, key: str, convert: Callable[[str], Any]) -> Any:
+        text = self.text(section, key)
+        try:
+            return convert(text) if text else None
+        except ValueError:
+            wanted = "a whole number, such as 10" if convert is int else "a number, such as 0.5"
+            raise ValueError(f"Expected {key} in {self.path} to be {wanted}, got {text}.") from None
+
+    def literal(self, section: str, key: str, kind: type) -> Any:
+        text = self.text(section, key)
+        return parse_literal(text, kind, f"{key} in {self.path}") if text else None
+
+    def file(self, name: str) -> Path:
+        """A path from the working folder, as in Monitizer, or else from this file's folder."""
+        return Path(name) if Path(name).exists() else self.path.parent / name
+
+
+def _spelt(name: str, known: Any) -> str:
+    return {plain_name(each): each for each in known}.get(plain_name(name), name)
+
+
+class OptimizationConfig:
+    """An optimisation INI. A user's objective is built as `UserObjective(config)`.
+
+    Attributes:
+        additional_objective_info: The section `[Optimization.Objective.Specification]`.
+    """
+
+    def __init__(self, path: PathLike) -> None:
+        ini = _Ini(path, _OPTIMIZATION_KEYS)
+        self._config = ini.parser
+        file = ini.text(_OBJECTIVE, "file")
+        self.file = ini.file(file) if file else None
+        if not file:
+            ini.refuse_unknown(open_section=_SPECIFICATION)
+        self.function = ini.text(_OBJECTIVE, "function", required=not file)
+        kinds = {"single-objective": False, "multi-objective": True}
+        kind = _spelt(ini.text(_OBJECTIVE, "type", required=True), kinds)
+        self.multi_objective = lookup(kind, kinds, "type of objective")
+        num_splits = ini.number("Multi-Objective", "num_splits", int)
+        self.num_splits = 4 if num_splits is None else num_splits
+        self.output_plots = ini.parser.has_option("Optimization", "output_plots") and (
+            ini.parser.BOOLEAN_STATES.get(ini.text("Optimization", "output_plots").lower(), True)
+        )
+
+        if not ini.parser.has_section(_SPECIFICATION):
+            ini.parser.add_section(_SPECIFICATION)
+        self.additional_objective_info = ini.parser[_SPECIFICATION]
+        listed = ini.text(_SPECIFICATION, "ood_classes").replace("\n", ",").split(",")
+        self.ood_classes = [name for text in listed if (name := text.strip("\"' \t"))]
+        self.tnr_minimum = ini.number(_SPECIFICATION, "tnr_minimum", lambda t: float(t.rstrip("%")))
+
+        name = _spelt(ini.text(_OPTIMIZER, "type", required=True), SEARCHES)
+        search: Any = lookup(name, SEARCHES, "type of optimizer")
+        section = f"{_OPTIMIZER}.{name.capitalize()}"
+        given = {f.name: ini.number(section, f.name, type(f.default)) for f in fields(search)}
+        self.search = search(**{key: value for key, value in given.items() if value is not None})
+
+    def objective(self, data: Any, false_alarm_rate: float = FALSE_ALARM_RATE) -> Objective:
+        """The objective that the file describes, for this data set."""
+        if self.file is not None:
+            found = load_class(self.file, "UserObjective", self.function)
+            return found(self) if isinstance(found, type) else found
+        classes = lookup(self.function, NAMED_OBJECTIVES, "objective function").classes
+        if self.multi_objective and classes == "first":
+            raise ValueError(
+                f"{self.function} is a single objective. Set type = single-objective, or use "
+                "OptimalForOODClasses or OptimalForOODClassesSubjectToFNR."
+            )
+        names = data.get_generated_ood_names() if classes == "generated" else self.ood_classes
+        return named_objective(self.function, names, self.tnr_minimum, false_alarm_rate)
+
+
+@dataclass(frozen=True)
+class MonitorConfig:
+    """A monitor INI.
+
+    Attributes:
+        template: A built-in monitor's name, or a user's class.
+        searched: The parameters to optimise, each with its bounds or None; None if not stated.
+        values: The values of the others, and where those start.
+    """
+
+    template: Any
+    searched: dict[str, Any] | None
+    values: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: PathLike) -> "MonitorConfig":
+        ini = _Ini(path, _MONITOR_KEYS)
+        ini.refuse_unknown()
+        location = ini.text("Monitor", "location")
+        if plain_name(location) in ("", "monitizer", "uncertaintysuite"):
+            template = ini.text("Monitor", "name", required=True)
+        else:
+            template = load_class(ini.file(location), ini.text("Monitor", "name"), "Monitor")
+        names = ini.literal("Monitor.Parameter.Optimization", "parameters", list)
+        ranges = ini.literal("Monitor.Parameter.Optimization", "parameter_bounds", dict) or {}
+        searched = dict.fromkeys(names or ()) | {n: _bounds(n, r) for n, r in ranges.items()}
+        values = ini.literal("Monitor.Parameter.Default", "parameter_values", dict) or {}
+        return cls(template, searched if names is not None or ranges else None, values)
+
+
+def _bounds(name: str, values: Any) -> Any:
+    """Two numbers are a range, of integers if both are. Any other list is a choice."""
+    if not isinstance(values, list | tuple):
+        raise ValueError(f"Expected the bounds of {name} as [low, high], got {values!r}.")
+    if len(values) == 2 and all(isinstance(value, int | float) for value in values):
+        whole = all(isinstance(value, int) for value in values)
+        return (IntegerBounds if whole else FloatBounds)(*values)
+    return UniqueList(values)

@@ -1,0 +1,98 @@
+"""Results in the files that Monitizer writes: rates in percent, AUROC from 0 to 1."""
+
+import re
+from pathlib import Path
+
+import pandas as pd
+
+from uncertainty_suite.benchmark.results import ID, Results, rate_interval
+from uncertainty_suite.data.tables import write_table
+from uncertainty_suite.plots import monitors as plots
+from uncertainty_suite.support.files import PathLike, atomic_write
+
+
+def write_files(
+    results: Results,
+    prefix: PathLike,
+    latex: bool = False,
+    intervals: bool = False,
+    rates: bool = True,
+) -> list[Path]:
+    """Write the files for the prefix `O`, and return their paths.
+
+    Each monitor gets `O-auroc.csv` and, with `rates`, also `O-id.csv`, `O-ood.csv`, `O.csv` and
+    two plots. With several monitors these names start with `<monitor>_`, and `O-collective.csv`
+    joins them. `latex` puts a `.tex` file beside each table. `intervals` adds their columns.
+    """
+    written, main = [], {}
+    for monitor, rows in results.table.groupby("monitor", sort=False):
+        own = prefix_for(prefix, monitor, len(results.monitors) > 1)
+        tables = {"-auroc": _auroc(rows, intervals)}
+        if rates:
+            normal, ood = _normal_rates(rows, intervals), _ood_rates(rows, intervals)
+            tables |= {"-id": normal, "-ood": ood, "": pd.concat([normal, ood])}
+            shares = {monitor: {ID: rows["TNR"].iloc[0], **rows.set_index("data")["TPR"]}}
+            for suffix, plot in (("spider", plots.spider), ("parallel-line", plots.parallel_lines)):
+                written.append(Path(f"{own}-{suffix}-plot.png"))
+                plot(pd.DataFrame(shares).T, path=written[-1])
+        for suffix, table in tables.items():
+            written += write_csv(table, f"{own}{suffix}", latex)
+        main[monitor] = tables.get("", tables["-auroc"])
+    if len(main) > 1:
+        collective = pd.concat(main, names=["monitor"]).reset_index("monitor")
+        written += write_csv(collective, f"{prefix}-collective", latex)
+    return written
+
+
+def prefix_for(prefix: PathLike, monitor: str, several: bool) -> Path:
+    """The prefix of one monitor's files."""
+    path = Path(prefix)
+    name = re.sub(r"[^\w+-]", "_", monitor)
+    return path.with_name(f"{name}_{path.name}") if several else path
+
+
+def write_csv(table: pd.DataFrame, stem: PathLike, latex: bool) -> list[Path]:
+    """Write `<stem>.csv`, with `-` for gaps, and with `latex` also `<stem>.tex`."""
+    csv, tex = Path(f"{stem}.csv"), Path(f"{stem}.tex")
+    write_table(table, csv, missing="-")
+    if not latex:
+        return [csv]
+    cells = table.map(lambda cell: str(cell) if isinstance(cell, list | dict) else cell)
+    text = cells.to_latex(index=False, escape=True, float_format="%.2f", na_rep="-")
+    with atomic_write(tex) as partial:  # the end of a row would swallow a following [ or *
+        partial.write_text(re.sub(r"(?m)^(?=[\[*])", "{}", text), encoding="utf-8")
+    return [csv, tex]
+
+
+def _auroc(rows: pd.DataFrame, intervals: bool) -> pd.DataFrame:
+    ends = {"AUROC_low": "confidence-min", "AUROC_high": "confidence-max"} if intervals else {}
+    return rows[["data", "AUROC", *ends]].rename(columns=ends)
+
+
+def _normal_rates(rows: pd.DataFrame, intervals: bool) -> pd.DataFrame:
+    total = rows["ID_inputs"].iloc[0]
+    passed = round(rows["TNR"].iloc[0] * total)
+    counts = {"TNR": (passed, total), "FPR": (total - passed, total)}
+    return pd.DataFrame([_percentages(ID, counts, intervals)])
+
+
+def _ood_rates(rows: pd.DataFrame, intervals: bool) -> pd.DataFrame:
+    records = []
+    for row in rows.itertuples():
+        caught, false = round(row.TPR * row.OOD_inputs), round((1 - row.TNR) * row.ID_inputs)
+        counts = {
+            "FNR": (row.OOD_inputs - caught, row.OOD_inputs),
+            "TPR": (caught, row.OOD_inputs),
+            "Precision": (caught, caught + false),
+            "Recall": (caught, row.OOD_inputs),
+        }
+        records.append(_percentages(row.data, counts, intervals))
+    return pd.DataFrame(records)
+
+
+def _percentages(name: str, counts: dict[str, tuple[int, int]], intervals: bool) -> dict:
+    record = {rate: 100 * k / n if n else float("nan") for rate, (k, n) in counts.items()}
+    for rate, (k, n) in counts.items() if intervals else ():
+        low, high = rate_interval(k, n)
+        record |= {f"{rate}-confidence-min": 100 * low, f"{rate}-confidence-max": 100 * high}
+    return {"data": name, **record}

@@ -1,0 +1,181 @@
+"""Fit, tune and test many monitors on one model and data set."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from uncertainty_suite import metrics
+from uncertainty_suite import monitors as registry
+from uncertainty_suite.benchmark.lineup import Lineup
+from uncertainty_suite.benchmark.results import ID, Results, with_labels
+from uncertainty_suite.monitors import Monitor
+from uncertainty_suite.support.checks import check_fraction
+from uncertainty_suite.support.progress import Verbosity, progress
+from uncertainty_suite.tuning import Study, tune
+from uncertainty_suite.tuning.objectives import FALSE_ALARM_RATE, Detection, Objective
+from uncertainty_suite.tuning.searches import RandomSearch, Search
+from uncertainty_suite.tuning.tuner import Searched
+
+_PICTURES = 6
+
+_log = logging.getLogger(__name__)
+
+
+def run(
+    model: Any,
+    data: Any,
+    monitors: Any = "all",
+    *,
+    ood_classes: Iterable[str] | None = None,
+    false_alarm_rate: float = FALSE_ALARM_RATE,
+    search: Search | None = None,
+    objective: Objective | None = None,
+    parameters: Searched = None,
+    fixed: Mapping[str, Any] | None = None,
+    seed: int = 42,
+    verbose: Verbosity = "auto",
+) -> Results:
+    """Fit monitors on training data, set them on validation data, and compare them on test data.
+
+    Args:
+        data: A `Dataset`, or whatever `load_dataset` opens.
+        monitors: Names, classes or monitors, alone, in a list, or in a dict by the names to show.
+            `"all"` stands for every built-in one that applies. Monitors are copied, and the copies
+            fitted afresh; one that is ready and has a threshold is tested as it is, unless tuned.
+        ood_classes: The classes to report on. The default is all.
+        false_alarm_rate: Sets the thresholds, unless the objective has a bound of its own.
+        search, objective, parameters: Giving any of them tunes each monitor, as in `tuning.tune`.
+        fixed: Parameter values, each set in the monitors that have it and never searched.
+    """
+    check_fraction("false_alarm_rate", false_alarm_rate)
+    study = Study.of(model, data)
+    classes = study.resolve(ood_classes)
+    if not classes:
+        raise ValueError("A benchmark needs an OOD class, but there is none. Add one with ood=.")
+    tuning = not (search is None and objective is None and parameters is None)
+    if tuning and objective is None:
+        objective = Detection(classes, false_alarm_rate=false_alarm_rate)
+    if isinstance(objective, Detection):
+        study.resolve(objective.ood_classes)
+    lineup = Lineup(model, monitors, fixed, parameters)
+    study.watch(lineup.monitors.values(), every_layer=lineup.searches_layers)
+
+    histories = {}
+    steps = len(lineup.monitors) + 2 * len(classes)
+    with progress("Benchmark", steps, verbose) as advance:
+        for name, monitor in list(lineup.monitors.items()):
+            with lineup.skipping(name):
+                if tuning:
+                    histories[name] = tune(
+                        monitor,
+                        study,
+                        objective,
+                        search,
+                        **lineup.settings(name),
+                        false_alarm_rate=false_alarm_rate,
+                        seed=seed,
+                        verbose=0,
+                    ).history
+                else:
+                    _set_up(monitor, study, false_alarm_rate)
+                _log.debug("Set up %s as %r", name, monitor)
+            advance(1)
+        ready = lineup.monitors
+        if not ready:
+            raise ValueError(f"No monitor applies to this model: {lineup.skipped}")
+        study.unwatch_all_but(ready.values())
+        chosen_on = classes if len(ready) > 1 else []
+        validation = _score(ready, study, "val", chosen_on, advance, {})
+        advance(len(classes) - len(chosen_on))
+        pictures: dict[str, np.ndarray] = {}
+        scores = _score(ready, study, "test", classes, advance, pictures)
+
+    areas = {
+        name: float(np.mean([metrics.auroc(*with_labels(own[ID], own[c])) for c in chosen_on]))
+        for name, own in validation.items()
+        if chosen_on
+    }
+    mistakes = _mistakes(study)
+    how = f"Thresholds for {false_alarm_rate:.3g} false alarms per normal input, unless given"
+    if tuning:
+        aim = objective if isinstance(objective, Detection) else "the user's objective"
+        how = f"{search or RandomSearch()} for {aim}"
+    setup = _describe(study, mistakes) | {"On validation data": how}
+    warnings = _doubts(study, mistakes)
+    return Results(
+        ready, scores, areas, histories, lineup.skipped, setup, warnings, mistakes, pictures
+    )
+
+
+def _set_up(monitor: Monitor, study: Study, false_alarm_rate: float) -> None:
+    given = monitor.threshold
+    monitor.data = study.data
+    if given is None or not monitor.is_initialized:
+        study.fit(monitor)
+    if given is not None:
+        study.check_threshold(monitor, given)
+        monitor.threshold = given
+    elif monitor.threshold is None:  # fitting may set one that follows from other parameters
+        monitor.calibrate(study.activations("val"), false_alarm_rate)
+
+
+def _score(
+    monitors: dict[str, Monitor],
+    study: Study,
+    usecase: str,
+    classes: list[str],
+    advance: Any,
+    pictures: dict[str, np.ndarray],
+) -> dict[str, dict[str, np.ndarray]]:
+    """Score one class after another, holding only one in memory."""
+    scores: dict[str, dict[str, np.ndarray]] = {name: {} for name in monitors}
+    for ood in [None, *classes] if classes else ():
+        found = registry.score_all(list(monitors.values()), study.activations(usecase, ood))
+        for name, values in zip(monitors, found, strict=True):
+            scores[name][ood or ID] = values
+        if study.data.images and usecase == "test":
+            x = study.split(usecase, ood).x
+            shown = x[:: max(1, len(x) // _PICTURES)][:_PICTURES]
+            if shown[0].size == np.prod(study.data.images):
+                pictures[ood or ID] = study.data.pixels.to_unit(study.data.as_images(shown))
+        if ood:
+            study.release(usecase, ood)
+            advance(1)
+    return scores
+
+
+def _mistakes(study: Study) -> np.ndarray | None:
+    labels = study.split("test").y
+    return None if labels is None else np.asarray(study.activations("test")["predicted"]) != labels
+
+
+def _describe(study: Study, mistakes: np.ndarray | None) -> dict[str, str]:
+    data = study.data
+    validation, test = (len(data.held_back(usecase)) for usecase in ("val", "test"))
+    accuracy = "" if mistakes is None else f", {1 - mistakes.mean():.1%} accurate on test data"
+    setup = {
+        "Model": getattr(study.model, "name", type(study.model).__name__) + accuracy,
+        "Data": f"{data.name or type(data).__name__}, {validation:,} normal inputs for validation "
+        f"and {test:,} for test (seed {data.seed})",
+    }
+    if data.images:
+        origin = "as stated" if data.pixel_range is not None else "as the data holds them"
+        if getattr(data, "scaling_assumed", False):
+            origin = "since none was stated and no other usual scale fits the model clearly better"
+        setup["Pixels"] = f"{data.pixels}, {origin}"
+    return setup
+
+
+def _doubts(study: Study, mistakes: np.ndarray | None) -> list[str]:
+    if mistakes is None:
+        return []
+    guessing = np.bincount(study.split("test").y).max() / len(mistakes)  # type: ignore[arg-type]
+    if 1 - mistakes.mean() > guessing + (1 - guessing) / 4:
+        return []
+    return [
+        f"The model gets {1 - mistakes.mean():.1%} of the test inputs right, and always naming "
+        f"one class would get {guessing:.1%}. Check that the inputs are scaled, and the classes "
+        "numbered, as in training."
+    ]

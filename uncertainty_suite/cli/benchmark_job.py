@@ -1,0 +1,200 @@
+"""What `uncertainty-suite benchmark` does with its flags."""
+
+import os
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from uncertainty_suite import benchmark, metrics, models, monitors, plots, tuning
+from uncertainty_suite.benchmark.configs import (
+    MonitorConfig,
+    OptimizationConfig,
+    load_class,
+    parse_literal,
+)
+from uncertainty_suite.benchmark.exports import prefix_for, write_csv
+from uncertainty_suite.benchmark.lineup import Lineup
+from uncertainty_suite.data.datasets import Dataset
+from uncertainty_suite.data.loading import FOREIGN_CLASSES, load_dataset
+from uncertainty_suite.data.readers import DOWNLOADS, plain_name, store
+from uncertainty_suite.support.names import lookup
+from uncertainty_suite.tuning.inputs import image_shape
+
+_DATA_FLAGS = ("ood", "held_out", "pixel_range", "image_shape", "tabular", "max_rows")
+
+
+def set_up(names: list[str], data_folder: str) -> None:
+    """Download these sets, and those of their OOD classes that Keras has."""
+    table = {name: [name] for name in DOWNLOADS} | {"all": list(DOWNLOADS)}
+    wanted = [each for name in names for each in lookup(plain_name(name), table, "download")]
+    foreign = [plain_name(c.split("/")[1]) for n in wanted for c in FOREIGN_CLASSES.get(n, ())]
+    for name in dict.fromkeys(wanted + foreign):
+        if name in DOWNLOADS:
+            print(f"{name}: {', '.join(map(str, store(name, data_folder)))}")
+
+
+def run(args: Namespace) -> None:
+    """Check all that can be checked quickly, run the benchmark, and write its files."""
+    config = args.optimization_objective and OptimizationConfig(args.optimization_objective)
+    templates, fixed, searched = _read_monitors(args, tuned=bool(config or args.optimize))
+    prefix = _prefix(args.output)
+    model = models.load_model(args.neural_network)
+    study = tuning.Study(model, _open_data(args, model))
+    sampled = _sampled_model(args, model)
+    for name in args.quantifiers or ():
+        templates.append(monitors.QuantifierMonitor(sampled, name, seed=args.seed))
+
+    options: dict[str, Any] = {"false_alarm_rate": args.false_alarm_rate, "seed": args.seed}
+    if config:
+        objective = config.objective(study.data, args.false_alarm_rate)
+        options |= {"objective": objective, "search": config.search}
+        if config.multi_objective:
+            lineup = Lineup(model, templates, fixed, searched)
+            options["num_splits"] = config.num_splits
+            _trade_off(lineup, study, prefix, args.output_latex, options)
+            return
+    elif args.optimize:
+        options["search"] = tuning.RandomSearch()
+    classes = _choose_classes(args, study.ood_names)
+    results = benchmark.run(
+        model, study, templates, ood_classes=classes, fixed=fixed, parameters=searched, **options
+    )
+    _print(results)
+
+    criteria = args.evaluation_criteria
+    files = results.write_files(
+        prefix,
+        latex=args.output_latex,
+        intervals=args.confidence_intervals,
+        rates=set(criteria) != {"auroc"},
+    )
+    for name, history in results.histories.items() if config and config.output_plots else ():
+        files.append(Path(f"{prefix_for(prefix, name, len(results.monitors) > 1)}-tuning.png"))
+        plots.tuning_history(history, path=files[-1])
+    sections, test = [], study.split("test")
+    if args.quantifiers and test.y is not None:
+        sections = [metrics.judge(test.x, test.y, args.quantifiers, model=sampled, seed=args.seed)]
+    report = results.write_html(f"{prefix}.html", sections)
+    results.monitor.save(f"{prefix}-monitor.h5")
+    print(f"\nReport: {report}\nMonitor: {prefix}-monitor.h5")
+    print(f"Tables and plots: {len(files)} files in {prefix.parent}{os.sep}")
+
+
+def _prefix(output: str) -> Path:
+    """The output prefix, whose folder is made now, so that a bad one costs no waiting."""
+    prefix = Path(output).expanduser()
+    if output.endswith(("/", os.sep)) or prefix.name in ("", ".."):
+        prefix /= "results"
+    prefix.parent.mkdir(parents=True, exist_ok=True)
+    return prefix
+
+
+def _read_monitors(args: Namespace, tuned: bool) -> tuple[list[Any], dict[str, Any], Any]:
+    """The monitors to build, the values to hold fixed, and the parameters to search."""
+    fixed = parse_literal(args.parameters, dict, "--parameters") if args.parameters else {}
+    if args.monitor_template:
+        return [n for names in args.monitor_template for n in names.split(",") if n], fixed, None
+    if args.monitor_by_user:
+        return [load_class(args.monitor_by_user, args.monitor_by_user_name)], fixed, None
+    if not args.monitor_config:
+        return ["all"], fixed, None
+    config = MonitorConfig.read(args.monitor_config)
+    searched = config.searched if tuned else None
+    values = {name: value for name, value in config.values.items() if name not in (searched or ())}
+    return [config.template], values | fixed, searched
+
+
+def _open_data(args: Namespace, model: Any) -> Dataset:
+    options = {flag: getattr(args, flag) for flag in _DATA_FLAGS if getattr(args, flag) is not None}
+    file, colon, name = args.dataset.rpartition(":")
+    if (colon and file.endswith(".py")) or args.dataset.endswith(".py"):
+        if not file.endswith(".py") or not name:
+            raise ValueError(f"Name the data set's class: -d {args.dataset.rstrip(':')}:MyData.")
+        if options:
+            flag = next(iter(options)).replace("_", "-")
+            raise ValueError(f"--{flag} is for files and named sets. Set it in the class {name}.")
+        data = load_class(file, name)()
+        if not isinstance(data, Dataset):
+            raise TypeError(f"Expected {name} to subclass uncertainty_suite.data.Dataset.")
+        if data.seed == Dataset.seed:
+            data.seed = args.seed
+        return data
+    options["ood"] = dict(map(_foreign_class, args.ood or ()))
+    options["held_out"] = [label for text in args.held_out or () for label in _labels(text)]
+    return load_dataset(
+        args.dataset, args.data_folder, read_as=image_shape(model), seed=args.seed, **options
+    )
+
+
+def _foreign_class(text: str) -> tuple[str, str]:
+    name, equals, source = text.partition("=")
+    return (name, source) if equals and not Path(text).exists() else (Path(text).stem, text)
+
+
+def _labels(text: str) -> list[int | str]:
+    return [int(word) if word.lstrip("-").isdigit() else word for word in text.split(",") if word]
+
+
+def _sampled_model(args: Namespace, model: Any) -> Any:
+    if args.ensemble and not args.quantifiers:
+        raise ValueError("--ensemble needs quantifiers, such as -q mutual_information.")
+    if args.ensemble:
+        return models.load_model(args.ensemble)
+    return models.stochastic_from_keras(model) if args.quantifiers else None
+
+
+def _choose_classes(args: Namespace, names: list[str]) -> list[str]:
+    if args.evaluation_datasets:
+        wanted = {text: plain_name(text) for t in args.evaluation_datasets for text in t.split(",")}
+        wanted = {text: part for text, part in wanted.items() if part}
+        for text, part in wanted.items():
+            if not any(part in plain_name(name) for name in names):
+                raise ValueError(f"No OOD class has {text!r} in its name: {', '.join(names)}.")
+        names = [name for name in names if any(p in plain_name(name) for p in wanted.values())]
+    criteria = set(args.evaluation_criteria)
+    return names[:3] if "full" not in criteria and criteria & {"short", "test"} else names
+
+
+def _trade_off(
+    lineup: Lineup, study: tuning.Study, prefix: Path, latex: bool, options: dict[str, Any]
+) -> None:
+    study.watch(lineup.monitors.values(), every_layer=lineup.searches_layers)
+    several = len(lineup.monitors) > 1
+    for name, monitor in list(lineup.monitors.items()):
+        with lineup.skipping(name):
+            table = tuning.pareto(monitor, study, **lineup.settings(name), **options)
+            own = prefix_for(prefix, name, several)
+            files = write_csv(table, own, latex)
+            if table.filter(regex="^result-(?!id$)").shape[1] > 1:
+                files.append(Path(f"{own}.png"))
+                plots.pareto_front(table, path=files[-1])
+            print(f"{name}\n{_text(table, '{:.4g}')}\nWrote {', '.join(map(str, files))}\n")
+    for name, reason in lineup.skipped.items():
+        print(f"Skipped {name}: {reason}")
+
+
+def _print(results: benchmark.Results) -> None:
+    for key, value in results.setup.items():
+        print(f"{key}: {value}")
+    for name, reason in results.skipped.items():
+        print(f"Skipped {name}: {reason}")
+    print("\nOn test data, with OOD as the positive class:")
+    if len(results.monitors) > 1:
+        print(_text(results.ranking.reset_index()), end=f"\n\n{results.recommended} by class:\n")
+    rows = results.table[results.table["monitor"] == results.recommended]
+    print(_text(rows[["data", "AUROC", "AUPR", "FPR95", "TPR", "TNR"]]))
+    values = ", ".join(
+        f"{name}={value:.6g}" if isinstance(value, float) else f"{name}={value}"
+        for name, value in results.monitor.get_parameters().items()
+        if value is not None
+    )
+    verdict = "Recommended (best on validation data)" if len(results.monitors) > 1 else "Monitor"
+    print(f"\n{verdict}: {results.recommended}, with {values}")
+    for warning in results.warnings:
+        print(f"Warning: {warning}")
+
+
+def _text(table: pd.DataFrame, number: str = "{:.3f}") -> str:
+    return table.to_string(index=False, float_format=number.format)

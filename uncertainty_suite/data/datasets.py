@@ -1,0 +1,138 @@
+"""A data set for tuning and benchmarks: in-distribution splits, and OOD classes by name."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from uncertainty_suite.data.corruptions import IMAGE_CLASSES, TABLE_CLASSES
+from uncertainty_suite.data.images import ImageShape, PixelRange, image_shape_of
+from uncertainty_suite.data.splits import Split, seed_for
+from uncertainty_suite.support.checks import check_fraction
+from uncertainty_suite.support.names import lookup
+
+_CHUNK_VALUES = 2**22  # corrupting this many at a time keeps the temporaries small
+
+
+class Dataset(ABC):
+    """The base of a user's data set. Only `get_ID_train` and `get_ID_test` are required.
+
+    Each method returns inputs as the model takes them: a pair `(x, y)`, a `Split`, or any Keras
+    input. The base adds the generated OOD classes, and a validation set if there is none.
+
+    Attributes:
+        validation_split: The share of the test data that becomes a missing validation set.
+        pixel_range: What black and white are to the model. None reads them off the data.
+        image_shape: `(height, width, channels)`, if images come as flat rows.
+        tabular: Whether rows that have the shape of images are something else, such as series.
+        seed: Decides the validation split and the noise.
+    """
+
+    validation_split: float = 0.5
+    pixel_range: Any = None
+    image_shape: ImageShape | None = None
+    tabular: bool = False
+    seed: int = 42
+    name: str = ""
+
+    @abstractmethod
+    def get_ID_train(self) -> Any:
+        """The data that the model was trained on, with labels. Monitors are fitted to it."""
+
+    @abstractmethod
+    def get_ID_test(self) -> Any:
+        """Normal data that the model has not seen. Results are reported on it."""
+
+    def get_ID_val(self) -> Any:
+        """Normal data that the model has not seen, for parameters and thresholds."""
+        return self._halves[0]
+
+    def get_all_subset_names(self) -> list[str]:
+        """The names that `get_OOD_data_specific` knows. Generated classes may be among them."""
+        return []
+
+    def get_OOD_data_specific(self, name: str, usecase: str) -> Any:
+        """The `"val"` or `"test"` part of one of this data set's own OOD classes."""
+        raise ValueError(
+            f"{type(self).__name__} lists {name!r} but has no get_OOD_data_specific(name, usecase)."
+        )
+
+    def get_generated_ood_names(self) -> list[str]:
+        """The classes made from this data: seven for images, two for other numbers."""
+        x = self.held_back("val").x
+        if not isinstance(x, np.ndarray) or x.dtype.kind not in "iuf":
+            return []
+        return list(IMAGE_CLASSES if self.images else TABLE_CLASSES)
+
+    def get_OOD_val(self, name: str) -> Any:
+        """The part of an OOD class to tune on."""
+        return self._ood(name, "val")
+
+    def get_OOD_test(self, name: str) -> Any:
+        """The part of an OOD class to report on."""
+        return self._ood(name, "test")
+
+    def ood_names(self) -> list[str]:
+        """Every OOD class, the generated ones first."""
+        return list(dict.fromkeys([*self.get_generated_ood_names(), *self.get_all_subset_names()]))
+
+    def held_back(self, usecase: str) -> Split:
+        """The normal `"val"` or `"test"` rows. No row is in both."""
+        return self._held_back[lookup(usecase, {"val": 0, "test": 1}, "use case")]
+
+    @cached_property
+    def images(self) -> ImageShape | None:
+        """The `(height, width, channels)` of the inputs, if they are images."""
+        return None if self.tabular else image_shape_of(self.held_back("val").x, self.image_shape)
+
+    @cached_property
+    def pixels(self) -> PixelRange:
+        """What black and white are to the model."""
+        if self.pixel_range is not None:
+            return PixelRange.of(self.pixel_range)
+        return PixelRange.measure(self.as_images(self.held_back("val").x))
+
+    def as_images(self, x: np.ndarray) -> np.ndarray:
+        """Rows of this data set in the shape `(count, height, width, channels)`."""
+        return x.reshape(len(x), *(self.images or ()))
+
+    @cached_property
+    def _halves(self) -> tuple[Split, Split]:
+        return self._divide(Split.read(self.get_ID_test()), "ID")
+
+    @cached_property
+    def _held_back(self) -> tuple[Split, Split]:
+        given = self.get_ID_val()
+        if given is None or given is vars(self).get("_halves", [None])[0]:
+            return self._halves
+        return Split.read(given), Split.read(self.get_ID_test())
+
+    def _divide(self, split: Split, name: str) -> tuple[Split, Split]:
+        share = check_fraction("validation_split", self.validation_split)
+        return split.divide(share, seed_for(self.seed, name))
+
+    def _ood(self, name: str, usecase: str) -> Any:
+        name = lookup(name, {known: known for known in self.ood_names()}, "OOD class")
+        if name not in self.get_generated_ood_names():
+            return self.get_OOD_data_specific(name, usecase)
+        normal = self.held_back(usecase)
+        rng = np.random.default_rng(seed_for(self.seed, name, usecase))
+        if not self.images:
+            return Split(self._disturb(name, normal.x, rng), normal.y)
+        result = np.empty(normal.x.shape, "float32")
+        step = max(1, _CHUNK_VALUES // normal.x[0].size)
+        for start in range(0, len(normal), step):
+            rows = slice(start, start + step)
+            unit = self.pixels.to_unit(self.as_images(normal.x[rows]))
+            corrupted = self.pixels.from_unit(IMAGE_CLASSES[name](unit, seed=rng))
+            result[rows] = corrupted.reshape(result[rows].shape)
+        return Split(result, normal.y)
+
+    def _disturb(self, name: str, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        reference = np.ma.masked_invalid(self.held_back("val").x)
+        spread = reference.std(axis=0, dtype="float64").filled(0)
+        result = TABLE_CLASSES[name](x, spread, seed=rng)
+        if x.dtype.kind != "f":  # these may be categories or tokens, which have to stay valid
+            result = result.round().clip(reference.min(axis=0), reference.max(axis=0))
+        return np.asarray(result, x.dtype)

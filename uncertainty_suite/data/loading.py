@@ -1,0 +1,233 @@
+"""A `Dataset` from arrays, from files or by name."""
+
+import os
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from uncertainty_suite.data.datasets import Dataset
+from uncertainty_suite.data.images import ImageShape, image_shape_of, resize
+from uncertainty_suite.data.readers import plain_name, read_splits, stored_files, white_level
+from uncertainty_suite.data.splits import Split, seed_for
+from uncertainty_suite.support.checks import check_count
+from uncertainty_suite.support.files import PathLike
+
+HELD_OUT = "UnseenObject/HeldOut"
+
+FOREIGN_CLASSES = {
+    "mnist": (
+        "NewWorld/CIFAR10",
+        "NewWorld/DTD",
+        "UnseenEnvironment/SVHN",
+        "UnseenObject/FashionMNIST",
+        "UnseenObject/KMNIST",
+    ),
+    "cifar10": ("NewWorld/GTSRB", "NewWorld/DTD", "UnseenObject/Cifar100"),
+    "cifar100": ("NewWorld/GTSRB", "NewWorld/DTD"),
+    "gtsrb": ("NewWorld/CIFAR10", "NewWorld/DTD", "NewWorld/SVHN"),
+}
+"""Monitizer's OOD classes for each named set. Those that the data folder has are used."""
+
+
+def load_dataset(
+    source: Any,
+    data_folder: PathLike | None = None,
+    read_as: ImageShape | None = None,
+    **options: Any,
+) -> Dataset:
+    """Open a file, folder or name (see `read_splits`), or a dict with `x_train` and so on.
+
+    `read_as` is the `(height, width, channels)` that image files are resized to; by default the
+    first one's. `options` are those of `ArrayDataset`. A `Dataset` is returned as it is.
+
+    >>> data = load_dataset("digits", held_out=[9])
+    >>> len(data.get_ID_val()), data.ood_names()[-2:]
+    (404, ['Perturbation/Light', 'UnseenObject/HeldOut'])
+    """
+    if isinstance(source, Dataset):
+        return source
+    if isinstance(source, Mapping):
+        arrays, name = dict(source), "arrays"
+    elif isinstance(source, str | os.PathLike):
+        arrays, name = read_splits(source, data_folder, read_as), str(source)
+    else:
+        raise TypeError(
+            f"Expected a Dataset, a path, a name or a dict of arrays, got {type(source).__name__}. "
+            "For Keras inputs, pass ArrayDataset(train, test)."
+        )
+    train, *held_back = (_pair(arrays, split) for split in ("train", "test", "val"))
+    held_back = [pair for pair in held_back if pair is not None]
+    if train is None or not held_back:
+        raise ValueError(
+            f"Expected training and test data in {name} (x_train and x_test, or folders train and "
+            f"test), found {', '.join(arrays)}. Thresholds need data that the model has not seen."
+        )
+    stored = {
+        label: label.split("/")[1]
+        for label in FOREIGN_CLASSES.get(plain_name(name), ())
+        if stored_files(label.split("/")[1], data_folder)
+    }
+    options["ood"] = stored | dict(options.get("ood") or {})
+    options = {"name": name, "white": white_level(source), **options}
+    return ArrayDataset(train, *held_back, data_folder=data_folder, **options)
+
+
+def _pair(arrays: Mapping[str, Any], split: str) -> tuple[Any, Any] | None:
+    return (arrays[f"x_{split}"], arrays.get(f"y_{split}")) if f"x_{split}" in arrays else None
+
+
+class ArrayDataset(Dataset):
+    """A data set in memory. Each split is a pair `(x, y)` or any Keras input.
+
+    Floats reach the model as they are. Whole-numbered images are scaled to `pixel_range`. If that
+    is None, they are scaled to [0, 1], and tuning first checks that the model agrees.
+
+    Args:
+        ood: Further OOD classes by name: inputs, or a file, folder or name as for `read_splits`.
+            Images are resized to fit. Each is divided into a validation and a test part.
+        held_out: Labels that the model was not trained on. Their rows form one more OOD class.
+        max_rows: The most rows to keep in each split, drawn by class.
+        white: The stored value of white in whole-numbered images.
+
+    The other arguments are the attributes of `Dataset`.
+    """
+
+    def __init__(
+        self,
+        train: Any,
+        test: Any,
+        validation: Any = None,
+        *,
+        ood: Mapping[str, Any] | None = None,
+        held_out: Collection[Any] = (),
+        pixel_range: Any = None,
+        image_shape: ImageShape | None = None,
+        tabular: bool = False,
+        validation_split: float = Dataset.validation_split,
+        max_rows: int | None = None,
+        white: int = 255,
+        data_folder: PathLike | None = None,
+        seed: int = Dataset.seed,
+        name: str = "arrays",
+    ) -> None:
+        self.name, self.seed, self.validation_split = name, seed, validation_split
+        self.pixel_range, self.image_shape, self.tabular = pixel_range, image_shape, tabular
+        self.white, self.data_folder = white, data_folder
+        self.max_rows = max_rows if max_rows is None else check_count("max_rows", max_rows)
+        self._sources = dict(ood or {})
+        self._foreign: dict[str, dict[str, Split]] = {}
+
+        splits = {"train": Split.read(train), "test": Split.read(test)}
+        if validation is None:
+            splits["val"], splits["test"] = self._divide(splits["test"], "ID")
+        else:
+            splits["val"] = Split.read(validation)
+        self.images = None if tabular else image_shape_of(splits["test"].x, image_shape)
+        self._kinds_agree(splits)
+        self.scaling_assumed = pixel_range is None and self._is_stored(splits["test"].x)
+        if self.scaling_assumed:
+            self.pixel_range = (0, 1)
+        elif self.images and pixel_range is not None and not self._is_stored(splits["val"].x):
+            self._check_floats(self.as_images(splits["val"].x), name)
+        self.kept_labels = self._hold_out(splits, list(held_out)) if len(held_out) else None
+        self._splits = {key: self._prepare(split, key) for key, split in splits.items()}
+
+    def get_ID_train(self) -> Split:
+        return self._splits["train"]
+
+    def get_ID_val(self) -> Split:
+        return self._splits["val"]
+
+    def get_ID_test(self) -> Split:
+        return self._splits["test"]
+
+    def get_all_subset_names(self) -> list[str]:
+        return list(dict.fromkeys([*self._sources, *self._foreign]))
+
+    def get_OOD_data_specific(self, name: str, usecase: str) -> Split:
+        if name not in self._foreign:
+            source = self._sources[name]
+            parts = self._divide(self._read_foreign(name, source), name)
+            self._foreign[name] = {
+                key: Split(self._fit(self._thin(part, name, key).x, name, white_level(source)))
+                for key, part in zip(("val", "test"), parts, strict=True)
+            }
+        return self._foreign[name][usecase]
+
+    def _kinds_agree(self, splits: dict[str, Split]) -> None:
+        if self.images and len({self._is_stored(split.x) for split in splits.values()}) > 1:
+            found = ", ".join(f"{key} is {split.x.dtype}" for key, split in splits.items())
+            raise ValueError(f"Expected pixels of one scale in all splits, but {found}.")
+
+    def _is_stored(self, x: Any) -> bool:
+        """Whether these are whole-numbered pixels, which have yet to be scaled."""
+        return bool(self.images) and x.dtype.kind in "iu" and 0 <= x.min() <= x.max() <= 255
+
+    def _hold_out(self, splits: dict[str, Split], labels: list[Any]) -> np.ndarray:
+        """Move these labels' rows out of `splits`, and return the labels that remain."""
+        known = np.unique(splits["test"].y) if splits["test"].y is not None else np.array([])
+        if not np.isin(labels, known).all() or np.isin(known, labels).all():
+            raise ValueError(f"Expected to hold out some of the labels {known}, got {labels}.")
+        self._foreign[HELD_OUT] = {}
+        for key, split in splits.items():
+            unseen = np.isin(split.y, labels)  # type: ignore[arg-type]
+            splits[key] = split.take(~unseen)
+            if key != "train":
+                self._foreign[HELD_OUT][key] = Split(self._prepare(split.take(unseen), key).x)
+        return np.setdiff1d(known, labels)
+
+    def _thin(self, split: Split, *purpose: str) -> Split:
+        if self.max_rows is None or len(split) <= self.max_rows:
+            return split
+        return split.divide(self.max_rows / len(split), seed_for(self.seed, *purpose))[0]
+
+    def _prepare(self, split: Split, key: str) -> Split:
+        split = self._thin(split, key)
+        if not len(split):
+            raise ValueError(f"Expected rows in the {key} split of {self.name}, but it is empty.")
+        if not self._is_stored(split.x):
+            return split
+        unit = self.as_images(split.x) / np.float32(self.white)
+        scaled = self.pixels.from_unit(unit.astype("float32", copy=False))
+        return Split(scaled.reshape(split.x.shape), split.y)
+
+    def _read_foreign(self, name: str, source: Any) -> Split:
+        if isinstance(source, str | os.PathLike):
+            arrays = read_splits(source, self.data_folder, self.images)
+            source = next(arrays[key] for key in ("x_test", "x_val", "x_train") if key in arrays)
+        split = Split(Split.read(source).x)
+        if len(split) < 2:
+            raise ValueError(f"{name} needs rows for validation and for test, got {len(split)}.")
+        return split
+
+    def _fit(self, x: Any, name: str, white: int) -> Any:
+        """Give foreign images this data set's size, channels and scale."""
+        if not self.images:
+            return x
+        row = self.held_back("val").x.shape[1:]
+        shape = self.images if x.shape[1:] == row else image_shape_of(x)
+        if shape is None:
+            raise ValueError(f"Expected images in {name}, got rows of shape {x.shape[1:]}.")
+        stored = self._is_stored(x)
+        chunks = np.array_split(x.reshape(len(x), *shape), 1 + x.size // 2**24)
+        images = np.concatenate([resize(chunk.astype("float32"), self.images) for chunk in chunks])
+        if stored:
+            images = self.pixels.from_unit(images / white)
+        elif (
+            np.nanmax(np.abs(images - self.pixels.black) / (self.pixels.white - self.pixels.black))
+            > 4
+        ):
+            self._check_floats(images, name)
+        return images.reshape(len(x), *row)
+
+    def _check_floats(self, images: np.ndarray, name: str) -> None:
+        black, white = self.pixels
+        low, high = np.nanmin(images), np.nanmax(images)
+        slack = float(np.max(white - black)) / 10
+        if low < black.min() - slack or high > white.max() + slack or high - low < slack:
+            raise ValueError(
+                f"{name} holds floats from {low:.4g} to {high:.4g}, but the pixel range is "
+                f"{self.pixels}. Floats reach the model as they are: scale them yourself, or "
+                "store them as uint8 to have them scaled."
+            )

@@ -1,0 +1,75 @@
+"""What an objective sees: the monitor and its data set, with every score computed only once."""
+
+from typing import Any, NoReturn
+
+import numpy as np
+
+from uncertainty_suite.monitors import Monitor
+from uncertainty_suite.tuning.study import Study
+
+
+class ValidationData:
+    """The data set, less its test parts. Each getter returns the same object at every call."""
+
+    def __init__(self, study: Study) -> None:
+        self._study = study
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._study.data, name)
+
+    def ood_names(self) -> list[str]:
+        return self._study.ood_names
+
+    def get_ID_train(self) -> Any:
+        return self._study.given("train")
+
+    def get_ID_val(self) -> Any:
+        return self._study.given("val")
+
+    def get_OOD_val(self, name: str) -> Any:
+        return self._study.given("val", name)
+
+    def held_back(self, usecase: str) -> Any:
+        return self._study.data.held_back(usecase) if usecase == "val" else self._refuse()
+
+    def get_OOD_data_specific(self, name: str, usecase: str) -> Any:
+        return self.get_OOD_val(name) if usecase == "val" else self._refuse()
+
+    def _refuse(self, *names: str) -> NoReturn:
+        raise ValueError(
+            "An objective may not read test data, or the reported results would flatter. "
+            "Use get_ID_val() and get_OOD_val(name)."
+        )
+
+    get_ID_test = get_OOD_test = _refuse
+
+
+class Candidate:
+    """A monitor at its present parameters, with a threshold of its own to try."""
+
+    def __init__(self, monitor: Monitor, study: Study, threshold: float | None) -> None:
+        self._monitor, self._study = monitor, study
+        self._scores: dict[Any, np.ndarray] = {}
+        self.data = ValidationData(study)
+        self.threshold = threshold
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._monitor, name)
+
+    def get_parameters(self) -> dict[str, Any]:
+        return self._monitor.get_parameters() | {"threshold": self.threshold}
+
+    def get_scores(self, x: Any) -> np.ndarray:
+        part = self._study.part_of(x)
+        if part is None:
+            return self._monitor.get_scores(x)
+        if part not in self._scores:
+            self._scores[part] = self._monitor.get_scores(self._study.activations(*part))
+        return self._scores[part].copy()
+
+    def evaluate(self, x: Any) -> np.ndarray:
+        return self.get_scores(x) > self.threshold
+
+    def normal_scores(self) -> np.ndarray:
+        """The scores of the normal validation inputs."""
+        return self.get_scores(self.data.get_ID_val())

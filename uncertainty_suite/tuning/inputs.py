@@ -1,0 +1,133 @@
+"""Where a data set meets a model: shapes, class numbers, pixel scaling and the FGSM attack."""
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+from scipy.special import bdtr, log_softmax, softmax
+
+from uncertainty_suite import features, network
+from uncertainty_suite.data.images import PixelRange
+from uncertainty_suite.data.source import fits
+from uncertainty_suite.data.splits import Split
+from uncertainty_suite.quantifiers import Head
+from uncertainty_suite.support import trees
+
+FGSM_STEP = 0.1
+
+_CHECKED_ROWS = 500
+_ATTACKED_VALUES = 2**18
+
+
+def in_memory(data: Any) -> bool:
+    """Whether a data set's split is arrays, and not a stream."""
+    return isinstance(data, Split | tuple | np.ndarray)
+
+
+def row_shape(model: Any) -> tuple[int | None, ...] | None:
+    """The shape of one input, if the model has a single input and declares it."""
+    shapes = network.row_shapes(model) if isinstance(model, keras.Model) else None
+    shapes = list(shapes.values()) if isinstance(shapes, dict) else shapes
+    return tuple(shapes[0]) if shapes and len(shapes) == 1 else None
+
+
+def image_shape(model: Any) -> Any:
+    """The `(height, width, channels)` that the model takes, if it declares them."""
+    shape = row_shape(model) or ()
+    return (*shape, 1)[:3] if len(shape) in (2, 3) and None not in shape else None
+
+
+def shaped_for(model: Any, x: Any) -> Any:
+    """Flatten or unflatten rows as the model wants. Other mismatches are left for it to refuse."""
+    wanted: Any = row_shape(model)
+    if wanted is None or None in wanted or not isinstance(x, np.ndarray):
+        return x
+    flat = x.ndim == 2 or len(wanted) == 1
+    if fits(x.shape[1:], wanted) or (flat and math.prod(wanted) == math.prod(x.shape[1:])):
+        return x.reshape(len(x), *wanted)
+    return x
+
+
+def count_classes(model: Any, x: Any) -> int | None:
+    """How many classes the model tells apart, or None if it is no classifier."""
+    if not isinstance(model, keras.Model):
+        return None
+    example = shaped_for(model, trees.take_rows(x, slice(2)))
+    try:
+        outputs, head = model.outputs, trees.leaves(network.heads(model))[0]
+    except (AttributeError, ValueError):  # a subclassed model shows its outputs only when run
+        network.ensure_built(model, example)
+        outputs = trees.leaves(network.Runner(model)(example))
+        head = trees.leaves(network.heads(model, example))[0]
+    if len(outputs) != 1 or len(outputs[0].shape) != 2:
+        return None
+    width = outputs[0].shape[1]
+    return width if width > 1 else 2 if head in (Head.SIGMOID, Head.SIGMOID_LOGITS) else None
+
+
+def class_numbers(labels: np.ndarray | None, classes: int | None, data: Any) -> np.ndarray | None:
+    """Labels as the model's class numbers, or None if they are not classes."""
+    if labels is None or classes is None or labels.ndim != 1 or labels.dtype.kind == "f":
+        return None
+    kept = getattr(data, "kept_labels", None)
+    if kept is not None and len(kept) == classes:  # the model has no outputs for those held out
+        return np.searchsorted(kept, labels)
+    if labels.dtype.kind != "i" or not 0 <= labels.min() <= labels.max() < classes:
+        raise ValueError(
+            f"The model has the classes 0 to {classes - 1}, but the data has the labels "
+            f"{np.unique(labels)[:20]}. Number them as the model does, or name those that it was "
+            "not trained on with held_out= (--held-out)."
+        )
+    return labels
+
+
+def check_scaling(model: Any, data: Any, normal: Split) -> None:
+    """Refuse pixels in [0, 1] unless labelled rows show that no other usual scale fits better."""
+    remedy = (
+        "Say what black and white were in training: pixel_range=(0, 255) in Python, or "
+        "--pixel-range 0 255. For standardised pixels they are -mean/std and (1-mean)/std."
+    )
+    if normal.y is None:
+        raise ValueError(f"Without class labels there is no telling the pixels' scale. {remedy}")
+    sample = normal.divide(min(1, _CHECKED_ROWS / len(normal)), data.seed)[0]
+    unit = data.as_images(sample.x)
+    mean, spread = unit.mean(axis=(0, 1, 2)), unit.std(axis=(0, 1, 2)).clip(1e-6)
+    usual = [(0, 1), (0, data.white), (-1, 1), (-mean / spread, (1 - mean) / spread)]
+    scales = [PixelRange.of(ends) for ends in usual]
+    x = np.concatenate([scale.from_unit(unit).reshape(sample.x.shape) for scale in scales])
+    logits = np.reshape(features.extract(model, x, "logits"), (len(scales), len(sample), -1))
+    right = logits.argmax(axis=-1) == sample.y
+    loss = -log_softmax(logits, axis=-1)[:, np.arange(len(sample)), sample.y].mean(axis=1)
+    gained, lost = (right & ~right[0]).sum(axis=1), (~right & right[0]).sum(axis=1)
+    more_accurate = bdtr(lost, lost + gained, 0.5) < 0.01  # a sign test
+    if more_accurate.any() or loss[0] > max(3 * loss.min(), 0.1):
+        evidence = "".join(
+            f"\n  {scale}: accuracy {hits.mean():.1%}, log loss {value:.3g}"
+            for scale, hits, value in zip(scales, right, loss, strict=True)
+        )
+        raise ValueError(
+            f"The model does not seem to take pixels from 0 to 1. On validation data:{evidence}\n"
+            + remedy
+        )
+
+
+def fgsm(extractor: Any, data: Any, normal: Split, logits: np.ndarray) -> np.ndarray:
+    """x + 0.1·sign ∇ₓ loss, on pixels from 0 to 1 (Goodfellow et al. 2015).
+
+    Inputs that the model already gets wrong stay as they are.
+    """
+    truth = np.arange(logits.shape[1]) == np.asarray(normal.y)[:, None]
+    # The loss's gradient in the logits, p − truth, over 1 − p[truth]: it cannot round to zero.
+    direction = (softmax(np.where(truth, -np.inf, logits), axis=1) - truth).astype("float32")
+    direction[logits.argmax(axis=1) != normal.y] = 0
+    attacked = np.array(normal.x, "float32")
+    size = max(1, _ATTACKED_VALUES // attacked[0].size)
+    black, white = data.pixels
+    for start in range(0, len(attacked), size):
+        batch = attacked[start : start + size]
+        slope = extractor.gradient(batch, "logits", direction[start : start + size])
+        sign, images = data.as_images(np.sign(slope)), data.as_images(batch)
+        moved = (images + FGSM_STEP * (white - black) * sign).clip(black, white)
+        np.copyto(images, moved, where=np.abs(sign) == 1)
+    return attacked

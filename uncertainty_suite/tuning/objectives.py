@@ -1,0 +1,149 @@
+"""What tuning maximises. An objective is any callable from a monitor to a float."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from uncertainty_suite.monitors import threshold_at
+from uncertainty_suite.support.checks import check_fraction
+from uncertainty_suite.support.names import lookup
+
+Objective = Callable[[Any], float]
+
+FALSE_ALARM_RATE = 0.05
+_PENALTY = 10
+_COARSE_STEPS = 32
+
+
+class Rates(NamedTuple):
+    """The share of normal inputs let through, and of each OOD class caught."""
+
+    tnr: float
+    tpr: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Detection:
+    """The weighted mean, over OOD classes, of the share that is caught, at bounded false alarms.
+
+    Args:
+        ood_classes: Their names. None takes all that the data set has.
+        weights: One for each class. None weighs them alike.
+        tnr_minimum: The percentage of normal validation inputs that must pass. The threshold is
+            the lowest that meets it. A monitor that misses it scores TPR + TNR − 10.
+        false_alarm_rate: Without a `tnr_minimum`, the threshold is held where fresh normal inputs
+            alarm at most at this rate, in expectation.
+    """
+
+    ood_classes: Sequence[str] | None = None
+    weights: Sequence[float] | None = None
+    tnr_minimum: float | None = None
+    false_alarm_rate: float = FALSE_ALARM_RATE
+
+    def __post_init__(self) -> None:
+        check_fraction("false_alarm_rate", self.false_alarm_rate)
+        if isinstance(self.ood_classes, str):
+            object.__setattr__(self, "ood_classes", [self.ood_classes])
+        if self.tnr_minimum is not None and not 1 < self.tnr_minimum <= 100:
+            raise ValueError(
+                f"tnr_minimum is a percentage above 1 and up to 100, got {self.tnr_minimum}. "
+                "Write 95 for 95%."
+            )
+        if self.weights is not None and (
+            len(self.weights) != len(self.ood_classes or ())
+            or not 0 <= min(self.weights) < sum(self.weights) + min(self.weights) < math.inf
+        ):
+            raise ValueError(
+                f"Expected a weight of 0 or more for each of the ood_classes {self.ood_classes}, "
+                f"not all 0, got {self.weights}."
+            )
+
+    def __call__(self, monitor: Any) -> float:
+        return self.value(self.rates(monitor))
+
+    def best_threshold(self, normal: np.ndarray) -> float:
+        """The threshold that catches most within the bound, from normal inputs' scores."""
+        if self.tnr_minimum is None:
+            return threshold_at(normal, self.false_alarm_rate)
+        passing = math.ceil(Fraction(str(self.tnr_minimum)) * len(normal) / 100)
+        return float(np.partition(normal, passing - 1)[passing - 1])
+
+    def rates(self, monitor: Any) -> Rates:
+        """Measure `monitor` on the validation parts of `monitor.data`."""
+        data = monitor.data
+        names = data.ood_names() if self.ood_classes is None else self.ood_classes
+        if not names:
+            raise ValueError("Tuning needs an OOD class, but there is none. Add one with ood=.")
+        passed = float(np.mean(~monitor.evaluate(data.held_back("val"))))
+        caught = {name: float(monitor.evaluate(data.get_OOD_val(name)).mean()) for name in names}
+        return Rates(passed, caught)
+
+    def value(self, rates: Rates) -> float:
+        """The objective at these rates."""
+        caught = float(np.average(list(rates.tpr.values()), weights=self.weights))
+        if self.tnr_minimum is not None and round(100 * rates.tnr, 9) < self.tnr_minimum:
+            return caught + rates.tnr - _PENALTY
+        return caught
+
+
+class Named(NamedTuple):
+    """How one of Monitizer's objectives reads its specification."""
+
+    classes: str  # "first", "listed" or "generated"
+    bounded: bool
+
+
+NAMED_OBJECTIVES = {
+    "OptimalForOODClass": Named("first", False),
+    "OptimalForOODClassSubjectToFNR": Named("first", True),
+    "OptimalForAverageGeneratedOOD": Named("generated", False),
+    "OptimalForOODClasses": Named("listed", False),
+    "OptimalForOODClassesSubjectToFNR": Named("listed", True),
+}
+
+
+def named_objective(
+    name: str,
+    ood_classes: Sequence[str],
+    tnr_minimum: float | None = None,
+    false_alarm_rate: float = FALSE_ALARM_RATE,
+) -> Detection:
+    """One of Monitizer's objectives. For the generated classes, list them as `ood_classes`.
+
+    >>> named_objective("OptimalForOODClass", ["Noise/Gaussian", "Perturbation/Light"]).ood_classes
+    ['Noise/Gaussian']
+    """
+    kind = lookup(name, NAMED_OBJECTIVES, "objective")
+    if not ood_classes:
+        raise ValueError(f"{name} needs ood_classes, such as Noise/Gaussian, but got none.")
+    if kind.bounded and tnr_minimum is None:
+        raise ValueError(f"{name} needs a tnr_minimum, such as 95, but got none.")
+    classes = list(ood_classes[:1] if kind.classes == "first" else ood_classes)
+    return Detection(classes, None, tnr_minimum if kind.bounded else None, false_alarm_rate)
+
+
+def scan_thresholds(
+    value_at: Callable[[float], float], normal: np.ndarray, false_alarm_rate: float, exact: bool
+) -> float:
+    """The best threshold for an objective of unknown form, given normal inputs' scores.
+
+    Between two normal scores a lower threshold catches more at no cost, so only those scores are
+    candidates. `exact` tries them all; otherwise a coarse grid closes in on its best point. If
+    always alarming is as good as any, the objective puts no bound on false alarms, and the
+    threshold is held at `false_alarm_rate`.
+    """
+    candidates = np.unique(normal[np.isfinite(normal)])[::-1]
+    always = value_at(-math.inf)
+    while True:
+        stride = 1 if exact else max(1, len(candidates) // _COARSE_STEPS)
+        values = [value_at(float(threshold)) for threshold in candidates[::stride]]
+        if not values or (stride == 1 and always >= max(values)):
+            return threshold_at(normal, false_alarm_rate)
+        best = stride * int(np.argmax(values))
+        if stride == 1:
+            return float(candidates[best])
+        candidates = candidates[max(0, best - stride) : best + stride + 1]

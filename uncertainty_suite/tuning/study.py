@@ -1,0 +1,159 @@
+"""A model with a data set, and the activations of each split, computed once."""
+
+import logging
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from uncertainty_suite import features, monitors
+from uncertainty_suite.data.loading import load_dataset
+from uncertainty_suite.data.splits import Split
+from uncertainty_suite.monitors import Monitor
+from uncertainty_suite.support.names import lookup
+from uncertainty_suite.tuning import inputs
+
+FGSM = "WrongPrediction/FGSM"
+
+Part = tuple[str, str | None]  # "train", "val" or "test", and an OOD class or None
+
+_log = logging.getLogger(__name__)
+
+
+class Study:
+    """Pass one in place of the data set to several calls, and the network runs once for them all.
+
+    Args:
+        data: A `Dataset`, or whatever `load_dataset` opens.
+    """
+
+    def __init__(self, model: Any, data: Any) -> None:
+        self.model, self.data = model, load_dataset(data, read_as=inputs.image_shape(model))
+        self._given: dict[Part, Any] = {}
+        self._activations: dict[Part, features.Activations] = {}
+        self._watchers: list[Monitor] = []
+        self._every_layer = False
+        self.classes = inputs.count_classes(model, self.data.held_back("val").x)
+        self._network = features.Extractor.of(model) if self.classes else None
+        if getattr(self.data, "scaling_assumed", False):
+            inputs.check_scaling(model, self.data, self.split("val"))
+
+    @classmethod
+    def of(cls, model: Any, data: Any) -> "Study":
+        """`data` itself if it is a study."""
+        return data if isinstance(data, Study) else cls(model, data)
+
+    @cached_property
+    def ood_names(self) -> list[str]:
+        """The data set's OOD classes and, for a classifier of labelled images, FGSM."""
+        attack = self.classes and self.data.images and self.split("val").y is not None
+        return list(dict.fromkeys(self.data.ood_names() + [FGSM] * bool(attack)))
+
+    def resolve(self, names: Iterable[str] | None) -> list[str]:
+        """These OOD classes as the data set spells them, or all of them."""
+        if names is None:
+            return self.ood_names
+        names = [names] if isinstance(names, str) else names
+        return list(dict.fromkeys(map(self._spelt, names)))
+
+    def given(self, usecase: str, name: str | None = None) -> Any:
+        """What the data set returns for a part, asked only once."""
+        part = (usecase, name and self._spelt(name))
+        if part not in self._given:
+            self._given[part] = self._fetch(*part)
+        return self._given[part]
+
+    def part_of(self, x: Any) -> Part | None:
+        """The part that `x` is, if it came from this study's data set."""
+        if x is self.data.held_back("val"):
+            return "val", None
+        for part, given in self._given.items():
+            inner = given[0] if isinstance(given, tuple) else getattr(given, "x", given)
+            if x is given or x is inner:
+                return part
+        return None
+
+    def split(self, usecase: str, name: str | None = None) -> Split:
+        """A part in memory, in the model's shape and with the model's class numbers."""
+        if name is None and usecase != "train":
+            split = self.data.held_back(usecase)
+        else:
+            split = Split.read(self.given(usecase, name))
+        if not len(split):
+            raise ValueError(f"Expected inputs in the {usecase} part of {name or 'ID'}, got none.")
+        labels = None if name else inputs.class_numbers(split.y, self.classes, self.data)
+        return Split(inputs.shaped_for(self.model, split.x), labels)
+
+    def activations(self, usecase: str, name: str | None = None) -> features.Activations:
+        """The cache of a part. Its first pass holds all that the watched monitors read."""
+        part = (usecase, name and self._spelt(name))
+        if part not in self._activations:
+            _log.debug("Reading the %s part of %s", usecase, name or "ID")
+            if usecase == "train" and not inputs.in_memory(self.given("train")):
+                cache = features.Activations(self.model, self.given("train"))
+            else:
+                split = self.split(*part)
+                cache = features.Activations(self.model, split.x, split.y)
+            self._activations[part] = cache
+            self._prefetch(part)
+        return self._activations[part]
+
+    def release(self, usecase: str, name: str) -> None:
+        """Free the memory of an OOD class."""
+        self._given.pop((usecase, name), None)
+        self._activations.pop((usecase, name), None)
+
+    def watch(self, watchers: Iterable[Monitor], every_layer: bool = False) -> None:
+        """Announce monitors, or a search over layers, before the first pass."""
+        self._watchers += [monitor for monitor in watchers if monitor not in self._watchers]
+        self._every_layer |= every_layer
+        for part in self._activations:
+            self._prefetch(part)
+
+    def unwatch_all_but(self, watchers: Iterable[Monitor]) -> None:
+        """End the search: later passes hold only what these monitors read now."""
+        self._watchers, self._every_layer = list(watchers), False
+
+    def fit(self, monitor: Monitor) -> None:
+        """Fit a monitor to the split that it asks for, and give it the data set."""
+        monitor.data = self.data
+        if monitor.needs_fit:
+            monitor.fit(self.activations("val" if monitor.fits_on_validation else "train"))
+
+    def check_threshold(self, monitor: Monitor, threshold: float) -> None:
+        """Refuse a user's threshold at which all normal inputs alarm, or that none comes near."""
+        scores = monitor.get_scores(self.activations("val"))
+        low, high = scores.min(), scores.max(where=np.isfinite(scores), initial=-np.inf)
+        if not low <= threshold <= high:
+            hint = f"try {-threshold:g}" if low <= -threshold <= high else "give no threshold"
+            raise ValueError(
+                f"The threshold {threshold:g} lies outside the validation scores of "
+                f"{monitor.name}, which run from {low:.6g} to {high:.6g}. Here a higher score is "
+                f"more suspicious, the other way round from Monitizer: {hint}."
+            )
+
+    def _prefetch(self, part: Part) -> None:
+        cache = self._activations[part]
+        if self._every_layer:
+            cache.load(features.Layers("all"))
+        training = part[0] == "train"
+        readers = [m for m in self._watchers if not (training and m.fits_on_validation)]
+        monitors.prefetch(readers, cache, training=training)
+
+    def _spelt(self, name: str) -> str:
+        if name in self.ood_names:
+            return name
+        tight = "/".join(word.strip() for word in str(name).split("/"))
+        return lookup(tight, {known: known for known in self.ood_names}, "OOD class")
+
+    def _fetch(self, usecase: str, name: str | None) -> Any:
+        if name == FGSM and name not in self.data.ood_names():
+            logits = np.asarray(self.activations(usecase)["logits"])
+            return Split(inputs.fgsm(self._network, self.data, self.split(usecase), logits))
+        if name is not None:
+            return (self.data.get_OOD_val if usecase == "val" else self.data.get_OOD_test)(name)
+        if usecase == "train":
+            return self.data.get_ID_train()
+        given = self.data.get_ID_val() if usecase == "val" else None
+        return self.data.held_back(usecase) if given is None else given

@@ -1,0 +1,193 @@
+"""Tune a monitor's parameters and threshold on validation data."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from uncertainty_suite.monitors import Monitor
+from uncertainty_suite.support.progress import Verbosity, progress
+from uncertainty_suite.tuning.candidate import Candidate
+from uncertainty_suite.tuning.objectives import (
+    FALSE_ALARM_RATE,
+    Detection,
+    Objective,
+    Rates,
+    scan_thresholds,
+)
+from uncertainty_suite.tuning.searches import (
+    LAYER_PARAMETERS,
+    Parameters,
+    RandomSearch,
+    Search,
+    Space,
+)
+from uncertainty_suite.tuning.study import Study
+
+THRESHOLD_NAMES = ("threshold", "confidence_threshold")
+
+Searched = Iterable[str] | Mapping[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """The outcome of `tune`.
+
+    Attributes:
+        monitor: The monitor, fitted, with the best parameters and threshold.
+        value: The objective there, on validation data.
+        history: A row for each point tried: its parameters, `threshold` and `objective`.
+    """
+
+    monitor: Monitor
+    value: float
+    history: pd.DataFrame
+
+
+def tune(
+    monitor: Monitor,
+    data: Any,
+    objective: Objective | None = None,
+    search: Search | None = None,
+    *,
+    parameters: Searched = None,
+    fixed: Mapping[str, Any] | None = None,
+    false_alarm_rate: float = FALSE_ALARM_RATE,
+    seed: int = 42,
+    verbose: Verbosity = "auto",
+) -> Tuned:
+    """Fit `monitor`, and give it the parameters and threshold that maximise `objective`.
+
+    Args:
+        data: A `Dataset`, or whatever `load_dataset` opens. Its test data is not looked at.
+        objective: A callable from a monitor to a float, which finds the data set at
+            `monitor.data`. The default is `Detection()`: the mean share of OOD inputs caught.
+        search: The default is `RandomSearch(100)`.
+        parameters: The names to search, or a dict from names to bounds (None for the monitor's
+            own). The default is those that the monitor suggests. Unless bounds are given, the
+            present values are tried first, so that they win a tie.
+        fixed: Values that are set and not searched. A `threshold` may be among them.
+        false_alarm_rate: Where the threshold is held if the objective does not bound false alarms.
+    """
+    tuner = Tuner(monitor, Study.of(monitor.model, data), search, parameters, fixed, seed)
+    objective = Detection(false_alarm_rate=false_alarm_rate) if objective is None else objective
+    return tuner.run(objective, false_alarm_rate, verbose)
+
+
+def with_bounds(parameters: Searched) -> dict[str, Any] | None:
+    """The parameters to search, each with its bounds or None."""
+    if parameters is None or isinstance(parameters, Mapping):
+        return parameters if parameters is None else dict(parameters)
+    return dict.fromkeys([parameters] if isinstance(parameters, str) else parameters)
+
+
+class Tuner:
+    """Searches one monitor's parameters, for one objective after another."""
+
+    def __init__(
+        self,
+        monitor: Monitor,
+        study: Study,
+        search: Search | None,
+        parameters: Searched,
+        fixed: Mapping[str, Any] | None,
+        seed: int,
+    ) -> None:
+        self.monitor, self.study, self.seed = monitor, study, seed
+        self.search = RandomSearch() if search is None else search
+        if not isinstance(self.search, Search):
+            raise TypeError(f"Expected a search such as RandomSearch(100), got {search!r}.")
+        self._fixed = fixed = dict(fixed or {})
+        if fixed:
+            monitor.set_parameters(fixed)
+        self._held = monitor.threshold if fixed.keys() & THRESHOLD_NAMES else None
+        parameters = with_bounds(parameters)
+        study.watch([monitor], every_layer=any(n in LAYER_PARAMETERS for n in parameters or ()))
+        study.fit(monitor)
+        if self._held is not None:
+            study.check_threshold(monitor, self._held)
+        if parameters is None:
+            suggested = monitor.get_parameter_bounds()
+            parameters = {name: None for name in suggested if self.search.accepts(suggested[name])}
+        given = {n: b for n, b in parameters.items() if n not in (*fixed, *THRESHOLD_NAMES)}
+        self.space = Space(monitor, given)
+        for name, bounds in self.space.bounds(self.space.names).items():
+            if not hasattr(bounds, "get_random_draw") or not self.search.accepts(bounds):
+                raise ValueError(
+                    f"A {self.search.title} cannot move {name!r} within {bounds!r}. It takes "
+                    "bounds such as FloatBounds(low, high); a random search takes lists too."
+                )
+        present = monitor.get_parameters()
+        self._start = None if any(given.values()) else {n: present[n] for n in self.space.names}
+        self._rates: dict[str, tuple[float, Rates]] = {}  # the same under all weights
+
+    def run(self, objective: Objective, false_alarm_rate: float, verbose: Verbosity) -> Tuned:
+        """Search, and leave the monitor at the first of the best points."""
+        if not callable(objective) or isinstance(objective, type):
+            raise TypeError(f"Expected an objective, monitor -> float, got {objective!r}.")
+        tried: dict[str, tuple[Parameters, float, float]] = {}
+        rows = []
+        with progress(f"Tuning {self.monitor.name}", None, verbose) as advance:
+
+            def value(point: Parameters) -> float:
+                key = json.dumps(point, default=repr)
+                if key not in tried:
+                    tried[key] = point, *self._measure(point, key, objective, false_alarm_rate)
+                _, threshold, result = tried[key]
+                rows.append(point | {"threshold": threshold, "objective": result})
+                advance(1)
+                return result
+
+            if self._start is not None:
+                value(self._start)
+            if self.space.names:
+                ceiling = 1.0 if isinstance(objective, Detection) else math.inf
+                self.search.run(self.space, value, np.random.default_rng(self.seed), ceiling)
+        point, threshold, result = max(tried.values(), key=lambda trial: trial[2])
+        if not isinstance(objective, Detection):
+            threshold, result = self._scan(point, objective, false_alarm_rate, exact=True)
+        self.monitor.set_parameters(self._fixed | point).set_parameters({"threshold": threshold})
+        return Tuned(self.monitor, result, pd.DataFrame(rows))
+
+    def _candidate(self, point: Parameters) -> Candidate:
+        self.monitor.set_parameters(self._fixed | point)
+        return Candidate(self.monitor, self.study, self._held)
+
+    def _measure(
+        self, point: Parameters, key: str, objective: Objective, false_alarm_rate: float
+    ) -> tuple[float, float]:
+        """The best threshold at `point`, and the objective there."""
+        if not isinstance(objective, Detection):
+            return self._scan(point, objective, false_alarm_rate, exact=False)
+        if key not in self._rates:
+            candidate = self._candidate(point)
+            if candidate.threshold is None:
+                candidate.threshold = objective.best_threshold(candidate.normal_scores())
+            self._rates[key] = candidate.threshold, objective.rates(candidate)
+        threshold, rates = self._rates[key]
+        return threshold, objective.value(rates)
+
+    def _scan(
+        self, point: Parameters, objective: Objective, false_alarm_rate: float, exact: bool
+    ) -> tuple[float, float]:
+        candidate = self._candidate(point)
+
+        def value_at(threshold: float) -> float:
+            candidate.threshold = threshold
+            result = objective(candidate)
+            if result is None or np.ndim(result):
+                raise TypeError(f"An objective must return one number, got {result!r}.")
+            return -math.inf if math.isnan(result) else float(result)
+
+        threshold = self._held
+        if threshold is None:
+            normal = candidate.normal_scores()
+            threshold = scan_thresholds(value_at, normal, false_alarm_rate, exact)
+        result = value_at(threshold)
+        if exact and result == -math.inf:
+            raise ValueError("The objective was NaN or -inf for all parameters and thresholds.")
+        return threshold, result
