@@ -29,5 +29,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.tools: setup.cfg | $(BIN)/pip
-	$(BIN)/pip install -q -e ".[dev,jax,dask]"
+	$(BIN)/pip install -q -e ".[dev,jax,dask,export]"
 	touch $@ .venv/.package

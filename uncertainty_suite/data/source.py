@@ -1,0 +1,254 @@
+"""Batches of NumPy arrays from any input that Keras takes."""
+
+import itertools
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from uncertainty_suite.support import trees
+from uncertainty_suite.support.checks import check_count
+from uncertainty_suite.support.trees import Tree
+
+Shape = tuple[int | None, ...]
+Labelled = tuple[Tree, Tree]
+
+
+class Source:
+    """An input, read chunk by chunk. A stream can be read once, arrays any number of times.
+
+    Args:
+        x: Arrays (NumPy, memory-mapped, HDF5, pandas, sparse, tensors), alone or in a list or
+            dict; or a stream (`tf.data`, `PyDataset`, PyTorch loader, generator) of `x`, `(x, y)`
+            or `(x, y, weights)`.
+        steps: How many batches to read, as in Keras.
+        shapes: The shape of one row of each model input, which tells a stream of single rows from
+            a stream of batches.
+        rows_per_step: What a step is for input that does not come in batches.
+
+    Attributes:
+        rows: How many rows there are, if that is known before reading.
+        example: A batch of the first row; of no row if there is none; None for an empty stream.
+    """
+
+    def __init__(
+        self,
+        x: Any,
+        steps: int | None = None,
+        shapes: Tree = None,
+        rows_per_step: int = 32,
+    ) -> None:
+        if steps is not None:
+            check_count("steps", steps)
+        self.rows: int | None = None
+        self._stream: Iterator[Labelled] | None = None
+        self._arrays = None
+        self._consumed = False
+        if _is_stream(x):
+            stream = _open_stream(x, steps, shapes, rows_per_step)
+            first = next(stream, None)
+            self._stream = stream if first is None else itertools.chain([first], stream)
+            self.example = None if first is None else trees.take_rows(first[0], slice(1))
+        else:
+            self._arrays = _as_arrays(x)
+            self.rows = _common_rows(self._arrays)
+            if steps is not None:
+                self.rows = min(self.rows, steps * rows_per_step)
+            self.example = self._slice(0, min(1, self.rows))
+
+    def batches(self, size: int) -> Iterator[Tree]:
+        """Yield the inputs, `size` rows at a time. Empty arrays give one empty batch."""
+        return (x for x, _ in self._pairs(size, labels=False))
+
+    def labelled(self, size: int) -> Iterator[Labelled]:
+        """Yield `(x, y)`, where `y` is None unless the stream has labels."""
+        return self._pairs(size, labels=True)
+
+    def _pairs(self, size: int, labels: bool) -> Iterator[Labelled]:
+        check_count("batch_size", size)
+        if self._stream is None:
+            rows = self.rows or 0
+            starts = range(0, max(rows, 1), size)
+            return ((self._slice(start, min(start + size, rows)), None) for start in starts)
+        if self._consumed:
+            raise RuntimeError("This stream has been read already. Make a new Source.")
+        self._consumed = True
+        return _rebatch(((x, y() if labels else None) for x, y in self._stream), size)
+
+    def _slice(self, start: int, stop: int) -> Tree:
+        return trees.map_leaves(
+            lambda leaf: trees.to_numpy(getattr(leaf, "iloc", leaf)[start:stop]), self._arrays
+        )
+
+
+def _is_array(x: Any) -> bool:
+    return hasattr(x, "shape") and not _is_py_dataset(x)
+
+
+def _is_py_dataset(x: Any) -> bool:
+    return hasattr(type(x), "num_batches") and hasattr(x, "__getitem__")
+
+
+def _is_stream(x: Any) -> bool:
+    if _is_py_dataset(x):
+        return True
+    return isinstance(x, Iterable) and not (
+        _is_array(x) or isinstance(x, Mapping | list | tuple | str | bytes)
+    )
+
+
+def _holds_arrays(x: Any) -> bool:
+    """Whether a list is one array for each input of a model, and not the rows of one array."""
+    if isinstance(x, list | tuple):
+        return any(map(_holds_arrays, x[:2]))
+    return isinstance(x, Mapping) or (_is_array(x) and len(x.shape) > 0)
+
+
+def _as_arrays(x: Any) -> Tree:
+    """The structure of `x`, with leaves that can be sliced by rows."""
+    if isinstance(x, Mapping):
+        return {key: _as_arrays(value) for key, value in x.items()}
+    if isinstance(x, list | tuple):
+        if not _holds_arrays(x):
+            return trees.to_numpy(x)
+        parts = [None if part is None else _as_arrays(part) for part in x]
+        return parts if isinstance(x, list) else tuple(parts)
+    if hasattr(x, "nested_row_splits"):
+        raise TypeError("Expected dense inputs, got a ragged tensor. Pad it with .to_tensor().")
+    if not _is_array(x) or len(x.shape) == 0:
+        hint = " Load the file first." if isinstance(x, str | os.PathLike) else ""
+        raise TypeError(
+            "Expected arrays with one row for each input, a data set or a generator, "
+            f"got {type(x).__name__}.{hint}"
+        )
+    if hasattr(x, "tocsr"):
+        return x.tocsr()
+    return x if hasattr(x, "__getitem__") else trees.to_numpy(x)
+
+
+def _common_rows(arrays: Tree) -> int:
+    lengths = [leaf.shape[0] for leaf in trees.leaves(arrays)]
+    if len(set(lengths)) != 1:
+        raise ValueError(
+            f"Expected arrays with the same number of rows, got {lengths[:8]}. "
+            "Each array needs one row for each input."
+        )
+    return lengths[0]
+
+
+def _open_stream(x: Any, steps: int | None, shapes: Tree, rows_per_step: int) -> Iterator[Labelled]:
+    """Yield batches `(x, y)`, where `y()` reads the labels, which most callers never need."""
+    is_tf_data = hasattr(x, "element_spec") and hasattr(x, "cardinality")
+    endless = x.cardinality() == -1 if is_tf_data else _is_py_dataset(x) and x.num_batches is None
+    if endless and steps is None:
+        raise ValueError("This data set never ends. Pass steps=, the number of batches to read.")
+    elements = _py_dataset_batches(x) if _is_py_dataset(x) else iter(x)
+    first = next(elements, None)
+    if first is None:
+        return
+    elements = itertools.chain([first], elements)
+    single = _is_single_row(_copy(_unpack(first)[0]), shapes)
+    if single and steps is not None:
+        steps *= rows_per_step
+    if single and is_tf_data and _has_fixed_shapes(x):  # far faster than a row at a time
+        elements, single, steps = iter(x.take(steps or -1).batch(256)), False, None
+
+    def read(part: Any) -> Tree:
+        return trees.map_leaves(lambda leaf: leaf[None], _copy(part)) if single else _copy(part)
+
+    for element in itertools.islice(elements, steps):
+        inputs, labels = _unpack(element)
+        batch = read(inputs)
+        _common_rows(batch)
+        yield batch, lambda labels=labels: read(labels)
+
+
+def _has_fixed_shapes(dataset: Any) -> bool:
+    return all(spec.shape.is_fully_defined() for spec in trees.leaves(dataset.element_spec))
+
+
+def _py_dataset_batches(dataset: Any) -> Iterator[Any]:
+    """Yield one epoch in order, loaded ahead by as many threads as the data set has `workers`."""
+    indices = itertools.count() if dataset.num_batches is None else range(dataset.num_batches)
+    dataset.on_epoch_begin()
+    if dataset.workers > 1 and not dataset.use_multiprocessing:
+        with ThreadPoolExecutor(dataset.workers) as pool:
+            loading = (pool.submit(dataset.__getitem__, index) for index in indices)
+            ahead = deque(itertools.islice(loading, dataset.max_queue_size))
+            while ahead:
+                ahead.extend(itertools.islice(loading, 1))
+                yield ahead.popleft().result()
+    else:
+        yield from (dataset[index] for index in indices)
+    dataset.on_epoch_end()
+
+
+def _unpack(element: Any) -> tuple[Any, Any]:
+    if not isinstance(element, list | tuple):
+        return element, None
+    if not 1 <= len(element) <= 3:
+        raise ValueError(
+            f"Expected each batch to be x, (x, y) or (x, y, weights), got {len(element)} parts. "
+            "Give a model's several inputs as ((x1, x2, ...),) or as a dict."
+        )
+    return element[0], element[1] if len(element) > 1 else None
+
+
+def _copy(part: Any) -> Tree:
+    """NumPy arrays of our own, since a generator may fill the same buffer again."""
+    if isinstance(part, Mapping):
+        return {key: _copy(value) for key, value in part.items()}
+    if isinstance(part, list | tuple) and (isinstance(part, tuple) or _holds_arrays(part)):
+        return [*map(_copy, part)] if isinstance(part, list) else (*map(_copy, part),)
+    return None if part is None else np.array(trees.to_numpy(part))
+
+
+def _is_single_row(element: Tree, shapes: Tree) -> bool:
+    """Whether an element of a stream lacks the batch axis."""
+    found = [leaf.shape for leaf in trees.leaves(element)]
+    if () in found:
+        return True
+    if shapes is None:
+        return False
+    if isinstance(element, Mapping) and isinstance(shapes, Mapping):
+        pairs = [(element[key].shape, shapes[key]) for key in shapes if key in element]
+    else:
+        declared = list(shapes.values()) if isinstance(shapes, Mapping) else shapes
+        pairs = list(zip(found, declared, strict=False))
+    for loose in (False, True):
+        if all(fits(shape[1:], wanted, loose) for shape, wanted in pairs):
+            return False
+        if all(fits(shape, wanted, loose) for shape, wanted in pairs):
+            return True
+    return False
+
+
+def fits(shape: Shape, declared: Shape, loose: bool = True) -> bool:
+    """Whether a row has the declared shape; if `loose`, but for a last axis of length 1."""
+    if loose and len(shape) == len(declared) + 1 and shape[-1] == 1:
+        shape = shape[:-1]
+    elif loose and len(declared) == len(shape) + 1 and declared[-1] == 1:
+        declared = declared[:-1]
+    return len(shape) == len(declared) and all(
+        wanted in (None, length) for length, wanted in zip(shape, declared, strict=True)
+    )
+
+
+def _rebatch(pairs: Iterable[Labelled], size: int) -> Iterator[Labelled]:
+    """Cut and join batches to `size` rows. A change of shape ends a batch early."""
+    for _, run in itertools.groupby(pairs, lambda p: [x.shape[1:] for x in trees.leaves(p)]):
+        held: list[Labelled] = []
+        rows = 0
+        for pair in run:
+            held.append(pair)
+            rows += trees.count_rows(pair)
+            if rows >= size:
+                joined, whole = trees.join_rows(held), rows - rows % size
+                for start in range(0, whole, size):
+                    yield trees.take_rows(joined, slice(start, start + size))
+                held, rows = [trees.take_rows(joined, slice(whole, None))], rows - whole
+        if rows:
+            yield trees.join_rows(held)

@@ -1,0 +1,36 @@
+"""Open any model that was saved."""
+
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from uncertainty_suite.models.quantified import Quantified
+from uncertainty_suite.models.stochastic import stochastic_from_keras
+from uncertainty_suite.support.files import PathLike
+
+
+def load_model(
+    path: PathLike, custom_objects: dict[str, Any] | None = None, **keras_arguments: Any
+) -> Any:
+    """Load one of our models, or an ensemble's folder. A plain Keras model becomes stochastic.
+
+    The other arguments are those of `keras.saving.load_model`.
+    """
+    path = Path(path)
+    if path.is_dir() and not (path / "config.json").exists():  # Keras's own unzipped format
+        from uncertainty_suite.models.ensemble import LazyEnsemble
+
+        return LazyEnsemble.load(path, custom_objects=custom_objects, **keras_arguments)
+    if not path.exists():
+        raise FileNotFoundError(
+            f"Expected a .keras file or an ensemble's folder at {path}, but nothing is there."
+        )
+    if path.is_file() and path.suffix == ".keras" and not zipfile.is_zipfile(path):
+        raise ValueError(
+            f"{path} is not a whole .keras file: it is cut short or of another format. "
+            "Copy or save it again."
+        )
+    model = keras.saving.load_model(path, custom_objects, **keras_arguments)
+    return model if isinstance(model, Quantified) else stochastic_from_keras(model)

@@ -1,0 +1,210 @@
+"""`predict_quantified` and `predict_samples`, for every kind of model."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from uncertainty_suite import network
+from uncertainty_suite.data import Source
+from uncertainty_suite.quantifiers import Head, Scorer
+from uncertainty_suite.quantifiers.scoring import Wanted
+from uncertainty_suite.support import trees
+from uncertainty_suite.support.checks import check_count
+from uncertainty_suite.support.progress import Verbosity, progress
+from uncertainty_suite.support.trees import Tree
+
+DEFAULT_SAMPLES = 64
+
+
+@dataclass(frozen=True)
+class Request:
+    """What one call needs of a model.
+
+    Attributes:
+        point: Whether a point quantifier is among those asked for.
+        samples: Whether samples are needed for themselves.
+        scoring: Whether quantifiers will read the outputs.
+    """
+
+    point: bool
+    samples: bool
+    scoring: bool = True
+    num_samples: int = DEFAULT_SAMPLES
+    batch_size: int | None = None
+    seed: int | None = None
+    verbose: Verbosity = "auto"
+    handles_nan: bool = False
+
+    def __post_init__(self) -> None:
+        check_count("num_samples", self.num_samples)
+        if self.batch_size is not None:
+            check_count("batch_size", self.batch_size)
+        if self.seed is not None:
+            check_count("seed", self.seed, minimum=0)
+
+
+class Chunk(NamedTuple):
+    """A model's raw outputs for some consecutive inputs, in the structure of its outputs.
+
+    Attributes:
+        valid: For each input, whether it is free of NaN and infinity.
+        samples: Arrays of shape `(inputs, samples, ...)`.
+        point: Arrays of shape `(inputs, ...)`. If None, point quantifiers read the samples' mean.
+    """
+
+    valid: np.ndarray
+    samples: Tree
+    point: Tree = None
+
+
+class Quantified:
+    """The methods that stochastic models and both kinds of ensemble share.
+
+    A kind of model supplies `_chunks` and `_heads`.
+    """
+
+    def predict_quantified(
+        self,
+        x: Any,
+        quantifier: Wanted,
+        num_samples: int = DEFAULT_SAMPLES,
+        batch_size: int | None = None,
+        as_confidence: bool | None = None,
+        seed: int | None = None,
+        from_logits: bool | None = None,
+        steps: int | None = None,
+        verbose: Verbosity = "auto",
+        return_alias_dict: bool = False,
+        *,
+        multi_label: bool | None = None,
+        handles_nan: bool = False,
+        sample_size: int | None = None,
+        **options: Any,
+    ) -> Any:
+        """Predict, and say how far to trust each prediction.
+
+        Args:
+            x: Whatever `predict` takes, unbatched `tf.data`, or HDF5 or memory-mapped arrays.
+                It is read once, and labels in it are ignored.
+            quantifier: A name or a `Quantifier`; a list of them; or a dict that gives one to each
+                output that it names by key or position.
+            num_samples: Samples for each input. An ensemble has one for each member instead.
+            batch_size: Inputs in each pass. None picks it from a memory budget.
+            as_confidence: True negates uncertainties, False negates confidences.
+            seed: Makes the samples repeatable.
+            from_logits: Whether the outputs are logits. None asks the last layer and the loss.
+            steps: How many batches to read, as in Keras.
+            verbose: "auto" shows a progress bar on long calls, 1 always and 0 never.
+            return_alias_dict: Return a dict with an entry for every name of each quantifier.
+            multi_label: Whether each unit is a two-class problem of its own. None asks the last
+                layer and the loss.
+            handles_nan: Trust the model with NaN and infinity in its inputs.
+            sample_size: Another name for `num_samples`.
+            options: For a `LazyEnsemble`: `models`, `num_processes`, `context` and `executor`.
+
+        Returns:
+            `(predictions, scores)`, each in the structure of the model's outputs; a list or dict
+            of such pairs for a list or dict of quantifiers. A row with NaN or infinity in its
+            input or output has the score NaN, and the prediction -1 (a class) or NaN (a value).
+        """
+        scorer = Scorer(quantifier, as_confidence)
+        count = _sample_count(num_samples, sample_size)
+        request = Request(
+            scorer.needs_point,
+            scorer.needs_samples,
+            True,
+            count,
+            batch_size,
+            seed,
+            verbose,
+            handles_nan,
+        )
+        source = self._read(x, steps, batch_size, **options)
+        if source.example is None:
+            empty = [(np.empty(0, int), np.empty(0, np.float32)) for _ in scorer.quantifiers]
+            return scorer.arrange(empty, return_alias_dict)
+        heads = _told(self._heads(source, **options), from_logits, multi_label)
+
+        def score(chunk: Chunk, first_row: int) -> Tree:
+            outputs = chunk.point if chunk.samples is None else chunk.samples
+            shaped = trees.shaped_like(outputs, trees.leaves(heads))
+            valid = None if handles_nan else chunk.valid
+            return scorer.score(shaped, chunk.samples, chunk.point, valid, first_row)
+
+        return scorer.arrange(self._gather(source, request, options, score), return_alias_dict)
+
+    def predict_samples(
+        self,
+        x: Any,
+        num_samples: int = DEFAULT_SAMPLES,
+        batch_size: int | None = None,
+        seed: int | None = None,
+        *,
+        steps: int | None = None,
+        verbose: Verbosity = "auto",
+        handles_nan: bool = False,
+        sample_size: int | None = None,
+        **options: Any,
+    ) -> Any:
+        """Return the raw outputs, of shape `(inputs, samples, ...)`, in the outputs' structure.
+
+        The arguments are those of `predict_quantified`. An input with NaN or infinity gives NaN.
+        """
+        count = _sample_count(num_samples, sample_size)
+        request = Request(False, True, False, count, batch_size, seed, verbose, handles_nan)
+        source = self._read(x, steps, batch_size, **options)
+        if source.example is None:
+            return np.empty((0, count), np.float32)
+
+        def keep(chunk: Chunk, first_row: int) -> Tree:
+            return chunk.samples if handles_nan else trees.blank_rows(chunk.samples, ~chunk.valid)
+
+        return self._gather(source, request, options, keep)
+
+    def _chunks(self, source: Source, request: Request, **options: Any) -> Iterator[Chunk]:
+        """Yield the outputs for all of `source`, in order. No rows give one empty chunk."""
+        raise NotImplementedError
+
+    def _heads(self, source: Source, **options: Any) -> Tree:
+        """Return a `Head` for each output, in the order of the outputs."""
+        raise NotImplementedError
+
+    def _read(self, x: Any, steps: int | None, batch_size: int | None, **options: Any) -> Source:
+        return network.read(self, x, steps, batch_size)
+
+    def _gather(
+        self,
+        source: Source,
+        request: Request,
+        options: dict[str, Any],
+        reduce: Callable[[Chunk, int], Tree],
+    ) -> Tree:
+        def results(advance: Callable[[int], None]) -> Iterator[Tree]:
+            done = 0
+            for chunk in self._chunks(source, request, **options):
+                yield reduce(chunk, done)
+                done += len(chunk.valid)
+                advance(len(chunk.valid))
+
+        with progress("Predicting", source.rows, request.verbose) as advance:
+            return trees.join_rows(results(advance), source.rows)
+
+
+def _sample_count(num_samples: int, sample_size: int | None) -> int:
+    if sample_size is not None and num_samples not in (DEFAULT_SAMPLES, sample_size):
+        raise TypeError(
+            f"sample_size is another name for num_samples, but they are {sample_size} and "
+            f"{num_samples}. Pass one of them."
+        )
+    return num_samples if sample_size is None else sample_size
+
+
+def _told(heads: Tree, from_logits: bool | None, multi_label: bool | None) -> Tree:
+    if from_logits and set(trees.leaves(heads)) <= {Head.SOFTMAX, Head.SIGMOID}:
+        raise ValueError(
+            "from_logits=True, but the model ends in a softmax or a sigmoid, so its outputs are "
+            "probabilities already. Leave from_logits out."
+        )
+    return trees.map_leaves(lambda head: head.told(from_logits, multi_label), heads)

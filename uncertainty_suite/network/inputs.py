@@ -1,0 +1,125 @@
+"""Fit a user's input to what a model declares."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from uncertainty_suite.data.source import Source, fits
+from uncertainty_suite.network import internals
+from uncertainty_suite.network.views import walk
+from uncertainty_suite.support import trees
+from uncertainty_suite.support.trees import Tree
+
+_KERAS_BATCH_SIZE = 32
+
+
+def read(
+    model: keras.Layer, x: Any, steps: int | None = None, batch_size: int | None = None
+) -> Source:
+    """Open `x` as a `Source` for `model`. `batch_size` only says how many rows make a step."""
+    return Source(x, steps, row_shapes(model), batch_size or _KERAS_BATCH_SIZE)
+
+
+def row_shapes(model: keras.Layer) -> Tree:
+    """The shape of one row of each input, by name or in a list; None if the model does not say."""
+    if (graph := internals.graph_of(model)) is not None:
+        return {name: tensor.shape[1:] for name, tensor in _named_inputs(graph).items()}
+    shape = (model.get_build_config() or {}).get("input_shape")
+    if isinstance(shape, Mapping):
+        return {name: _any_lengths(each) for name, each in shape.items()}
+    if not shape:
+        return None
+    return list(map(_any_lengths, shape if isinstance(shape[0], list | tuple) else [shape]))
+
+
+def select(model: keras.Layer, batch: Tree) -> Tree:
+    """The arrays of `batch` that the model reads, in its structure and checked for shape."""
+    graph = internals.graph_of(model)
+    if graph is None:
+        return batch
+    declared = _named_inputs(graph)
+    if isinstance(batch, Mapping) and all(name in batch for name in declared):
+        arrays = [batch[name] for name in declared]
+    else:
+        arrays = keras.tree.flatten(batch)
+        nested = isinstance(batch, Mapping) and any(map(keras.tree.is_nested, batch.values()))
+        if len(arrays) != len(declared) or (isinstance(batch, Mapping) and not nested):
+            got = f"the keys {list(batch)}" if isinstance(batch, Mapping) else len(arrays)
+            raise ValueError(
+                f"Expected one array for each of the model's inputs {list(declared)}, got {got}. "
+                "Pass the inputs alone, with all rows of an input in one array."
+            )
+    for (name, tensor), array in zip(declared.items(), arrays, strict=True):
+        if array is not None and not fits(array.shape[1:], tensor.shape[1:]):
+            one_row = " For one input, pass x[None]." if fits(array.shape, tensor.shape[1:]) else ""
+            raise ValueError(
+                f"Expected rows of shape {tensor.shape[1:]} for the input {name!r}, "
+                f"got rows of shape {array.shape[1:]}.{one_row or ' Reshape the data to match.'}"
+            )
+    return keras.tree.pack_sequence_as(internals.graph_inputs(graph), arrays)
+
+
+def cast(model: keras.Layer, inputs: Tree) -> Tree:
+    """Give selected inputs the model's types; floats become `floatx` where it declares none."""
+    graph = internals.graph_of(model)
+    if graph is None:
+        return trees.map_leaves(lambda array: _cast(array, None), inputs)
+    return trees.map_leaves(
+        lambda array, tensor: _cast(array, tensor.dtype), inputs, internals.graph_inputs(graph)
+    )
+
+
+def symbolic(inputs: Tree, rows: int) -> Tree:
+    """Symbolic tensors with the types and row shapes of `inputs`."""
+
+    def like(array: np.ndarray) -> keras.KerasTensor:
+        dtype = "string" if array.dtype.kind in "OSU" else array.dtype.name
+        return keras.KerasTensor((rows, *array.shape[1:]), dtype)
+
+    return trees.map_leaves(like, inputs)
+
+
+def ensure_built(model: keras.Layer, example: Tree) -> None:
+    """Create the weights that `predict` would create on its first call."""
+    if not (model.built and all(layer.built for _, layer in walk(model))):
+        inputs = cast(model, select(model, example))
+        model(trees.map_leaves(lambda array: pad_rows(array, 1), inputs), training=False)
+
+
+def pad_rows(array: np.ndarray, rows: int) -> np.ndarray:
+    """Lengthen an array to `rows` by repeating its last row, which the model is sure to accept."""
+    if len(array) >= rows:
+        return array
+    if len(array) == 0:
+        return np.full((rows, *array.shape[1:]), "" if array.dtype == object else 0, array.dtype)
+    return np.concatenate([array, np.repeat(array[-1:], rows - len(array), axis=0)])
+
+
+def _named_inputs(graph: internals.Functional) -> dict[str, keras.KerasTensor]:
+    declared = internals.graph_inputs(graph)
+    if isinstance(declared, Mapping) and not any(map(keras.tree.is_nested, declared.values())):
+        keys = {id(tensor): key for key, tensor in declared.items()}
+        return {keys[id(tensor)]: tensor for tensor in graph.inputs}
+    return {tensor.name: tensor for tensor in graph.inputs}
+
+
+def _any_lengths(shape: Any) -> tuple[None, ...]:
+    return (None,) * (len(shape) - 1)
+
+
+def _cast(array: np.ndarray, dtype: str | None) -> np.ndarray:
+    if array.dtype.kind in "OSU":
+        if dtype not in (None, "string"):
+            raise TypeError(
+                f"Expected numbers, got text such as {array.flat[0] if array.size else ''!r}. "
+                "Encode or drop the columns that hold text."
+            )
+        return array.astype(object, copy=False)
+    if dtype is None:
+        dtype = keras.config.floatx() if array.dtype.kind in "fV" else array.dtype.name
+    if array.dtype.kind == "f" and "float" not in dtype:
+        array = np.nan_to_num(array, posinf=0, neginf=0)
+    with np.errstate(over="ignore"):
+        return np.ascontiguousarray(array, dtype)

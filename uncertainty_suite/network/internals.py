@@ -1,0 +1,153 @@
+"""All that we use of Keras's private API. `tests/network/test_keras_facts.py` pins each use."""
+
+import copy
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+from keras.src import backend as _backend
+from keras.src.backend.common import global_state, masking, tensor_attributes
+from keras.src.models.functional import Functional
+
+from uncertainty_suite.support.trees import Tree
+
+__all__ = ["Functional"]
+
+get_mask: Callable[[Any], Any] = masking.get_keras_mask
+set_mask: Callable[[Any, Any], None] = masking.set_keras_mask
+get_tensor_attr: Callable[[Any, str], Any] = tensor_attributes.get_tensor_attr
+set_tensor_attr: Callable[[Any, str, Any], None] = tensor_attributes.set_tensor_attr
+
+
+def children(layer: keras.Layer) -> list[keras.Layer]:
+    """The layers directly inside `layer`, in the order that Keras keeps across saving."""
+    graph = graph_of(layer)
+    inner = layer._flatten_layers(include_self=False, recursive=False)
+    own = getattr(layer, "_functional", graph)  # a Sequential's graph only repeats its layers
+    return [x for x in inner if x is not own and not isinstance(x, keras.layers.InputLayer)]
+
+
+def graph_of(layer: Any) -> Functional | None:
+    """The graph that calling `layer` runs, if it is a Functional or built Sequential model."""
+    call = getattr(type(layer), "call", None)
+    if call is keras.Sequential.call:
+        return layer._functional
+    return layer if call is Functional.call else None
+
+
+def graph_inputs(graph: Functional) -> Tree:
+    """The symbolic inputs, in the structure that the user gave them."""
+    return graph._inputs_struct
+
+
+def graph_outputs(graph: Functional) -> Tree:
+    """The symbolic outputs, in the structure that a call returns."""
+    return _unpack_singleton(graph._outputs_struct)
+
+
+def nodes(graph: Functional) -> list[Any]:
+    """The graph's calls in running order, each with `operation`, `arguments` and `outputs`."""
+    by_depth = graph._nodes_by_depth
+    in_order = (node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth])
+    return [node for node in in_order if not node.is_input]
+
+
+def standardize_inputs(graph: Functional, inputs: Tree, mask: Tree = None) -> list[Any]:
+    """What `Functional.call` does first: order, cast and mask the input tensors."""
+    flat = graph._standardize_inputs(inputs)
+    for tensor, its_mask in zip(flat, keras.tree.flatten(mask), strict=False):
+        if its_mask is not None:
+            set_mask(tensor, its_mask)
+    return flat
+
+
+def run_graph(graph: Functional, inputs: list[Any], call: Callable[..., Any]) -> Tree:
+    """Run the graph's nodes in order, each by `call(operation, *args, **kwargs)`."""
+    return _unpack_singleton(graph._run_through_graph(inputs, call_fn=call))
+
+
+def route_nodes(graph: Functional, replace: Callable[[Any], Any]) -> None:
+    """Make a copy of a graph call `replace(operation)` in place of each of its operations."""
+    vars(graph)["_get_operation_for_node"] = lambda node: replace(node.operation)
+
+
+def producer(tensor: keras.KerasTensor) -> tuple[Any, int, list[keras.KerasTensor]]:
+    """The operation that made a symbolic tensor, which of its outputs it is, and its inputs."""
+    operation, node, index = tensor._keras_history
+    return operation, index, operation._inbound_nodes[node].input_tensors
+
+
+def compile_arguments(model: keras.Model) -> dict[str, Any] | None:
+    """What was passed to `compile`, if Keras's own `compile` was called."""
+    config = getattr(model, "_compile_config", None)
+    return None if config is None else dict(config.config)
+
+
+def seed_generators(layer: keras.Layer) -> list[keras.random.SeedGenerator]:
+    """The generators that the layer itself holds."""
+    return list(layer._seed_generators)
+
+
+def own_variables(layer: keras.Layer) -> list[keras.Variable]:
+    """The weights of the layer itself, without those of the layers inside it."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def spatial_noise_shape(layer: keras.Layer, inputs: Any) -> Any:
+    """The shape of a SpatialDropout layer's mask."""
+    return layer._get_noise_shape(inputs)
+
+
+def draw_cell_masks(cell: keras.Layer, draw: Callable[[Any, float], Any]) -> None:
+    """Make a copy of a recurrent cell get each of its masks from `draw(ones, rate)`."""
+
+    def create(step_input: Any, rate: float) -> Any:
+        ones = keras.ops.ones_like(step_input)
+        count = getattr(cell, "dropout_mask_count", None)
+        return draw(ones, rate) if count is None else [draw(ones, rate) for _ in range(count)]
+
+    vars(cell)["_create_dropout_mask"] = create
+
+
+def trace_shapes(function: Callable[[Tree], Any], inputs: Tree) -> None:
+    """Call `function` on back-end tensors that have the shapes of `inputs` and no values."""
+
+    def traced(*tensors: Any) -> Any:
+        function(keras.tree.pack_sequence_as(inputs, tensors))
+        return []
+
+    _backend.compute_output_spec(traced, *keras.tree.flatten(inputs))
+
+
+def held_value(variable: keras.Variable) -> Any:
+    """A variable's tensor; None while Keras's JAX trainer has taken it away."""
+    return variable._value
+
+
+def portable_global_state() -> dict[str, Any]:
+    """The part of Keras's state in this thread that decides how new models are made and loaded."""
+    names = ("object_name_uids", "safe_mode_saving", "dtype_policy", "flash_attention")
+    return {name: global_state.get_global_attribute(name) for name in names}
+
+
+@contextmanager
+def own_global_state(portable: dict[str, Any]) -> Iterator[None]:
+    """Run with a copy of `portable`, then restore Keras's global state and TensorFlow's seed."""
+    before = dict(vars(global_state.GLOBAL_STATE_TRACKER))
+    eager = sys.modules.get("tensorflow.python.eager.context")
+    seeding = {k: getattr(eager.context(), k, None) for k in ("_seed", "_rng")} if eager else {}
+    vars(global_state.GLOBAL_STATE_TRACKER).update({k: copy.copy(v) for k, v in portable.items()})
+    try:
+        yield
+    finally:
+        state = vars(global_state.GLOBAL_STATE_TRACKER)  # clear_session replaces the tracker
+        state.clear()
+        state.update(before)
+        if eager:
+            vars(eager.context()).update(seeding)
+
+
+def _unpack_singleton(outputs: Tree) -> Tree:
+    return outputs[0] if isinstance(outputs, list | tuple) and len(outputs) == 1 else outputs

@@ -1,0 +1,109 @@
+"""Run a function of a model on batches: compiled once, in pieces that suit the hardware."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from uncertainty_suite.data import Source
+from uncertainty_suite.network import backend, inputs, internals
+from uncertainty_suite.network.views import override, view
+from uncertainty_suite.support import trees
+from uncertainty_suite.support.trees import Tree
+
+PROBE_ROWS = 83
+"""The batch length with which shapes are traced: a prime, so the batch axis can be told apart."""
+
+
+def element_budget() -> int:
+    """How many elements the widest activation of a pass may have.
+
+    On a CPU the best size is set by the caches, and is far below what memory allows.
+    """
+    import os
+
+    return 2**27 if backend.on_accelerator() else 2 ** int(os.environ.get("BUDGET", 21))
+
+
+def rows_within_budget(width: float) -> int:
+    """A batch size, a power of two, for rows whose widest activation has `width` elements."""
+    return 1 << max(0, round(math.log2(element_budget() / max(width, 32))))
+
+
+def widest(tensors: Tree) -> float:
+    """The elements for each row of the largest among tensors traced with `PROBE_ROWS` rows."""
+    shapes = [x.shape for x in keras.tree.flatten(tensors) if hasattr(x, "shape")]
+    known = [[PROBE_ROWS if n is None else n for n in s] for s in shapes if s is not None]
+    return max((math.prod(shape) / PROBE_ROWS for shape in known), default=0)
+
+
+class Runner:
+    """Calls `function(inputs, *arrays, **settings)` on batches, as a compiled program.
+
+    Args:
+        model: The built model whose inputs are fed and whose weights are read, at each call.
+        function: Made of `keras.ops` and views of `model`; by default, a plain view. Each tensor
+            that it returns has one row for each input.
+    """
+
+    def __init__(self, model: keras.Layer, function: Callable[..., Tree] | None = None) -> None:
+        self._model = model
+        self._program = backend.compile_function(function or view(model), model)
+        self._widths: dict[tuple[int, ...], float] = {}
+
+    def __call__(
+        self, batch: Tree, *arrays: Any, pad_to: int | None = None, **settings: Any
+    ) -> Tree:
+        """Return NumPy arrays for a batch of NumPy arrays.
+
+        Args:
+            batch: The inputs, which are checked and cast.
+            arrays: Further arguments, whose values may change with no new compiling.
+            pad_to: The batch size of the job, so that its last batch needs no program of its own.
+            settings: Hashable arguments; each new value compiles again.
+        """
+        prepared = self.prepare(batch)
+        rows = trees.count_rows(prepared)
+        padded = max(rows, 1)
+        if self._program.compiles_each_shape:
+            padded = max(padded, pad_to or 1 << (padded - 1).bit_length())
+        prepared = trees.map_leaves(lambda array: inputs.pad_rows(array, padded), prepared)
+        outputs = self._program(prepared, *arrays, **settings)
+        return outputs if padded == rows else trees.take_rows(outputs, slice(rows))
+
+    def prepare(self, batch: Tree) -> Tree:
+        """The batch in the structure and types that the model takes."""
+        return inputs.cast(self._model, inputs.select(self._model, batch))
+
+    def batch_size(self, source: Source) -> int:
+        """How many rows of `source` to take at a time for one plain pass of the model."""
+        if source.example is None:
+            return 1
+        example = self.prepare(source.example)
+        key = size_class(example)
+        if key not in self._widths:
+            self._widths[key] = self._measure(example)
+        return rows_within_budget(self._widths[key])
+
+    def _measure(self, example: Tree) -> float:
+        probe = inputs.symbolic(example, PROBE_ROWS)
+        widths = [widest(probe)]
+
+        def record(_: keras.Layer, copy: keras.Layer) -> None:
+            call = copy.call
+
+            def measured(*args: Any, **kwargs: Any) -> Tree:
+                outputs = call(*args, **kwargs)
+                widths.append(widest(outputs))
+                return outputs
+
+            override(copy, call=measured)
+
+        internals.trace_shapes(view(self._model, record), probe)
+        return max(widths)
+
+
+def size_class(example: Tree) -> tuple[int, ...]:
+    """Equal for inputs whose axes differ by under a factor of two, which can share a batch size."""
+    return tuple(n.bit_length() for leaf in trees.leaves(example) for n in leaf.shape[1:])

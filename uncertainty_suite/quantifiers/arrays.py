@@ -1,0 +1,42 @@
+"""The operations that NumPy and `keras.ops` share, so that one formula serves both."""
+
+from typing import Any
+
+import numpy as np
+
+Array = Any
+"""A NumPy array, or a tensor of the Keras back end."""
+
+
+def namespace(x: Array) -> Any:
+    """Return `numpy` for host arrays and `keras.ops` for tensors."""
+    if isinstance(x, np.ndarray | np.generic):
+        return np
+    from keras import ops
+
+    return ops
+
+
+def cast_like(x: Array, like: Array) -> Array:
+    """Return `x` with the dtype of `like`."""
+    xp = namespace(like)
+    return x.astype(like.dtype) if xp is np else xp.cast(x, like.dtype)
+
+
+def softmax(logits: Array) -> Array:
+    """Softmax over the last axis."""
+    xp = namespace(logits)
+    weights = xp.exp(logits - xp.max(logits, axis=-1, keepdims=True))
+    return weights / xp.sum(weights, axis=-1, keepdims=True)
+
+
+def entropy(probs: Array) -> Array:
+    """Shannon entropy over the last axis, in bits. A class of probability 0 adds 0."""
+    xp = namespace(probs)
+    return xp.abs(xp.sum(probs * xp.log2(xp.maximum(probs, 1e-37)), axis=-1))
+
+
+def is_top(values: Array) -> Array:
+    """Mark the largest entry on the last axis; of equal entries, the first."""
+    xp = namespace(values)
+    return xp.equal(xp.expand_dims(xp.argmax(values, axis=-1), -1), xp.arange(values.shape[-1]))

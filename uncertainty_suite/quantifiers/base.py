@@ -1,0 +1,100 @@
+"""What a quantifier is, and the table of their names."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Literal, TypeVar
+
+from uncertainty_suite.quantifiers.arrays import Array
+from uncertainty_suite.support.names import lookup
+
+
+class Quantifier(ABC):
+    """A formula from a model's outputs to a prediction and a score.
+
+    A subclass sets the attributes that differ from the defaults, and writes `calculate`:
+
+    >>> import uncertainty_suite as us
+    >>> class Spread(Quantifier):
+    ...     is_confidence = True
+    ...
+    ...     def calculate(self, probs):
+    ...         return probs.argmax(axis=-1), probs.max(axis=-1) - probs.min(axis=-1)
+    >>> us.quantify([[0.25, 0.75]], Spread())
+    (array([1]), array([0.5]))
+
+    Attributes:
+        names: What it is called once registered. The class name is a name too.
+        takes_samples: Whether it reads `(inputs, samples, ...)` or one output for each input.
+        min_samples: The fewest samples from which the score means anything.
+        is_confidence: Whether a higher score means more certain.
+        reads: `"probabilities"` gets a distribution on the last axis, whatever the model's head.
+            `"values"` gets one output as it is, and `"outputs"` all of them in their structure.
+    """
+
+    names: Sequence[str] = ()
+    takes_samples: bool = False
+    min_samples: int = 2
+    is_confidence: bool = False
+    reads: Literal["probabilities", "values", "outputs"] = "probabilities"
+
+    @abstractmethod
+    def calculate(self, outputs: Array, /) -> tuple[Array, Array]:
+        """Return predictions and scores, each with the inputs on the first axis."""
+
+    @property
+    def aliases(self) -> tuple[str, ...]:
+        """All of its names, the usual one first."""
+        own = (self.names,) if isinstance(self.names, str) else self.names
+        return (*own, type(self).__name__)
+
+    @property
+    def name(self) -> str:
+        """Its usual name."""
+        return self.aliases[0]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+
+QuantifierLike = str | Quantifier | type[Quantifier]
+_Q = TypeVar("_Q", bound=Quantifier | type[Quantifier])
+_REGISTRY: dict[str, Quantifier] = {}
+
+
+def register(quantifier: _Q) -> _Q:
+    """Make a quantifier available by its names. It works as a class decorator.
+
+    Defining a class again, as notebooks do, replaces it. The names of other classes are refused.
+    """
+    new = get(quantifier)
+    taken = {name.casefold(): known for name, known in _REGISTRY.items()}
+    for name in new.aliases:
+        known = taken.get(name.casefold(), new)
+        if _origin(known) != _origin(new):
+            raise ValueError(f"The name {name!r} already belongs to {known!r}. Choose another.")
+    _REGISTRY.update(dict.fromkeys(new.aliases, new))
+    return quantifier
+
+
+def get(quantifier: QuantifierLike) -> Quantifier:
+    """Return the quantifier for a name (in any letter case), a class or an instance."""
+    if isinstance(quantifier, Quantifier):
+        return quantifier
+    if inspect.isclass(quantifier) and issubclass(quantifier, Quantifier):
+        return quantifier()
+    if isinstance(quantifier, str):
+        return lookup(quantifier, _REGISTRY, "quantifier")
+    raise TypeError(
+        f"Expected a quantifier's name or a Quantifier, got {quantifier!r}. "
+        f"Subclass us.quantifiers.Quantifier, or choose from: {', '.join(names())}."
+    )
+
+
+def names() -> list[str]:
+    """The usual name of each registered quantifier."""
+    return list(dict.fromkeys(quantifier.name for quantifier in _REGISTRY.values()))
+
+
+def _origin(quantifier: Quantifier) -> tuple[str, str]:
+    return type(quantifier).__module__, type(quantifier).__qualname__

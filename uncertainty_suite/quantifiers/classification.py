@@ -1,0 +1,111 @@
+"""Quantifiers of class probabilities.
+
+`p` is `(inputs, ..., classes)`. `P` is `(inputs, samples, ..., classes)`, and `m` is its mean over
+the samples. The vote is the class that most samples rank first. Ties go to the lowest class, and
+entropies `H` are in bits.
+"""
+
+from uncertainty_suite.quantifiers.arrays import Array, cast_like, entropy, is_top, namespace
+from uncertainty_suite.quantifiers.base import Quantifier, register
+
+
+@register
+class MaxSoftmax(Quantifier):
+    """Confidence `max p` (Hendrycks and Gimpel, 2017)."""
+
+    names = ("max_softmax", "softmax", "sm")
+    is_confidence = True
+
+    def calculate(self, probs: Array) -> tuple[Array, Array]:
+        xp = namespace(probs)
+        return xp.argmax(probs, axis=-1), xp.max(probs, axis=-1)
+
+
+@register
+class PredictionConfidenceScore(Quantifier):
+    """Confidence: the largest probability less the second largest (Zhang et al., 2020)."""
+
+    names = ("pcs", "prediction_confidence_score")
+    is_confidence = True
+
+    def calculate(self, probs: Array) -> tuple[Array, Array]:
+        xp = namespace(probs)
+        runner_up = xp.max(xp.where(is_top(probs), 0.0, probs), axis=-1)
+        return xp.argmax(probs, axis=-1), xp.max(probs, axis=-1) - runner_up
+
+
+@register
+class SoftmaxEntropy(Quantifier):
+    """Uncertainty `H(p)`."""
+
+    names = ("softmax_entropy", "se")
+
+    def calculate(self, probs: Array) -> tuple[Array, Array]:
+        return namespace(probs).argmax(probs, axis=-1), entropy(probs)
+
+
+@register
+class DeepGini(Quantifier):
+    """Uncertainty `1 − Σp²`: the chance that two draws from `p` differ (Feng et al., 2020)."""
+
+    names = ("deep_gini",)
+
+    def calculate(self, probs: Array) -> tuple[Array, Array]:
+        xp = namespace(probs)
+        return xp.argmax(probs, axis=-1), 1 - xp.sum(probs * probs, axis=-1)
+
+
+@register
+class VariationRatio(Quantifier):
+    """Uncertainty: the share of samples that disagree with the vote (Gal, 2016)."""
+
+    names = ("var_ratio", "variation_ratio", "vr")
+    takes_samples = True
+
+    def calculate(self, probs: Array) -> tuple[Array, Array]:
+        xp = namespace(probs)
+        shares = _vote_shares(probs)
+        return xp.argmax(shares, axis=-1), 1 - xp.max(shares, axis=-1)
+
+
+@register
+class PredictiveEntropy(Quantifier):
+    """Uncertainty `H(m)`, of the data and the model together. Predicts the vote (Gal, 2016)."""
+
+    names = ("pred_entropy", "predictive_entropy", "pe", "entropy")
+    takes_samples = True
+    min_samples = 1
+
+    def calculate(self, probs: Array) -> tuple[Array, Array]:
+        xp = namespace(probs)
+        return xp.argmax(_vote_shares(probs), axis=-1), entropy(xp.mean(probs, axis=1))
+
+
+@register
+class MutualInformation(Quantifier):
+    """Uncertainty `H(m) − mean H(P)`, of the model alone. Predicts the vote (Gal, 2016)."""
+
+    names = ("mutual_information", "mutu_info", "mi")
+    takes_samples = True
+
+    def calculate(self, probs: Array) -> tuple[Array, Array]:
+        xp = namespace(probs)
+        vote, total = PredictiveEntropy().calculate(probs)
+        return vote, xp.maximum(total - xp.mean(entropy(probs), axis=1), 0.0)
+
+
+@register
+class MeanSoftmax(Quantifier):
+    """Confidence `max m`. Predicts `argmax m` (Lakshminarayanan et al., 2017)."""
+
+    names = ("mean_softmax", "ensembling", "ms")
+    takes_samples = True
+    min_samples = 1
+    is_confidence = True
+
+    def calculate(self, probs: Array) -> tuple[Array, Array]:
+        return MaxSoftmax().calculate(namespace(probs).mean(probs, axis=1))
+
+
+def _vote_shares(probs: Array) -> Array:
+    return namespace(probs).mean(cast_like(is_top(probs), probs), axis=1)

@@ -1,0 +1,90 @@
+"""What a model's output means, and how it becomes class probabilities."""
+
+from enum import Enum
+
+import numpy as np
+
+from uncertainty_suite.quantifiers.arrays import Array, namespace, softmax
+
+_TOLERANCE = 0.02  # wide enough for a softmax that was computed in bfloat16
+_REMEDY = (
+    "If the outputs are logits, pass from_logits=True. If each unit is a sigmoid of its own, pass "
+    "multi_label=True. For regression, use the quantifier 'std'."
+)
+
+
+class Head(Enum):
+    """The meaning of one output's last axis."""
+
+    SOFTMAX = "softmax"
+    SIGMOID = "sigmoid"
+    LOGITS = "logits"
+    SIGMOID_LOGITS = "sigmoid_logits"
+    LINEAR = "linear"
+    """Neither probabilities nor declared to be logits."""
+    UNKNOWN = "unknown"
+    """Taken for probabilities, which the values must then bear out."""
+
+    def told(self, from_logits: bool | None = None, multi_label: bool | None = None) -> "Head":
+        """The head once the user has had a say. A softmax or sigmoid is never applied twice."""
+        if self in (Head.SOFTMAX, Head.SIGMOID):
+            return Head.SIGMOID if multi_label else self
+        if from_logits is None:
+            if self is Head.LINEAR:
+                return self
+            from_logits = self is not Head.UNKNOWN
+        if multi_label is None:
+            multi_label = self is Head.SIGMOID_LOGITS
+        if from_logits:
+            return Head.SIGMOID_LOGITS if multi_label else Head.LOGITS
+        return Head.SIGMOID if multi_label else Head.UNKNOWN
+
+    def probabilities(self, outputs: Array) -> Array:
+        """Return a distribution on the last axis.
+
+        A sigmoid unit becomes the two classes `(1 − p, p)`: k units give `(..., k, 2)`, and one
+        gives `(..., 2)`.
+        """
+        xp = namespace(outputs)
+        one_unit = outputs.shape[-1] == 1
+        if self is Head.LINEAR:
+            raise ValueError(
+                "Expected class probabilities, but the model ends in neither a softmax nor a "
+                "sigmoid, and its loss does not say from_logits. If the outputs are logits, pass "
+                "from_logits=True. For regression, use the quantifier 'std'."
+            )
+        if self is Head.SOFTMAX and one_unit:
+            raise ValueError(
+                "The model ends in a softmax over one unit, which is 1 for every input. "
+                "Use a sigmoid, or two units."
+            )
+        logits = self in (Head.LOGITS, Head.SIGMOID_LOGITS)
+        if self._is_unitwise(outputs):
+            unit = outputs[..., 0] if one_unit else outputs
+            outputs = xp.stack([xp.zeros_like(unit) if logits else 1 - unit, unit], axis=-1)
+        return softmax(outputs) if logits else outputs
+
+    def check(self, outputs: np.ndarray, first_row: int = 0) -> None:
+        """Refuse outputs that should be probabilities and are not. NaN passes."""
+        if self in (Head.LOGITS, Head.SIGMOID_LOGITS, Head.LINEAR):
+            return
+        outside = (outputs < -1e-6) | (outputs > 1 + 1e-6)
+        if outside.any():
+            at = tuple(np.argwhere(outside)[0])
+            raise ValueError(
+                f"Expected probabilities, but row {first_row + at[0]} holds {outputs[at]:.3g}. "
+                + _REMEDY
+            )
+        if self._is_unitwise(outputs):
+            return
+        totals = outputs.sum(axis=-1)
+        wrong = np.abs(totals - 1) > _TOLERANCE
+        if wrong.any():
+            at = tuple(np.argwhere(wrong)[0])
+            raise ValueError(
+                f"Expected probabilities on the last axis, but row {first_row + at[0]} sums to "
+                f"{totals[at]:.3g}. " + _REMEDY
+            )
+
+    def _is_unitwise(self, outputs: Array) -> bool:
+        return self in (Head.SIGMOID, Head.SIGMOID_LOGITS) or outputs.shape[-1] == 1

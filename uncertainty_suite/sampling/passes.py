@@ -1,0 +1,173 @@
+"""One pass through a model, in which what no random layer feeds is computed once for each input."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+from keras import ops
+
+from uncertainty_suite.network import internals
+from uncertainty_suite.network.runner import PROBE_ROWS, widest
+from uncertainty_suite.sampling.noise import RowKeys, Tensor
+from uncertainty_suite.support.trees import Tree
+
+
+@dataclass
+class Survey:
+    """What a trace of the shapes, with `PROBE_ROWS` inputs and one sample, shows of a model.
+
+    Attributes:
+        once_width: Elements for each input in the widest activation that all samples share.
+        sample_width: The same for the activations that each sample has for itself.
+        unshared: The ids of operations whose outputs do not have one row for each input.
+        batch_noise: Whether some noise may be common to a whole batch, as noise on weights is.
+        draws: How many times noise is drawn.
+        rowless_draws: The numbers of the draws for tensors that do not start with the batch axis.
+    """
+
+    once_width: float = 0
+    sample_width: float = 0
+    unshared: set[int] = field(default_factory=set)
+    batch_noise: bool = False
+    draws: int = 0
+    rowless_draws: set[int] = field(default_factory=set)
+
+
+@dataclass(eq=False)
+class _Once:
+    """A tensor with one row for each input, which stands for that row repeated for each sample."""
+
+    tensor: Tensor
+
+
+@dataclass(eq=False)
+class _Sampled:
+    """A tensor with one row for each sample of each input."""
+
+    tensor: Tensor
+
+
+class Pass:
+    """Runs a view of a model on `samples` rows for each input.
+
+    Args:
+        copies: The view's layer for the id of each of the model's layers.
+        random: The ids of the layers that are sampled or have a sampled layer inside.
+        survey: Filled in if `surveying`, and otherwise followed.
+
+    Attributes:
+        keys: The source of noise, or None while the noise is off.
+    """
+
+    def __init__(
+        self,
+        copies: dict[int, keras.Layer],
+        random: Collection[int],
+        survey: Survey,
+        surveying: bool,
+    ) -> None:
+        self.survey, self.surveying = survey, surveying
+        self.keys: RowKeys | None = None
+        self.draws = 0
+        self._copies, self._random = copies, random
+        self._samples = 1
+        self._sharing = False
+        self._done: dict[tuple[Any, ...], tuple[Tree, Tree]] = {}
+        self._origins: dict[int, tuple[_Once, Tensor]] = {}
+
+    def run(self, model: keras.Layer, inputs: Tree, samples: int, keys: RowKeys | None) -> Tree:
+        """The outputs, with the samples of each input in consecutive rows.
+
+        A later run on the same inputs reuses the shared work.
+        """
+        self._samples, self.keys, self.draws, self._origins = samples, keys, 0, {}
+        return self._repeat(self._call(model, _map_tensors(_Once, inputs)))
+
+    def next_keys(self) -> RowKeys:
+        """Keys for noise that no earlier draw of this pass has used."""
+        assert self.keys is not None
+        self.draws += 1
+        return self.keys.draw(self.draws)
+
+    def intercept(
+        self, layer: keras.Layer, call: Callable[..., Tree], *args: Any, **kwargs: Any
+    ) -> Tree:
+        """Stand in for a layer's `call`.
+
+        A subclassed model is fed repeated rows. Where it hands them straight to a layer that is not
+        random, that layer can still run once, and the compiler drops the repeat that nobody reads.
+        """
+        tensors = [x for x in keras.tree.flatten((args, kwargs)) if ops.is_tensor(x)]
+        if tensors and all(id(x) in self._origins for x in tensors) and self._can_share(layer):
+            args, kwargs = _map_tensors(lambda x: self._origins[id(x)][0], (args, kwargs))
+            return self._repeat(self._run_once(layer, call, args, kwargs))
+        return self._measured(call(*args, **kwargs))
+
+    def _call(self, operation: Any, /, *args: Any, **kwargs: Any) -> Tree:
+        graph = internals.graph_of(operation)
+        if graph is None or id(operation) not in self._random:
+            return self._apply(operation, self._copies.get(id(operation), operation), args, kwargs)
+
+        def enter(inputs: Tree, mask: Tree = None, **context: Any) -> list[Tensor]:
+            return internals.standardize_inputs(graph, inputs, mask)
+
+        flat_inputs = self._apply(graph.inputs[0], enter, args, kwargs)
+        return internals.run_graph(graph, flat_inputs, self._call)
+
+    def _apply(self, owner: Any, function: Callable[..., Tree], args: Any, kwargs: Any) -> Tree:
+        values = keras.tree.flatten((args, kwargs))
+        if not self._can_share(owner) or any(isinstance(x, _Sampled) for x in values):
+            args, kwargs = self._repeat((args, kwargs))
+            return _map_tensors(_Sampled, self._measured(function(*args, **kwargs)))
+        key = (id(owner), *kwargs, *(id(x.tensor if isinstance(x, _Once) else x) for x in values))
+        if key not in self._done:  # the values are kept so that their ids stay theirs
+            self._done[key] = values, self._run_once(owner, function, args, kwargs)
+        return self._done[key][1]
+
+    def _can_share(self, operation: Any) -> bool:
+        barred = id(operation) in self._random or id(operation) in self.survey.unshared
+        return not (barred or self._sharing)
+
+    def _run_once(self, owner: Any, function: Callable[..., Tree], args: Any, kwargs: Any) -> Tree:
+        args, kwargs = keras.tree.map_structure(
+            lambda x: x.tensor if isinstance(x, _Once) else x, (args, kwargs)
+        )
+        self._sharing = True
+        outputs = self._measured(function(*args, **kwargs))
+        self._sharing = False
+        if self.surveying and not all(map(_has_probe_rows, keras.tree.flatten(outputs))):
+            self.survey.unshared.add(id(owner))
+            return _map_tensors(_Sampled, outputs)
+        return _map_tensors(_Once, outputs)
+
+    def _repeat(self, values: Tree) -> Tree:
+        def rows(value: Any) -> Any:
+            if isinstance(value, _Sampled):
+                return value.tensor
+            if not isinstance(value, _Once):
+                return value
+            repeated = value.tensor
+            if self._samples > 1:
+                repeated = ops.repeat(repeated, self._samples, axis=0)
+            self._origins[id(repeated)] = value, repeated
+            if (mask := internals.get_mask(value.tensor)) is not None:
+                internals.set_mask(repeated, rows(_Once(mask)))
+            return repeated
+
+        return keras.tree.map_structure(rows, values)
+
+    def _measured(self, outputs: Tree) -> Tree:
+        if self.surveying and self._sharing:
+            self.survey.once_width = max(self.survey.once_width, widest(outputs))
+        elif self.surveying:
+            self.survey.sample_width = max(self.survey.sample_width, widest(outputs))
+        return outputs
+
+
+def _map_tensors(function: Callable[[Tensor], Any], values: Tree) -> Tree:
+    return keras.tree.map_structure(lambda x: function(x) if ops.is_tensor(x) else x, values)
+
+
+def _has_probe_rows(value: Any) -> bool:
+    return value is None or (ops.is_tensor(value) and tuple(value.shape)[:1] == (PROBE_ROWS,))

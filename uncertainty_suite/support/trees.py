@@ -1,0 +1,107 @@
+"""Nested lists, tuples and dicts of arrays that share their first axis, the rows."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import optree
+
+Tree = Any
+"""An array, or nested lists, tuples and dicts of arrays."""
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def leaves(tree: Tree) -> list[Any]:
+    """The arrays of a tree, in Keras's order: dicts by sorted key."""
+    return optree.tree_leaves(tree)
+
+
+def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+    """Apply `function` to each array, and to whatever stands in its place in `others`."""
+    return optree.tree_map(function, tree, *others)
+
+
+def shaped_like(tree: Tree, values: Iterable[Any]) -> Tree:
+    """Put `values` in the places of the tree's leaves."""
+    return optree.tree_structure(tree).unflatten(values)
+
+
+def count_rows(tree: Tree) -> int:
+    """The length of the first axis."""
+    return leaves(tree)[0].shape[0]
+
+
+def take_rows(tree: Tree, rows: Any) -> Tree:
+    """Index the first axis of each array."""
+    return map_leaves(lambda leaf: leaf[rows], tree)
+
+
+def finite_rows(tree: Tree) -> np.ndarray:
+    """One bool for each row: whether it is free of NaN and infinity in every array.
+
+    A number that single precision would turn into infinity counts as infinity.
+    """
+    finite = np.ones(count_rows(tree), dtype=bool)
+    for leaf in leaves(tree):
+        if leaf.dtype.kind not in "fV":  # V is bfloat16
+            continue
+        elements = np.abs(leaf) <= _FLOAT32_MAX if leaf.itemsize > 4 else np.isfinite(leaf)
+        if not elements.all():
+            finite &= elements.all(axis=tuple(range(1, leaf.ndim)))
+    return finite
+
+
+def blank_rows(tree: Tree, rows: np.ndarray) -> Tree:
+    """Mark the rows where `rows` is true as unknown: -1 in classes, NaN in all else."""
+
+    def blank(leaf: np.ndarray) -> np.ndarray:
+        unknown = np.int8(-1) if leaf.dtype.kind in "iub" else np.float32(np.nan)
+        return np.where(rows.reshape(-1, *[1] * (leaf.ndim - 1)), unknown, leaf)
+
+    return map_leaves(blank, tree) if rows.any() else tree
+
+
+def join_rows(chunks: Iterable[Tree], total: int | None = None) -> Tree:
+    """Concatenate chunks. Given the `total` of rows, it needs no memory beyond the result."""
+    joined, pieces, start = None, [], 0
+    for chunk in chunks:
+        if joined is None:
+            joined = map_leaves(lambda x: np.empty((total or 0, *x.shape[1:]), x.dtype), chunk)
+        stop = start + count_rows(chunk)
+        for whole, part in zip(leaves(joined), leaves(chunk), strict=True):
+            if whole.shape[1:] != part.shape[1:]:
+                raise ValueError(
+                    f"Expected results of one shape, but row {start} gives {part.shape[1:]} after "
+                    f"{whole.shape[1:]}. Pad the inputs to one length, or make a call for each."
+                )
+            if total is not None:
+                whole[start:stop] = part
+        if total is None:
+            pieces.append(chunk)
+        start = stop
+    return map_leaves(lambda *parts: np.concatenate(parts), *pieces) if pieces else joined
+
+
+def to_numpy(x: Any) -> np.ndarray:
+    """A NumPy array from a tensor, a table, a sparse matrix or nested lists."""
+    if isinstance(x, np.ndarray):
+        array = np.asarray(x)
+    elif hasattr(x, "iloc"):  # pandas
+        array = x.to_numpy()
+        if array.dtype == object:
+            array = np.where(x.isna(), np.nan, array)
+    elif hasattr(x, "detach"):  # PyTorch, whose bfloat16 NumPy cannot read
+        narrow = x.is_floating_point() and x.element_size() < 4
+        array = (x.float() if narrow else x).detach().cpu().to_dense().numpy()
+    elif hasattr(x, "todense"):  # SciPy and JAX
+        array = np.asarray(x.todense())
+    elif hasattr(x, "dense_shape"):  # TensorFlow
+        values = np.asarray(x.values)
+        array = np.zeros(np.asarray(x.dense_shape), values.dtype)
+        array[tuple(np.asarray(x.indices).T)] = values
+    else:
+        array = np.asarray(x)
+    if array.dtype == object and not any(isinstance(each, str | bytes) for each in array.flat):
+        return array.astype(float)
+    return array
