@@ -1,0 +1,20 @@
+"""Read logits, features and any layer from a Keras model, without changing it."""
+
+from uncertainty_suite.features.activations import Activations, blocks, extract
+from uncertainty_suite.features.block import Block
+from uncertainty_suite.features.extractor import Extractor
+from uncertainty_suite.features.identity import fingerprint
+from uncertainty_suite.features.signals import Activation, Layers, NotApplicable, Signal
+
+__all__ = [
+    "Activation",
+    "Activations",
+    "Block",
+    "Extractor",
+    "Layers",
+    "NotApplicable",
+    "Signal",
+    "blocks",
+    "extract",
+    "fingerprint",
+]

@@ -1,0 +1,261 @@
+"""Signals for a whole data set: streamed once, or cached for many readers."""
+
+import copy
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from uncertainty_suite.data import Source
+from uncertainty_suite.features.block import Block
+from uncertainty_suite.features.extractor import Extractor, Tap
+from uncertainty_suite.features.signals import Activation, LayerName, Pool, Signal
+from uncertainty_suite.features.spill import Spill
+from uncertainty_suite.support import trees
+from uncertainty_suite.support.checks import check_count
+from uncertainty_suite.support.progress import progress
+
+
+@dataclass
+class _Cache:
+    spill: Spill
+    blocks: list[dict[Any, Any]] = field(default_factory=list)
+    passes: int = 0
+    closed: bool = False
+
+
+class Activations:
+    """What a model computes on one data set, worked out when first needed and then kept.
+
+    Monitors take it in place of `x`, so the network runs once for all of them.
+    `activations["logits"]` gives a signal for all rows. Arrays are not copied: do not change them.
+
+    Args:
+        x: Any Keras input. A stream is read once, so shuffling cannot misalign its rows.
+        y: Labels, if `x` holds none.
+        memory_mb: Whatever is kept beyond this goes to a temporary HDF5 file.
+        keep_inputs: Whether to keep a stream's inputs, for signals that are asked for later.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        x: Any,
+        y: Any = None,
+        batch_size: int | None = None,
+        steps: int | None = None,
+        *,
+        memory_mb: float = 256,
+        keep_inputs: bool = True,
+    ) -> None:
+        self.model = model
+        self._extractor = Extractor.of(model)
+        self._batch_size = None if batch_size is None else check_count("batch_size", batch_size)
+        self._source = self._extractor.open(x, steps, batch_size)
+        self._is_stream = self._source.rows is None
+        self._keep_inputs = keep_inputs
+        self._y = None if y is None else trees.to_numpy(y)
+        self._stamp = self._extractor.stamp()
+        self._cache = _Cache(Spill(memory_mb * 2**20))
+
+    @classmethod
+    def of(cls, model: Any, x: Any, y: Any = None, **options: Any) -> "Activations":
+        """`x` itself if it is cached already; else a cache that keeps no stream's inputs."""
+        if not isinstance(x, Activations):
+            return cls(model, x, y, keep_inputs=False, **options)
+        if y is not None:
+            x = copy.copy(x)
+            x._y = trees.to_numpy(y)
+        return x
+
+    @property
+    def passes(self) -> int:
+        """How often the network has run over the data."""
+        return self._cache.passes
+
+    @property
+    def bytes_on_disk(self) -> int:
+        """How much of the cache has spilled."""
+        return self._cache.spill.bytes_on_disk
+
+    @property
+    def labels(self) -> Any:
+        """The labels as they were given, or None."""
+        if self._y is not None or not self._is_stream:
+            return self._y
+        self.load()
+        return trees.join_rows(b["y"] for b in self._cache.blocks) if self._has_labels() else None
+
+    def __len__(self) -> int:
+        if self._source.rows is not None:
+            return self._source.rows
+        self.load()
+        return sum(len(block["valid"]) for block in self._cache.blocks)
+
+    def __getitem__(self, signal: Signal) -> Any:
+        whole = self._whole([signal])
+        return (
+            whole[signal] if signal == "inputs" else trees.blank_rows(whole[signal], ~whole.valid)
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Free the memory and the temporary file now."""
+        self._cache.blocks, self._cache.closed = [], True
+        self._cache.spill.close()
+
+    def load(self, *signals: Signal) -> None:
+        """Run the network once for all those signals that are not kept yet."""
+        if obstacle := self.obstacle(signals):
+            raise ValueError(obstacle)
+        cache, missing = self._cache, self._missing(signals)
+        if self._source.example is None or (cache.blocks and not missing):
+            return
+        if missing:
+            missing = self._missing([*signals, *self._extractor.usual_signals()])
+        keep = self._is_stream and not cache.blocks and (self._keep_inputs or "inputs" in signals)
+        added = []
+        for stored in _run(
+            self._extractor, self._inputs(), self._source.rows, missing, self._batch_size
+        ):
+            kept = {key: cache.spill.put(stored[key]) for key in [*missing, *(["inputs"] * keep)]}
+            added.append({"valid": stored["valid"], "y": stored["y"]} | kept)
+        cache.blocks = [new | old for new, old in zip(added, cache.blocks or added, strict=True)]
+        cache.passes += bool(missing)
+
+    def obstacle(self, signals: Sequence[Signal]) -> str | None:
+        """Why these signals cannot be had; None if they can."""
+        if self._cache.closed:
+            return "These Activations are closed. Make new ones."
+        if self._stamp != self._extractor.stamp():
+            return (
+                "The model's weights have changed since these Activations were made. Make new ones."
+            )
+        gone = self._is_stream and self._cache.blocks and "inputs" not in self._cache.blocks[0]
+        if gone and ("inputs" in signals or self._missing(signals)):
+            return "This stream has been read and its inputs were not kept. Pass it again."
+        return None
+
+    def blocks(self, model: Any, signals: Sequence[Signal]) -> Iterator[Block]:
+        """Yield the signals of `model` for a bounded number of rows at a time."""
+        for stored in self._stored(model, signals):
+            yield Block(self._extractor, stored)
+
+    def clean(self, model: Any, signals: Sequence[Signal]) -> list[Any]:
+        """The signals of `model` for all rows, none of which may hold NaN or infinity."""
+        whole = self._whole(signals, model)
+        valid, values = whole.finite(signals)
+        if not valid.all():
+            raise ValueError(
+                f"Expected finite training data, but {np.sum(~valid)} of {len(valid)} rows hold or "
+                f"give NaN or infinity, starting with row {valid.argmin()}. Remove or repair them."
+            )
+        return values
+
+    def _whole(self, signals: Sequence[Signal], model: Any = None) -> Block:
+        stored = self._stored(self.model if model is None else model, signals)
+        if self._source.example is None or self._source.rows == 0:
+            raise ValueError(
+                "Expected at least one row, got none. A generator can be read only once."
+            )
+        first = next(stored)
+        columns = (list(block.values()) for block in itertools.chain([first], stored))
+        joined = dict(zip(first, trees.join_rows(columns, len(self)), strict=True))
+        return Block(self._extractor, joined | {"y": self.labels})
+
+    def _stored(self, model: Any, signals: Sequence[Signal]) -> Iterator[dict[Any, Any]]:
+        taps = self._taps(signals)
+        if taps and model is not self.model:
+            raise ValueError("These Activations belong to another model. Make them for this one.")
+        self.load(*signals)
+        inputs = self._inputs() if "inputs" in signals else None
+        for block in self._cache.blocks:
+            stored = {"valid": block["valid"]} | {t: self._cache.spill.get(block[t]) for t in taps}
+            yield stored | {"y": None} | ({"inputs": next(inputs)[0]} if inputs else {})
+
+    def _inputs(self) -> Iterator[tuple[Any, Any]]:
+        if self._is_stream and self._cache.blocks:
+            return ((self._cache.spill.get(block["inputs"]), None) for block in self._cache.blocks)
+        return self._source.labelled(self._extractor.block_rows(self._source))
+
+    def _has_labels(self) -> bool:
+        return bool(self._cache.blocks) and self._cache.blocks[0]["y"] is not None
+
+    def _taps(self, signals: Sequence[Signal]) -> list[Tap]:
+        return _taps(self._extractor, self._source, signals)
+
+    def _missing(self, signals: Sequence[Signal]) -> list[Tap]:
+        kept = self._cache.blocks[0] if self._cache.blocks else {}
+        return [tap for tap in self._taps(signals) if tap not in kept]
+
+
+def blocks(
+    model: Any,
+    x: Any,
+    signals: Sequence[Signal],
+    batch_size: int | None = None,
+    steps: int | None = None,
+) -> Iterator[Block]:
+    """Yield the signals for a bounded number of rows at a time, and keep nothing."""
+    if isinstance(x, Activations):
+        yield from x.blocks(model, signals)
+        return
+    extractor = Extractor.of(model)
+    batch_size = None if batch_size is None else check_count("batch_size", batch_size)
+    source = extractor.open(x, steps, batch_size)
+    taps = _taps(extractor, source, signals)
+    inputs = ((batch, None) for batch in source.batches(extractor.block_rows(source)))
+    for stored in _run(extractor, inputs, source.rows, taps, batch_size):
+        yield Block(extractor, stored)
+
+
+def extract(
+    model: Any,
+    x: Any,
+    signal: Signal = "features",
+    *,
+    layer: LayerName | None = None,
+    pool: Pool = "mean",
+    batch_size: int | None = None,
+    steps: int | None = None,
+) -> Any:
+    """One signal for all of `x`, in bounded memory. `layer=` is short for an `Activation`.
+
+    Rows whose input holds NaN or infinity give NaN, or the class -1.
+    """
+    signal = signal if layer is None else Activation(layer, pool)
+    found = trees.join_rows(
+        trees.blank_rows(block[signal], ~block.valid)
+        for block in blocks(model, x, [signal], batch_size, steps)
+    )
+    if found is None:
+        raise ValueError("Expected at least one row, got none. A generator can be read only once.")
+    return found
+
+
+def _taps(extractor: Extractor, source: Source, signals: Sequence[Signal]) -> list[Tap]:
+    extractor.check(signals)
+    if source.example is None:
+        return []
+    return list(dict.fromkeys(tap for signal in signals for tap in extractor.taps(signal)))
+
+
+def _run(
+    extractor: Extractor,
+    pairs: Iterator[tuple[Any, Any]],
+    rows: int | None,
+    taps: Sequence[Tap],
+    batch_size: int | None,
+) -> Iterator[dict[Any, Any]]:
+    with progress("Reading the model", rows) as advance:
+        for inputs, y in pairs:
+            found = extractor.run(inputs, taps, batch_size) if taps else {}
+            yield {"inputs": inputs, "valid": trees.finite_rows(inputs), "y": y, **found}
+            advance(trees.count_rows(inputs))

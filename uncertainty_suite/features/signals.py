@@ -1,0 +1,47 @@
+"""The things that can be read from a pass of a model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+LayerName = str | int
+"""A layer's name, its path such as "backbone/conv", or its position in `model.layers`."""
+
+Pool = str | Callable[[Any], Any]
+"""How a map becomes a row: "mean", "max", "flat", "sample" (at most 1,024 of its values), or a
+function in `keras.ops` from `(rows, positions, channels)` to `(rows, width)`."""
+
+NAMED = {
+    "logits": "the true logits, from before any softmax or sigmoid",
+    "probs": "class probabilities, in double precision",
+    "features": "the penultimate features, which the last weighted layer reads",
+    "outputs": "the model's own outputs, pooled and side by side",
+    "predicted": "the predicted class; 0 if the model is no classifier",
+    "labels": "the class that the data gives",
+    "classes": "the labels if there are any, else the predicted class",
+    "inputs": "the inputs, in their structure",
+}
+
+
+class NotApplicable(ValueError):
+    """The model lacks what is asked of it, such as logits or a linear head."""
+
+
+@dataclass(frozen=True)
+class Activation:
+    """One layer's output, as one row an input. `layer=None` is the penultimate features."""
+
+    layer: LayerName | None
+    pool: Pool = "mean"
+
+
+@dataclass(frozen=True)
+class Layers:
+    """A list of activations: of these layers, of "all" hidden ones, or (None) the penultimate."""
+
+    layers: Sequence[LayerName | None] | str | None
+    pool: Pool = "mean"
+
+
+Signal = str | Activation | Layers
+"""One of the `NAMED` signals, an `Activation` or `Layers`."""

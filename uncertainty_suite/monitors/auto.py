@@ -1,0 +1,7 @@
+"""The default monitor."""
+
+from uncertainty_suite.monitors.mahalanobis import MDS
+
+
+class Auto(MDS):
+    names = ("auto",)

@@ -1,0 +1,287 @@
+"""What all monitors share: parameters, fitting, batching, thresholds and saving."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from uncertainty_suite import features
+from uncertainty_suite.features import Activations, Block, Signal
+from uncertainty_suite.monitors.bounds import Bounds
+from uncertainty_suite.monitors.parameters import Parameter, number, tunable
+from uncertainty_suite.monitors.thresholds import most_accurate_threshold, threshold_at
+from uncertainty_suite.support.checks import check_fraction
+from uncertainty_suite.support.files import PathLike
+from uncertainty_suite.support.names import lookup
+from uncertainty_suite.support.storage import save_state
+
+FORMAT = ("monitor", 1)
+
+
+class Monitor(ABC):
+    """Scores the inputs of a trained model. Higher is more suspicious.
+
+    A subclass lists the signals that it `reads`, and `score` receives them in that order as NumPy
+    arrays with one row an input. If it needs training data, `learn` receives those in
+    `learns_from` (by default the same) and keeps what it finds in attributes whose names end in an
+    underscore. Those are saved: arrays, numbers, strings, and lists and dicts of them.
+
+    Wherever a method takes `x`, that is any Keras input or a `features.Activations`.
+
+    Args:
+        model: A Keras model. It is never changed.
+        **parameters: Any of the subclass's parameters, and `threshold`.
+    """
+
+    names: ClassVar[tuple[str, ...]] = ()
+    fits_on_validation: ClassVar[bool] = False
+    """Whether `fit` should get rows that the model was not trained on."""
+
+    threshold: float | None = tunable(None, check=number())
+
+    def __init__(self, model: Any, **parameters: Any) -> None:
+        self.model = model
+        self.network = features.Extractor.of(model)
+        self.data: Any = None
+        self._values = {name: declared.default for name, declared in self._declared().items()}
+        self._fitted = False
+        self._train: Activations | None = None
+        self._stamp: str | None = None
+        self.set_parameters(parameters)
+
+    @property
+    def reads(self) -> Sequence[Signal]:
+        """The signals that `score` receives."""
+        return ("logits",)
+
+    @property
+    def learns_from(self) -> Sequence[Signal]:
+        """The signals that `learn` receives."""
+        return self.reads
+
+    @abstractmethod
+    def score(self, *signals: Any, **_: Any) -> np.ndarray:
+        """One number a row. Rows with NaN or infinity never come here."""
+
+    def learn(self, *signals: Any, **_: Any) -> None:  # noqa: B027
+        """Find what `score` needs in the training data."""
+
+    @property
+    def name(self) -> str:
+        """The name that tables and messages use."""
+        return (vars(type(self)).get("names") or (type(self).__name__,))[0]
+
+    @property
+    def needs_fit(self) -> bool:
+        """Whether the monitor learns anything from training data."""
+        return type(self).learn is not Monitor.learn
+
+    @property
+    def is_initialized(self) -> bool:
+        """Whether the monitor can score."""
+        return self._fitted or not self.needs_fit
+
+    def fit(
+        self, x: Any, y: Any = None, *, batch_size: int | None = None, steps: int | None = None
+    ) -> Self:
+        """Learn from in-distribution rows, usually the model's training data.
+
+        `y` holds class indices or one-hot rows. Without it, the labels in `x` are used or else the
+        model's own predictions. A second fit clears the threshold, which belonged to the first.
+        """
+        train = Activations.of(self.model, x, y, batch_size=batch_size, steps=steps)
+        draft = copy.copy(self)
+        if self._stamp is not None and (self._fitted or self._stamp != self._current_stamp()):
+            draft._values["threshold"] = draft._stamp = None
+        draft._learn(train)
+        vars(self).update(vars(draft))
+        return self
+
+    def calibrate(
+        self,
+        x: Any,
+        false_alarm_rate: float = 0.05,
+        *,
+        batch_size: int | None = None,
+        steps: int | None = None,
+    ) -> Self:
+        """Set the threshold from normal rows that neither the model nor the monitor was fitted on.
+
+        Fresh rows from the same distribution then raise alarms at most at `false_alarm_rate`, in
+        expectation.
+        """
+        check_fraction("false_alarm_rate", false_alarm_rate)
+        draft = copy.copy(self)
+        if not self.needs_fit:
+            draft._stamp = None
+        scores = draft.get_scores(x, batch_size=batch_size, steps=steps)
+        self.threshold = threshold_at(scores, false_alarm_rate)
+        self._stamp = self._current_stamp()
+        return self
+
+    def get_scores(
+        self, x: Any, *, batch_size: int | None = None, steps: int | None = None
+    ) -> np.ndarray:
+        """One float a row. A row that holds NaN or infinity, or overflows the model, scores +∞."""
+        return score_all([self], x, batch_size=batch_size, steps=steps)[0]
+
+    def evaluate(
+        self, x: Any, *, batch_size: int | None = None, steps: int | None = None
+    ) -> np.ndarray:
+        """One boolean a row, True for an alarm: `score > threshold`."""
+        if self.threshold is None:
+            first = "" if self.is_initialized else "fit(x_train, y_train) and then "
+            raise ValueError(
+                f"{self.name} has no threshold. Call {first}calibrate(x_val, false_alarm_rate=0.05), "
+                "or set one with set_parameters({'threshold': ...}). A new fit or a change of "
+                "parameters clears it."
+            )
+        return self.get_scores(x, batch_size=batch_size, steps=steps) > self.threshold
+
+    def get_optimal_threshold(self, labels: Any, x: Any) -> float:
+        """Return, without setting it, the most accurate threshold for labels 0 (normal) and 1 (OOD)."""
+        return most_accurate_threshold(labels, self.get_scores(x))
+
+    def get_parameters(self) -> dict[str, Any]:
+        """All parameters, and the threshold, as JSON values."""
+        return copy.deepcopy(self._values)
+
+    def set_parameters(self, parameters: Mapping[str, Any]) -> Self:
+        """Change parameters, all or none, and fit again on the same data if one of them needs it.
+
+        A change of the scores clears the threshold, unless a new one comes with it.
+        """
+        declared = self._declared()
+        given = {}
+        for name, value in parameters.items():
+            name = "threshold" if name == "confidence_threshold" else name  # Monitizer's, for odin
+            parameter = lookup(name, declared, f"parameter of {self.name}")
+            given[parameter.name] = parameter.checked(value)
+        changed = {name for name, value in given.items() if value != self._values[name]}
+        draft = copy.copy(self)
+        draft._values |= {p.name: p.default for p in declared.values() if p.follows in changed}
+        draft._values |= ({"threshold": None} if changed else {}) | given
+        if any(declared[name].refit for name in changed):
+            draft._fitted = False
+            if self._train is not None and not self._train.obstacle(draft.learns_from):
+                draft._learn(self._train)
+        draft._settle()
+        vars(self).update(vars(draft))
+        return self
+
+    def get_parameter_bounds(self, names: Iterable[str] | None = None) -> dict[str, Bounds]:
+        """The search bounds of these parameters, or of those that are searched by default."""
+        bounded = {name: p for name, p in self._declared().items() if p.bounds is not None}
+        if names is None:
+            names = [name for name, p in bounded.items() if p.searched]
+        found: dict[str, Bounds] = {}
+        for name in names:
+            parameter = lookup(name, bounded, f"tunable parameter of {self.name}")
+            bounds: Any = parameter.bounds
+            if callable(bounds):
+                self._check_ready()
+                bounds = bounds(self)
+            found[parameter.name] = bounds
+        return found
+
+    def save(self, path: PathLike) -> None:
+        """Write the monitor to an HDF5 file, with a fingerprint of the model but not the model."""
+        self._check_ready()
+        state = {
+            "class": type(self).__name__,
+            "module": type(self).__module__,
+            "model": self._fingerprint(),
+            "parameters": self._values,
+            "learned": {k: v for k, v in vars(self).items() if k.endswith("_") and k[0] != "_"},
+        }
+        save_state(path, *FORMAT, state)
+
+    def __repr__(self) -> str:
+        values = ", ".join(f"{name}={value!r}" for name, value in self._values.items())
+        return f"{type(self).__name__}({values})"
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _values=dict(self._values))
+        return twin
+
+    @classmethod
+    def _declared(cls) -> dict[str, Parameter]:
+        names = [name for base in cls.__mro__[::-1] for name in vars(base) if name != "threshold"]
+        found = {name: getattr(cls, name, None) for name in [*names, "threshold"]}
+        return {name: value for name, value in found.items() if isinstance(value, Parameter)}
+
+    def _fingerprint(self) -> str:
+        return features.fingerprint(self.model)
+
+    def _current_stamp(self) -> str:
+        return self.network.stamp()
+
+    def _settle(self) -> None:
+        """Check the parameters against each other and the model."""
+        self.network.check(self.reads)
+
+    def _learn(self, train: Activations) -> None:
+        if self.needs_fit:
+            self.learn(*train.clean(self.model, self.learns_from))
+            self._fitted, self._stamp = True, self._current_stamp()
+            self._settle()
+        if any(parameter.refit for parameter in self._declared().values()):
+            self._train = train
+
+    def _restore(self, learned: dict[str, Any]) -> None:
+        vars(self).update(learned, _fitted=self.needs_fit, _stamp=self._current_stamp())
+
+    def _check_ready(self) -> None:
+        if not self.is_initialized:
+            raise ValueError(
+                f"{self.name} is not fitted, or not for these parameters. "
+                "Call fit(x_train, y_train) first."
+            )
+        if self._stamp not in (None, self._current_stamp()):
+            raise ValueError(
+                f"The model's weights have changed since {self.name} was fitted or calibrated. "
+                "Call fit and calibrate again."
+            )
+
+    def _score_block(self, block: Block) -> np.ndarray:
+        scores = np.full(len(block), np.inf)
+        valid, signals = block.finite(self.reads)
+        if valid.any():
+            with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
+                found = np.asarray(self.score(*signals), dtype=float)
+            if found.shape != (valid.sum(),):
+                raise ValueError(
+                    f"{type(self).__name__}.score must return one number a row, "
+                    f"shape ({valid.sum()},), got {found.shape}."
+                )
+            scores[valid] = np.where(np.isfinite(found), found, np.inf)
+        return scores
+
+
+def score_all(
+    monitors: Sequence[Monitor], x: Any, *, batch_size: int | None = None, steps: int | None = None
+) -> list[np.ndarray]:
+    """Each monitor's `get_scores(x)`, from one pass of the network."""
+    for monitor in monitors:
+        monitor._check_ready()
+    signals = [signal for monitor in monitors for signal in monitor.reads]
+    parts: list[list[np.ndarray]] = [[np.empty(0)] for _ in monitors]
+    for block in features.blocks(shared_model(monitors), x, signals, batch_size, steps):
+        for monitor, scores in zip(monitors, parts, strict=True):
+            scores.append(monitor._score_block(block))
+    return [np.concatenate(scores) for scores in parts]
+
+
+def shared_model(monitors: Sequence[Monitor]) -> Any:
+    """The one model that these monitors look into. Those that read only inputs fit with any."""
+    if not monitors:
+        raise ValueError("Expected a list of at least one monitor, got an empty one.")
+    looking = [m for m in monitors if tuple(m.reads) != ("inputs",)] or [monitors[0]]
+    if any(m.model is not looking[0].model for m in looking):
+        raise ValueError(
+            "Monitors that share a pass must watch one model, but these watch several."
+        )
+    return looking[0].model

@@ -1,0 +1,142 @@
+"""Monitors built on M_c = (f − μ_c)ᵀ Σ⁻¹ (f − μ_c), with class means μ_c and one covariance Σ."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from uncertainty_suite.features import Layers, Signal
+from uncertainty_suite.features.probes import after_step
+from uncertainty_suite.monitors.base import Monitor
+from uncertainty_suite.monitors.bounds import FloatBounds, ListOfBounds
+from uncertainty_suite.monitors.numerics import chunks, class_means, scatter, unit
+from uncertainty_suite.monitors.parameters import (
+    layers_parameter,
+    list_of,
+    number,
+    per_layer,
+    tunable,
+)
+
+Gaussians = dict[str, np.ndarray]
+"""An `origin`, a matrix that `whitens` rows measured from it, and the whitened class `means`."""
+
+
+def fit_gaussians(
+    rows: np.ndarray, classes: np.ndarray | None = None, ridge: float = 1e-6
+) -> Gaussians:
+    """Class means and their pooled covariance, or one Gaussian if there are no classes.
+
+    `ridge` times the mean variance is added in every direction. So a singular covariance gives
+    finite distances, and leaving the space that the training rows span gives large ones.
+    """
+    classes = np.zeros(len(rows), int) if classes is None else classes
+    means = class_means(rows, classes)
+    covariance = scatter(rows, means, np.unique(classes, return_inverse=True)[1])
+    floor = max(ridge * covariance.diagonal().mean(), 1e-12 * np.square(means).mean(), 1e-30)
+    covariance[np.diag_indices_from(covariance)] += floor
+    whitens = np.linalg.inv(np.linalg.cholesky(covariance)).T
+    origin = means.mean(axis=0)
+    return {
+        "origin": origin,
+        "whitens": np.ascontiguousarray(whitens),
+        "means": (means - origin) @ whitens,
+    }
+
+
+def _offsets(rows: np.ndarray, gaussians: Gaussians) -> np.ndarray:
+    """Each row, whitened, minus the nearest class mean."""
+    means = gaussians["means"]
+    white = (rows - gaussians["origin"]) @ gaussians["whitens"]
+    white -= means[(white @ means.T - np.square(means).sum(axis=1) / 2).argmax(axis=1)]
+    return white
+
+
+def distance(rows: np.ndarray, gaussians: Gaussians) -> np.ndarray:
+    """min over c of M_c."""
+    parts = (_offsets(rows[part], gaussians) for part in chunks(len(rows), rows.shape[1]))
+    return np.concatenate([np.einsum("ij,ij->i", part, part) for part in parts])
+
+
+class MDS(Monitor):
+    """Σ over layers of weight · min M_c (Lee et al., 2018). Maps are averaged over positions.
+
+    With a `perturbation` ε, the input first takes a step ε · sign(−∇ min M_c) for each layer.
+    """
+
+    names = ("mds", "mds_new", "mahalanobis")
+    layer_indices: Any = layers_parameter()
+    weights: list[float] = tunable(
+        [1.0],
+        lambda m: ListOfBounds([FloatBounds(-10, 10)] * len(m.gaussians_)),
+        list_of(number()),
+        searched=False,
+        follows="layer_indices",
+    )
+    perturbation: float = tunable(0.0, FloatBounds(0, 0.1), number(0), searched=False)
+
+    @property
+    def learns_from(self) -> Sequence[Signal]:
+        return Layers(self.layer_indices), "classes"
+
+    @property
+    def reads(self) -> Sequence[Signal]:
+        return (Layers(self.layer_indices), *(["inputs"] if self.perturbation else []))
+
+    def learn(self, layers: list[np.ndarray], classes: np.ndarray) -> None:
+        self.gaussians_ = [fit_gaussians(rows, classes) for rows in layers]
+
+    def score(self, layers: list[np.ndarray], inputs: Any = None) -> np.ndarray:
+        if inputs is not None:
+            layers = [self._perturbed(inputs, place, rows) for place, rows in enumerate(layers)]
+        distances = [distance(*pair) for pair in zip(layers, self.gaussians_, strict=True)]
+        return np.dot(per_layer("weights", self.weights, len(layers)), distances)
+
+    def _perturbed(self, inputs: Any, place: int, rows: np.ndarray) -> np.ndarray:
+        gaussians = self.gaussians_[place]
+        downhill = -_offsets(rows, gaussians) @ gaussians["whitens"].T
+        layer = self.network.expand(Layers(self.layer_indices))[place]
+        return after_step(self.network, inputs, layer, unit(downhill), self.perturbation)
+
+    def _settle(self) -> None:
+        super()._settle()
+        if self._fitted:
+            per_layer("weights", self.weights, len(self.gaussians_))
+
+
+class RMD(Monitor):
+    """Σ over layers of min M_c − M₀, with M₀ from one Gaussian over all rows (Ren et al., 2021)."""
+
+    names = ("rmd", "rmd_new")
+    layer_indices: Any = layers_parameter()
+
+    @property
+    def learns_from(self) -> Sequence[Signal]:
+        return Layers(self.layer_indices), "classes"
+
+    @property
+    def reads(self) -> Sequence[Signal]:
+        return (Layers(self.layer_indices),)
+
+    def learn(self, layers: list[np.ndarray], classes: np.ndarray) -> None:
+        self.gaussians_ = [[fit_gaussians(rows, classes), fit_gaussians(rows)] for rows in layers]
+
+    def score(self, layers: list[np.ndarray]) -> np.ndarray:
+        pairs = zip(layers, self.gaussians_, strict=True)
+        return np.sum(
+            [distance(f, each) - distance(f, whole) for f, (each, whole) in pairs], axis=0
+        )
+
+
+class MahalanobisPlusPlus(Monitor):
+    """min M_c of the penultimate features scaled to length 1 (Müller and Hein, 2025)."""
+
+    names = ("mahalanobis++", "mds++")
+    reads = ("features",)
+    learns_from = ("features", "classes")
+
+    def learn(self, features: np.ndarray, classes: np.ndarray) -> None:
+        self.gaussians_ = fit_gaussians(unit(features), classes)
+
+    def score(self, features: np.ndarray) -> np.ndarray:
+        return distance(unit(features), self.gaussians_)

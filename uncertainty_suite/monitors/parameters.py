@@ -1,0 +1,136 @@
+"""How a monitor declares a parameter: its default, its valid values and its search bounds."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from uncertainty_suite.monitors.bounds import Bounds, LayerSubset, UniqueList
+
+Check = Callable[[str, Any], Any]
+"""Takes a parameter's name and value, and returns the value to keep or raises an error."""
+
+
+@dataclass
+class Parameter:
+    """A monitor's attribute. Assigning to it is the same as `set_parameters`."""
+
+    default: Any
+    bounds: Bounds | Callable[[Any], Bounds] | None
+    check: Check | None
+    refit: bool
+    searched: bool
+    follows: str | None
+    name: str = field(init=False)
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, monitor: Any, owner: type | None = None) -> Any:
+        return self if monitor is None else monitor._values[self.name]
+
+    def __set__(self, monitor: Any, value: Any) -> None:
+        monitor.set_parameters({self.name: value})
+
+    def checked(self, value: Any) -> Any:
+        """`value` in plain Python types, if it is valid. None is valid where it is the default."""
+        if isinstance(value, np.ndarray | np.generic):
+            value = value.tolist()
+        if self.check is None or (value is None and self.default is None):
+            return value
+        return self.check(self.name, value)
+
+
+def tunable(
+    default: Any,
+    bounds: Bounds | Callable[[Any], Bounds] | None = None,
+    check: Check | None = None,
+    *,
+    refit: bool = False,
+    searched: bool = True,
+    follows: str | None = None,
+) -> Any:
+    """Declare a parameter in a monitor's class body.
+
+    Args:
+        bounds: What a search may try, or a function from the fitted monitor to that.
+        check: `check(name, value)` returns the value or raises. Valid values may lie
+            outside `bounds`.
+        refit: Whether `learn` depends on it, so that a change fits the monitor again.
+        searched: Whether a search covers it without being asked to.
+        follows: Another parameter, a change of which puts this one back to its default.
+    """
+    return Parameter(default, bounds, check, refit, searched, follows)
+
+
+def number(low: float = -math.inf, high: float = math.inf, *, above: bool = False) -> Check:
+    """The check for a finite number from `low` (or strictly `above` it) to `high`."""
+    limits = [f"{'above' if above else 'at least'} {low:g}"] if low > -math.inf else []
+    limits += [f"at most {high:g}"] if high < math.inf else []
+    wanted = ", ".join(["a finite number", *limits])
+
+    def check(name: str, value: Any) -> Any:
+        if isinstance(value, bool) or not isinstance(value, Real):
+            raise TypeError(f"{name} must be {wanted}, got {value!r}.")
+        if not (math.isfinite(value) and low <= float(value) <= high) or (above and value == low):
+            raise ValueError(f"{name} must be {wanted}, got {value!r}.")
+        return value
+
+    return check
+
+
+positive = number(0, above=True)
+percent = number(0, 100)
+
+
+def list_of(check: Check) -> Check:
+    """The check for a non-empty list. A single value stands for a list of one."""
+
+    def check_list(name: str, value: Any) -> list[Any]:
+        values = value if isinstance(value, list | tuple | range) else [value]
+        if not values:
+            raise ValueError(f"{name} must list at least one value, got {value!r}.")
+        return [
+            check(name, item.item() if isinstance(item, np.generic) else item) for item in values
+        ]
+
+    return check_list
+
+
+def one_layer(name: str, value: Any) -> str | int:
+    """The check for a layer: its name, its path or its position. A Keras layer gives its name."""
+    value = getattr(value, "name", value)
+    if isinstance(value, bool) or not isinstance(value, str | Integral):
+        raise TypeError(f"{name} takes a layer's name, path or position, got {value!r}.")
+    return value if isinstance(value, str) else int(value)
+
+
+def layer_parameter(*, refit: bool) -> Any:
+    """One layer. None stands for the penultimate features."""
+    return tunable(
+        None, lambda m: UniqueList(m.network.hidden_layers), one_layer, refit=refit, searched=False
+    )
+
+
+def layers_parameter(default: str | None = None) -> Any:
+    """A list of layers, or "all" the hidden ones. None stands for the penultimate features."""
+    return tunable(
+        default,
+        lambda m: LayerSubset(m.network.hidden_layers),
+        lambda name, value: value if value == "all" else list_of(one_layer)(name, value),
+        refit=True,
+        searched=False,
+    )
+
+
+def per_layer(name: str, values: list[Any], layers: int) -> list[Any]:
+    """One of `values` for each layer. A single value serves them all."""
+    if len(values) not in (1, layers):
+        raise ValueError(
+            f"{name} needs one value for each of the {layers} layers in layer_indices, "
+            f"got {len(values)}."
+        )
+    return values * (layers // len(values))

@@ -1,0 +1,80 @@
+"""A monitor from any quantifier."""
+
+import zlib
+from typing import Any
+
+import keras
+import numpy as np
+
+from uncertainty_suite import models, quantifiers
+from uncertainty_suite.monitors.base import Monitor
+from uncertainty_suite.monitors.parameters import tunable
+from uncertainty_suite.support import trees
+from uncertainty_suite.support.checks import check_count
+
+
+class QuantifierMonitor(Monitor):
+    """The uncertainty that a quantifier gives, on a stochastic model or an ensemble.
+
+    A plain Keras model is sampled through its random layers. Confidences are negated, and several
+    scores for one input (units, tokens, outputs) are averaged. It needs no `fit`.
+
+    The samples are seeded by `seed` and the inputs together. So a call can be repeated, and yet
+    rows that arrive one at a time get independent samples, as the threshold assumes.
+
+    Args:
+        quantifier: A name or a `Quantifier`. One of your own must be registered before `load`.
+        from_logits: As in `predict_quantified`.
+    """
+
+    reads = ("inputs",)
+    quantifier: str = tunable("predictive_entropy")
+    num_samples: int = tunable(64, check=check_count)
+    seed: int = tunable(0, check=lambda name, value: check_count(name, value, 0))
+    from_logits: bool | None = tunable(None)
+
+    def __init__(
+        self, model: Any, quantifier: Any = "predictive_entropy", **parameters: Any
+    ) -> None:
+        self._formula: quantifiers.Quantifier | None = None
+        super().__init__(model, quantifier=quantifier, **parameters)
+        is_plain = not hasattr(model, "predict_quantified")
+        self._sampled = models.stochastic_from_keras(model) if is_plain else model
+
+    @property
+    def name(self) -> str:
+        return self.quantifier if isinstance(self.quantifier, str) else type(self).__name__
+
+    def score(self, inputs: Any) -> np.ndarray:
+        seed = self.seed
+        for leaf in trees.leaves(inputs):
+            seed = zlib.crc32(
+                repr(leaf[0].ravel()[:: leaf[0].size // 256 + 1].tolist()).encode(), seed
+            )
+        _, scores = self._sampled.predict_quantified(
+            inputs,
+            self._formula,
+            num_samples=self.num_samples,
+            as_confidence=False,
+            seed=seed >> 1,
+            from_logits=self.from_logits,
+            verbose=0,
+        )
+        return np.mean([s.reshape(len(s), -1).mean(axis=1) for s in trees.leaves(scores)], axis=0)
+
+    def _settle(self) -> None:
+        if self._formula is None or self.quantifier != self._formula.name:
+            self._formula = quantifiers.get(self.quantifier)
+            self._values["quantifier"] = self._formula.name
+
+    def _fingerprint(self) -> str:
+        return (
+            super()._fingerprint() if isinstance(self.model, keras.Model) else self._current_stamp()
+        )
+
+    def _current_stamp(self) -> str:
+        return (
+            super()._current_stamp()
+            if isinstance(self.model, keras.Model)
+            else self.model.fingerprint()
+        )
