@@ -18,6 +18,15 @@ from uncertainty_suite.benchmark.results import ID, Results
 from uncertainty_suite.support.files import PathLike, atomic_write
 
 _BLIND = 0.5  # a monitor that catches less of a class is said to miss it
+_CLASSES = (
+    "On normal inputs, as fractions. Accuracy, nll, brier and the calibration errors (ece) describe "
+    "the probabilities that each quantifier reads. error_auroc (higher is better) and aurc (lower "
+    "is better) say how well its score singles out the wrong predictions."
+)
+_REGRESSION = (
+    "On normal inputs. rmse and nll describe the predictions, and coverage and width their "
+    "intervals. aurc (lower is better) says how well the spread singles out large errors."
+)
 
 
 @dataclass(frozen=True)
@@ -30,19 +39,23 @@ class Section:
     figures: Sequence[Figure] = ()
 
     @classmethod
-    def of_judgement(cls, judgement: metrics.Judgement, subject: str = "the model") -> "Section":
+    def from_judgement(cls, judgement: metrics.Judgement, subject: str = "the model") -> "Section":
         """A section for the result of `metrics.judge`."""
-        return cls(
-            f"Does {subject} know when it is wrong?",
-            "Each quantifier on normal inputs. A lower NLL, Brier score, calibration error (ECE) "
-            "and area under the risk–coverage curve (AURC) is better, and so is a higher AUROC.",
-            [judgement.table],
-            [plots.judgement(judgement)],
-        )
+        text = _REGRESSION if judgement.is_regression else _CLASSES
+        title = f"Does {subject} know when it is wrong?"
+        return cls(title, text, [judgement.table], [plots.judgement(judgement)])
 
 
-def write_html(results: Results, path: PathLike, sections: Iterable[Any] = ()) -> Path:
-    """Write the report. Each of `sections` is a `Section`, or the result of `metrics.judge`."""
+def write_html(
+    path: PathLike, sections: Iterable[Any] = (), results: Results | None = None
+) -> Path:
+    """Write a page of `sections`, each a `Section` or what `metrics.judge` returns.
+
+    With `results`, the page is the benchmark's report, and the sections follow its findings.
+    """
+    parts = [Section.from_judgement(s) if isinstance(s, metrics.Judgement) else s for s in sections]
+    if not (parts or results) or not all(isinstance(part, Section) for part in parts):
+        raise TypeError(f"Expected a list of Sections or results of metrics.judge, got {parts}.")
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -57,22 +70,27 @@ def write_html(results: Results, path: PathLike, sections: Iterable[Any] = ()) -
         "cell": lambda value: f"{value:.4g}" if isinstance(value, float) else value,
         "shade": _shade,
     }
-    best, table = results.recommended, results.table
-    rows = table[table["monitor"] == best]
-    page = pages.get_template("report.html.j2").render(
-        results=results,
-        best=best,
-        rows=list(rows.itertuples()),
-        missed=list(rows.loc[rows["TPR"] < _BLIND, "data"]),
-        cells={(row.monitor, row.data): row for row in table.itertuples()},
-        mistakes=_mistake_aurocs(results),
-        ranges=plots.score_ranges(results.scores[best], results.monitor.threshold or 0.0),
-        sections=[s if isinstance(s, Section) else Section.of_judgement(s) for s in sections],
-        version=__version__,
+    template = pages.get_template("report.html.j2" if results else "page.html.j2")
+    page = template.render(
+        _findings(results) if results else {}, sections=parts, version=__version__
     )
     with atomic_write(path) as partial:
         partial.write_text(page, encoding="utf-8")
     return Path(path)
+
+
+def _findings(results: Results) -> dict[str, Any]:
+    best, table = results.recommended, results.table
+    rows = table[table["monitor"] == best]
+    return {
+        "results": results,
+        "best": best,
+        "rows": list(rows.itertuples()),
+        "missed": list(rows.loc[rows["TPR"] < _BLIND, "data"]),
+        "cells": {(row.monitor, row.data): row for row in table.itertuples()},
+        "mistakes": _mistake_aurocs(results),
+        "ranges": plots.score_ranges(results.scores[best], results.monitor.threshold or 0.0),
+    }
 
 
 def _mistake_aurocs(results: Results) -> dict[str, float]:

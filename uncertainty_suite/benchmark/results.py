@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,9 +13,6 @@ import pandas as pd
 from uncertainty_suite import metrics
 from uncertainty_suite.monitors import Monitor
 from uncertainty_suite.support.files import PathLike
-
-if TYPE_CHECKING:
-    from uncertainty_suite.benchmark.report import Section
 
 ID = "ID"
 
@@ -119,11 +116,11 @@ class Results:
         """The recommended monitor, ready for use."""
         return self.monitors[self.recommended]
 
-    def write_html(self, path: PathLike, sections: Iterable["Section"] = ()) -> Path:
-        """Write the report as one file, with any further `sections` at its end."""
+    def write_html(self, path: PathLike, sections: Iterable[Any] = ()) -> Path:
+        """Write the report as one file, with further `sections` as in `write_html`."""
         from uncertainty_suite.benchmark.report import write_html
 
-        return write_html(self, path, sections)
+        return write_html(path, sections, self)
 
     def write_files(self, prefix: PathLike, **options: bool) -> list[Path]:
         """Write Monitizer's CSV files and plots. See `exports.write_files` for the options."""

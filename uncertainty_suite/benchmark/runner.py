@@ -98,11 +98,11 @@ def run(
         if chosen_on
     }
     mistakes = _mistakes(study)
-    how = f"Thresholds for {false_alarm_rate:.3g} false alarms per normal input, unless given"
+    how = f"thresholds for {100 * false_alarm_rate:g}% false alarms, unless given"
     if tuning:
         aim = objective if isinstance(objective, Detection) else "the user's objective"
         how = f"{search or RandomSearch()} for {aim}"
-    setup = _describe(study, mistakes) | {"On validation data": how}
+    setup = _describe(study, mistakes) | {"Set on validation data": how}
     warnings = _doubts(study, mistakes)
     return Results(
         ready, scores, areas, histories, lineup.skipped, setup, warnings, mistakes, pictures

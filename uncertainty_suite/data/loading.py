@@ -43,7 +43,7 @@ def load_dataset(
 
     >>> data = load_dataset("digits", held_out=[9])
     >>> len(data.get_ID_val()), data.ood_names()[-2:]
-    (404, ['Perturbation/Light', 'UnseenObject/HeldOut'])
+    (403, ['Perturbation/Light', 'UnseenObject/HeldOut'])
     """
     if isinstance(source, Dataset):
         return source

@@ -6,18 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from uncertainty_suite.data.source import Labelled, Source
+from uncertainty_suite.data.source import Source
 from uncertainty_suite.support import trees
 from uncertainty_suite.support.trees import Tree
 
-_READ_ROWS = 4096
+_BATCH_ROWS = 256
 
 
-class Split(Source):
-    """Inputs `x` with their labels `y`, which may be None. Monitors take it in place of `x`."""
+class Split:
+    """Inputs `x` with their labels `y`, which may be None. Its length is the number of inputs.
+
+    It yields batches `(x, y)`, as a data loader does, so monitors take it in place of `x`.
+    """
 
     def __init__(self, x: Tree, y: Any = None) -> None:
-        super().__init__(x)
         self.x = x
         self.y = None if y is None else _as_labels(y)
         if self.y is not None and len(self.y) != len(self):
@@ -30,21 +32,21 @@ class Split(Source):
             return data
         x, y = data if isinstance(data, tuple) and len(data) == 2 else (data, None)
         source = Source(x)
-        batches = list(source.labelled(source.rows or _READ_ROWS))
+        batches = list(source.labelled(source.rows or _BATCH_ROWS))
         if not batches:
             raise ValueError("Expected inputs, got an empty stream. A generator is read only once.")
         x, labels = batches[0] if len(batches) == 1 else trees.join_rows(batches)
         return cls(x, labels if y is None else y)
 
     def __len__(self) -> int:
-        return self.rows or 0
+        return trees.count_rows(self.x)
 
     def __repr__(self) -> str:
         return f"Split({len(self)} {'unlabelled' if self.y is None else 'labelled'} inputs)"
 
-    def labelled(self, size: int) -> Iterator[Labelled]:
-        for index, x in enumerate(self.batches(size)):
-            yield x, None if self.y is None else self.y[index * size : (index + 1) * size]
+    def __iter__(self) -> Iterator[tuple[Tree, Any]]:
+        for start in range(0, len(self), _BATCH_ROWS):
+            yield trees.take_rows((self.x, self.y), slice(start, start + _BATCH_ROWS))
 
     def take(self, rows: np.ndarray) -> "Split":
         """The rows at these indices, or where this mask is true."""
@@ -74,5 +76,5 @@ def _as_labels(y: Any) -> np.ndarray:
         return labels
     if labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all():
         return labels.argmax(axis=1)
-    whole = np.isfinite(labels).all() and (labels == np.round(labels * 1)).all()
+    whole = np.isfinite(labels).all() and (labels == labels // 1).all()
     return labels.astype("int64") if whole else labels

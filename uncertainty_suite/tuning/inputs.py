@@ -11,8 +11,6 @@ from uncertainty_suite import features, network
 from uncertainty_suite.data.images import PixelRange
 from uncertainty_suite.data.source import fits
 from uncertainty_suite.data.splits import Split
-from uncertainty_suite.quantifiers import Head
-from uncertainty_suite.support import trees
 
 FGSM_STEP = 0.1
 
@@ -49,21 +47,12 @@ def shaped_for(model: Any, x: Any) -> Any:
     return x
 
 
-def count_classes(model: Any, x: Any) -> int | None:
-    """How many classes the model tells apart, or None if it is no classifier."""
-    if not isinstance(model, keras.Model):
+def count_classes(extractor: features.Extractor, x: Any) -> int | None:
+    """How many classes the model tells apart in inputs like `x`, or None if it is no classifier."""
+    if not isinstance(extractor.model, keras.Model):
         return None
-    example = shaped_for(model, trees.take_rows(x, slice(2)))
-    try:
-        outputs, head = model.outputs, trees.leaves(network.heads(model))[0]
-    except (AttributeError, ValueError):  # a subclassed model shows its outputs only when run
-        network.ensure_built(model, example)
-        outputs = trees.leaves(network.Runner(model)(example))
-        head = trees.leaves(network.heads(model, example))[0]
-    if len(outputs) != 1 or len(outputs[0].shape) != 2:
-        return None
-    width = outputs[0].shape[1]
-    return width if width > 1 else 2 if head in (Head.SIGMOID, Head.SIGMOID_LOGITS) else None
+    extractor.open(shaped_for(extractor.model, x))
+    return extractor.classes if extractor.classes > 1 else None
 
 
 def class_numbers(labels: np.ndarray | None, classes: int | None, data: Any) -> np.ndarray | None:
@@ -112,7 +101,7 @@ def check_scaling(model: Any, data: Any, normal: Split) -> None:
         )
 
 
-def fgsm(extractor: Any, data: Any, normal: Split, logits: np.ndarray) -> np.ndarray:
+def fgsm(extractor: features.Extractor, data: Any, normal: Split, logits: np.ndarray) -> np.ndarray:
     """x + 0.1·sign ∇ₓ loss, on pixels from 0 to 1 (Goodfellow et al. 2015).
 
     Inputs that the model already gets wrong stay as they are.

@@ -65,6 +65,12 @@ class Detection:
     def __call__(self, monitor: Any) -> float:
         return self.value(self.rates(monitor))
 
+    def __str__(self) -> str:
+        bound = f"{100 * self.false_alarm_rate:g}% false alarms"
+        if self.tnr_minimum is not None:
+            bound = f"a TNR of at least {self.tnr_minimum:g}%"
+        return f"the share caught of {', '.join(self.ood_classes or ['all classes'])}, at {bound}"
+
     def best_threshold(self, normal: np.ndarray) -> float:
         """The threshold that catches most within the bound, from normal inputs' scores."""
         if self.tnr_minimum is None:

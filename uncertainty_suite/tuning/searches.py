@@ -16,6 +16,7 @@ Value = Callable[[Parameters], float]
 
 LAYER_PARAMETERS = ("layer", "layer_indices")
 MAX_GRID_POINTS = 1_000_000
+_HALVINGS = 5
 
 
 class Space:
@@ -112,9 +113,9 @@ class GradientSearch(Search):
     """Gradient ascent by central differences, one parameter after another.
 
     The probes lie a tenth of the range to each side, or at its ends if that shows no slope g. The
-    step is `learning_rate`·max(1 − f, 0.1)/g, with f the better probe. Without a slope the
-    parameter is drawn anew. The search ends after `episodes`, once nothing can be gained, or after
-    three steps for each parameter in a row that changed nothing.
+    step is `learning_rate`·max(1 − f, 0.1)/g, with f the better probe, and is halved until it
+    gains. Without a slope or a gain the parameter is drawn anew. The search ends after `episodes`,
+    once nothing can be gained, or after three steps for each parameter that changed nothing.
     """
 
     title = "gradient search"
@@ -136,13 +137,15 @@ class GradientSearch(Search):
             for name, bounds in space.bounds(space.names).items():
                 if current >= ceiling or stalls >= 3 * len(point):
                     return
-                moved = self._step(point, name, bounds, value)
+                moved = self._step(point, current, name, bounds, value)
                 point = point | {name: bounds.get_random_draw(rng) if moved is None else moved}
                 current, previous = value(point), current
                 stalls = stalls + 1 if current == previous else 0
 
-    def _step(self, point: Parameters, name: str, bounds: Any, value: Value) -> float | None:
-        """Where the slope leads, on the scale of the bounds; None where there is no slope."""
+    def _step(
+        self, point: Parameters, current: float, name: str, bounds: Any, value: Value
+    ) -> float | None:
+        """Where the slope leads, on the scale of the bounds; None if that gains nothing."""
         logarithmic = getattr(bounds, "log", False)
         forward, back = (math.log, math.exp) if logarithmic else (float, float)
         low, high, here = map(forward, (bounds.low, bounds.high, point[name]))
@@ -157,7 +160,10 @@ class GradientSearch(Search):
             below, above = value(point | {name: left}), value(point | {name: right})
             if below != above and math.isfinite(above - below):
                 slope = (above - below) / (forward(right) - forward(left))
-                return moved(self.learning_rate * max(1 - max(below, above), 0.1) / slope)
+                step = self.learning_rate * max(1 - max(below, above), 0.1) / slope
+                step = math.copysign(min(abs(step), high - low), step)
+                shorter = (moved(step / 2**halvings) for halvings in range(_HALVINGS + 1))
+                return next((x for x in shorter if value(point | {name: x}) > current), None)
         return None
 
 

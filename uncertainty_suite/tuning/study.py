@@ -34,8 +34,8 @@ class Study:
         self._activations: dict[Part, features.Activations] = {}
         self._watchers: list[Monitor] = []
         self._every_layer = False
-        self.classes = inputs.count_classes(model, self.data.held_back("val").x)
-        self._network = features.Extractor.of(model) if self.classes else None
+        self._network = features.Extractor.of(model)
+        self.classes = inputs.count_classes(self._network, self.data.held_back("val").x)
         if getattr(self.data, "scaling_assumed", False):
             inputs.check_scaling(model, self.data, self.split("val"))
 

@@ -1,0 +1,151 @@
+import re
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+from sklearn import metrics
+
+from uncertainty_suite import benchmark, monitors, plots
+from uncertainty_suite.benchmark.results import auroc_interval, rate_interval
+from uncertainty_suite.data.loading import HELD_OUT, ArrayDataset, load_dataset
+from uncertainty_suite.tuning import RandomSearch
+
+NOISE, INVERT = "Noise/Gaussian", "Perturbation/Invert"
+AWKWARD = "=<b>50%</b> & $x_1$"
+
+
+@pytest.fixture(scope="module")
+def results(model):
+    data = load_dataset("digits", pixel_range=(0, 1), ood={AWKWARD: np.ones((40, 8, 8))})
+    return benchmark.run(model, data, ["energy", "knn"], ood_classes=[NOISE, INVERT, AWKWARD])
+
+
+@pytest.mark.core
+def test_figures_match_scikit_learn_on_test_data(model, data, results):
+    knn = monitors.get("knn", model).fit(data.get_ID_train()).calibrate(data.get_ID_val())
+    normal, ood = knn.get_scores(data.get_ID_test()), knn.get_scores(data.get_OOD_test(NOISE))
+    labels, scores = np.repeat([0, 1], [len(normal), len(ood)]), np.r_[normal, ood]
+    fpr, tpr, _ = metrics.roc_curve(labels, scores, drop_intermediate=False)
+    expected = {
+        "AUROC": metrics.roc_auc_score(labels, scores),
+        "AUPR": metrics.average_precision_score(labels, scores),
+        "FPR95": fpr[tpr >= 0.95].min(),
+        "TPR": np.mean(ood > knn.threshold),
+        "TNR": np.mean(normal <= knn.threshold),
+    }
+    row = results.table.set_index(["monitor", "data"]).loc["knn", NOISE]
+    assert dict(row[list(expected)]) == pytest.approx(expected, abs=1e-4)
+    assert results.recommended == results.ranking.index[0] == "knn"
+
+
+def test_the_recommendation_does_not_look_at_test_data(model, data):
+    class Brightness(monitors.Monitor):
+        reads = ("inputs",)
+        sign = monitors.tunable(1)
+
+        def score(self, x):
+            return self.sign * x.mean(axis=(1, 2))
+
+    class Fickle(ArrayDataset):
+        def get_OOD_data_specific(self, name, usecase):
+            return np.full((30, 8, 8), usecase == "val", "float32")
+
+    fickle = Fickle(data.get_ID_train(), data.get_ID_test(), ood={"flat": None})
+    both = {"dark": Brightness(model, sign=-1), "bright": Brightness(model)}
+    results = benchmark.run(model, fickle, both, ood_classes=["flat"])
+    assert (results.recommended, results.ranking.index[0]) == ("bright", "dark")
+    assert both["bright"].threshold is None
+
+
+def test_the_network_runs_once_per_split_for_all_monitors_and_episodes(model, data, passes):
+    names = ["energy", "temperature", "knn", "vim", "react", "gauss", "gram"]
+    benchmark.run(model, data, names, ood_classes=[NOISE, INVERT], search=RandomSearch(3))
+    assert sum(passes) == 900 + 3 * 449 + 3 * 448
+
+
+def test_all_monitors_keep_to_the_false_alarm_rate(model, data):
+    results = benchmark.run(model, data, ood_classes=[INVERT], false_alarm_rate=0.1)
+    assert list(results.monitors) == list(monitors.names())
+    assert results.table["TNR"].between(0.84, 1).all()
+
+
+def test_a_regressor_on_a_table_skips_what_needs_classes():
+    x = np.random.default_rng(0).normal(size=(600, 5)).astype("float32")
+    layers = [keras.Input((5,)), keras.layers.Dense(16, "tanh"), keras.layers.Dense(1)]
+    model = keras.Sequential(layers)
+    data = ArrayDataset((x[:300], x[:300].sum(axis=1)), x[300:])
+    results = benchmark.run(model, data)
+    assert "msp" in results.skipped
+    assert results.ranking["AUROC"].iloc[0] > 0.7
+    with pytest.raises(monitors.NotApplicable):
+        benchmark.run(model, data, "msp")
+
+
+def test_held_out_classes_are_renumbered_for_the_model(classifier):
+    data = load_dataset("digits", pixel_range=(0, 1), held_out=[0, 4])
+    train = data.get_ID_train()
+    model = classifier(train.x.reshape(-1, 64), train.y, classes=8)
+    results = benchmark.run(model, data, "mds", ood_classes=[HELD_OUT])
+    assert results.mistakes.mean() < 0.1
+    assert results.table["AUROC"][0] > 0.8
+    with pytest.raises(ValueError, match="--held-out"):
+        benchmark.run(model, load_dataset("digits", pixel_range=(0, 1)), "mds")
+
+
+def test_a_model_that_only_guesses_is_pointed_out(model, data, results):
+    test = data.get_ID_test()
+    shuffled = ArrayDataset(data.get_ID_train(), (test.x, np.roll(test.y, 1)))
+    (warning,) = benchmark.run(model, shuffled, "msp", ood_classes=[NOISE]).warnings
+    assert "numbered, as in training" in warning
+    assert results.warnings == []
+
+
+def test_intervals_by_formula_and_never_without_width():
+    assert rate_interval(80, 100) == pytest.approx((0.8 - 1.96 * 0.04, 0.8 + 1.96 * 0.04))
+    for count in (0, 3, 100):
+        assert rate_interval(count, 100) == pytest.approx(
+            stats.binomtest(count, 100).proportion_ci()
+        )
+    half = 1.96 * (201 / 12 / 100**2) ** 0.5  # the variance of Mann and Whitney's U at chance
+    assert auroc_interval(0.5, 100, 100) == pytest.approx((0.5 - half, 0.5 + half))
+    assert auroc_interval(1, 100, 500) == pytest.approx((0.97, 1))
+
+
+def test_monitizers_files(results, tmp_path):
+    written = results.write_files(tmp_path / "O", latex=True, intervals=True)
+    tables = [
+        f"O{part}.{kind}" for part in ("", "-id", "-ood", "-auroc") for kind in ("csv", "tex")
+    ]
+    own = [*tables, "O-spider-plot.png", "O-parallel-line-plot.png"]
+    expected = {f"{monitor}_{name}" for monitor in ("energy", "knn") for name in own}
+    expected |= {"O-collective.csv", "O-collective.tex"}
+    assert {path.name for path in written} == {path.name for path in tmp_path.iterdir()} == expected
+
+    scores, threshold = results.scores["knn"], results.monitors["knn"].threshold
+    false, caught = (int((scores[name] > threshold).sum()) for name in ("ID", NOISE))
+    table = pd.read_csv(tmp_path / "knn_O.csv", na_values="-", keep_default_na=False, index_col=0)
+    assert list(table.index) == ["ID", NOISE, INVERT, f"'{AWKWARD}"]
+    assert table.loc["ID", "FPR"] == pytest.approx(100 * false / 448)
+    assert table.loc[NOISE, "Precision"] == pytest.approx(100 * caught / (caught + false))
+    assert table.loc[NOISE, "TPR-confidence-min"] < table.loc[NOISE, "TPR"]
+    assert np.isnan(table.loc["ID", "TPR"])
+    assert len(pd.read_csv(tmp_path / "O-collective.csv").groupby("monitor")) == 2
+    latex = (tmp_path / "knn_O-ood.tex").read_text()
+    assert f"& {100 * caught / 448:.2f} &" in latex
+    assert r"50\%" in latex
+    assert r"\& \$x\_1\$" in latex
+
+
+def test_the_report_is_one_file_and_keeps_text_as_text(results, tmp_path):
+    table = pd.DataFrame({"<i>": ["<script>", 0.25]})
+    figure = plots.spider(pd.DataFrame({"ID": [0.9], AWKWARD: [0.5]}, index=["_hidden"]))
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["_hidden"]
+    section = benchmark.Section("<u>More</u>", "<em>", [table], [figure])
+    page = results.write_html(tmp_path / "report.html", [section]).read_text()
+    assert "Recommended monitor: knn" in page
+    assert f"{results.monitor.threshold:.6g}" in page
+    assert not re.search("<(script|i|u|em)>|<b>50%", page)
+    assert "&lt;script&gt;" in page
+    assert all(link.startswith("data:") for link in re.findall('(?:src|href)="(.*?)"', page))
