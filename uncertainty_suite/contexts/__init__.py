@@ -1,0 +1,6 @@
+"""Where an ensemble's worker processes run: on the CPU, or on which GPU with how much memory."""
+
+from uncertainty_suite.contexts.devices import enable_dynamic_gpu_growth
+from uncertainty_suite.contexts.kinds import Context, CpuOnly, GpuGrowth, Gpus
+
+__all__ = ["Context", "CpuOnly", "GpuGrowth", "Gpus", "enable_dynamic_gpu_growth"]

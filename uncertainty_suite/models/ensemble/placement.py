@@ -1,0 +1,227 @@
+"""Runs a job on its members: in the caller, in workers, or on the user's executor."""
+
+import concurrent.futures as futures
+import functools
+import math
+import multiprocessing
+import multiprocessing.connection
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import Any
+
+import loky
+import psutil
+
+from uncertainty_suite.contexts import Context, GpuGrowth, devices, process
+from uncertainty_suite.models.ensemble import pool, shipping, tasks
+from uncertainty_suite.models.ensemble.pool import POOL
+from uncertainty_suite.models.ensemble.store import Member
+from uncertainty_suite.models.ensemble.tasks import Job, Outcome
+from uncertainty_suite.support.checks import check_count
+
+Pending = deque[tuple[int, Member | None]]
+Outcomes = Generator[tuple[int, Outcome], None, None]
+Advance = Callable[[int, int], None]
+"""Is told a member's id and how many steps it has just made."""
+
+_COLD_START_SECONDS = 8.0
+_WARM_START_SECONDS = 1.0
+_POLL_SECONDS = 0.25
+_IN_FLIGHT_BYTES = 2**30
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where members run. With neither a number of processes nor an executor, it is found out."""
+
+    num_processes: int | None
+    context: Context
+    executor: futures.Executor | None
+
+    @classmethod
+    def of(
+        cls,
+        default: int | None,
+        /,
+        num_processes: int | None = None,
+        context: Any = None,
+        executor: Any = None,
+    ) -> "Placement":
+        """Check what the user passed, and fill in the defaults."""
+        if num_processes is not None:
+            num_processes = check_count("num_processes", num_processes, minimum=0)
+        if executor is not None:
+            _check_executor(executor, context, num_processes)
+            return cls(num_processes, Context(), executor)
+        if context is None:
+            return cls(default if num_processes is None else num_processes, GpuGrowth(), None)
+        if not isinstance(context, Context):
+            raise TypeError(f"Expected a context such as contexts.CpuOnly(), got {context!r}.")
+        if num_processes == 0:
+            raise ValueError(
+                "A context prepares worker processes, but num_processes=0 starts none. "
+                "Leave one of the two out."
+            )
+        room = context.num_processes
+        if num_processes and room and num_processes > room:
+            raise ValueError(
+                f"num_processes is {num_processes}, but the context has room for {room}. "
+                "Leave num_processes out."
+            )
+        cpu_only = devices.NO_GPU.items() <= context.environment(0).items()
+        count = num_processes or room or default or (_affordable() if cpu_only else 1)
+        return cls(count, context, None)
+
+    def run(self, job: Job, pending: Pending, advance: Advance) -> Outcomes:
+        """Yield each member's outcome as it comes. Closing the generator stops the work."""
+        if self.executor is not None:
+            return _on_executor(job, pending, advance, self.executor, self.num_processes)
+        if self.num_processes:
+            return _in_workers(job, pending, advance, self.num_processes)
+        return _in_caller(job, pending, advance, may_move=self.num_processes is None)
+
+
+def _check_executor(executor: Any, context: Any, num_processes: int | None) -> None:
+    if not isinstance(executor, futures.Executor):
+        raise TypeError(
+            f"Expected a concurrent.futures.Executor, got {type(executor).__name__}. "
+            "For Dask, pass client.get_executor()."
+        )
+    if context is not None or num_processes == 0:
+        other = "num_processes=0" if context is None else "a context"
+        raise ValueError(
+            f"An executor brings its own workers, so {other} cannot apply to them. "
+            "Leave one of the two out."
+        )
+
+
+def _in_caller(job: Job, pending: Pending, advance: Advance, may_move: bool) -> Outcomes:
+    """Work through the members, and hand the rest to workers once that is seen to pay."""
+    while pending:
+        id_, member = pending.popleft()
+        wall, cpu = time.perf_counter(), time.process_time()
+        outcome = tasks.perform(job, id_, member, functools.partial(advance, id_))
+        wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+        yield id_, outcome
+        del outcome
+        if may_move and (count := _workers_that_pay(job.context, len(pending), wall, cpu)):
+            try:
+                yield from _in_workers(job, pending, advance, count)
+            except (shipping.Unsendable, OSError):  # the members that are left can still run here
+                may_move = False
+
+
+def _workers_that_pay(context: Context, left: int, wall: float, cpu: float) -> int:
+    """How many workers would clearly beat the caller on `left` members like the last; or 0."""
+    is_worker = process.scratch is not None or multiprocessing.current_process().daemon
+    if is_worker or left < 2 or left * wall < 2 * _WARM_START_SECONDS:
+        return 0
+    count = min(left, _affordable())
+    if count < 2 or devices.count_gpus():  # the caller has taken the GPU's memory by now
+        return 0
+    start = _WARM_START_SECONDS if POOL.is_warm(pool.slots(context, count)) else _COLD_START_SECONDS
+    each = max(wall, cpu * count / loky.cpu_count())
+    return count if start + math.ceil(left / count) * each < 0.85 * left * wall else 0
+
+
+def _affordable() -> int:
+    """How many more processes of this one's size the cores and the free memory allow."""
+    fit = psutil.virtual_memory().available // (2 * psutil.Process().memory_info().rss)
+    return max(1, min(loky.cpu_count(), fit))
+
+
+def _in_workers(job: Job, pending: Pending, advance: Advance, count: int) -> Outcomes:
+    slots = pool.slots(job.context, count)
+    busy: dict[pool.Slot, int] = {}
+    with shipping.packed_in(POOL.scratch, job) as parcel, POOL.lend(slots) as workers:
+        try:
+            while pending or busy:
+                free = [slot for slot in slots if slot not in busy][: len(pending)]
+                for slot in free:
+                    if slot in workers and not workers[slot].is_alive():
+                        POOL.stop(workers.pop(slot))
+                try:
+                    workers |= POOL.start([slot for slot in free if slot not in workers])
+                except RuntimeError as error:  # the busy ones finish; no more are begun
+                    while pending:
+                        yield pending.popleft()[0], Outcome.failure(error)
+                    continue
+                for slot in free:
+                    id_, member = pending.popleft()
+                    busy[slot] = id_
+                    workers[slot].send(
+                        functools.partial(tasks.perform_elsewhere, parcel, id_, member)
+                    )
+                multiprocessing.connection.wait([workers[s].pipe for s in busy], _POLL_SECONDS)
+                for slot, id_ in list(busy.items()):
+                    if outcome := _hear(workers[slot], functools.partial(advance, id_)):
+                        del busy[slot]
+                        yield id_, outcome
+                        del outcome
+        finally:
+            for slot in busy:
+                POOL.stop(workers.pop(slot))
+
+
+def _hear(worker: process.Worker, advance: Callable[[int], None]) -> Outcome | None:
+    """Pass on a worker's progress, and return its outcome once it has one."""
+    advance(0)
+    try:
+        while worker.has_news():
+            is_answer, message = worker.receive()
+            if is_answer:
+                return tasks.unpack(message)
+            advance(message)
+    except process.WorkerDied as error:
+        worker.stop()
+        return Outcome(reason=str(error), traceback=str(error))
+    return None
+
+
+def _on_executor(
+    job: Job, pending: Pending, advance: Advance, executor: futures.Executor, limit: int | None
+) -> Outcomes:
+    """Send each member's file with its task, so that the workers need not see the folder."""
+    threads = isinstance(executor, futures.ThreadPoolExecutor)
+    parcel = None if threads else shipping.pack(job)
+    if limit is None:
+        size = max((member.size for _, member in pending if member), default=1)
+        limit = max(2, _IN_FLIGHT_BYTES // (size + len(parcel.pickled if parcel else b"")))
+
+    def submit(id_: int, member: Member | None) -> futures.Future:
+        if parcel is None:
+            return executor.submit(tasks.perform, job, id_, member, lambda count: None)
+        # Dask would merge equal calls, even those of separate jobs.
+        return executor.submit(_remote, parcel, id_, member and member.with_content(), uuid.uuid4())
+
+    running: dict[futures.Future, int] = {}
+    try:
+        while pending or running:
+            while pending and len(running) < limit:
+                id_, member = pending.popleft()
+                try:
+                    running[submit(id_, member)] = id_
+                except Exception as error:
+                    yield id_, Outcome.failure(error)
+            futures.wait(running, _POLL_SECONDS, futures.FIRST_COMPLETED)
+            for future in list(running):
+                advance(running[future], 0)
+                if future.done():
+                    yield running.pop(future), _outcome_of(future, packed=not threads)
+    finally:
+        for future in running:
+            future.cancel()
+
+
+def _remote(job: shipping.Parcel, id_: int, member: Member | None, token: uuid.UUID) -> Outcome:
+    return tasks.perform_elsewhere(job, id_, member)
+
+
+def _outcome_of(future: futures.Future, packed: bool) -> Outcome:
+    try:
+        return tasks.unpack(future.result()) if packed else future.result()
+    except Exception as error:
+        return Outcome.failure(error)

@@ -1,0 +1,180 @@
+"""The caller's side of predicting. It builds no model, so it leaves the GPUs to the workers."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from uncertainty_suite.data import Source
+from uncertainty_suite.models.ensemble import residents
+from uncertainty_suite.models.ensemble.running import Runner
+from uncertainty_suite.models.ensemble.store import Member
+from uncertainty_suite.models.ensemble.tasks import Task
+from uncertainty_suite.models.quantified import Chunk, Quantified, Request
+from uncertainty_suite.support import trees
+from uncertainty_suite.support.progress import Verbosity, progress
+from uncertainty_suite.support.trees import Tree
+
+# Each member is swapped in once for a block of inputs, so large members are worth large blocks.
+_BLOCK_BYTES = (2**25, 2**30)
+_BLOCK_TO_MEMBER = 8
+_CHUNK_ELEMENTS = 2**18
+
+
+class Predicting(Quantified):
+    """The predictions of an ensemble, which supplies `_members` and `_runner`."""
+
+    def predict(
+        self,
+        x: Any,
+        batch_size: int | None = None,
+        verbose: Verbosity = "auto",
+        steps: int | None = None,
+        *,
+        handles_nan: bool = False,
+        **options: Any,
+    ) -> Any:
+        """Return the mean of the members' outputs. The arguments are `predict_quantified`'s."""
+        request = Request(True, False, False, batch_size=batch_size, verbose=verbose)
+        source = self._read(x, steps, batch_size, **options)
+        if source.example is None:
+            return np.empty(0, np.float32)
+
+        def average(chunk: Chunk, first_row: int) -> Tree:
+            means = trees.map_leaves(lambda leaf: leaf.mean(axis=1), chunk.samples)
+            return means if handles_nan else trees.blank_rows(means, ~chunk.valid)
+
+        return self._gather(source, request, options, average)
+
+    def _members(self, models: Iterable[int] | None) -> list[Member]:
+        raise NotImplementedError
+
+    def _runner(self, where: Any) -> Runner:
+        raise NotImplementedError
+
+    def _ask_first(self, task: Task, models: Iterable[int] | None = None, **where: Any) -> Any:
+        first = self._members(models)[0]
+        answer = self._runner(where).run(task, {first.id: first})[first.id]
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def _read(self, x: Any, steps: int | None, batch_size: int | None, **options: Any) -> Source:
+        if isinstance(options.get("models"), Iterator):
+            raise TypeError(
+                "models must be a list of members' ids such as [0, 2], not an iterator."
+            )
+        known = isinstance(x, np.ndarray)  # only a stream may lack the batch axis
+        shapes = None if known else self._ask_first(residents.row_shapes, **options)
+        return Source(x, steps, shapes, batch_size or 32)
+
+    def _heads(self, source: Source, **options: Any) -> Tree:
+        return self._ask_first(residents.Heads(source.example), **options)
+
+    def _gather(
+        self, source: Source, request: Request, options: dict[str, Any], reduce: Any
+    ) -> Tree:
+        """Show one bar that moves with each member; the rows are all done at about one time."""
+        where = dict(options)
+        members = self._members(where.pop("models", None))
+        if not request.scoring:
+            self._heads(source, **options)  # refuses inputs of the wrong shape
+        total = None if source.rows is None else source.rows * len(members)
+        with progress("Predicting", total, request.verbose) as advance:
+            call = {"members": members, "runner": self._runner(where), "advance": advance}
+            return super()._gather(source, replace(request, verbose=0), call, reduce)
+
+    def _chunks(self, source: Source, request: Request, **options: Any) -> Iterator[Chunk]:
+        members, runner, advance = options["members"], options["runner"], options["advance"]
+        least, most = _BLOCK_BYTES
+        budget = min(most, max(least, _BLOCK_TO_MEMBER * members[0].size))
+        rows = max(1, 4 * budget // max(1, sum(x.nbytes for x in trees.leaves(source.example))))
+        if request.batch_size:
+            rows = max(1, rows // request.batch_size) * request.batch_size
+        checks = request.samples and request.scoring
+
+        def run(task: Task) -> dict[int, tuple[Tree, Tree]]:
+            by_id = {each.id: each for each in members}
+            return runner.run(task, by_id, advance, 0, lambda r: advance(trees.count_rows(r[1])))
+
+        for block in source.batches(rows):
+            while True:
+                inputs = trees.take_rows(block, slice(rows))
+                task = residents.Predict(inputs, request.batch_size, budget // len(members))
+                heads, outputs = zip(*run(task).values(), strict=True)
+                _check_heads(members, heads)
+                done = min(map(trees.count_rows, outputs))
+                outputs = tuple(trees.take_rows(each, slice(done)) for each in outputs)
+                check_shapes(members, outputs)
+                if checks:
+                    refuse_identical(members, outputs)
+                    checks = False
+                yield from _stacked(trees.take_rows(inputs, slice(done)), outputs)
+                del outputs
+                if done == trees.count_rows(block):
+                    break
+                block, rows = trees.take_rows(block, slice(done, None)), done
+
+
+def _stacked(inputs: Tree, outputs: Sequence[Tree]) -> Iterator[Chunk]:
+    rows = trees.count_rows(inputs)
+    step = max(1, rows * _CHUNK_ELEMENTS // max(1, sum(x.size for x in trees.leaves(outputs))))
+    for start in range(0, max(rows, 1), step):
+        part = slice(start, start + step)
+        valid = trees.finite_rows(trees.take_rows(inputs, part))
+        yield Chunk(valid, stack(trees.take_rows(outputs, part)))
+
+
+def as_outputs(result: Any) -> Tree:
+    """NumPy arrays, from what a user's function gave as a model's outputs."""
+    if isinstance(result, Mapping):
+        return {key: as_outputs(value) for key, value in result.items()}
+    if isinstance(result, list | tuple) and result and getattr(result[0], "ndim", 0) >= 2:
+        return [as_outputs(each) for each in result]
+    if result is None or (array := trees.to_numpy(result)).ndim == 0:
+        raise TypeError(
+            f"Expected consume_function to return outputs, a row for each input, got {result!r}."
+        )
+    return array
+
+
+def stack(outputs: Sequence[Tree]) -> Tree:
+    """Each member's outputs `(inputs, ...)` as samples `(inputs, members, ...)`."""
+    return trees.map_leaves(lambda *leaves: np.stack(leaves, axis=1), *outputs)
+
+
+def check_shapes(members: Sequence[Member], outputs: Sequence[Tree]) -> None:
+    shapes = [trees.map_leaves(lambda leaf: str(leaf.shape), each) for each in outputs]
+    for member, shape in zip(members, shapes, strict=True):
+        if shape != shapes[0]:
+            raise ValueError(
+                f"Expected outputs of one shape from all members, but member {members[0].id} "
+                f"gives {shapes[0]} and member {member.id} gives {shape}. Choose with models=."
+            )
+
+
+def _check_heads(members: Sequence[Member], heads: Sequence[Tree]) -> None:
+    kinds = [[head.value for head in trees.leaves(each)] for each in heads]
+    for member, kind in zip(members, kinds, strict=True):
+        if kind != kinds[0]:
+            raise ValueError(
+                f"Expected outputs of one kind from all members, but member {members[0].id} ends "
+                f"in {kinds[0]} and member {member.id} in {kind}. Choose with models=."
+            )
+
+
+def refuse_identical(members: Sequence[Member], outputs: Sequence[Tree]) -> None:
+    """Copies of one model always agree, which would read as certainty."""
+    if len(members) < 2 or len({member.fingerprint for member in members}) > 1:
+        return
+    if all(
+        np.allclose(first, other, equal_nan=True)
+        for each in outputs[1:]
+        for first, other in zip(trees.leaves(outputs[0]), trees.leaves(each), strict=True)
+    ):
+        raise ValueError(
+            f"All {len(members)} members are identical, so they would seem certain of every "
+            "input. Create them again without fixing a seed in the create function (pass seed= "
+            "to LazyEnsemble instead), or use a point quantifier such as 'softmax_entropy'."
+        )

@@ -1,0 +1,111 @@
+"""Takes in the outcomes of one call: saves members, shows progress and reports failures."""
+
+import inspect
+import warnings
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from uncertainty_suite.models.ensemble.errors import EnsembleError, itemize
+from uncertainty_suite.models.ensemble.isolation import Settings
+from uncertainty_suite.models.ensemble.placement import Placement
+from uncertainty_suite.models.ensemble.store import UNBUILT, Member, Store
+from uncertainty_suite.models.ensemble.tasks import Job, Outcome, Task
+
+
+@dataclass(frozen=True)
+class Runner:
+    """Runs the tasks of one call. What new members need to load is added to `custom_objects`."""
+
+    placement: Placement
+    settings: Settings
+    seed: int
+    store: Store
+    custom_objects: dict[str, Any]
+
+    def run(
+        self,
+        task: Task,
+        members: Mapping[int, Member | None],
+        advance: Callable[[int], None] = lambda count: None,
+        steps: int = 1,
+        on_result: Callable[[Any], None] = lambda result: None,
+    ) -> dict[int, Any]:
+        """Return each member's result, in id order, or raise once all the others have finished.
+
+        `advance` is moved by `steps` for each member.
+        """
+        job = Job(task, self.settings, self.seed, self.placement.context)
+        results: dict[int, Any] = {}
+        failures: dict[int, Outcome] = {}
+        notes: dict[str, list[int]] = defaultdict(list)
+        shown: Counter[int] = Counter()
+
+        def move(id_: int, count: int) -> None:
+            shown[id_] += count
+            advance(count)
+
+        with closing(self.placement.run(job, deque(members.items()), move)) as outcomes:
+            for id_, outcome in outcomes:
+                if outcome.content is not None:
+                    try:
+                        self.store.write(id_, outcome.content)
+                    except OSError as error:
+                        outcome = Outcome.failure(error)
+                if outcome.reason is None:
+                    results[id_] = outcome.result
+                    self.custom_objects.update(outcome.custom_objects)
+                    on_result(outcome.result)
+                else:
+                    failures[id_] = outcome
+                for note in outcome.warnings:
+                    notes[note].append(id_)
+                move(id_, max(0, steps - shown[id_]))
+                del outcome
+        for note, ids in notes.items():
+            warn(f"{_name(sorted(ids))}: {note}")
+        if failures:
+            raise _error(failures, results)
+        return dict(sorted(results.items()))
+
+
+def _error(failures: Mapping[int, Outcome], results: Mapping[int, Any]) -> EnsembleError:
+    ids = sorted(failures)
+    reasons = {id_: str(outcome.reason) for id_, outcome in failures.items()}
+    message = f"{len(ids)} of {len(ids) + len(results)} members failed:\n{itemize(reasons)}"
+    if results:
+        message += (
+            "\nThe others finished and are kept; what they returned is in this error's .results. "
+            f"To run only the failed ones again, pass models={ids}."
+        )
+    if (first := failures[ids[0]].traceback) != reasons[ids[0]]:
+        message += f"\n\nIn member {ids[0]}:\n{first}"
+    return EnsembleError(message, {id_: each.traceback for id_, each in failures.items()}, results)
+
+
+def warn_of_twins(members: list[Member]) -> None:
+    twins = defaultdict(list)
+    for member in members:
+        twins[member.fingerprint].append(member.id)
+    for fingerprint, ids in twins.items():
+        if len(ids) > 1 and fingerprint != UNBUILT:
+            warn(
+                f"{_name(ids)} have identical weights, so their agreement means nothing. Does the "
+                "create function fix a seed? Each member is seeded already: pass seed= to "
+                "LazyEnsemble instead."
+            )
+
+
+def warn(message: str) -> None:
+    """Raise a warning that points at the user's call."""
+    frame, level = inspect.currentframe(), 1
+    while frame and Path(frame.f_code.co_filename).parent == Path(__file__).parent:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
+
+
+def _name(ids: list[int]) -> str:
+    return f"Member {ids[0]}" if len(ids) == 1 else f"Members {ids}"

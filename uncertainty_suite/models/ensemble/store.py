@@ -1,0 +1,236 @@
+"""An ensemble's folder: a manifest, and a `.keras` file for each member.
+
+Only the process that holds the lock writes here, and only by renaming a finished file. Workers
+never do, so neither a killed worker nor a task that runs twice can harm a member.
+"""
+
+import io
+import json
+import os
+import re
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import filelock
+
+from uncertainty_suite.models.ensemble.errors import EnsembleError, itemize
+from uncertainty_suite.support.files import PARTIAL_PREFIX, PathLike, atomic_write
+
+FORMAT = "uncertainty_suite.ensemble"
+VERSION = 1
+MANIFEST = "ensemble.json"
+LOCK = ".ensemble.lock"
+CONFIG = "config.json"
+WEIGHTS = "model.weights.h5"
+UNBUILT = "none"
+
+_PARTIAL = re.compile(rf"{re.escape(PARTIAL_PREFIX)}\w+-(member-\d+\.keras|{re.escape(MANIFEST)})")
+
+
+@dataclass(frozen=True)
+class Member:
+    """One state of a member's file.
+
+    Attributes:
+        stamp: Changes whenever the file does.
+        revision: How often the member has been changed since it was created.
+        fingerprint: Equal for members with equal weights.
+        content: The file's bytes, for a worker that cannot see the folder.
+    """
+
+    id: int
+    path: Path
+    size: int
+    stamp: tuple[int, ...]
+    revision: int
+    fingerprint: str
+    content: bytes | None = field(default=None, repr=False, compare=False)
+
+    def with_content(self) -> "Member":
+        with self.unchanged():
+            return replace(self, content=self.path.read_bytes())
+
+    @contextmanager
+    def archive(self) -> Iterator[zipfile.ZipFile]:
+        """Open the file. Reading an entry checks its checksum."""
+        file = self.path if self.content is None else io.BytesIO(self.content)
+        with self.unchanged(), zipfile.ZipFile(file) as archive:
+            yield archive
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Refuse what the block read, if the file is damaged or was replaced meanwhile."""
+        try:
+            yield
+        except zipfile.BadZipFile as error:
+            raise ValueError(
+                f"{self.path} is damaged ({error}). Restore it from a copy, or make it again "
+                f"with create(..., models=[{self.id}])."
+            ) from error
+        if self.content is None and _stamp(self.path.stat()) != self.stamp:
+            raise RuntimeError(
+                f"{self.path} was changed during this call. Call again once the process that "
+                "is changing the ensemble has finished."
+            )
+
+
+@dataclass(frozen=True)
+class Manifest:
+    num_models: int
+    seed: int | None
+
+
+class Store:
+    """Reads and writes one folder."""
+
+    def __init__(self, folder: PathLike) -> None:
+        self.folder = Path(folder).expanduser().resolve()
+        if self.folder.is_file():
+            raise NotADirectoryError(f"Expected an ensemble's folder, but {folder} is a file.")
+
+    def path(self, id_: int) -> Path:
+        return self.folder / f"member-{id_}.keras"
+
+    def manifest(self) -> Manifest | None:
+        """What the manifest says, or None if there is none."""
+        path = self.folder / MANIFEST
+        try:
+            entries = json.loads(path.read_bytes())
+            if entries["format"] != FORMAT:
+                raise ValueError(f"its format is {entries['format']!r}")
+            if entries["version"] <= VERSION:
+                count, seed = entries["num_models"], entries["seed"]
+                if type(count) is not int or count < 1:
+                    raise ValueError(f"num_models is {count!r}")
+                if seed is not None and (type(seed) is not int or seed < 0):
+                    raise ValueError(f"seed is {seed!r}")
+                return Manifest(count, seed)
+        except FileNotFoundError:
+            return None
+        except (ValueError, KeyError, TypeError) as error:
+            raise ValueError(
+                f"{path} is not an ensemble's manifest, or is damaged ({error!r}). If it is "
+                "damaged, delete it: LazyEnsemble(num_models, folder) writes it again and keeps "
+                "the members. Otherwise choose another folder."
+            ) from error
+        raise ValueError(
+            f"{path} has format version {entries['version']}, but this release reads up to "
+            f"{VERSION}. Upgrade uncertainty-suite."
+        )
+
+    def open(self, num_models: int, seed: int | None, delete_existing: bool) -> Manifest:
+        """Make the folder an ensemble's, unless it is one. Opening an ensemble writes nothing."""
+        if delete_existing or self.manifest() is None:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with self._locked(wait=not delete_existing):
+                old, present = self.manifest(), self.ids_on_disk()
+                if delete_existing:
+                    for id_ in present:
+                        if id_ < (old.num_models if old else num_models):
+                            self.path(id_).unlink()
+                elif old is None and present and present[-1] >= num_models:
+                    raise ValueError(
+                        f"num_models is {num_models}, but {self.path(present[-1])} exists. "
+                        f"Pass num_models={present[-1] + 1}, or choose another folder."
+                    )
+                if delete_existing or old is None:
+                    self.write_manifest(num_models, seed)
+        return self.check_size(num_models)
+
+    def check_size(self, num_models: int) -> Manifest:
+        """The manifest, if it is that of an ensemble of this size."""
+        if (manifest := self.manifest()) is None:
+            raise FileNotFoundError(
+                f"{self.folder / MANIFEST} is gone. If the folder was moved, open it again there."
+            )
+        if manifest.num_models != num_models:
+            raise ValueError(
+                f"num_models is {num_models}, but {self.folder} holds an ensemble of "
+                f"{manifest.num_models}. Pass that number or another folder, or start afresh with "
+                "delete_existing=True."
+            )
+        return manifest
+
+    def write_manifest(self, num_models: int, seed: int | None) -> None:
+        entries = {"format": FORMAT, "version": VERSION, "num_models": num_models, "seed": seed}
+        with atomic_write(self.folder / MANIFEST) as partial:
+            partial.write_text(json.dumps(entries, indent=2) + "\n")
+
+    def ids_on_disk(self) -> list[int]:
+        found = (re.fullmatch(r"member-(0|[1-9]\d*)\.keras", p.name) for p in self.folder.iterdir())
+        return sorted(int(match[1]) for match in found if match)
+
+    def write(self, id_: int, content: bytes) -> None:
+        with atomic_write(self.path(id_)) as partial:
+            partial.write_bytes(content)
+
+    def survey(self, ids: Iterable[int]) -> tuple[list[Member], dict[int, str]]:
+        """The members whose files are whole, and what is wrong with each of the others."""
+        members, faults = [], {}
+        for id_ in ids:
+            try:
+                members.append(self._member(id_))
+            except FileNotFoundError:
+                faults[id_] = f"{self.path(id_).name} is missing"
+            except (zipfile.BadZipFile, KeyError):
+                faults[id_] = f"{self.path(id_).name} is truncated or damaged"
+        return members, faults
+
+    def members(self, ids: Iterable[int]) -> list[Member]:
+        """All of these members, or an error that names those that are missing or truncated."""
+        members, faults = self.survey(ids)
+        if faults:
+            raise EnsembleError(
+                f"The ensemble in {self.folder} is incomplete:\n{itemize(faults)}\n"
+                "Make them with create(create_function, resume=True), or restore the files.",
+                faults,
+            )
+        return members
+
+    @contextmanager
+    def changing(self, num_models: int) -> Iterator[None]:
+        """Hold the right to write, which the system takes back if this process is killed."""
+        self.check_size(num_models)
+        with self._locked():
+            self.check_size(num_models)
+            yield
+
+    @contextmanager
+    def _locked(self, wait: bool = False) -> Iterator[None]:
+        lock = filelock.FileLock(self.folder / LOCK)
+        try:
+            lock.acquire(timeout=2 if wait else 0)
+        except filelock.Timeout:
+            raise EnsembleError(
+                f"Another process or thread is changing the ensemble in {self.folder}. Nothing "
+                "was changed by this call: try again once the other has finished."
+            ) from None
+        try:
+            for path in self.folder.iterdir():
+                if _PARTIAL.fullmatch(path.name):  # its writer was killed
+                    path.unlink()
+            yield
+        finally:
+            lock.release()
+
+    def _member(self, id_: int) -> Member:
+        with self.path(id_).open("rb") as file, zipfile.ZipFile(file) as archive:
+            status = os.fstat(file.fileno())
+            checksum = archive.getinfo(WEIGHTS).CRC
+            # A file that Keras alone has saved carries no label.
+            label = re.fullmatch(rb"revision=(\d+) weights=(\w+)", archive.comment)
+        revision, fingerprint = (int(label[1]), label[2].decode()) if label else (0, str(checksum))
+        return Member(id_, self.path(id_), status.st_size, _stamp(status), revision, fingerprint)
+
+
+def label(path: Path, revision: int, fingerprint: str) -> None:
+    """Note a member's revision and fingerprint in its archive's comment, which Keras ignores."""
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.comment = f"revision={revision} weights={fingerprint}".encode()
+
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns

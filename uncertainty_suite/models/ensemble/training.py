@@ -1,0 +1,255 @@
+"""`fit` for one member: its own order of rows and its own callbacks, on code compiled once."""
+
+import copy
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+from keras.callbacks import Callback
+
+from uncertainty_suite.models.ensemble import archive, tasks
+from uncertainty_suite.models.ensemble.tasks import Outcome, Turn
+from uncertainty_suite.support import trees
+
+_COPY_BYTES = 2**28  # larger arrays are shuffled batch by batch, not in a copy
+_REUSE_BYTES = 2**26  # larger members train for so long that compiling does not count
+_STEPS_AT_ONCE = 64
+_SMALL_STEP = 2**20  # weights, and numbers in a batch times 32: Ctrl-C must wait for all the steps
+_BATCH_HOOKS = [
+    f"on_{phase}batch_{edge}" for phase in ("", "train_", "test_") for edge in ("begin", "end")
+]
+_FILES = {keras.callbacks.ModelCheckpoint: "filepath", keras.callbacks.CSVLogger: "filename"}
+_FOLDERS = {keras.callbacks.TensorBoard: "log_dir", keras.callbacks.BackupAndRestore: "backup_dir"}
+
+compiled: dict[tuple[Any, ...], tuple[keras.Model, str]] = {}
+"""The model that was trained last, and its constants. The next member may move into it."""
+
+
+@dataclass(frozen=True)
+class Fit:
+    """Calls `model.fit(**arguments)`."""
+
+    arguments: Mapping[str, Any]
+
+    @classmethod
+    def checked(cls, *args: Any, **kwargs: Any) -> tuple["Fit", Any]:
+        """Take the arguments of Keras's `fit`, and return `verbose` apart: it is not a member's."""
+        arguments = inspect.signature(keras.Model.fit).bind(None, *args, **kwargs).arguments
+        del arguments["self"]
+        for name, steps in (("x", "steps_per_epoch"), ("validation_data", "validation_steps")):
+            if isinstance(arguments.get(name), Iterator) and not arguments.get(steps):
+                raise TypeError(
+                    f"{name} is a generator, which the first member would use up. Pass a function "
+                    f"that makes one for each member: {name}=lambda member: my_generator()."
+                )
+        if not _is_factory(callbacks := arguments.get("callbacks")):
+            arguments["callbacks"] = [*map(_without_model, keras.tree.flatten(callbacks or []))]
+        verbose = arguments.pop("verbose", "auto")
+        return cls(arguments), verbose
+
+    @property
+    def epochs(self) -> int:
+        return max(1, self.arguments.get("epochs", 1) - self.arguments.get("initial_epoch", 0))
+
+    def __call__(self, turn: Turn) -> Outcome:
+        keras.utils.set_random_seed(turn.seed)
+        arguments = _for_member(self.arguments, turn.id)
+        callbacks = arguments["callbacks"]
+        generator = np.random.default_rng(turn.seed)
+        with turn.stored.archive() as file:
+            design = archive.Design.read(file)
+            key = (*design.key(turn.safe_mode), _may_join_steps(arguments))
+            model, constants = compiled.pop(key, (None, None))
+            compiled.clear()
+            if model is not None and not (
+                archive.swap_variables(model, file) and archive.constants(model) == constants
+            ):
+                model = None
+        if model is None:
+            model = tasks.load(turn)
+            if key[-1] and _gains_from_joined_steps(model):
+                model.steps_per_execution = _STEPS_AT_ONCE
+        if not model.compiled:
+            raise ValueError("It is not compiled. Call model.compile(...) in the create function.")
+        was_built = model.built
+        keras.utils.set_random_seed(turn.seed)  # whether or not loading has drawn numbers
+        others = _seed_layers(model, generator)
+        arguments |= _in_own_order(arguments, generator)
+        arguments["callbacks"] = [*callbacks, _Epochs(turn.advance)]
+        history = model.fit(**arguments, verbose=0)
+        # Code of the user's may keep state outside variables, which the next member must not get.
+        stock = not design.custom and all(map(_is_stock, callbacks))
+        if stock and was_built and not others and turn.stored.size < _REUSE_BYTES:
+            compiled[key] = model, archive.constants(model)
+        return tasks.keep(turn, model, tasks.detached(history), check=False)
+
+
+class _Epochs(Callback):
+    def __init__(self, advance: Callable[[int], None]) -> None:
+        super().__init__()
+        self._advance = advance
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._advance(1)
+
+
+def _is_factory(value: Any) -> bool:
+    return callable(value) and not hasattr(value, "__getitem__") and not isinstance(value, Callback)
+
+
+def _is_stock(callback: Callback) -> bool:
+    is_lambda = isinstance(callback, keras.callbacks.LambdaCallback)
+    return type(callback).__module__.startswith("keras.") and not is_lambda
+
+
+def _without_model(callback: Callback) -> Callback:
+    if not isinstance(callback, Callback):
+        raise TypeError(f"Expected Keras callbacks, got {callback!r}.")
+    callback = copy.copy(callback)
+    Callback.set_model(callback, None)
+    return callback
+
+
+def _for_member(shared: Mapping[str, Any], id_: int) -> dict[str, Any]:
+    """Call the arguments that are functions of the member's id, and copy the callbacks."""
+    arguments = dict(shared)
+    for name in ("x", "y", "sample_weight", "validation_data"):
+        if _is_factory(shared.get(name)):
+            arguments[name] = shared[name](id_)
+    if _is_factory(shared.get("x")) and shared.get("y") is None and type(arguments["x"]) is tuple:
+        parts = keras.utils.unpack_x_y_sample_weight(arguments["x"])
+        named = zip(("x", "y", "sample_weight"), parts, strict=True)
+        arguments |= {name: part for name, part in named if part is not None}
+    if _is_factory(shared["callbacks"]):
+        arguments["callbacks"] = keras.tree.flatten(shared["callbacks"](id_) or [])
+        return arguments
+    try:
+        arguments["callbacks"] = copy.deepcopy(shared["callbacks"])
+    except TypeError as error:
+        raise TypeError(
+            f"Each member needs its own copy of the callbacks, but one cannot be copied ({error}). "
+            "Pass a function that makes them: callbacks=lambda member: [...]."
+        ) from error
+    for callback in arguments["callbacks"]:
+        _separate_files(callback, f"member-{id_}")
+    return arguments
+
+
+def _separate_files(callback: Callback, name: str) -> None:
+    """Keep members from overwriting, or restoring, each other's logs and checkpoints."""
+    for kind, attribute in (_FILES | _FOLDERS).items():
+        if isinstance(callback, kind):
+            old = str(getattr(callback, attribute))
+            path = Path(old)
+            new = path.with_name(f"{name}-{path.name}") if kind in _FILES else path / name
+            for key, value in vars(callback).items():  # with the paths that it has derived
+                if isinstance(value, str) and "path" in key and value.startswith(old):
+                    setattr(callback, key, str(new / value.removeprefix(old).lstrip("/\\")))
+            setattr(callback, attribute, str(new))
+
+
+def _seed_layers(model: keras.Model, generator: np.random.Generator) -> bool:
+    """Seed dropout and its like. Return whether the model has other state that is not saved."""
+    saved = {id(variable) for variable in (*model.weights, *model.metrics_variables)}
+    unsaved = [variable for variable in model.variables if id(variable) not in saved]
+    seeds = [variable for variable in unsaved if variable.name == "seed_generator_state"]
+    for variable in seeds:
+        variable.assign(np.array([generator.integers(2**31), 0], variable.dtype))
+    return len(seeds) < len(unsaved)
+
+
+def _arrays(*values: Any) -> list[Any] | None:
+    """The arrays in these arguments, if they hold nothing else."""
+    leaves = [leaf for leaf in keras.tree.flatten(values) if leaf is not None]
+    return leaves if all(len(getattr(leaf, "shape", ())) for leaf in leaves) else None
+
+
+def _may_join_steps(arguments: Mapping[str, Any]) -> bool:
+    """Whether nobody could tell if several training steps ran in one call."""
+    inputs = _arrays(arguments.get("x"))
+    if not inputs or _arrays(arguments.get("validation_data")) is None:
+        return False
+    watched = any(
+        getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
+        for callback in arguments["callbacks"]
+        for hook in _BATCH_HOOKS
+    )
+    numbers = sum(math.prod(n or 1 for n in leaf.shape[1:]) for leaf in inputs)
+    small = 32 * numbers * (arguments.get("batch_size") or 32) <= _SMALL_STEP
+    counted = arguments.get("steps_per_epoch") or arguments.get("validation_steps")
+    return small and not (watched or counted)
+
+
+def _gains_from_joined_steps(model: keras.Model) -> bool:
+    """TensorFlow spends half the time of a small step on the way into its graph."""
+    return (
+        keras.config.backend() == "tensorflow"
+        and model.compiled
+        and model.built
+        and model.steps_per_execution == 1
+        and not model.run_eagerly
+        and type(model).train_step is keras.Model.train_step
+        and model.count_params() <= _SMALL_STEP
+    )
+
+
+def _in_own_order(arguments: Mapping[str, Any], generator: np.random.Generator) -> dict[str, Any]:
+    """The arguments that give this member its own order of rows.
+
+    Keras shuffles arrays by the epoch's number alone, so all members would see the same batches.
+    """
+    data = {name: arguments.get(name) for name in ("x", "y", "sample_weight")}
+    leaves = _arrays(data)
+    if not leaves or arguments.get("shuffle", True) in (False, "batch"):
+        return {}
+    if len({leaf.shape[0] for leaf in leaves}) > 1:
+        return {}  # Keras names this fault
+    rows = training = leaves[0].shape[0]
+    if arguments.get("validation_data") is None:  # the last rows are held out, as in Keras
+        training = math.floor(rows * (1.0 - (arguments.get("validation_split") or 0.0)))
+    if all(isinstance(leaf, np.ndarray) for leaf in leaves) and (
+        sum(leaf.nbytes for leaf in leaves) > _COPY_BYTES and training > 0
+    ):
+        parts = keras.utils.pack_x_y_sample_weight(**data)
+        size = arguments.get("batch_size") or 32
+        changes = dict.fromkeys(data) | {"shuffle": False, "validation_split": 0.0}
+        if training < rows:
+            changes["validation_data"] = trees.take_rows(parts, slice(training, None))
+        return changes | {"x": _Batches(parts, training, size, generator)}
+    order = np.r_[generator.permutation(training), training:rows]
+    return keras.tree.map_structure(lambda leaf: _take(leaf, order), data)
+
+
+def _take(leaf: Any, order: np.ndarray) -> Any:
+    if leaf is None:
+        return None
+    if hasattr(leaf, "iloc"):
+        return leaf.iloc[order]
+    if hasattr(leaf, "tocsr"):
+        return leaf.tocsr()[order]
+    if keras.ops.is_tensor(leaf):
+        return keras.ops.take(leaf, order, axis=0)
+    return trees.to_numpy(leaf)[order]
+
+
+class _Batches(keras.utils.PyDataset):
+    """The first `rows` rows of arrays, in a new order for each epoch."""
+
+    def __init__(self, parts: Any, rows: int, size: int, generator: np.random.Generator) -> None:
+        super().__init__()
+        self._parts, self._size, self._generator = parts, size, generator
+        self._order = generator.permutation(rows)
+
+    def __len__(self) -> int:
+        return math.ceil(len(self._order) / self._size)
+
+    def __getitem__(self, index: int) -> Any:
+        return trees.take_rows(self._parts, self._order[index * self._size :][: self._size])
+
+    def on_epoch_end(self) -> None:
+        self._order = self._generator.permutation(len(self._order))
