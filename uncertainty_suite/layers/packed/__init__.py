@@ -1,0 +1,26 @@
+"""The layers of Packed-Ensembles: several narrow networks, side by side in the channels of one."""
+
+from uncertainty_suite.layers.packed.channels import (
+    PackedConcatenate,
+    PackedFlatten,
+    PackedLayerNormalization,
+)
+from uncertainty_suite.layers.packed.members import JoinMembers, SplitMembers
+from uncertainty_suite.layers.packed.weighted import (
+    PackedConv1D,
+    PackedConv2D,
+    PackedConv3D,
+    PackedDense,
+)
+
+__all__ = [
+    "JoinMembers",
+    "PackedConcatenate",
+    "PackedConv1D",
+    "PackedConv2D",
+    "PackedConv3D",
+    "PackedDense",
+    "PackedFlatten",
+    "PackedLayerNormalization",
+    "SplitMembers",
+]

@@ -1,0 +1,219 @@
+import random
+
+import keras
+import numpy as np
+import pytest
+from keras import layers as L
+from keras import ops
+
+import uncertainty_suite as us
+from uncertainty_suite.layers import PackedConv2D, PackedDense, PackedFlatten
+from uncertainty_suite.models import PackedEnsemble, pack
+
+X = np.random.default_rng(0).normal(3, 2, size=(16, 6)).astype("float32")
+
+
+def chain(*layers, shape=(6,)):
+    return keras.Sequential([keras.Input(shape), *layers])
+
+
+def members(model, x=X, training=False):
+    return ops.convert_to_numpy(model.member_outputs(x, training))
+
+
+def same_weights(a, b):
+    return all(map(np.array_equal, a.get_weights(), b.get_weights()))
+
+
+class Centre(keras.Layer):
+    """Mixes the channels, with a weight of its own."""
+
+    def build(self, shape):
+        self.gain = self.add_weight(shape=shape[-1:], initializer="random_normal")
+
+    def call(self, x):
+        return (x - ops.mean(x, -1, keepdims=True)) * self.gain
+
+
+def test_the_tutorial_network():
+    plain = chain(
+        *(L.Conv2D(6, 5, activation="relu"), L.MaxPooling2D()),
+        *(L.Conv2D(16, 5, activation="relu"), L.MaxPooling2D(), L.Flatten()),
+        *(L.Dense(120, "relu"), L.Dense(84, "relu"), L.Dense(10)),
+        shape=(32, 32, 3),
+    )
+    packed = pack(plain, num_estimators=4, alpha=2, gamma=1)
+    assert (plain.count_params(), packed.count_params()) == (62_006, 63_552)
+    assert packed.predict_samples(np.zeros((2, 32, 32, 3))).shape == (2, 4, 10)
+
+
+def test_widths_round_up_to_whole_groups():
+    packed = pack(chain(L.Dense(10), L.Dense(10), L.Dense(3)), num_estimators=4, gamma=2)
+    kernels = [tuple(weight.shape) for weight in packed.weights[::2]]
+    assert kernels == [(6, 24), (3, 24), (6, 12)]
+
+
+def test_the_plain_model_and_the_global_random_state_are_left_alone():
+    plain = chain(L.Dense(8), L.Dropout(0.5), L.Dense(2))
+    weights, config, state = plain.get_weights(), plain.get_config(), random.getstate()
+    first, second = pack(plain), pack(plain)
+    assert random.getstate() == state
+    assert not same_weights(first, second)
+    assert same_weights(pack(plain, seed=3), pack(plain, seed=3))
+    first.compile("sgd", "mse")
+    first.train_on_batch(X, X[:, :2])
+    assert plain.get_config() == config
+    assert all(map(np.array_equal, plain.get_weights(), weights))
+
+
+def test_keras_s_seed_makes_a_script_repeat():
+    def script():
+        keras.utils.set_random_seed(5)
+        return pack(chain(L.Dense(8), L.Dense(2)))
+
+    assert same_weights(script(), script())
+
+
+def test_one_member_does_not_start_from_the_plain_model_s_weights():
+    plain = chain(L.Dense(8))
+    assert not same_weights(pack(plain, 1, 1), plain)
+
+
+def test_fixed_seeds_still_give_different_members():
+    seeded = {"kernel_initializer": keras.initializers.HeNormal(1)}
+    recurrent = L.SimpleRNN(4, recurrent_initializer="identity", **seeded)
+    packed = pack(chain(L.Reshape((2, 3)), recurrent))
+    outputs = members(packed)
+    assert len({outputs[:, member].tobytes() for member in range(4)}) == 4
+
+
+def test_preprocessing_and_a_frozen_backbone_keep_their_state_and_are_shared():
+    scaling = L.Normalization()
+    scaling.adapt(X)
+    backbone = chain(L.Dense(5, "tanh"), L.BatchNormalization())
+    backbone.trainable = False
+    plain = chain(scaling, L.Lambda(lambda x: ops.tanh(x)), backbone, L.Dense(2))
+    packed = pack(plain)
+    assert [tuple(weight.shape) for weight in packed.trainable_weights] == [(5, 8), (8,)]
+    assert not {*map(id, packed.weights)} & {*map(id, plain.weights)}
+    for whole, own in zip(packed.trainable_weights, plain.trainable_weights, strict=True):
+        whole.assign(np.tile(own.numpy(), 4))
+    np.testing.assert_allclose(packed(X), plain(X), atol=1e-5)
+
+
+def test_a_vocabulary_is_kept():
+    words = L.TextVectorization(output_sequence_length=3)
+    words.adapt(["red green", "green blue"])
+    inputs = keras.Input((1,), dtype="string")
+    plain = keras.Model(inputs, L.Dense(2)(L.Flatten()(L.Embedding(6, 4)(words(inputs)))))
+    packed = pack(plain)
+    assert packed.get_layer(words.name).get_vocabulary() == words.get_vocabulary()
+    assert packed.predict_samples(np.array([["red blue"]])).shape == (1, 4, 2)
+
+
+def test_initial_values_given_as_arrays_keep_their_width():
+    table = keras.initializers.Constant(np.arange(12.0).reshape(3, 4))
+    embedding = L.Embedding(3, 4, embeddings_initializer=table, name="table")
+    packed = pack(chain(embedding, L.Flatten(), L.Dense(1)))
+    np.testing.assert_array_equal(packed.get_layer("table.3").get_weights()[0], table.value)
+
+
+def test_dropout_acts_in_training_alone_unless_a_nested_call_forbids_it():
+    block = chain(L.Dense(8), L.Dropout(0.5))
+    packed = pack(chain(block, L.Dense(2)))
+    assert np.array_equal(members(packed), members(packed))
+    assert not np.allclose(members(packed, training=True), members(packed))
+    inputs = keras.Input((6,))
+    packed = pack(keras.Model(inputs, L.Dense(2)(block(inputs, training=False))))
+    assert np.array_equal(members(packed, training=True), members(packed))
+
+
+def test_a_custom_activation_sees_one_member_at_a_time():
+    def share_of_total(x):
+        return ops.exp(x) / ops.sum(ops.exp(x), -1, keepdims=True)
+
+    plain = chain(
+        L.Dense(8, share_of_total, name="hidden"), L.Activation(share_of_total), L.Dense(1)
+    )
+    hidden = pack(plain).get_layer("hidden")(X)
+    np.testing.assert_allclose(np.reshape(hidden, (16, 4, 4)).sum(-1), 1, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "layer", [lambda: Centre(name="odd"), lambda: L.Lambda(lambda x: x[:, ::-1], name="odd")]
+)
+def test_the_user_s_own_layer_is_refused_by_name_or_copied_for_each_member(layer):
+    plain = chain(L.Dense(8, name="hidden"), layer(), L.Dense(2))
+    with pytest.raises(ValueError, match=r"Cannot pack layer 'odd'.*separately=\['odd'\]"):
+        pack(plain)
+    packed = pack(plain, separately=["odd"])
+    before = members(packed)
+    kernel, bias = packed.get_layer("hidden").get_weights()
+    assert kernel.shape == (6, 32)
+    kernel[:, 0] += 1
+    packed.get_layer("hidden").set_weights([kernel, bias])
+    assert (members(packed) != before).any(axis=(0, 2)).tolist() == [True, False, False, False]
+
+
+class Subclassed(keras.Model):
+    def call(self, x):
+        return x
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (Subclassed, "Functional"),
+        (lambda: keras.Sequential([L.Dense(2)]), "keras.Input"),
+        (lambda: chain(L.Dense(2, trainable=False)), "no trainable weights"),
+        (lambda: chain(L.Dense(4), L.Dense(2, trainable=False, name="ice")), "'ice'.*frozen"),
+        (lambda: chain(L.Dense(4), L.Masking(name="holes"), shape=(2, 3)), "'holes'"),
+        (lambda: chain(PackedDense(4, 2, 4, first=True)), "packed already"),
+    ],
+)
+def test_what_pack_refuses(model, message):
+    with pytest.raises(ValueError, match=message):
+        pack(model())
+
+
+def first(**options):
+    return PackedConv2D(4, 1, 2, 4, first=True, **options)
+
+
+def last(members=4, **options):
+    return PackedDense(2, 2, members, last=True, **options)
+
+
+def test_a_network_built_by_hand_keeps_its_layers():
+    network = chain(first(), L.ReLU(), PackedFlatten(4), last(), L.Softmax(), shape=(2, 2, 3))
+    x = np.random.default_rng(0).normal(size=(5, 2, 2, 3))
+    expected = np.reshape(network(x), (4, 5, 2)).swapaxes(0, 1)
+    np.testing.assert_allclose(PackedEnsemble(network).predict_samples(x), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("layers", "message"),
+    [
+        (lambda: [first(), L.Flatten(name="bad"), last()], "'bad'.*us.layers.PackedFlatten"),
+        (lambda: [first(), L.Dense(8, name="bad"), last()], "'bad'.*us.layers.PackedDense"),
+        (lambda: [first(), L.LayerNormalization(name="bad"), last()], "'bad'.*PackedLayerNorm"),
+        (lambda: [first(), L.Activation("softmax", name="bad"), last()], "'bad'.*SplitMembers"),
+        (lambda: [first(), Centre(name="bad"), last()], "'bad'.*SplitMembers"),
+        (lambda: [first(), L.Reshape((4, 2, 4), name="bad"), last()], "'bad'"),
+        (lambda: [first(), L.MaxPooling2D(data_format="channels_first"), last()], "MaxPooling"),
+        (lambda: [first(), first(name="bad"), last()], "'bad'.*must not have first=True"),
+        (lambda: [last(name="bad")], "'bad'.*first=True"),
+        (lambda: [first(), last(), L.BatchNormalization(name="bad")], "'bad'.*before"),
+        (lambda: [first()], "last=True"),
+        (lambda: [first(), last(2)], "one value of num_estimators"),
+        (lambda: [L.Dense(2)], "us.models.pack"),
+    ],
+)
+def test_a_network_built_by_hand_cannot_mix_its_members(layers, message):
+    with pytest.raises(ValueError, match=message):
+        PackedEnsemble(chain(*layers(), shape=(2, 2, 4)))
+
+
+def test_a_stochastic_model_packs_like_any_other():
+    layers = [keras.Input((6,)), L.Dense(8), us.layers.BernoulliDropout(0.1), L.Dense(2)]
+    assert pack(us.models.StochasticSequential(layers)).count_params() == 7 * 16 + 5 * 8

@@ -1,0 +1,227 @@
+"""The Keras model of a Packed-Ensemble."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+from keras import ops, tree
+
+from uncertainty_suite import network
+from uncertainty_suite.data import Source
+from uncertainty_suite.layers.noise import register
+from uncertainty_suite.layers.packed.members import repeat_rows
+from uncertainty_suite.models.atomic import SavesAtomically
+from uncertainty_suite.models.packed.graph import Graph
+from uncertainty_suite.models.packed.mean import MemberMean, rows_behind
+from uncertainty_suite.models.packed.separation import count_members
+from uncertainty_suite.models.quantified import Chunk, Quantified, Request
+from uncertainty_suite.network import backend, internals
+from uncertainty_suite.quantifiers import Head
+from uncertainty_suite.support import trees
+from uncertainty_suite.support.trees import Tree
+
+_SUFFIX = "_mean"
+_LOGITS = {Head.LOGITS: "softmax", Head.SIGMOID_LOGITS: "sigmoid"}
+
+
+@register
+class PackedEnsemble(Quantified, SavesAtomically, internals.Functional):
+    """Independent narrow networks that train and predict as one Keras model.
+
+    `us.models.pack` makes one from an ordinary model. For a network of packed layers, call
+    `PackedEnsemble(inputs, outputs)` or `PackedEnsemble(model)`: the layers are used as they are,
+    and any that could mix the members is an error.
+
+    Calling it, and `predict`, give the mean of the members' probabilities, or of their values for
+    regression. The loss is the mean of the members' losses, and metrics judge the ensemble.
+
+    Args:
+        from_logits: Say True if the members give logits and the loss will not say so.
+
+    >>> from uncertainty_suite.layers import PackedDense
+    >>> model = PackedEnsemble(keras.Sequential([
+    ...     keras.Input((3,)),
+    ...     PackedDense(16, alpha=2, num_estimators=4, first=True, activation="relu"),
+    ...     PackedDense(2, alpha=2, num_estimators=4, last=True, activation="softmax"),
+    ... ]))
+    >>> model.predict_samples([[0.1, 0.2, 0.3]]).shape
+    (1, 4, 2)
+    """
+
+    def __init__(
+        self, inputs: Any, outputs: Tree = None, name: str | None = None, **kwargs: Any
+    ) -> None:
+        from_logits = kwargs.pop("from_logits", False)
+        if outputs is None or not all(
+            isinstance(_maker(y), MemberMean) for y in tree.flatten(outputs)
+        ):
+            inputs, outputs = _with_means(inputs, outputs)
+        super().__init__(inputs=inputs, outputs=outputs, name=name, **kwargs)
+        self.output_names = [name.removesuffix(_SUFFIX) for name in self.output_names]
+        self.adopt_heads([head.told(from_logits or None) for head in self.member_heads()])
+
+    @property
+    def num_estimators(self) -> int:
+        """The number of members."""
+        return self._means()[0].num_estimators
+
+    def member_outputs(self, x: Tree, training: bool = False) -> Tree:
+        """The members' raw outputs, as tensors `(inputs, members, ...)`, for one batch."""
+        by_member = self._means()[0].by_member
+        return tree.map_structure(
+            lambda mean: ops.swapaxes(by_member(rows_behind(mean)), 0, 1),
+            self(x, training=training),
+        )
+
+    def member_heads(self) -> list[Head]:
+        """What each of the members' outputs means, in the order of the outputs."""
+        named = {name: head for head, name in _LOGITS.items()}
+        heads = zip(self._means(), trees.leaves(network.heads(self)), strict=True)
+        return [named[mean.logits] if mean.logits else head for mean, head in heads]
+
+    def adopt_heads(self, heads: list[Head]) -> None:
+        """Average probabilities for those outputs that `heads` declares to be logits."""
+        for mean, head, output in zip(self._means(), heads, self.outputs, strict=True):
+            if head in _LOGITS:
+                mean.logits = "sigmoid" if output.shape[-1] == 1 else _LOGITS[head]
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """As in Keras. A loss with `from_logits=True` says that the members give logits."""
+        super().compile(*args, **kwargs)
+        for loss in tree.flatten(getattr(self, "loss", None)):
+            config = loss.get_config() if "Categorical" in type(loss).__name__ else {}
+            if config.get("from_logits") and config.get("axis", -1) != -1:
+                raise ValueError(
+                    "Expected logits with the classes last, but the loss has "
+                    f"axis={config['axis']}. End the network with a softmax over that axis, or "
+                    "move the classes last."
+                )
+        known = self.member_heads()
+        for mean in self._means():
+            mean.logits = None
+        declared = self.member_heads()
+        self.adopt_heads(known)
+        self.adopt_heads(declared)
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        """Keras leaves this to any model that has its own `compile`."""
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        if self.optimizer is not None:
+            self.optimizer.build(self.trainable_variables)
+
+    @functools.wraps(keras.Model.predict, assigned=("__doc__",))
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        with backend.weights_lock(self):
+            return super().predict(*args, **kwargs)
+
+    def compute_loss(
+        self,
+        x: Tree = None,
+        y: Tree = None,
+        y_pred: Tree = None,
+        sample_weight: Tree = None,
+        training: bool = True,
+    ) -> Any:
+        """The mean over the members of each one's loss and penalties. `y_pred` is `self(x)`."""
+        if any(mean is None or rows_behind(mean) is None for mean in tree.flatten(y_pred)):
+            y_pred = self(x, training=training)
+        rows, members = tree.map_structure(rows_behind, y_pred), self.num_estimators
+        if all(map(_is_mean_over_rows, tree.flatten(getattr(self, "loss", None)))):
+            y, sample_weight = tree.map_structure(
+                lambda part: repeat_rows(part, members), (y, sample_weight)
+            )
+            batches = [rows]
+        else:
+            batches = [self._member(rows, member) for member in range(members)]
+        plain_loss = super().compute_loss
+        losses = [plain_loss(x, y, batch, sample_weight, training) for batch in batches]
+        loss = sum(losses[1:], losses[0]) / len(losses)
+        # Keras has added the penalties of all members, where their mean is due.
+        for penalty in self.losses:
+            loss = loss - (1 - 1 / members) * ops.cast(ops.sum(penalty), loss.dtype)
+        return loss
+
+    def compute_metrics(self, x: Tree, y: Tree, y_pred: Tree, sample_weight: Tree = None) -> Any:
+        """Judge the ensemble. Where the members give logits, so does the ensemble here."""
+        means = zip(self._means(), tree.flatten(y_pred), strict=True)
+        y_pred = tree.pack_sequence_as(y_pred, [layer.as_output(mean) for layer, mean in means])
+        return super().compute_metrics(x, y, y_pred, sample_weight)
+
+    def _member(self, outputs: Tree, member: int) -> Tree:
+        by_member = self._means()[0].by_member
+
+        def take(rows: Any) -> Any:
+            own, mask = by_member(rows)[member], internals.get_mask(rows)
+            internals.set_mask(own, None if mask is None else by_member(mask)[member])
+            return own
+
+        return tree.map_structure(take, outputs)
+
+    def _means(self) -> list[MemberMean]:
+        return [_maker(output) for output in self.outputs]
+
+    def _heads(self, source: Source, **options: Any) -> Tree:
+        return self.member_heads()
+
+    def _chunks(self, source: Source, request: Request, **options: Any) -> Iterator[Chunk]:
+        if options:
+            raise TypeError(f"A PackedEnsemble does not take the arguments {list(options)}.")
+        runner = self._runner()
+        size = request.batch_size or runner.batch_size(source)
+        for batch, valid, pad_to in runner.batches(source, size, request.handles_nan):
+            yield Chunk(valid, runner(batch, pad_to=pad_to))
+
+    def _runner(self) -> network.Runner:
+        with backend.weights_lock(self):
+            marks, cached = network.fingerprint(self), vars(self).get("_cached")
+            if cached is None or cached.marks != marks:
+                cached = _Cached(marks, network.Runner(self, network.view(self).member_outputs))
+                vars(self)["_cached"] = cached  # past Keras's tracking, so it is never saved
+            return cached.runner
+
+
+@dataclass
+class _Cached:
+    marks: list[Any]
+    runner: network.Runner
+
+
+def _maker(tensor: Any) -> Any:
+    return internals.producer(tensor)[0] if isinstance(tensor, keras.KerasTensor) else None
+
+
+def add_means(outputs: Tree, members: int, names: list[str]) -> Tree:
+    """End each output, which has the members on its batch axis, with their mean."""
+    means = []
+    for rows, name in zip(tree.flatten(outputs), names, strict=True):
+        dtype = keras.backend.result_type(rows.dtype, "float32")
+        means.append(MemberMean(members, name=name + _SUFFIX, dtype=dtype)(rows))
+    return tree.pack_sequence_as(outputs, means)
+
+
+def _with_means(inputs: Any, outputs: Tree) -> tuple[Tree, Tree]:
+    if outputs is None and not isinstance(inputs, keras.Model):
+        raise TypeError(
+            "Expected PackedEnsemble(inputs, outputs) or PackedEnsemble(model), but got only a "
+            f"{type(inputs).__name__}."
+        )
+    model = inputs if outputs is None else keras.Model(inputs, outputs, name="network")
+    members = count_members(Graph(model))
+    graph = internals.graph_of(model)
+    outputs = add_means(internals.graph_outputs(graph), members, graph.output_names)
+    return internals.graph_inputs(graph), outputs
+
+
+def _is_mean_over_rows(loss: Any) -> bool:
+    """Whether one call on the rows of all members gives the mean of a call for each."""
+    if loss is None:
+        return True
+    loss = keras.losses.get(loss) if isinstance(loss, str) else loss
+    name = getattr(loss, "__name__", type(loss).__name__).lower()
+    return (
+        getattr(loss, "__module__", "").startswith("keras.src.losses")
+        and not name.startswith(("dice", "tversky", "circle", "lossfunction"))
+        and getattr(loss, "reduction", "mean") in ("mean", "sum_over_batch_size")
+    )
