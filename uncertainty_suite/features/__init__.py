@@ -1,8 +1,8 @@
 """Read logits, features and any layer from a Keras model, without changing it."""
 
-from uncertainty_suite.features.activations import Activations, blocks, extract
+from uncertainty_suite.features.activations import Activations
 from uncertainty_suite.features.block import Block
-from uncertainty_suite.features.extractor import Extractor
+from uncertainty_suite.features.extractor import Extractor, extract
 from uncertainty_suite.features.identity import fingerprint
 from uncertainty_suite.features.signals import Activation, Layers, NotApplicable, Signal
 
@@ -14,7 +14,6 @@ __all__ = [
     "Layers",
     "NotApplicable",
     "Signal",
-    "blocks",
     "extract",
     "fingerprint",
 ]

@@ -1,4 +1,4 @@
-"""Signals for a whole data set: streamed once, or cached for many readers."""
+"""The signals of a whole data set, cached for many readers."""
 
 import copy
 import itertools
@@ -8,14 +8,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from uncertainty_suite.data import Source
 from uncertainty_suite.features.block import Block
-from uncertainty_suite.features.extractor import Extractor, Tap
-from uncertainty_suite.features.signals import Activation, LayerName, Pool, Signal
+from uncertainty_suite.features.extractor import NO_ROWS, Extractor
+from uncertainty_suite.features.passes import Tap
+from uncertainty_suite.features.signals import Signal
 from uncertainty_suite.features.spill import Spill
 from uncertainty_suite.support import trees
-from uncertainty_suite.support.checks import check_count
-from uncertainty_suite.support.progress import progress
 
 
 @dataclass
@@ -52,7 +50,7 @@ class Activations:
     ) -> None:
         self.model = model
         self._extractor = Extractor.of(model)
-        self._batch_size = None if batch_size is None else check_count("batch_size", batch_size)
+        self._batch_size = batch_size
         self._source = self._extractor.open(x, steps, batch_size)
         self._is_stream = self._source.rows is None
         self._keep_inputs = keep_inputs
@@ -95,10 +93,7 @@ class Activations:
         return sum(len(block["valid"]) for block in self._cache.blocks)
 
     def __getitem__(self, signal: Signal) -> Any:
-        whole = self._whole([signal])
-        return (
-            whole[signal] if signal == "inputs" else trees.blank_rows(whole[signal], ~whole.valid)
-        )
+        return self._whole([signal]).blanked(signal)
 
     def __enter__(self) -> Self:
         return self
@@ -119,11 +114,12 @@ class Activations:
         if self._source.example is None or (cache.blocks and not missing):
             return
         if missing:
-            missing = self._missing([*signals, *self._extractor.usual_signals()])
+            known = [*missing, *(cache.blocks[0] if cache.blocks else ())]
+            missing += [tap for tap in self._extractor.usual_taps() if tap not in known]
         keep = self._is_stream and not cache.blocks and (self._keep_inputs or "inputs" in signals)
         added = []
-        for stored in _run(
-            self._extractor, self._inputs(), self._source.rows, missing, self._batch_size
+        for stored in self._extractor.read(
+            self._inputs(), self._source.rows, missing, self._batch_size
         ):
             kept = {key: cache.spill.put(stored[key]) for key in [*missing, *(["inputs"] * keep)]}
             added.append({"valid": stored["valid"], "y": stored["y"]} | kept)
@@ -162,9 +158,7 @@ class Activations:
     def _whole(self, signals: Sequence[Signal], model: Any = None) -> Block:
         stored = self._stored(self.model if model is None else model, signals)
         if self._source.example is None or self._source.rows == 0:
-            raise ValueError(
-                "Expected at least one row, got none. A generator can be read only once."
-            )
+            raise ValueError(NO_ROWS)
         first = next(stored)
         columns = (list(block.values()) for block in itertools.chain([first], stored))
         joined = dict(zip(first, trees.join_rows(columns, len(self)), strict=True))
@@ -189,73 +183,8 @@ class Activations:
         return bool(self._cache.blocks) and self._cache.blocks[0]["y"] is not None
 
     def _taps(self, signals: Sequence[Signal]) -> list[Tap]:
-        return _taps(self._extractor, self._source, signals)
+        return self._extractor.wanted(self._source, signals)
 
     def _missing(self, signals: Sequence[Signal]) -> list[Tap]:
         kept = self._cache.blocks[0] if self._cache.blocks else {}
         return [tap for tap in self._taps(signals) if tap not in kept]
-
-
-def blocks(
-    model: Any,
-    x: Any,
-    signals: Sequence[Signal],
-    batch_size: int | None = None,
-    steps: int | None = None,
-) -> Iterator[Block]:
-    """Yield the signals for a bounded number of rows at a time, and keep nothing."""
-    if isinstance(x, Activations):
-        yield from x.blocks(model, signals)
-        return
-    extractor = Extractor.of(model)
-    batch_size = None if batch_size is None else check_count("batch_size", batch_size)
-    source = extractor.open(x, steps, batch_size)
-    taps = _taps(extractor, source, signals)
-    inputs = ((batch, None) for batch in source.batches(extractor.block_rows(source)))
-    for stored in _run(extractor, inputs, source.rows, taps, batch_size):
-        yield Block(extractor, stored)
-
-
-def extract(
-    model: Any,
-    x: Any,
-    signal: Signal = "features",
-    *,
-    layer: LayerName | None = None,
-    pool: Pool = "mean",
-    batch_size: int | None = None,
-    steps: int | None = None,
-) -> Any:
-    """One signal for all of `x`, in bounded memory. `layer=` is short for an `Activation`.
-
-    Rows whose input holds NaN or infinity give NaN, or the class -1.
-    """
-    signal = signal if layer is None else Activation(layer, pool)
-    found = trees.join_rows(
-        trees.blank_rows(block[signal], ~block.valid)
-        for block in blocks(model, x, [signal], batch_size, steps)
-    )
-    if found is None:
-        raise ValueError("Expected at least one row, got none. A generator can be read only once.")
-    return found
-
-
-def _taps(extractor: Extractor, source: Source, signals: Sequence[Signal]) -> list[Tap]:
-    extractor.check(signals)
-    if source.example is None:
-        return []
-    return list(dict.fromkeys(tap for signal in signals for tap in extractor.taps(signal)))
-
-
-def _run(
-    extractor: Extractor,
-    pairs: Iterator[tuple[Any, Any]],
-    rows: int | None,
-    taps: Sequence[Tap],
-    batch_size: int | None,
-) -> Iterator[dict[Any, Any]]:
-    with progress("Reading the model", rows) as advance:
-        for inputs, y in pairs:
-            found = extractor.run(inputs, taps, batch_size) if taps else {}
-            yield {"inputs": inputs, "valid": trees.finite_rows(inputs), "y": y, **found}
-            advance(trees.count_rows(inputs))

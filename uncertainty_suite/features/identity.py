@@ -1,14 +1,18 @@
 """Tell one model from another."""
 
 import hashlib
+import math
 from typing import Any
 
 import keras
 import numpy as np
 
 from uncertainty_suite import network
+from uncertainty_suite.network import backend
+from uncertainty_suite.support import trees
 
 _STAMPED = 8
+_SMALL = 2**13
 
 
 def fingerprint(model: keras.Layer) -> str:
@@ -25,15 +29,11 @@ def fingerprint(model: keras.Layer) -> str:
 def stamp(model: keras.Layer) -> str:
     """A hash of a few small weights from all depths: quick, and changed by any usual training."""
     weights = model.weights
-    weights = [w for w in weights if len(w.shape) == 1] + sorted(weights, key=_size)[:1]
-    last = [w for w in model.weights[-2:] if _size(w) <= 2**16]
-    return "".join(map(_digest, weights[:: -(len(weights) // _STAMPED + 1)] + last))
+    small = [weight for weight in weights if math.prod(weight.shape) <= _SMALL] or weights[-1:]
+    with backend.weights_lock(model):
+        return "".join(map(_digest, small[:: -(len(small) // _STAMPED + 1)] + small[-2:-1]))
 
 
-def _size(weight: keras.Variable) -> int:
-    return int(np.prod(weight.shape))
-
-
-def _digest(weight: Any) -> str:
-    array = np.ascontiguousarray(keras.ops.convert_to_numpy(weight))
+def _digest(value: Any) -> str:
+    array = np.ascontiguousarray(trees.to_numpy(getattr(value, "value", value)))
     return hashlib.sha256(array.reshape(-1).view(np.uint8)).hexdigest()[:32] + str(array.shape)

@@ -19,6 +19,7 @@ from uncertainty_suite.quantifiers import Head
 from uncertainty_suite.support import trees
 from uncertainty_suite.support.trees import Tree
 
+_ROWS = 3
 _RECTIFIERS = (keras.layers.ReLU, keras.layers.LeakyReLU, keras.layers.PReLU, keras.layers.ELU)
 _REGRESSION = ("mse", "mae", "mape", "msle", "mean", "huber", "log_cosh", "logcosh")
 
@@ -53,6 +54,12 @@ def study(model: keras.Model, example: Tree) -> Layout:
     points = [Point(path, side) for path in ("", *layers) for side in ("input", "linear", "output")]  # type: ignore[arg-type]
     with keras.StatelessScope():
         outputs, seen = Tapped(model, points)(trees.map_leaves(_probe, example))
+    # Some models fold time steps or ensemble members into the batch axis for a while.
+    seen = {point: tensor for point, tensor in seen.items() if tuple(tensor.shape[:1]) == (_ROWS,)}
+    if OUTPUT not in seen:
+        raise ValueError(
+            "Expected a model whose output has one row for each input, but it has not."
+        )
     weighted = [p.path for p in seen if p.side == "input" and hasattr(layers.get(p.path), "kernel")]
     layout = Layout(
         {point: tuple(tensor.shape[1:]) for point, tensor in seen.items()},
@@ -83,7 +90,7 @@ def kernel_and_bias(head: keras.Layer) -> tuple[np.ndarray, np.ndarray]:
 
 def _probe(example: np.ndarray) -> Any:
     """The example's row, and two random ones in case it is blank or not finite."""
-    rows = network.inputs.pad_rows(example[:1], 3).copy()
+    rows = network.inputs.pad_rows(example[:1], _ROWS).copy()
     if rows.dtype.kind == "f":
         rows[1:] = np.random.default_rng(0).random(rows[1:].shape)
         rows = np.nan_to_num(rows, posinf=0, neginf=0)

@@ -11,19 +11,21 @@ from uncertainty_suite.network import internals
 _SAMPLED = 1024
 _SPREAD = (np.arange(_SAMPLED) * (5**0.5 - 1) / 2 % 1).astype("float32")  # aliases with no stride
 
-POOLS = dict.fromkeys(["mean", "max", "flat", "sample"])
+POOLS = ("mean", "max", "flat", "sample")
 
 
 def pooled(tensor: Any, pool: Pool, channels_first: bool) -> Any:
     """`(rows, width)` in float32. The mean leaves out positions that Keras has masked."""
     mask = internals.get_mask(tensor)
     tensor, rows = ops.cast(tensor, "float32"), ops.shape(tensor)[0]
-    if pool in ("flat", "sample") or (len(tensor.shape) <= 2 and isinstance(pool, str)):
-        flat = ops.reshape(tensor, (rows, -1))
+    if pool in ("flat", "sample") or len(tensor.shape) <= 2:
+        flat = tensor if len(tensor.shape) == 2 else ops.reshape(tensor, (rows, -1))
+        if callable(pool):
+            return pool(flat)
         return _sample(flat, tensor.shape[1:]) if pool == "sample" else flat
-    if channels_first and len(tensor.shape) > 2:
+    if channels_first:
         tensor = ops.moveaxis(tensor, 1, -1)
-    maps = ops.reshape(tensor, (rows, -1, ops.shape(tensor)[-1] if len(tensor.shape) > 1 else 1))
+    maps = ops.reshape(tensor, (rows, -1, ops.shape(tensor)[-1]))
     if callable(pool):
         return pool(maps)
     if pool == "max":

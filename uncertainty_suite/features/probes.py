@@ -9,60 +9,59 @@ from keras import ops
 
 from uncertainty_suite import network
 from uncertainty_suite.data import Source
-from uncertainty_suite.features.extractor import Extractor, Forward, two_sided
+from uncertainty_suite.features.passes import Forward
+from uncertainty_suite.features.reader import Reader, two_sided
 from uncertainty_suite.features.signals import Activation, LayerName, NotApplicable, Signal
 from uncertainty_suite.support import trees
 from uncertainty_suite.support.trees import Tree
 
 
-def gradient(extractor: Extractor, inputs: Tree, signal: Signal, cotangent: np.ndarray) -> Tree:
+def gradient(reader: Reader, inputs: Tree, signal: Signal, cotangent: np.ndarray) -> Tree:
     """The gradient of Σ signal · cotangent with respect to the inputs; 0 for integer ones."""
 
     def pull_back(forward: Forward, batch: Tree, weights: Any) -> Tree:
-        return _slope(lambda moved: _only(forward(moved)) * weights, batch)
+        return _slope(lambda moved: forward(moved)[0] * weights, batch)
 
-    taps, cotangent = _prepare(extractor, inputs, signal, cotangent)
-    found = extractor.apply(pull_back, taps, inputs, [cotangent])
+    taps, cotangent = _prepare(reader, inputs, signal, cotangent)
+    found = reader.passes.apply(pull_back, taps, inputs, [cotangent])
     return found.reshape(inputs.shape) if isinstance(inputs, np.ndarray) else found
 
 
 def after_step(
-    extractor: Extractor, inputs: Tree, signal: Signal, cotangent: np.ndarray, step: float
+    reader: Reader, inputs: Tree, signal: Signal, cotangent: np.ndarray, step: float
 ) -> np.ndarray:
     """An activation, once the inputs have moved by step · sign ∇ Σ activation · cotangent."""
 
     def stepped(forward: Forward, batch: Tree, weights: Any, size: Any) -> Any:
-        return _only(forward(_climb(lambda x: _only(forward(x)) * weights, batch, size)))
+        return forward(_climb(lambda x: forward(x)[0] * weights, batch, size))[0]
 
-    taps, cotangent = _prepare(extractor, inputs, signal, cotangent)
-    return extractor.apply(stepped, taps, inputs, [cotangent], [step])
+    taps, cotangent = _prepare(reader, inputs, signal, cotangent)
+    return reader.passes.apply(stepped, taps, inputs, [cotangent], [step])
 
 
-def after_sharpening(
-    extractor: Extractor, inputs: Tree, temperature: float, step: float
-) -> np.ndarray:
+def after_sharpening(reader: Reader, inputs: Tree, temperature: float, step: float) -> np.ndarray:
     """The logits z, once the inputs have moved by step · sign ∇ log max softmax(z / temperature)."""
 
     def sharpened(forward: Forward, batch: Tree, temperature: Any, size: Any) -> Any:
         def log_odds(moved: Tree) -> Any:
             """It rises with the top probability, and keeps a slope where that rounds to 1."""
-            logits = _only(forward(moved)) / temperature
+            logits = forward(moved)[0] / temperature
             if units == 1:
                 return ops.abs(logits)
             top = ops.one_hot(ops.argmax(logits, axis=1), units)
             return ops.sum(logits * top, axis=1) - ops.logsumexp(logits - 1e30 * top, axis=1)
 
-        return _only(forward(_climb(log_odds, batch, size)))
+        return forward(_climb(log_odds, batch, size))[0]
 
-    extractor.open(inputs)
-    taps, units = tuple(extractor.taps("logits")), extractor.layout.units
+    reader.open(inputs)
+    taps, units = reader.taps("logits"), reader.layout.units
     if step == 0:
-        return two_sided(extractor.run(inputs, taps)[taps[0]])
-    return two_sided(extractor.apply(sharpened, taps, inputs, scalars=[temperature, step]))
+        return two_sided(reader.run(inputs, taps)[taps[0]])
+    return two_sided(reader.passes.apply(sharpened, taps, inputs, scalars=[temperature, step]))
 
 
 def logits_after(
-    extractor: Extractor, inputs: Tree, layer: LayerName, edit: Callable[[np.ndarray], np.ndarray]
+    reader: Reader, inputs: Tree, layer: LayerName, edit: Callable[[np.ndarray], np.ndarray]
 ) -> np.ndarray:
     """The logits when `edit` changes a layer's output, which it gets as one flat row an input."""
 
@@ -70,40 +69,35 @@ def logits_after(
         def replace(tensor: Any) -> Any:
             return ops.reshape(ops.cast(edited, tensor.dtype), ops.shape(tensor))
 
-        return forward(batch, {tap.point: replace})[logits]
+        return forward(batch, {tap.point: replace})[1]
 
-    extractor.open(inputs)
-    (tap,), (logits,) = extractor.taps(Activation(layer, "flat")), extractor.taps("logits")
-    order = list(extractor.layout.shapes)
+    reader.open(inputs)
+    (tap,), (logits,) = reader.taps(Activation(layer, "flat")), reader.taps("logits")
+    order = list(reader.layout.shapes)
     if order.index(tap.point) >= order.index(logits.point):
         raise ValueError(
             f"The layer {layer!r} does not come before the logits, so changing it would do nothing. "
-            f"Choose from: {', '.join(extractor.hidden_layers)}."
+            f"Choose from: {', '.join(reader.hidden_layers)}."
         )
 
     def one(batch: Tree) -> np.ndarray:
-        edited = edit(extractor.run(batch, [tap])[tap]).astype("float32")
-        return extractor.apply(resumed, (tap, logits), batch, [edited])
+        edited = edit(reader.run(batch, [tap])[tap]).astype("float32")
+        return reader.passes.apply(resumed, (tap, logits), batch, [edited])
 
     return two_sided(
-        trees.join_rows(map(one, Source(inputs).batches(extractor.batch_size(inputs))))
+        trees.join_rows(map(one, Source(inputs).batches(reader.passes.batch_size(inputs))))
     )
 
 
-def _prepare(extractor: Extractor, inputs: Tree, signal: Signal, cotangent: np.ndarray) -> Any:
-    extractor.check([signal])
-    extractor.open(inputs)
+def _prepare(reader: Reader, inputs: Tree, signal: Signal, cotangent: np.ndarray) -> Any:
+    reader.check([signal])
+    reader.open(inputs)
     if not isinstance(signal, Activation) and signal not in ("logits", "features", "outputs"):
         raise ValueError(f"Gradients are of logits, features, outputs or a layer, got {signal!r}.")
-    taps = tuple(extractor.taps(signal))
-    if signal == "logits" and extractor.layout.units == 1:
+    taps = reader.taps(signal)
+    if signal == "logits" and reader.layout.units == 1:
         cotangent = np.diff(cotangent, axis=1) / 2
     return taps, np.asarray(cotangent, "float32")
-
-
-def _only(tensors: dict[Any, Any]) -> Any:
-    (tensor,) = tensors.values()
-    return tensor
 
 
 def _slope(function: Callable[[Tree], Any], batch: Tree) -> Tree:

@@ -9,7 +9,8 @@ LayerName = str | int
 
 Pool = str | Callable[[Any], Any]
 """How a map becomes a row: "mean", "max", "flat", "sample" (at most 1,024 of its values), or a
-function in `keras.ops` from `(rows, positions, channels)` to `(rows, width)`."""
+function in `keras.ops` to `(rows, width)` from `(rows, positions, channels)`, or for a flat layer
+from `(rows, units)`."""
 
 NAMED = {
     "logits": "the true logits, from before any softmax or sigmoid",
@@ -37,10 +38,14 @@ class Activation:
 
 @dataclass(frozen=True)
 class Layers:
-    """A list of activations: of these layers, of "all" hidden ones, or (None) the penultimate."""
+    """A list of activations: of these layers, of "all" hidden ones, or (None) the penultimate.
+
+    `at_most` thins them out evenly, and keeps the first and the last.
+    """
 
     layers: Sequence[LayerName | None] | str | None
     pool: Pool = "mean"
+    at_most: int | None = None
 
 
 Signal = str | Activation | Layers

@@ -1,7 +1,98 @@
-"""The default monitor."""
+"""The default monitor: three scores that fail on different inputs, combined."""
 
-from uncertainty_suite.monitors.mahalanobis import MDS
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from uncertainty_suite.features import Layers, Signal
+from uncertainty_suite.monitors.base import Monitor
+from uncertainty_suite.monitors.mahalanobis import distance, fit_gaussians
+from uncertainty_suite.monitors.numerics import energy, held_out, unit
+
+_MAX_LAYERS = 8
+_MAX_CHANNELS = 512
+_RIDGE = 1e-3
+_KNOTS = 1000
 
 
-class Auto(MDS):
+def moments(tensor: Any) -> Any:
+    """Each channel's mean and standard deviation over positions; a flat layer as it is.
+
+    Wide layers have neighbouring channels summed, which bounds the time and memory of a fit.
+    """
+    parts = [tensor]
+    if len(tensor.shape) > 2:
+        mean = ops.mean(tensor, axis=1)
+        parts = [mean, ops.sqrt(ops.mean(ops.square(tensor - mean[:, None]), axis=1))]
+    width, limit = tensor.shape[-1], 2 * _MAX_CHANNELS // len(parts)
+    if width > limit:
+        group = -(-width // limit)
+        padded = [ops.pad(part, [(0, 0), (0, -width % group)]) for part in parts]
+        parts = [ops.sum(ops.reshape(p, (-1, -(-width // group), group)), axis=2) for p in padded]
+    return ops.concatenate(parts, axis=1)
+
+
+class Auto(Monitor):
+    """The sum of −log p over three scores, p being the share of normal rows that score as high.
+
+    - The energy of the logits, if the model has any, finds inputs that fit no class.
+    - The Mahalanobis distance at the first hidden layer finds changes of scale, noise and
+      contrast, which later layers absorb or answer with more confidence.
+    - The mean log Mahalanobis distance of up to eight hidden layers, each scaled to length 1,
+      finds unusual patterns at any depth.
+
+    A map is read as each channel's mean and standard deviation. The distances are fitted on four
+    fifths of the training rows, and the p on the rest. No out-of-distribution data is needed.
+    """
+
     names = ("auto",)
+
+    @property
+    def reads(self) -> Sequence[Signal]:
+        return Layers("all", moments, at_most=_MAX_LAYERS), *["logits"] * self._has_logits()
+
+    @property
+    def learns_from(self) -> Sequence[Signal]:
+        return "classes", *self.reads
+
+    def learn(self, classes: np.ndarray, layers: list[np.ndarray], *logits: np.ndarray) -> None:
+        held = held_out(classes, 5, self.name)
+        self.size_ = fit_gaussians(layers[0][~held], classes[~held], _RIDGE)
+        self.patterns_ = [fit_gaussians(unit(f[~held]), classes[~held], _RIDGE) for f in layers]
+        usual = self._parts([rows[held] for rows in layers], *(z[held] for z in logits))
+        self.tails_ = [_fit_tail(scores) for scores in usual]
+
+    def score(self, layers: list[np.ndarray], *logits: np.ndarray) -> np.ndarray:
+        pairs = zip(self._parts(layers, *logits), self.tails_, strict=True)
+        return np.sum([_surprise(scores, tail) for scores, tail in pairs], axis=0)
+
+    def _parts(self, layers: list[np.ndarray], *logits: np.ndarray) -> list[np.ndarray]:
+        patterns = [distance(unit(f), g) for f, g in zip(layers, self.patterns_, strict=True)]
+        pattern = np.log(np.maximum(patterns, 1e-12)).mean(axis=0)
+        return [distance(layers[0], self.size_), pattern, *(-energy(z) for z in logits)]
+
+    def _has_logits(self) -> bool:
+        if self.network.is_studied:
+            return self.network.layout.logits is not None
+        return self._fitted and len(self.tails_) == 3
+
+
+def _fit_tail(scores: np.ndarray) -> dict[str, Any]:
+    """−log p at the normal scores, and the rate at which it goes on rising past the top 2%."""
+    scores = np.sort(scores)
+    count = len(scores)
+    body = count - max(count // 50, min(5, count - 1))
+    ranks = np.unique(np.linspace(0, body - 1, _KNOTS).round().astype(int))
+    excess = (scores[body:] - scores[body - 1]).mean()
+    return {
+        "scores": scores[ranks],
+        "surprise": -np.log1p(-(ranks + 1) / (count + 1)),
+        "scale": float(max(excess, 1e-3 * scores.std(), 1e-6)),
+    }
+
+
+def _surprise(scores: np.ndarray, tail: dict[str, Any]) -> np.ndarray:
+    beyond = np.maximum(scores - tail["scores"][-1], 0) / tail["scale"]
+    return np.interp(scores, tail["scores"], tail["surprise"]) + beyond

@@ -93,7 +93,7 @@ class Monitor(ABC):
         """
         train = Activations.of(self.model, x, y, batch_size=batch_size, steps=steps)
         draft = copy.copy(self)
-        if self._stamp is not None and (self._fitted or self._stamp != self._current_stamp()):
+        if self._stamp is not None and (self._fitted or self._stamp != self.network.stamp()):
             draft._values["threshold"] = draft._stamp = None
         draft._learn(train)
         vars(self).update(vars(draft))
@@ -118,7 +118,7 @@ class Monitor(ABC):
             draft._stamp = None
         scores = draft.get_scores(x, batch_size=batch_size, steps=steps)
         self.threshold = threshold_at(scores, false_alarm_rate)
-        self._stamp = self._current_stamp()
+        self._stamp = self.network.stamp()
         return self
 
     def get_scores(
@@ -192,7 +192,7 @@ class Monitor(ABC):
         state = {
             "class": type(self).__name__,
             "module": type(self).__module__,
-            "model": self._fingerprint(),
+            "model": self.network.fingerprint(),
             "parameters": self._values,
             "learned": {k: v for k, v in vars(self).items() if k.endswith("_") and k[0] != "_"},
         }
@@ -213,12 +213,6 @@ class Monitor(ABC):
         found = {name: getattr(cls, name, None) for name in [*names, "threshold"]}
         return {name: value for name, value in found.items() if isinstance(value, Parameter)}
 
-    def _fingerprint(self) -> str:
-        return features.fingerprint(self.model)
-
-    def _current_stamp(self) -> str:
-        return self.network.stamp()
-
     def _settle(self) -> None:
         """Check the parameters against each other and the model."""
         self.network.check(self.reads)
@@ -226,13 +220,13 @@ class Monitor(ABC):
     def _learn(self, train: Activations) -> None:
         if self.needs_fit:
             self.learn(*train.clean(self.model, self.learns_from))
-            self._fitted, self._stamp = True, self._current_stamp()
+            self._fitted, self._stamp = True, self.network.stamp()
             self._settle()
         if any(parameter.refit for parameter in self._declared().values()):
             self._train = train
 
     def _restore(self, learned: dict[str, Any]) -> None:
-        vars(self).update(learned, _fitted=self.needs_fit, _stamp=self._current_stamp())
+        vars(self).update(learned, _fitted=self.needs_fit, _stamp=self.network.stamp())
 
     def _check_ready(self) -> None:
         if not self.is_initialized:
@@ -240,7 +234,7 @@ class Monitor(ABC):
                 f"{self.name} is not fitted, or not for these parameters. "
                 "Call fit(x_train, y_train) first."
             )
-        if self._stamp not in (None, self._current_stamp()):
+        if self._stamp not in (None, self.network.stamp()):
             raise ValueError(
                 f"The model's weights have changed since {self.name} was fitted or calibrated. "
                 "Call fit and calibrate again."
@@ -269,7 +263,12 @@ def score_all(
         monitor._check_ready()
     signals = [signal for monitor in monitors for signal in monitor.reads]
     parts: list[list[np.ndarray]] = [[np.empty(0)] for _ in monitors]
-    for block in features.blocks(shared_model(monitors), x, signals, batch_size, steps):
+    model = shared_model(monitors)
+    if isinstance(x, Activations):
+        blocks = x.blocks(model, signals)
+    else:
+        blocks = features.Extractor.of(model).blocks(x, signals, batch_size, steps)
+    for block in blocks:
         for monitor, scores in zip(monitors, parts, strict=True):
             scores.append(monitor._score_block(block))
     return [np.concatenate(scores) for scores in parts]

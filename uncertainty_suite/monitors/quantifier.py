@@ -3,7 +3,6 @@
 import zlib
 from typing import Any
 
-import keras
 import numpy as np
 
 from uncertainty_suite import models, quantifiers
@@ -28,14 +27,12 @@ class QuantifierMonitor(Monitor):
     """
 
     reads = ("inputs",)
-    quantifier: str = tunable("predictive_entropy")
+    quantifier: str = tunable("pred_entropy")
     num_samples: int = tunable(64, check=check_count)
     seed: int = tunable(0, check=lambda name, value: check_count(name, value, 0))
     from_logits: bool | None = tunable(None)
 
-    def __init__(
-        self, model: Any, quantifier: Any = "predictive_entropy", **parameters: Any
-    ) -> None:
+    def __init__(self, model: Any, quantifier: Any = "pred_entropy", **parameters: Any) -> None:
         self._formula: quantifiers.Quantifier | None = None
         super().__init__(model, quantifier=quantifier, **parameters)
         is_plain = not hasattr(model, "predict_quantified")
@@ -66,15 +63,3 @@ class QuantifierMonitor(Monitor):
         if self._formula is None or self.quantifier != self._formula.name:
             self._formula = quantifiers.get(self.quantifier)
             self._values["quantifier"] = self._formula.name
-
-    def _fingerprint(self) -> str:
-        return (
-            super()._fingerprint() if isinstance(self.model, keras.Model) else self._current_stamp()
-        )
-
-    def _current_stamp(self) -> str:
-        return (
-            super()._current_stamp()
-            if isinstance(self.model, keras.Model)
-            else self.model.fingerprint()
-        )

@@ -110,6 +110,7 @@ def gram_sums(maps: Any) -> Any:
 
     A row sum is Fʳ times the sum of Fʳ over channels, so the matrix itself is never formed.
     """
+    maps = maps[:, None] if len(maps.shape) == 2 else maps
     size = ops.maximum(ops.max(ops.abs(maps), axis=(1, 2), keepdims=True), 1e-15)
     base = power = maps / size  # so that the powers cannot overflow
     roots = []

@@ -62,7 +62,7 @@ def load(path: PathLike, model: Any) -> Monitor:
     """
     state = load_state(path, *FORMAT)
     monitor = _saved_class(state["class"], state["module"])(model, **state["parameters"])
-    if monitor._fingerprint() != state["model"]:
+    if monitor.network.fingerprint() != state["model"]:
         raise ValueError(
             f"The monitor in {path} belongs to another model, or to this one before its weights "
             "changed. Pass the model that it was fitted on, or fit a new monitor."
