@@ -48,7 +48,7 @@ def read_table(path: PathLike, decimal: str | None = None) -> pd.DataFrame:
         raise ValueError(f"Cannot read {path} as a table. {str(error).strip()}") from error
 
 
-def write_table(frame: pd.DataFrame, path: PathLike) -> None:
+def write_table(frame: pd.DataFrame, path: PathLike, missing: str = "") -> None:
     """Write CSV, or TSV for `.tsv`, with no index. Text that looks like a formula gets a `'`."""
     safe = frame.rename(columns=_inert)
     for position, dtype in enumerate(safe.dtypes):
@@ -56,7 +56,7 @@ def write_table(frame: pd.DataFrame, path: PathLike) -> None:
             safe.isetitem(position, safe.iloc[:, position].map(_inert))
     separator = "\t" if Path(path).suffix.lower() in (".tsv", ".tab") else ","
     with atomic_write(path) as partial:
-        safe.to_csv(partial, sep=separator, index=False, encoding="utf-8")
+        safe.to_csv(partial, sep=separator, index=False, na_rep=missing, encoding="utf-8")
 
 
 def _inert(value: Any) -> Any:
