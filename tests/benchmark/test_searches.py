@@ -5,7 +5,7 @@ import pytest
 
 from uncertainty_suite import tuning
 from uncertainty_suite.tuning import FloatBounds, IntegerBounds, UniqueList
-from uncertainty_suite.tuning.objectives import Detection, Rates, scan_thresholds
+from uncertainty_suite.tuning.objectives import Detection, Rates, held_threshold, scan_thresholds
 from uncertainty_suite.tuning.searches import Space
 from uncertainty_suite.tuning.tradeoffs import weightings
 
@@ -85,15 +85,27 @@ def test_the_threshold_is_the_best_of_all_that_meet_the_bound(seed, minimum):
     objective = Detection(["ood"], tnr_minimum=minimum)
     best = max(map(value, [*normal, *ood]))
     assert value(objective.best_threshold(normal)) == best >= 0
-    assert value(scan_thresholds(value, normal, 0.05, exact=True)) == best
-    assert value(scan_thresholds(value, normal, 0.05, exact=False)) == best
+    assert value(scan_thresholds(value, normal, exact=True)) == best
+    assert value(scan_thresholds(value, normal, exact=False)) == best
 
 
 @pytest.mark.parametrize("exact", [True, False])
-def test_an_objective_that_always_alarming_would_win_is_held_at_five_percent(exact):
+def test_an_objective_that_always_alarming_would_win_has_no_best_threshold(exact):
     normal, ood = np.arange(1.0, 1000), np.arange(500.0, 1500)
-    assert scan_thresholds(lambda t: np.mean(ood > t), normal, 0.05, exact) == 950
-    assert scan_thresholds(lambda t: 0.7, normal, 0.05, exact) == 950
+    assert scan_thresholds(lambda t: np.mean(ood > t), normal, exact) is None
+    assert scan_thresholds(lambda t: 0.7, normal, exact) is None
+
+
+def test_picking_the_luckiest_of_many_points_does_not_raise_false_alarms():
+    rng = np.random.default_rng(0)
+    rates = []
+    for _ in range(200):
+        points = rng.random((20, 200))  # uniform scores: a threshold t has the rate 1 − t
+        luckiest = min(points, key=lambda scores: held_threshold(scores, 0.05, searching=True))
+        rates.append(1 - held_threshold(luckiest, 0.05, searching=False))
+    assert 0.04 < np.mean(rates) < 0.053
+    with pytest.raises(ValueError, match="needs about 40 normal validation rows, got 37"):
+        held_threshold(np.arange(37.0), 0.05, searching=True)
 
 
 def test_the_objective_weighs_classes_and_punishes_false_alarms():

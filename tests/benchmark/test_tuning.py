@@ -38,8 +38,20 @@ def test_each_point_is_refitted_and_the_best_is_kept(model, data, study):
 def test_the_default_holds_false_alarms_and_never_loses_to_the_defaults(model, data, study):
     tuned = tuning.tune(monitors.get("energy", model), study, search=RandomSearch(10))
     assert tuned.history["temperature"][0] == 1
-    assert tuned.value == tuned.history["objective"].max()
-    assert tuned.monitor.evaluate(data.get_ID_val()).sum() == int(450 * 0.05) - 1
+    assert (
+        tuned.monitor.temperature
+        == tuned.history["temperature"][tuned.history["objective"].idxmax()]
+    )
+    assert 0.03 < tuned.monitor.evaluate(data.get_ID_val()).mean() <= 0.05
+
+
+@pytest.mark.parametrize(
+    "objective", [None, lambda m: m.evaluate(m.data.get_OOD_val(NOISE)).mean()]
+)
+def test_with_nothing_to_search_an_unbounded_objective_calibrates(model, data, study, objective):
+    tuned = tuning.tune(monitors.get("msp", model), study, objective)
+    expected = np.sort(tuned.monitor.get_scores(data.get_ID_val()))[-int(450 * 0.05)]
+    assert tuned.monitor.threshold == pytest.approx(expected)
 
 
 def test_the_network_runs_once_per_split_for_a_users_objective_too(model, data, passes):
@@ -109,7 +121,8 @@ def test_fixed_values_stay_and_a_threshold_of_monitizers_sign_is_refused(model, 
 
 def test_each_pareto_row_is_the_best_for_its_weights(model, data, study):
     monitor = monitors.get("vim", model)
-    table = tuning.pareto(monitor, study, [NOISE, "perturbation / gaussianblur"], GridSearch(8))
+    objective = Detection([NOISE, "perturbation / gaussianblur"], tnr_minimum=95)
+    table = tuning.pareto(monitor, study, objective, GridSearch(8))
     weights = table[[f"weight-{NOISE}", f"weight-{BLUR}"]].to_numpy()
     results = table[[f"result-{NOISE}", f"result-{BLUR}"]].to_numpy()
     assert weights[:, 0].tolist() == [0, 0.25, 0.5, 0.75, 1]

@@ -83,16 +83,16 @@ class _Ini:
 
     def __init__(self, path: PathLike, layout: dict[str, list[str]]) -> None:
         self.path, self._layout = Path(path), layout
-        typed = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"))
-        self.parser = configparser.ConfigParser(interpolation=None)
+        options: dict[str, Any] = {"interpolation": None, "default_section": ""}
+        typed = configparser.ConfigParser(inline_comment_prefixes=("#", ";"), **options)
+        self.parser = configparser.ConfigParser(**options)
         try:
             typed.read_string(self.path.read_text(encoding="utf-8-sig"), str(path))
             for title in typed.sections():
                 section = _spelt(title, layout)
                 self.parser.add_section(section)
                 for key, value in typed.items(title):
-                    if key not in typed.defaults() or _spelt(key, layout.get(section, ())) != key:
-                        self.parser[section][_spelt(key, layout.get(section, ()))] = value
+                    self.parser[section][_spelt(key, layout.get(section, ()))] = value
         except (configparser.Error, UnicodeDecodeError) as error:
             raise ValueError(f"{path} is not an INI file in UTF-8: {error}") from error
 

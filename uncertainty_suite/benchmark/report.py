@@ -19,7 +19,7 @@ from uncertainty_suite.support.files import PathLike, atomic_write
 
 _BLIND = 0.5  # a monitor that catches less of a class is said to miss it
 _CLASSES = (
-    "On normal inputs, as fractions. Accuracy, nll, brier and the calibration errors (ece) describe "
+    "On normal inputs, as fractions. Accuracy, nll, brier and ece (calibration error) describe "
     "the probabilities that each quantifier reads. error_auroc (higher is better) and aurc (lower "
     "is better) say how well its score singles out the wrong predictions."
 )

@@ -47,11 +47,11 @@ class ValidationData:
 class Candidate:
     """A monitor at its present parameters, with a threshold of its own to try."""
 
-    def __init__(self, monitor: Monitor, study: Study, threshold: float | None) -> None:
+    def __init__(self, monitor: Monitor, study: Study) -> None:
         self._monitor, self._study = monitor, study
         self._scores: dict[Any, np.ndarray] = {}
         self.data = ValidationData(study)
-        self.threshold = threshold
+        self.threshold = monitor.threshold
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._monitor, name)

@@ -71,10 +71,10 @@ class Detection:
             bound = f"a TNR of at least {self.tnr_minimum:g}%"
         return f"the share caught of {', '.join(self.ood_classes or ['all classes'])}, at {bound}"
 
-    def best_threshold(self, normal: np.ndarray) -> float:
-        """The threshold that catches most within the bound, from normal inputs' scores."""
+    def best_threshold(self, normal: np.ndarray) -> float | None:
+        """The lowest threshold that meets `tnr_minimum` on these scores; None if there is none."""
         if self.tnr_minimum is None:
-            return threshold_at(normal, self.false_alarm_rate)
+            return None
         passing = math.ceil(Fraction(str(self.tnr_minimum)) * len(normal) / 100)
         return float(np.partition(normal, passing - 1)[passing - 1])
 
@@ -132,15 +132,31 @@ def named_objective(
     return Detection(classes, None, tnr_minimum if kind.bounded else None, false_alarm_rate)
 
 
+def held_threshold(normal: np.ndarray, false_alarm_rate: float, searching: bool) -> float:
+    """The threshold for a false-alarm rate, during a search of parameters or after it.
+
+    A search favours parameters whose threshold came out low by luck. So it sees only every other
+    normal score, and the others set the final threshold, which keeps the rate on fresh inputs.
+    """
+    if len(normal) // 2 + 1 < 1 / false_alarm_rate - 1e-9:
+        raise ValueError(
+            f"Tuning at a false-alarm rate of {false_alarm_rate:g} needs about "
+            f"{2 / false_alarm_rate:.0f} normal validation rows, got {len(normal)}. "
+            "Give more, or allow a higher rate."
+        )
+    if searching:
+        return threshold_at(normal[::2], false_alarm_rate)
+    return max(threshold_at(rows, false_alarm_rate) for rows in (normal[1::2], normal))
+
+
 def scan_thresholds(
-    value_at: Callable[[float], float], normal: np.ndarray, false_alarm_rate: float, exact: bool
-) -> float:
+    value_at: Callable[[float], float], normal: np.ndarray, exact: bool
+) -> float | None:
     """The best threshold for an objective of unknown form, given normal inputs' scores.
 
     Between two normal scores a lower threshold catches more at no cost, so only those scores are
     candidates. `exact` tries them all; otherwise a coarse grid closes in on its best point. If
-    always alarming is as good as any, the objective puts no bound on false alarms, and the
-    threshold is held at `false_alarm_rate`.
+    always alarming is as good as any, the objective puts no bound on false alarms: that gives None.
     """
     candidates = np.unique(normal[np.isfinite(normal)])[::-1]
     always = value_at(-math.inf)
@@ -148,7 +164,7 @@ def scan_thresholds(
         stride = 1 if exact else max(1, len(candidates) // _COARSE_STEPS)
         values = [value_at(float(threshold)) for threshold in candidates[::stride]]
         if not values or (stride == 1 and always >= max(values)):
-            return threshold_at(normal, false_alarm_rate)
+            return None
         best = stride * int(np.argmax(values))
         if stride == 1:
             return float(candidates[best])

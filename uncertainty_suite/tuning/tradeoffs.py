@@ -74,20 +74,20 @@ def pareto(
             f"{count} classes in {num_splits} splits give {total:,} weightings, but the limit is "
             f"{MAX_WEIGHTINGS:,}. Lower num_splits."
         )
-    tuner = Tuner(monitor, study, search, parameters, fixed, seed)
+    tuner = Tuner(monitor, study, search, parameters, fixed, false_alarm_rate, seed)
     rows, measured = [], {}
     with progress(f"Tuning {monitor.name}", total, verbose) as advance:
         for weights in weightings(count, num_splits):
             if isinstance(objective, Detection):
-                tuner.run(replace(objective, weights=weights), false_alarm_rate, 0)
+                tuner.run(replace(objective, weights=weights), verbose=0)
                 if (key := repr(monitor.get_parameters())) not in measured:
                     measured[key] = _measure(monitor, study, classes)
                 rows.append(_columns("weight", dict(zip(classes, weights, strict=True))))
                 rows[-1] |= measured[key]
             else:
                 objective.set_weights(weights)
-                tuner.run(objective, false_alarm_rate, 0)
-                row = objective.evaluate(Candidate(monitor, study, monitor.threshold))[0]
+                tuner.run(objective, verbose=0)
+                row = objective.evaluate(Candidate(monitor, study))[0]
                 rows.append(dict(zip(objective.get_columns(), row, strict=True)))
                 rows[-1] |= _columns("param", monitor.get_parameters())
             advance(1)

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from uncertainty_suite.monitors import Monitor
+from uncertainty_suite.monitors import Monitor, threshold_at
+from uncertainty_suite.support.checks import check_fraction
 from uncertainty_suite.support.progress import Verbosity, progress
 from uncertainty_suite.tuning.candidate import Candidate
 from uncertainty_suite.tuning.objectives import (
@@ -17,6 +18,7 @@ from uncertainty_suite.tuning.objectives import (
     Detection,
     Objective,
     Rates,
+    held_threshold,
     scan_thresholds,
 )
 from uncertainty_suite.tuning.searches import (
@@ -73,9 +75,10 @@ def tune(
         fixed: Values that are set and not searched. A `threshold` may be among them.
         false_alarm_rate: Where the threshold is held if the objective does not bound false alarms.
     """
-    tuner = Tuner(monitor, Study.of(monitor.model, data), search, parameters, fixed, seed)
+    study = Study.of(monitor.model, data)
+    tuner = Tuner(monitor, study, search, parameters, fixed, false_alarm_rate, seed)
     objective = Detection(false_alarm_rate=false_alarm_rate) if objective is None else objective
-    return tuner.run(objective, false_alarm_rate, verbose)
+    return tuner.run(objective, verbose)
 
 
 def with_bounds(parameters: Searched) -> dict[str, Any] | None:
@@ -95,8 +98,10 @@ class Tuner:
         search: Search | None,
         parameters: Searched,
         fixed: Mapping[str, Any] | None,
+        false_alarm_rate: float,
         seed: int,
     ) -> None:
+        self.false_alarm_rate = check_fraction("false_alarm_rate", false_alarm_rate)
         self.monitor, self.study, self.seed = monitor, study, seed
         self.search = RandomSearch() if search is None else search
         if not isinstance(self.search, Search):
@@ -104,12 +109,12 @@ class Tuner:
         self._fixed = fixed = dict(fixed or {})
         if fixed:
             monitor.set_parameters(fixed)
-        self._held = monitor.threshold if fixed.keys() & THRESHOLD_NAMES else None
+        self._given = monitor.threshold if fixed.keys() & THRESHOLD_NAMES else None
         parameters = with_bounds(parameters)
         study.watch([monitor], every_layer=any(n in LAYER_PARAMETERS for n in parameters or ()))
         study.fit(monitor)
-        if self._held is not None:
-            study.check_threshold(monitor, self._held)
+        if self._given is not None:
+            study.check_threshold(monitor, self._given)
         if parameters is None:
             suggested = monitor.get_parameter_bounds()
             parameters = {name: None for name in suggested if self.search.accepts(suggested[name])}
@@ -123,20 +128,20 @@ class Tuner:
                 )
         present = monitor.get_parameters()
         self._start = None if any(given.values()) else {n: present[n] for n in self.space.names}
-        self._rates: dict[str, tuple[float, Rates]] = {}  # the same under all weights
+        self._rates: dict[tuple[str, bool], tuple[float, Rates]] = {}  # the same for all weights
 
-    def run(self, objective: Objective, false_alarm_rate: float, verbose: Verbosity) -> Tuned:
+    def run(self, objective: Objective, verbose: Verbosity) -> Tuned:
         """Search, and leave the monitor at the first of the best points."""
         if not callable(objective) or isinstance(objective, type):
             raise TypeError(f"Expected an objective, monitor -> float, got {objective!r}.")
         tried: dict[str, tuple[Parameters, float, float]] = {}
         rows = []
-        with progress(f"Tuning {self.monitor.name}", None, verbose) as advance:
+        bar = progress(f"Tuning {self.monitor.name}", None, verbose)
+        with self.monitor.network.steady(), bar as advance:
 
             def value(point: Parameters) -> float:
-                key = json.dumps(point, default=repr)
-                if key not in tried:
-                    tried[key] = point, *self._measure(point, key, objective, false_alarm_rate)
+                if (key := _key(point)) not in tried:
+                    tried[key] = point, *self._measure(point, objective, final=False)
                 _, threshold, result = tried[key]
                 rows.append(point | {"threshold": threshold, "objective": result})
                 advance(1)
@@ -147,35 +152,26 @@ class Tuner:
             if self.space.names:
                 ceiling = 1.0 if isinstance(objective, Detection) else math.inf
                 self.search.run(self.space, value, np.random.default_rng(self.seed), ceiling)
-        point, threshold, result = max(tried.values(), key=lambda trial: trial[2])
-        if not isinstance(objective, Detection):
-            threshold, result = self._scan(point, objective, false_alarm_rate, exact=True)
+            point = max(tried.values(), key=lambda trial: trial[2])[0]
+            threshold, result = self._measure(point, objective, final=True)
+        if result == -math.inf:
+            raise ValueError("The objective was NaN or -inf for all parameters and thresholds.")
         self.monitor.set_parameters(self._fixed | point).set_parameters({"threshold": threshold})
         return Tuned(self.monitor, result, pd.DataFrame(rows))
 
-    def _candidate(self, point: Parameters) -> Candidate:
-        self.monitor.set_parameters(self._fixed | point)
-        return Candidate(self.monitor, self.study, self._held)
-
-    def _measure(
-        self, point: Parameters, key: str, objective: Objective, false_alarm_rate: float
-    ) -> tuple[float, float]:
+    def _measure(self, point: Parameters, objective: Objective, final: bool) -> tuple[float, float]:
         """The best threshold at `point`, and the objective there."""
         if not isinstance(objective, Detection):
-            return self._scan(point, objective, false_alarm_rate, exact=False)
-        if key not in self._rates:
+            return self._scan(self._candidate(point), objective, final)
+        if (key := (_key(point), final)) not in self._rates:
             candidate = self._candidate(point)
-            if candidate.threshold is None:
-                candidate.threshold = objective.best_threshold(candidate.normal_scores())
+            best = objective.best_threshold(candidate.normal_scores())
+            candidate.threshold = self._settle(candidate, best, objective.false_alarm_rate, final)
             self._rates[key] = candidate.threshold, objective.rates(candidate)
         threshold, rates = self._rates[key]
         return threshold, objective.value(rates)
 
-    def _scan(
-        self, point: Parameters, objective: Objective, false_alarm_rate: float, exact: bool
-    ) -> tuple[float, float]:
-        candidate = self._candidate(point)
-
+    def _scan(self, candidate: Candidate, objective: Objective, final: bool) -> tuple[float, float]:
         def value_at(threshold: float) -> float:
             candidate.threshold = threshold
             result = objective(candidate)
@@ -183,11 +179,26 @@ class Tuner:
                 raise TypeError(f"An objective must return one number, got {result!r}.")
             return -math.inf if math.isnan(result) else float(result)
 
-        threshold = self._held
-        if threshold is None:
-            normal = candidate.normal_scores()
-            threshold = scan_thresholds(value_at, normal, false_alarm_rate, exact)
-        result = value_at(threshold)
-        if exact and result == -math.inf:
-            raise ValueError("The objective was NaN or -inf for all parameters and thresholds.")
-        return threshold, result
+        best = self._given
+        if best is None:
+            best = scan_thresholds(value_at, candidate.normal_scores(), exact=final)
+        threshold = self._settle(candidate, best, self.false_alarm_rate, final)
+        return threshold, value_at(threshold)
+
+    def _settle(self, candidate: Candidate, best: float | None, rate: float, final: bool) -> float:
+        """The user's threshold, or else the objective's best, or else one held at `rate`."""
+        if self._given is not None:
+            return self._given
+        if best is not None:
+            return best
+        if not self.space.names:
+            return threshold_at(candidate.normal_scores(), rate)
+        return held_threshold(candidate.normal_scores(), rate, searching=not final)
+
+    def _candidate(self, point: Parameters) -> Candidate:
+        self.monitor.set_parameters(self._fixed | point)
+        return Candidate(self.monitor, self.study)
+
+
+def _key(point: Parameters) -> str:
+    return json.dumps(point, default=repr)
