@@ -1,5 +1,6 @@
 """A deep ensemble whose members live on disk."""
 
+import hashlib
 import inspect
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -203,6 +204,11 @@ class LazyEnsemble(prediction.Predicting):
             prediction.refuse_identical(members, outputs)
         samples = prediction.stack(outputs)
         return quantify(samples, quantifier, sampled=True, as_confidence=as_confidence, **options)
+
+    def fingerprint(self) -> str:
+        """A hash of all members' weights, which loads none. A copy of the folder has the same."""
+        joined = " ".join(member.fingerprint for member in self._members(None))
+        return hashlib.sha256(joined.encode()).hexdigest()
 
     @staticmethod
     def release() -> None:

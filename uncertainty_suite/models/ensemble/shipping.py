@@ -5,10 +5,12 @@ maps. That file holds only the arrays' bytes; the pickle itself travels through 
 """
 
 import io
+import marshal
 import mmap
 import os
 import pickle
 import tempfile
+import types
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -44,7 +46,7 @@ class Parcel:
 
 def pack(value: Any) -> Parcel:
     """A parcel that needs no file."""
-    return Parcel(_dumps(cloudpickle.Pickler, value))
+    return Parcel(_dumps(_Pickler, value))
 
 
 @contextmanager
@@ -69,7 +71,16 @@ def packed_in(scratch: str, value: Any) -> Iterator[Parcel]:
         Path(name).unlink(missing_ok=True)
 
 
-class _LocalPickler(cloudpickle.Pickler):
+class _Pickler(cloudpickle.Pickler):
+    """Keeps the file names of functions, so that a worker's traceback shows the user's lines."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is types.CodeType:
+            return marshal.loads, (marshal.dumps(obj),)
+        return super().reducer_override(obj)
+
+
+class _LocalPickler(_Pickler):
     """Also keeps out of the pickle the arrays that NumPy would copy into it."""
 
     def reducer_override(self, obj: Any) -> Any:

@@ -12,11 +12,9 @@ import keras
 import numpy as np
 from keras.callbacks import Callback
 
-from uncertainty_suite.models.ensemble import archive, tasks
+from uncertainty_suite.models.ensemble import archive, shuffling, tasks
 from uncertainty_suite.models.ensemble.tasks import Outcome, Turn
-from uncertainty_suite.support import trees
 
-_COPY_BYTES = 2**28  # larger arrays are shuffled batch by batch, not in a copy
 _REUSE_BYTES = 2**26  # larger members train for so long that compiling does not count
 _STEPS_AT_ONCE = 64
 _SMALL_STEP = 2**20  # weights, and numbers in a batch times 32: Ctrl-C must wait for all the steps
@@ -79,7 +77,7 @@ class Fit:
         was_built = model.built
         keras.utils.set_random_seed(turn.seed)  # whether or not loading has drawn numbers
         others = _seed_layers(model, generator)
-        arguments |= _in_own_order(arguments, generator)
+        arguments |= shuffling.in_own_order(arguments, generator)
         arguments["callbacks"] = [*callbacks, _Epochs(turn.advance)]
         history = model.fit(**arguments, verbose=0)
         # Code of the user's may keep state outside variables, which the next member must not get.
@@ -163,16 +161,10 @@ def _seed_layers(model: keras.Model, generator: np.random.Generator) -> bool:
     return len(seeds) < len(unsaved)
 
 
-def _arrays(*values: Any) -> list[Any] | None:
-    """The arrays in these arguments, if they hold nothing else."""
-    leaves = [leaf for leaf in keras.tree.flatten(values) if leaf is not None]
-    return leaves if all(len(getattr(leaf, "shape", ())) for leaf in leaves) else None
-
-
 def _may_join_steps(arguments: Mapping[str, Any]) -> bool:
     """Whether nobody could tell if several training steps ran in one call."""
-    inputs = _arrays(arguments.get("x"))
-    if not inputs or _arrays(arguments.get("validation_data")) is None:
+    inputs = shuffling.arrays_in(arguments.get("x"))
+    if not inputs or shuffling.arrays_in(arguments.get("validation_data")) is None:
         return False
     watched = any(
         getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
@@ -196,60 +188,3 @@ def _gains_from_joined_steps(model: keras.Model) -> bool:
         and type(model).train_step is keras.Model.train_step
         and model.count_params() <= _SMALL_STEP
     )
-
-
-def _in_own_order(arguments: Mapping[str, Any], generator: np.random.Generator) -> dict[str, Any]:
-    """The arguments that give this member its own order of rows.
-
-    Keras shuffles arrays by the epoch's number alone, so all members would see the same batches.
-    """
-    data = {name: arguments.get(name) for name in ("x", "y", "sample_weight")}
-    leaves = _arrays(data)
-    if not leaves or arguments.get("shuffle", True) in (False, "batch"):
-        return {}
-    if len({leaf.shape[0] for leaf in leaves}) > 1:
-        return {}  # Keras names this fault
-    rows = training = leaves[0].shape[0]
-    if arguments.get("validation_data") is None:  # the last rows are held out, as in Keras
-        training = math.floor(rows * (1.0 - (arguments.get("validation_split") or 0.0)))
-    if all(isinstance(leaf, np.ndarray) for leaf in leaves) and (
-        sum(leaf.nbytes for leaf in leaves) > _COPY_BYTES and training > 0
-    ):
-        parts = keras.utils.pack_x_y_sample_weight(**data)
-        size = arguments.get("batch_size") or 32
-        changes = dict.fromkeys(data) | {"shuffle": False, "validation_split": 0.0}
-        if training < rows:
-            changes["validation_data"] = trees.take_rows(parts, slice(training, None))
-        return changes | {"x": _Batches(parts, training, size, generator)}
-    order = np.r_[generator.permutation(training), training:rows]
-    return keras.tree.map_structure(lambda leaf: _take(leaf, order), data)
-
-
-def _take(leaf: Any, order: np.ndarray) -> Any:
-    if leaf is None:
-        return None
-    if hasattr(leaf, "iloc"):
-        return leaf.iloc[order]
-    if hasattr(leaf, "tocsr"):
-        return leaf.tocsr()[order]
-    if keras.ops.is_tensor(leaf):
-        return keras.ops.take(leaf, order, axis=0)
-    return trees.to_numpy(leaf)[order]
-
-
-class _Batches(keras.utils.PyDataset):
-    """The first `rows` rows of arrays, in a new order for each epoch."""
-
-    def __init__(self, parts: Any, rows: int, size: int, generator: np.random.Generator) -> None:
-        super().__init__()
-        self._parts, self._size, self._generator = parts, size, generator
-        self._order = generator.permutation(rows)
-
-    def __len__(self) -> int:
-        return math.ceil(len(self._order) / self._size)
-
-    def __getitem__(self, index: int) -> Any:
-        return trees.take_rows(self._parts, self._order[index * self._size :][: self._size])
-
-    def on_epoch_end(self) -> None:
-        self._order = self._generator.permutation(len(self._order))

@@ -1,0 +1,131 @@
+"""Warm workers. The tests share two, since each takes seconds to start."""
+
+import os
+import signal
+import threading
+import time
+
+import keras
+import loky
+import numpy as np
+import pytest
+
+from uncertainty_suite.models import EnsembleError, LazyEnsemble
+from uncertainty_suite.models.ensemble import placement
+
+
+@pytest.mark.core
+def test_results_do_not_depend_on_the_number_of_workers(tmp_path, classifier, digits, x):
+    def trained(count):
+        ensemble = LazyEnsemble(3, tmp_path / str(count), default_num_processes=count, seed=3)
+        ensemble.create(classifier)
+        ensemble.fit(digits.x_train, digits.y_train, batch_size=200)
+        return ensemble.predict_samples(x)
+
+    np.testing.assert_allclose(trained(2), trained(0), atol=1e-5)
+
+
+def test_workers_stay_warm_and_share_the_cores(ensemble, tmp_path, monkeypatch):
+    def look(id_):
+        threads = int(os.environ["TF_NUM_INTRAOP_THREADS"])
+        growth = os.environ["TF_FORCE_GPU_ALLOW_GROWTH"]
+        return os.getpid(), threads, growth, os.getcwd(), os.getenv("LATER")  # noqa: PTH109
+
+    first = ensemble.run_model_free(look, 2, num_processes=2)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LATER", "set")
+    second = ensemble.run_model_free(look, 2, num_processes=2)
+    assert len({os.getpid(), first[0][0], first[1][0]}) == 3
+    share = max(1, loky.cpu_count() // 2)
+    assert second == [(pid, share, "true", str(tmp_path), "set") for pid, *_ in first]
+
+
+def test_custom_layers_travel_both_ways(tmp_path, classifier, x, monkeypatch):
+    monkeypatch.setattr(keras.src.saving.object_registration, "GLOBAL_CUSTOM_OBJECTS", {})
+
+    @keras.saving.register_keras_serializable("tests")
+    class Registered(keras.layers.Layer):
+        def call(self, inputs):
+            return inputs * 3
+
+    def create(id_):
+        class Local(keras.layers.Layer):
+            def call(self, inputs):
+                return inputs + 1
+
+        return classifier(id_, [Registered(), Local()])
+
+    ensemble = LazyEnsemble(2, tmp_path, default_num_processes=2)
+    ensemble.create(create)
+    assert set(ensemble.custom_objects) == {"tests>Registered", "Local"}
+    here = ensemble.predict_samples(x, num_processes=0)
+    np.testing.assert_allclose(ensemble.predict_samples(x), here, atol=1e-6)
+
+
+def test_large_arrays_arrive_by_memory_map(ensemble, tmp_path):
+    whole = np.arange(2.0**18).reshape(512, 512)
+    np.save(tmp_path / "big.npy", whole)
+    on_disk = np.load(tmp_path / "big.npy", mmap_mode="r")
+    arrays = [whole, whole.T, whole[:, ::2], on_disk, on_disk[5:]]
+
+    def look(id_):
+        found = []
+        for array in arrays:
+            base = array
+            while not isinstance(base, np.memmap):
+                base = base.obj if isinstance(base, memoryview) else base.base
+            found.append((str(base.filename), array[3, 2]))
+        arrays[0][3, 2] = -1
+        return found
+
+    results = ensemble.run_model_free(look, 4, num_processes=2)
+    assert results == [results[0]] * 4
+    names, values = zip(*results[0], strict=True)
+    assert list(values) == [array[3, 2] for array in arrays]
+    assert names[3] == str(tmp_path / "big.npy")
+    assert len(set(names)) == 2
+    assert not os.path.exists(names[0])  # noqa: PTH110
+
+
+def test_what_cannot_travel_is_explained_and_costs_no_training(ensemble, add_one, counts):
+    lock = threading.Lock()
+    with pytest.raises(TypeError, match="num_processes=0"):
+        ensemble.consume(lambda i, model: lock.locked(), num_processes=2)
+    with pytest.raises(EnsembleError, match="cannot leave its process"):
+        ensemble.consume(lambda i, model: threading.Lock(), num_processes=2)
+    with pytest.warns(UserWarning, match="Saved, with the report None"):
+        ensemble.modify(lambda i, m: (add_one(i, m)[0], threading.Lock()), num_processes=2)
+    assert counts(ensemble) == [1, 1, 1]
+
+
+def test_slow_members_move_to_workers_unless_they_cannot(ensemble, monkeypatch):
+    ensemble.run_model_free(int, 2, num_processes=2)
+    ensemble.default_num_processes = None
+    assert set(ensemble.run_model_free(lambda i: os.getpid(), 9)) == {os.getpid()}
+    monkeypatch.setattr(placement, "_WARM_START_SECONDS", 0.01)
+    monkeypatch.setattr(placement, "_affordable", lambda: 2)
+    monkeypatch.setattr(placement.devices, "count_gpus", lambda: 0)
+    pids = ensemble.run_model_free(lambda i: time.sleep(0.1) or os.getpid())
+    assert [pid == os.getpid() for pid in pids] == [True, False, False]
+    lock = threading.Lock()
+    assert ensemble.run_model_free(lambda i: time.sleep(0.1) or lock.locked()) == [False] * 3
+
+
+def test_failed_and_killed_workers_do_not_stop_the_others(tmp_path, classifier):
+    class Stubborn(Exception):
+        def __init__(self, cannot_be, unpickled):
+            super().__init__("stubborn")
+
+    def create(id_):
+        if id_ == 0:
+            raise Stubborn(1, 2)
+        if id_ == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return classifier(id_)
+
+    ensemble = LazyEnsemble(4, tmp_path)
+    with pytest.raises(EnsembleError, match=r"member 2: .*SIGKILL") as caught:
+        ensemble.create(create, num_processes=2)
+    assert (caught.value.failed, caught.value.results) == ([0, 2], {1: "made 1", 3: "made 3"})
+    assert "raise Stubborn(1, 2)" in caught.value.tracebacks[0]
+    assert ensemble.create(classifier, resume=True) == ["made 0", None, "made 2", None]
