@@ -1,0 +1,43 @@
+"""Has the data changed? Tests for batches, streams and time series."""
+
+from uncertainty_suite.data.corruptions import (
+    gaussian_blur,
+    gaussian_noise,
+    impulse_noise,
+    shot_noise,
+    speckle_noise,
+)
+from uncertainty_suite.drift.base import DriftResult
+from uncertainty_suite.drift.encoder import UntrainedEncoder
+from uncertainty_suite.drift.experiment import DriftDetectionExperiment
+from uncertainty_suite.drift.extractors import ModelFeatures, UncertaintyFeatures
+from uncertainty_suite.drift.featurewise import FeatureDriftResult, KSDriftDetector
+from uncertainty_suite.drift.kernels import ExpKernel, GaussianKernel, RationalQuadraticKernel
+from uncertainty_suite.drift.mmd import KernelMMDDriftDetector
+from uncertainty_suite.drift.online import OnlineMMDDriftDetector, StreamResult
+from uncertainty_suite.drift.saving import load
+from uncertainty_suite.drift.series.check import ConceptDriftCheckTimeSeries, SeriesResult
+
+__all__ = [
+    "ConceptDriftCheckTimeSeries",
+    "DriftDetectionExperiment",
+    "DriftResult",
+    "ExpKernel",
+    "FeatureDriftResult",
+    "GaussianKernel",
+    "KSDriftDetector",
+    "KernelMMDDriftDetector",
+    "ModelFeatures",
+    "OnlineMMDDriftDetector",
+    "RationalQuadraticKernel",
+    "SeriesResult",
+    "StreamResult",
+    "UncertaintyFeatures",
+    "UntrainedEncoder",
+    "gaussian_blur",
+    "gaussian_noise",
+    "impulse_noise",
+    "load",
+    "shot_noise",
+    "speckle_noise",
+]

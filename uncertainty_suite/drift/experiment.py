@@ -1,0 +1,107 @@
+"""How well a detector tells drifted batches from clean ones."""
+
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from uncertainty_suite import metrics
+from uncertainty_suite.drift.base import BatchDetector
+from uncertainty_suite.drift.extractors import as_extractor
+from uncertainty_suite.drift.samples import Sample
+from uncertainty_suite.support.checks import check_count
+from uncertainty_suite.support.progress import progress
+
+
+class DriftDetectionExperiment:
+    """Scores clean batches, and the same batches with some rows swapped for drifted ones.
+
+    Args:
+        detector: A batch detector. `post_training` fits it.
+        feature_extractor: As for a detector. It runs before the detector's own, if it has one.
+        ood_ratio: The share of a drifted batch that is drifted, rounded down to whole rows.
+        sample_size: The rows in a batch.
+        seed: Makes the choice of batches repeatable. None takes the detector's.
+
+    Attributes:
+        all_ind_scores, all_drifted_scores: The statistic of each batch of the last evaluation.
+
+    >>> from uncertainty_suite.drift import KSDriftDetector
+    >>> x = np.random.default_rng(0).normal(size=(400, 3))
+    >>> experiment = DriftDetectionExperiment(KSDriftDetector(), None).post_training(x[:200])
+    >>> auc, (fp, tp) = experiment.evaluate(x[200:], x[200:] + 9)
+    >>> auc
+    1.0
+    """
+
+    def __init__(
+        self,
+        detector: BatchDetector,
+        feature_extractor: Any = None,
+        ood_ratio: float = 0.8,
+        sample_size: int = 10,
+        seed: int | None = None,
+    ) -> None:
+        if not isinstance(detector, BatchDetector):
+            raise TypeError(
+                f"Expected a KernelMMDDriftDetector or a KSDriftDetector, got {detector!r}."
+            )
+        self.detector, self.feature_extractor = detector, feature_extractor
+        self.ood_ratio = ood_ratio
+        self.sample_size = check_count("sample_size", sample_size, minimum=2)
+        self.seed = detector.seed if seed is None else check_count("seed", seed, minimum=0)
+        self._extractor = as_extractor(feature_extractor) or (lambda x: x)
+        self._drifted_rows()
+
+    def post_training(self, x_train: Any) -> Self:
+        """Fit the detector on the features of the reference."""
+        self.detector.fit(self._extractor(x_train))
+        return self
+
+    def evaluate(
+        self, x_id: Any, x_ood: Any, num_runs: int = 50
+    ) -> tuple[float, tuple[np.ndarray, np.ndarray]]:
+        """Return the area under the exact ROC curve, and its false and true positive rates."""
+        check_count("num_runs", num_runs)
+        if not hasattr(self.detector, "reference_"):
+            raise ValueError("The experiment has no reference yet. Call post_training(x) first.")
+        rng = np.random.default_rng(self.seed)
+        swapped = self._drifted_rows()
+        clean = self._draw(x_id, "x_id", self.sample_size, num_runs, rng)
+        drifted = self._draw(x_ood, "x_ood", swapped, num_runs, rng)
+        scores = np.empty((2, num_runs))
+        with progress("Batches", num_runs) as advance:
+            for run, (batch, others) in enumerate(zip(clean, drifted, strict=True)):
+                mixed = batch.take(slice(self.sample_size - swapped)).join(others)
+                scores[:, run] = [self.detector._statistic(each) for each in (batch, mixed)]
+                advance(1)
+        self.all_ind_scores, self.all_drifted_scores = scores
+        labels = np.repeat([0, 1], num_runs)
+        return metrics.auroc(labels, scores.ravel()), metrics.roc_curve(labels, scores.ravel())
+
+    def _drifted_rows(self) -> int:
+        rows = self.sample_size * self.ood_ratio + 1e-9  # 100 × 0.29 is just under 29
+        if not (rows >= 1 and self.ood_ratio <= 1):
+            raise ValueError(
+                f"ood_ratio must lie between 1/{self.sample_size} and 1, so that a batch of "
+                f"{self.sample_size} has a drifted row, got {self.ood_ratio}."
+            )
+        return int(rows)
+
+    def _draw(
+        self, x: Any, what: str, size: int, runs: int, rng: np.random.Generator
+    ) -> list[Sample]:
+        """Random batches of features. Of an array, only the rows that are drawn are extracted."""
+        self.detector._check_fitted()
+        features = None
+        if not isinstance(x, np.ndarray | pd.DataFrame) or len(x) <= size * runs:
+            features = self.detector._features_of(self._extractor(x), what)
+        count = len(x if features is None else features)
+        if count < size:
+            raise ValueError(f"A batch needs {size} rows of {what}, got {count}. Pass more rows.")
+        batches = np.array([rng.choice(count, size, replace=False) for _ in range(runs)])
+        if features is None:
+            used, batches = np.unique(batches, return_inverse=True)
+            rows = self._extractor(getattr(x, "iloc", x)[used])
+            features = self.detector._features_of(rows, f"the rows drawn from {what}")
+        return [features.take(batch) for batch in batches.reshape(runs, size)]

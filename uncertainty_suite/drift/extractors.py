@@ -1,0 +1,139 @@
+"""Feature extractors that read a Keras model. Keras is imported when one is made."""
+
+import sys
+import zlib
+from typing import Any
+
+import numpy as np
+
+from uncertainty_suite.data import Source
+from uncertainty_suite.support import trees
+
+
+class ModelFeatures:
+    """What a layer inside a model computes from the model's inputs.
+
+    Args:
+        model: Any Keras model. It runs as in `predict`, and is not changed.
+        layer: A layer's name, path or position. None takes what enters the model's last layer.
+        pool: What becomes of the positions of a feature map: "mean", "max" or "flat".
+    """
+
+    def __init__(self, model: Any, layer: str | int | None = None, pool: Any = "mean") -> None:
+        from uncertainty_suite import features
+
+        self.model = model
+        self._signal: Any = features.Activation(layer, pool)
+        self._extractor = features.Extractor.of(model)
+        self._extractor.check([self._signal])
+
+    def __call__(self, x: Any) -> np.ndarray:
+        return self._extractor.extract(x, self._signal)
+
+    def __str__(self) -> str:
+        pool = getattr(self._signal.pool, "__name__", self._signal.pool)
+        return f"ModelFeatures(model, layer={self._signal.layer!r}, pool={pool!r})"
+
+
+class _Outputs(ModelFeatures):
+    """The outputs of a model or of a lone layer."""
+
+    def __init__(self, layer: Any) -> None:
+        import keras
+
+        from uncertainty_suite import features
+
+        class Holder(keras.Model):
+            def __init__(self) -> None:
+                super().__init__(name="drift_features")
+                self.held = layer
+
+            def call(self, inputs: Any) -> Any:
+                return self.held(inputs)
+
+        self.model, self._signal = layer, "outputs"
+        self._extractor = features.Extractor.of(
+            layer if isinstance(layer, keras.Model) else Holder()
+        )
+
+    def __str__(self) -> str:
+        return "a Keras model or layer"
+
+
+class UncertaintyFeatures:
+    """A model's uncertainty about each input, so that only drift that unsettles the model counts.
+
+    Args:
+        model: Any Keras model, or one of our models or ensembles.
+        quantifier: As in `predict_quantified`. A list gives one feature for each.
+        options: Further arguments of `predict_quantified`, such as `num_samples`.
+    """
+
+    def __init__(self, model: Any, quantifier: Any = "softmax_entropy", **options: Any) -> None:
+        from uncertainty_suite import models, quantifiers
+
+        self.model = model
+        is_ours = hasattr(model, "predict_quantified")
+        self._quantified = model if is_ours else models.stochastic_from_keras(model)
+        listed = quantifier if isinstance(quantifier, list | tuple) else [quantifier]
+        self._quantifiers = [quantifiers.get(each) for each in listed]
+        self._seed = options.pop("seed", None) or 0
+        self._options = options
+
+    def __call__(self, x: Any) -> np.ndarray:
+        # With one seed for all calls, every row of a stream would meet the same dropout masks.
+        first = Source(x).example if hasattr(x, "shape") or isinstance(x, dict | list) else []
+        arrays = [leaf for leaf in trees.leaves(first) if leaf.dtype != object]
+        seed = zlib.crc32(b"".join(leaf.tobytes() for leaf in arrays), self._seed) % 2**31
+        found = self._quantified.predict_quantified(
+            x, self._quantifiers, seed=seed, **self._options
+        )
+        scores = trees.leaves([score for _, score in found])
+        return np.column_stack([score.reshape(len(score), -1) for score in scores])
+
+    def __str__(self) -> str:
+        names = [type(each).__name__ for each in self._quantifiers]
+        options = [f"{name}={value!r}" for name, value in sorted(self._options.items())]
+        return f"UncertaintyFeatures({', '.join(['model', *names, *options])})"
+
+
+def as_extractor(extractor: Any) -> Any:
+    """The function of a batch that a `feature_extractor` argument stands for, or None."""
+    if _is_layer(extractor):
+        return _Outputs(extractor)
+    if extractor is not None and (isinstance(extractor, type) or not callable(extractor)):
+        raise TypeError(
+            "feature_extractor must be a Keras model or layer, ModelFeatures(model), "
+            "UncertaintyFeatures(model), UntrainedEncoder() or a function of a batch, "
+            f"got {extractor!r}."
+        )
+    return extractor
+
+
+def stamp(extractor: Any) -> str:
+    """A quick hash that changes when the extractor's model is trained."""
+    if not _reads_keras(extractor):
+        return ""
+    from uncertainty_suite.features import identity
+
+    return identity.stamp(extractor.model)
+
+
+def describe(extractor: Any) -> list[str] | None:
+    """The extractor's kind and the hash of its model, to recognise it when loading."""
+    if not isinstance(extractor, ModelFeatures | UncertaintyFeatures):
+        return None if extractor is None else ["a function", ""]
+    from uncertainty_suite import features
+
+    return [
+        str(extractor),
+        features.fingerprint(extractor.model) if _reads_keras(extractor) else "",
+    ]
+
+
+def _reads_keras(extractor: Any) -> bool:
+    return isinstance(extractor, ModelFeatures | UncertaintyFeatures) and _is_layer(extractor.model)
+
+
+def _is_layer(x: Any) -> bool:
+    return "keras" in sys.modules and isinstance(x, sys.modules["keras"].Layer)

@@ -1,0 +1,147 @@
+"""The kernel two-sample test of Gretton et al. (2012)."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from uncertainty_suite.drift.base import BatchDetector, DriftResult
+from uncertainty_suite.drift.embedding import Embedding
+from uncertainty_suite.drift.kernels import Kernel, Points, get_kernel
+from uncertainty_suite.drift.samples import Sample
+from uncertainty_suite.support.checks import check_count
+from uncertainty_suite.support.progress import progress
+
+MOST_ROWS = 250_000
+_DOUBLE_PRECISION_ROWS = 1024
+_INDICATORS_AT_ONCE = 2**26
+_VALUES_AT_ONCE = 2**18
+
+
+@dataclass(eq=False)
+class KernelMMDDriftDetector(BatchDetector):
+    """Tests whether a batch and the reference have the same joint distribution.
+
+    The statistic is the unbiased estimate of MMD²: the mean kernel within the reference, plus that
+    within the batch, minus twice that between them. The p-value is (1 + k) / (1 + n_perm), where k
+    of `n_perm` random relabellings of the pooled rows reach that statistic.
+
+    Args:
+        n_perm: How many relabellings to draw.
+        kernel: "gaussian", "exponential", "rational_quadratic", or a `Kernel`.
+
+    See `Detector` and `BatchDetector` for the other arguments.
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 3))
+    >>> detector = KernelMMDDriftDetector(n_perm=99, seed=0).fit(x[:100])
+    >>> detector.test(x[100:]).is_drift, detector.test(x[100:] + 5).p_value
+    (False, 0.01)
+    """
+
+    n_perm: int = 1000
+    feature_extractor: Any = None
+    reducer: Any = None
+    alpha: float = 0.05
+    seed: int | None = None
+    _: KW_ONLY
+    kernel: str | Kernel = "gaussian"
+    categorical: tuple[Any, ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        get_kernel(self.kernel)
+        if 1 / (1 + check_count("n_perm", self.n_perm)) > self.alpha:
+            raise ValueError(
+                f"With n_perm={self.n_perm} no p-value is below {1 / (1 + self.n_perm):.3g}, so "
+                f"alpha={self.alpha} can never be reached. Set n_perm to at least "
+                f"{int(np.ceil(1 / self.alpha)) - 1}."
+            )
+
+    def _statistic(self, batch: Sample) -> float:
+        return float(self._relabelled(batch, 0)[0])
+
+    def _test(self, batch: Sample) -> DriftResult:
+        self._warn_if_powerless(len(batch), ways=1 + (len(batch) == len(self.reference_)))
+        observed, *others = statistics = self._relabelled(batch, self.n_perm)
+        rounding = 1e-4 * statistics.std() + 1e-13  # equal statistics must count as equal
+        p_value = (1 + int(np.sum(np.array(others) >= observed - rounding))) / (1 + self.n_perm)
+        return DriftResult(float(observed), p_value, bool(p_value <= self.alpha))
+
+    def _relabelled(self, batch: Sample, count: int) -> np.ndarray:
+        """The statistic as the rows are labelled, then under `count` random labellings."""
+        small, large = sorted([batch, self.reference_], key=len)
+        size, total = len(small), len(small) + len(large)
+        check_size(total)
+        pooled = small.join(large)
+        points = Points.of(Embedding.fit(pooled)(pooled))
+        rng = self._rng("test")
+        kernel = get_kernel(self.kernel).scaled_to(points, rng)
+        statistics = []
+        at_once = max(1, _INDICATORS_AT_ONCE // total)
+        for start in range(0, count + 1, at_once):
+            groups = [
+                rng.choice(total, size, replace=False, shuffle=False) if index else np.arange(size)
+                for index in range(start, min(start + at_once, count + 1))
+            ]
+            statistics.append(squared_mmd(points, kernel, np.array(groups)))
+        return np.concatenate(statistics)
+
+
+def check_size(rows: int) -> None:
+    """Refuse more rows than a kernel can be summed over in minutes."""
+    if rows > MOST_ROWS:
+        raise ValueError(
+            f"MMD takes time in the square of the rows, so it accepts at most {MOST_ROWS:,}, got "
+            f"{rows:,}. Pass a random subset, or use KSDriftDetector."
+        )
+
+
+def squared_mmd(points: Points, kernel: Kernel, groups: np.ndarray) -> np.ndarray:
+    """The unbiased MMD² between the points that each row of `groups` lists and all the others.
+
+    With the diagonal left out, the three sums of the statistic follow from the kernel's sum within
+    the group and its row sums. A small group's sum is computed directly. For larger groups, all
+    sums come from one product of the kernel matrix with their indicators, a tile at a time.
+    """
+    total, m = len(points), groups.shape[1]
+    n, share = total - m, m / total
+    dtype = np.float64 if total <= _DOUBLE_PRECISION_ROWS else np.float32
+    direct = m**2 * (4 * points.left.shape[1] + 1000) < total**2 and m**2 <= _VALUES_AT_ONCE
+    # Centred indicators keep the sums small, so that single precision is enough.
+    centred = np.full((total, 0 if direct else len(groups)), -share, dtype)
+    if not direct:
+        centred[groups, np.arange(len(groups))[:, None]] = 1 - share
+    row_sums, forms = kernel_sums(points, kernel, centred)
+    touching, whole = row_sums[groups].sum(axis=1), row_sums.sum()
+    if direct:
+        within = _sums_within(points, kernel, groups)
+    else:
+        within = forms + 2 * share * touching - share**2 * whole
+    return (
+        (whole - 2 * touching + within) / (n * (n - 1))
+        + within / (m * (m - 1))
+        - 2 * (touching - within) / (n * m)
+    )
+
+
+def kernel_sums(points: Points, kernel: Kernel, vectors: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The row sums of the kernel matrix K, and vᵀKv for each column v, with K's diagonal at 0."""
+    row_sums, forms = np.zeros(len(points)), np.zeros(vectors.shape[1])
+    tiles = list(points.tiles())
+    with progress("Kernel", len(tiles)) as advance, np.errstate(over="ignore"):
+        for rows, columns in tiles:
+            block = kernel(points.take(rows).squares(points.take(columns), vectors.dtype.type))
+            if rows == columns:
+                block = np.triu(block, 1)
+            row_sums[rows] += block.sum(axis=1, dtype=float)
+            row_sums[columns] += block.sum(axis=0, dtype=float)
+            forms += 2 * np.einsum("ip,ip->p", vectors[rows], block @ vectors[columns])
+            advance(1)
+    return row_sums, forms
+
+
+def _sums_within(points: Points, kernel: Kernel, groups: np.ndarray) -> np.ndarray:
+    size = groups.shape[1]
+    at_once = max(1, _VALUES_AT_ONCE // (size * max(size, points.left.shape[1])))
+    chunks = (points.take(groups[at : at + at_once]) for at in range(0, len(groups), at_once))
+    return np.concatenate([2 * np.triu(kernel(c.squares(c)), 1).sum(axis=(1, 2)) for c in chunks])

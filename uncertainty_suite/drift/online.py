@@ -1,0 +1,162 @@
+"""MMD on a sliding window, with a threshold set by the expected time to a false alarm."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from uncertainty_suite.drift.base import Detector
+from uncertainty_suite.drift.embedding import Embedding
+from uncertainty_suite.drift.kernels import Kernel, Points, get_kernel
+from uncertainty_suite.drift.mmd import check_size, kernel_sums
+from uncertainty_suite.drift.run_lengths import threshold_for
+from uncertainty_suite.support import trees
+from uncertainty_suite.support.checks import check_count
+
+_MOST_WORK = 10**7
+_LARGEST_WINDOW = 1000
+_SIMULATED_ROWS = 3000
+
+
+@dataclass(frozen=True)
+class StreamResult:
+    """The verdict after `time` rows. `is_drift` is `statistic > threshold`."""
+
+    statistic: float
+    threshold: float
+    is_drift: bool
+    time: int
+
+
+@dataclass(eq=False)
+class OnlineMMDDriftDetector(Detector):
+    """Watches a stream of independent rows, one at a time.
+
+    The statistic is the unbiased MMD² between the last `window_size` rows and the reference. Rows
+    that have not come yet count as no evidence, so a large drift is found before the window fills.
+
+    Args:
+        ert: The expected run time: the mean number of rows from a reset to a false alarm.
+        window_size: A short window finds large drift sooner, and a long one finds smaller drift.
+            The reference needs 5 windows of rows at least, and `ert` is kept best with 50.
+        kernel: As for `KernelMMDDriftDetector`. Its length scale comes from the reference.
+
+    See `Detector` for the other arguments.
+
+    Attributes:
+        threshold_: Found in `fit`, from streams that are simulated by shuffling the reference.
+
+    >>> x = np.random.default_rng(0).normal(size=(1030, 3))
+    >>> detector = OnlineMMDDriftDetector(ert=200, window_size=10, seed=0).fit(x[:1000])
+    >>> next(result.time for row in x[1000:] + 3 if (result := detector.update(row)).is_drift)
+    4
+    """
+
+    ert: float = 1000
+    window_size: int = 20
+    feature_extractor: Any = None
+    reducer: Any = None
+    seed: int | None = None
+    _: KW_ONLY
+    kernel: str | Kernel = "gaussian"
+    categorical: tuple[Any, ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        get_kernel(self.kernel)
+        window = check_count("window_size", self.window_size, minimum=2)
+        if not isinstance(self.ert, Real) or not window <= self.ert:
+            raise ValueError(
+                f"ert is the mean number of rows to a false alarm, and must be at least the "
+                f"window_size of {window}, got {self.ert!r}."
+            )
+        if window > _LARGEST_WINDOW or window * self.ert > _MOST_WORK:
+            raise ValueError(
+                f"The threshold is simulated, so window_size can be at most {_LARGEST_WINDOW:,} and "
+                f"ert × window_size at most {_MOST_WORK:,}, got {self.ert} × {window}. For rarer "
+                "alarms, test whole batches with KernelMMDDriftDetector."
+            )
+
+    def update(self, row: Any) -> StreamResult:
+        """Take the next row: one input with no batch axis or, for a table, a dict or Series.
+
+        A row that is refused leaves the window as it was. After an alarm the window slides on;
+        call `reset` to start afresh.
+        """
+        self._check_fitted()
+        sample = self._features_of(self._as_batch(row), "the row")
+        if len(sample) != 1:
+            raise ValueError(f"update takes one row, got {len(sample)}. Call it for each row.")
+        return self._push(self._embedding(sample))
+
+    def reset(self) -> Self:
+        """Empty the window and set the time to 0."""
+        self._check_fitted()
+        self._time = 0
+        self._rows = np.zeros((self.window_size, len(self._points.centre)))
+        self._likeness = np.zeros(self.window_size)
+        self._pairs = np.zeros((self.window_size, self.window_size))
+        return self
+
+    def _least_reference(self) -> int:
+        return 5 * self.window_size
+
+    def _prepare(self, state: Any) -> None:
+        count = len(self.reference_)
+        check_size(count)
+        rng = self._rng("threshold")
+        self._embedding = Embedding.fit(self.reference_)
+        self._points = Points.of(self._embedding(self.reference_))
+        self._kernel = get_kernel(self.kernel).scaled_to(self._points, rng)
+        self.reset()
+        if state is not None:
+            self.threshold_, self._baseline, self._time, *arrays = state
+            self._rows, self._likeness, self._pairs = arrays
+            return
+        row_sums, _ = kernel_sums(self._points, self._kernel, np.empty((count, 0)))
+        self._baseline = float(row_sums.sum() / (count * (count - 1)))
+        rows = rng.permutation(count)[: max(_SIMULATED_ROWS, self._least_reference())]
+        some = self._points.take(rows)
+        gram = self._kernel(some.squares(some))
+        self.threshold_ = threshold_for(gram, count, self.window_size, float(self.ert), rng)
+
+    def _state(self) -> Any:
+        window = [self._rows, self._likeness, self._pairs]
+        return [self.threshold_, self._baseline, self._time, *window]
+
+    def _as_batch(self, row: Any) -> Any:
+        columns, shape = self._layout.columns, self._layout.shape
+        if isinstance(row, pd.DataFrame):
+            return row
+        if columns is not None and isinstance(row, Mapping | pd.Series):
+            return pd.DataFrame([dict(row)])
+        if columns is not None and np.size(np.array(row, object)) == len(columns):
+            return pd.DataFrame([np.array(row, object).ravel().tolist()], columns=columns)
+        if shape is None:
+            return trees.map_leaves(lambda leaf: trees.to_numpy(leaf)[None], row)
+        array = trees.to_numpy(row)
+        if list(array.shape) == [1, *shape]:
+            return array
+        if array.size != np.prod(shape) and self.feature_extractor is None:
+            raise ValueError(
+                f"update takes one row of shape {tuple(shape)}, as in the reference, got shape "
+                f"{array.shape}. Call it for each row."
+            )
+        return array[None]
+
+    def _push(self, row: np.ndarray) -> StreamResult:
+        """Replace the oldest row. The statistic is the mean of the centred kernel over pairs."""
+        size, slot = self.window_size, self._time % self.window_size
+        point = Points.of(row, self._points.centre)
+        self._time += 1
+        self._rows[slot] = row[0]
+        self._likeness[slot] = self._kernel(point.squares(self._points)).mean()
+        pairs = self._kernel(np.square(self._rows - row).sum(axis=1))
+        pairs += self._baseline - self._likeness - self._likeness[slot]
+        pairs[slot] = pairs[self._time :] = 0
+        self._pairs[slot] = self._pairs[:, slot] = pairs
+        statistic = float(self._pairs.sum()) / (size * (size - 1))
+        return StreamResult(statistic, self.threshold_, statistic > self.threshold_, self._time)

@@ -1,0 +1,1 @@
+"""Change points of time series, from an echo state network."""
