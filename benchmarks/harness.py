@@ -3,6 +3,7 @@
 It needs only the standard library, so that scripts in a peer's environment can import it.
 """
 
+import itertools
 import json
 import os
 import resource
@@ -88,6 +89,6 @@ def verdict(ratio, target):
 
 def print_table(header, rows):
     """Print a Markdown table."""
-    for row in (header, ["---"] * len(header), *rows):
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
         cells = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row)
         print("|", " | ".join(cells), "|", flush=True)

@@ -3,9 +3,10 @@
 Subpackages load on first use, so work on plain arrays starts without Keras.
 """
 
-import importlib
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from uncertainty_suite.support.lazy import lazy_attributes
 
 if TYPE_CHECKING:
     from uncertainty_suite import (
@@ -44,14 +45,7 @@ __all__ = [
     "quantify",
     "tuning",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    if name == "quantify":
-        return __getattr__("quantifiers").quantify
-    if name in __all__:
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = lazy_attributes(__name__, __all__, homes={"quantify": "quantifiers"})
 
 
 def __dir__() -> list[str]:

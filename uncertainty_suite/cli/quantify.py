@@ -1,2 +1,123 @@
-def add_parser(commands):
-    pass
+"""`uncertainty-suite quantify`: predictions and their scores for a file of inputs."""
+
+import argparse
+import math
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+_MOST_COLUMNS = 16_384  # what a spreadsheet can open
+_SUFFIXES = (".csv", ".tsv", ".npz")
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "quantify",
+        help="predict, and score each prediction",
+        description="Write a prediction and a score for each row of DATA. "
+        "The data go to the model as they are, so scale them as you did for training.",
+    )
+    add = parser.add_argument
+    add("model", type=Path, metavar="MODEL", help="a .keras file, or an ensemble's folder")
+    add("data", type=Path, nargs="+", metavar="DATA", help=".npy, .npz, .h5 or .csv: one an input")
+    add("-q", "--quantifier", nargs="+", action="extend", metavar="NAME", help="default: var_ratio")
+    add("-o", "--output", type=Path, help=".csv, .tsv or .npz (default: CSV on standard output)")
+    add("-n", "--num-samples", type=int, default=64, metavar="N", help="default: %(default)s")
+    add("--batch-size", type=int, metavar="N")
+    add("--seed", type=int, help="makes the samples repeatable")
+    add("--key", help="the array to read from an .npz or .h5 file")
+    add("--drop", nargs="+", default=[], metavar="COLUMN", help="CSV columns that are not inputs")
+    add("--decimal", choices=".,", help="the CSV file's decimal mark, where it is ambiguous")
+    flag = {"action": argparse.BooleanOptionalAction, "default": None}
+    add("--as-confidence", **flag, help="make all scores confidences, or all uncertainties")
+    add("--from-logits", **flag, help="whether the model's outputs are logits")
+    add("--multi-label", **flag, help="whether each unit is a two-class problem")
+    add("--handles-nan", action="store_true", help="trust the model with missing values")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    import uncertainty_suite as us
+
+    quantifiers = [us.quantifiers.get(name) for name in args.quantifier or ["var_ratio"]]
+    _check_output(args.output, args.data)
+    inputs = [_read(path, args) for path in args.data]
+    pairs = us.models.load_model(args.model).predict_quantified(
+        inputs[0] if len(inputs) == 1 else inputs,
+        quantifiers,
+        num_samples=args.num_samples,
+        batch_size=args.batch_size,
+        as_confidence=args.as_confidence,
+        seed=args.seed,
+        from_logits=args.from_logits,
+        multi_label=args.multi_label,
+        handles_nan=args.handles_nan,
+    )
+    results: dict[str, Any] = {}
+    for quantifier, (predictions, scores) in zip(quantifiers, pairs, strict=True):
+        prefix = f"{quantifier.name}_" if len(quantifiers) > 1 else ""
+        results.update(_named(f"{prefix}prediction", predictions))
+        results.update(_named(quantifier.name, scores))
+    _write(results, args.output)
+    return 0
+
+
+def _check_output(output: Path | None, data: list[Path]) -> None:
+    if output is None:
+        return
+    if output.suffix.lower() not in _SUFFIXES:
+        raise ValueError(f"Expected an output file that ends in one of {_SUFFIXES}, got {output}.")
+    if output.exists() and any(path.exists() and output.samefile(path) for path in data):
+        raise ValueError(f"The scores would overwrite the data in {output}. Choose another name.")
+
+
+def _read(path: Path, args: argparse.Namespace) -> Any:
+    from uncertainty_suite.data.files import read_data
+    from uncertainty_suite.support.names import lookup
+
+    data = read_data(path, args.key, args.decimal)
+    if not hasattr(data, "columns"):
+        if args.drop:
+            raise ValueError(f"--drop names columns of a CSV file, but {path} is an array.")
+        return data
+    from uncertainty_suite.data.cells import as_numbers
+
+    columns = {str(column): column for column in data.columns}
+    return as_numbers(data.drop(columns=[lookup(name, columns, "column") for name in args.drop]))
+
+
+def _named(name: str, result: Any) -> Iterator[tuple[str, Any]]:
+    """The arrays of a result that has the structure of a model's outputs."""
+    if isinstance(result, dict | list | tuple):
+        for key, part in result.items() if isinstance(result, dict) else enumerate(result):
+            yield from _named(f"{name}_{key}", part)
+    else:
+        yield name, result
+
+
+def _write(results: dict[str, Any], output: Path | None) -> None:
+    import numpy as np
+
+    from uncertainty_suite.support.files import atomic_write
+
+    if output is not None and output.suffix.lower() == ".npz":
+        with atomic_write(output) as partial, partial.open("wb") as file:
+            np.savez(file, **results)
+        return
+    import pandas as pd
+
+    from uncertainty_suite.data.tables import write_table
+
+    if (width := sum(math.prod(array.shape[1:]) for array in results.values())) > _MOST_COLUMNS:
+        raise ValueError(
+            f"A table can have {_MOST_COLUMNS} columns, but the results need {width}. "
+            "Write them to an .npz file with -o."
+        )
+    columns = {}
+    for name, array in results.items():
+        for index in np.ndindex(array.shape[1:]):
+            single = math.prod(array.shape[1:]) == 1
+            columns[name if single else "_".join(map(str, (name, *index)))] = array[:, *index]
+    # A spreadsheet takes an empty cell for 0, which would read as "certain".
+    write_table(pd.DataFrame(columns), output or sys.stdout, missing="NaN")

@@ -1,6 +1,33 @@
 """Batches from any input, files, data sets and corruptions."""
 
+from typing import TYPE_CHECKING
+
 from uncertainty_suite.data.source import Source
+from uncertainty_suite.support.lazy import lazy_attributes
 from uncertainty_suite.support.trees import finite_rows
 
-__all__ = ["Source", "finite_rows"]
+if TYPE_CHECKING:
+    from uncertainty_suite.data import corruptions
+    from uncertainty_suite.data.datasets import Dataset
+    from uncertainty_suite.data.loading import ArrayDataset, load_dataset
+    from uncertainty_suite.data.splits import Split
+
+__all__ = [
+    "ArrayDataset",
+    "Dataset",
+    "Source",
+    "Split",
+    "corruptions",
+    "finite_rows",
+    "load_dataset",
+]
+__getattr__ = lazy_attributes(
+    __name__,
+    __all__,
+    homes={
+        "ArrayDataset": "loading",
+        "Dataset": "datasets",
+        "Split": "splits",
+        "load_dataset": "loading",
+    },
+)

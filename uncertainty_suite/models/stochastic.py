@@ -6,15 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
-import numpy as np
 
 from uncertainty_suite import network, sampling
 from uncertainty_suite.data import Source
 from uncertainty_suite.layers.noise import StochasticMode, as_mode, register
+from uncertainty_suite.models.atomic import SavesAtomically
 from uncertainty_suite.models.quantified import Chunk, Quantified, Request
-from uncertainty_suite.network import backend, inputs, internals
+from uncertainty_suite.network import backend, internals
 from uncertainty_suite.sampling import Sampler, Selection
-from uncertainty_suite.support import trees
 from uncertainty_suite.support.trees import Tree
 
 Layers = Iterable[keras.Layer | str]
@@ -29,19 +28,21 @@ class _Prepared:
     heads: Tree = None
 
 
-class Stochastic(Quantified):
-    """What the stochastic models add to a Keras model."""
+class Stochastic(Quantified, SavesAtomically):
+    """What the stochastic models add to a Keras model.
+
+    It has no property that gives layers, since Keras would save those as the model's state.
+    """
 
     selection = Selection()
 
-    @property
     def sampled_layers(self) -> dict[str, keras.Layer]:
         """The layers that sampling turns on, by path."""
-        return sampling.sampled_layers(self._network, self.selection)
+        return sampling.sampled_layers(self._network(), self.selection)
 
     @functools.wraps(keras.Model.predict, assigned=("__doc__",))
     def predict(self, *args: Any, **kwargs: Any) -> Any:
-        with backend.weights_lock(self._network):
+        with backend.weights_lock(self._network()):
             return super().predict(*args, **kwargs)  # type: ignore[misc]
 
     def get_config(self) -> dict[str, Any]:
@@ -60,34 +61,33 @@ class Stochastic(Quantified):
         """The engine behind `predict_samples`, for batches like `example`."""
         return self._prepare(example).sampler
 
-    @property
     def _network(self) -> keras.Model:
         """The model that is run."""
         return self
 
     def _prepare(self, example: Tree) -> _Prepared:
         def marks() -> list[Any]:
-            return [self.selection, *network.fingerprint(self._network)]
+            return [self.selection, *network.fingerprint(self._network())]
 
-        with backend.weights_lock(self._network):
+        with backend.weights_lock(self._network()):
             prepared = vars(self).get("_prepared")
             if prepared is None or prepared.marks != marks():
-                network.ensure_built(self._network, example)
-                prepared = _Prepared(marks(), Sampler(self._network, self.selection))
+                network.ensure_built(self._network(), example)
+                prepared = _Prepared(marks(), Sampler(self._network(), self.selection))
                 vars(self)["_prepared"] = prepared  # past Keras's tracking, so it is never saved
             return prepared
 
     def _read(self, x: Any, steps: int | None, batch_size: int | None, **options: Any) -> Source:
         if options:
             raise TypeError(f"A stochastic model does not take the arguments {list(options)}.")
-        return network.read(self._network, x, steps, batch_size)
+        return network.read(self._network(), x, steps, batch_size)
 
     def _heads(self, source: Source, **options: Any) -> Tree:
         prepared = self._prepare(source.example)
         if prepared.heads is None:
-            with backend.weights_lock(self._network):
-                prepared.heads = network.layer_heads(self._network, source.example)
-        return network.with_losses(self, network.with_losses(self._network, prepared.heads))
+            with backend.weights_lock(self._network()):
+                prepared.heads = network.layer_heads(self._network(), source.example)
+        return network.with_losses(self, network.with_losses(self._network(), prepared.heads))
 
     def _chunks(self, source: Source, request: Request, **options: Any) -> Iterator[Chunk]:
         sampler = self.sampler(source.example)
@@ -97,14 +97,8 @@ class Stochastic(Quantified):
             sampler.require_noise(example)
         size = request.batch_size or sampler.batch_size(example, count)
         key = sampling.key_of(request.seed)
-        first_row, pad_to = 0, None
-        for batch in source.batches(size):
-            batch = inputs.select(self._network, batch)
-            valid = trees.finite_rows(batch)
-            if not (request.handles_nan or valid.all()):  # an embedding would fail on the batch
-                batch = trees.map_leaves(_without_nan, batch)
-            pad_to = size if len(valid) == size else pad_to
-            batch = inputs.cast(self._network, batch)
+        first_row = 0
+        for batch, valid, pad_to in sampler.runner.batches(source, size, request.handles_nan):
             yield Chunk(valid, *sampler.draw(batch, key, first_row, count, request.point, pad_to))
             first_row += len(valid)
 
@@ -112,6 +106,11 @@ class Stochastic(Quantified):
 @register
 class StochasticSequential(Stochastic, keras.Sequential):
     """A `keras.Sequential` that also answers `predict_quantified` and `predict_samples`."""
+
+    def __init__(
+        self, layers: Any = None, name: str | None = None, *, trainable: bool = True
+    ) -> None:
+        super().__init__(layers, trainable=trainable, name=name)
 
     def add(
         self, layer: keras.Layer, prevent_use_for_sampling: bool = False, *, rebuild: bool = True
@@ -137,25 +136,15 @@ class StochasticFunctional(Stochastic, internals.Functional):
     Given a `stochastic_mode`, it samples only the layers that are bound to that mode.
     """
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> "StochasticFunctional":
-        return super().__new__(cls)
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        # Keras saves the graph only for a constructor that has exactly this signature.
-        self._initialise(*args, **kwargs)
-
-    def _initialise(
-        self,
-        inputs: Tree,
-        outputs: Tree,
-        stochastic_mode: StochasticMode | None = None,
-        name: str | None = None,
-        **kwargs: Any,
+    def __init__(
+        self, inputs: Tree, outputs: Tree, name: Any = None, *args: Any, **kwargs: Any
     ) -> None:
-        if isinstance(stochastic_mode, str) and name is None:  # keras.Model(inputs, outputs, name)
-            stochastic_mode, name = None, stochastic_mode
+        # Keras saves a model's graph only if its constructor names just these three parameters.
+        if isinstance(name, StochasticMode) or args:
+            kwargs["stochastic_mode"], name = name, args[0] if args else None
+        mode = as_mode(kwargs.pop("stochastic_mode", None))
         super().__init__(inputs, outputs, name=name, **kwargs)
-        self.selection = Selection(as_mode(stochastic_mode))
+        self.selection = Selection(mode)
 
 
 @register
@@ -174,6 +163,14 @@ class StochasticModel(Stochastic, keras.Model):
     def call(self, inputs: Tree) -> Tree:
         return self.inner(inputs)
 
+    def fit(self, *args: Any, **kwargs: Any) -> Any:
+        """As in Keras. Until the wrapper is compiled, the inner model trains in its own way."""
+        return (super() if self.compiled else self.inner).fit(*args, **kwargs)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        """As in Keras. Until the wrapper is compiled, the inner model is evaluated."""
+        return (super() if self.compiled else self.inner).evaluate(*args, **kwargs)
+
     def get_config(self) -> dict[str, Any]:
         own = {"name": self.name, "selection": self.selection.get_config()}
         return own | {"inner": keras.saving.serialize_keras_object(self.inner)}
@@ -183,7 +180,6 @@ class StochasticModel(Stochastic, keras.Model):
         inner = keras.saving.deserialize_keras_object(config["inner"], custom_objects)
         return super().from_config(config | {"inner": inner}, custom_objects)
 
-    @property
     def _network(self) -> keras.Model:
         return self.inner
 
@@ -194,7 +190,7 @@ def stochastic_from_keras(
     """Return a stochastic model that shares the weights of a built model, and leaves it as it is.
 
     Args:
-        keras_model: Sequential, Functional or subclassed. If it is compiled, so is the result.
+        keras_model: Sequential, Functional or subclassed. The result trains and evaluates alike.
         include: Further layers to sample, in training mode: objects, names or paths.
         exclude: Layers not to sample, with everything inside them.
     """
@@ -213,14 +209,10 @@ def stochastic_from_keras(
         model = StochasticFunctional(
             internals.graph_inputs(graph), graph.output, name=keras_model.name
         )
+        if (arguments := internals.compile_arguments(keras_model)) is not None:
+            model.compile(**arguments)
     else:
         model = StochasticModel(keras_model, name=keras_model.name)
-    find = functools.partial(sampling.positions, model._network)
+    find = functools.partial(sampling.positions, model._network())
     model.selection = Selection(None, find(include), find(exclude))
-    if (arguments := internals.compile_arguments(keras_model)) is not None:
-        model.compile(**arguments)
     return model
-
-
-def _without_nan(array: np.ndarray) -> np.ndarray:
-    return np.nan_to_num(array, posinf=0, neginf=0) if array.dtype.kind == "f" else array

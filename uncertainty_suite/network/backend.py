@@ -8,6 +8,8 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import keras
+import numpy as np
+import optree
 
 from uncertainty_suite.network import internals
 from uncertainty_suite.network.views import walk
@@ -15,7 +17,7 @@ from uncertainty_suite.support import trees
 from uncertainty_suite.support.trees import Tree
 
 _NAME = keras.backend.backend()
-_KEPT_JAX_PROGRAMS = 32
+_KEPT_PROGRAMS = 32
 _tracing = threading.local()
 _locks: WeakKeyDictionary[keras.Layer, Any] = WeakKeyDictionary()
 
@@ -92,7 +94,7 @@ class _JaxProgram(Program):
         super().__init__(function, model)
         self._variables = model.variables
         self._lock = weights_lock(model)
-        self._program = functools.lru_cache(_KEPT_JAX_PROGRAMS)(self._compile)
+        self._program = functools.lru_cache(_KEPT_PROGRAMS)(self._compile)
 
     def _run(self, inputs: Tree, arrays: Sequence[Any], settings: dict[str, Any]) -> Tree:
         shapes = tuple(leaf.shape for leaf in trees.leaves(inputs))
@@ -115,57 +117,92 @@ class _JaxProgram(Program):
 
 
 class _TensorFlowProgram(Program):
-    """Uses XLA for the whole function, for its `fused` parts only, or not at all."""
+    """Traces one graph for all batch sizes, and one more for all lengths of an axis that varies.
+
+    XLA compiles the whole function where that is fastest, and otherwise its `fused` parts. Inputs
+    of varying shape go without it, since it would compile again for each.
+    """
 
     def __init__(self, function: Callable[..., Tree], model: keras.Layer) -> None:
         super().__init__(function, model)
-        self._row_shapes: list[tuple[int, ...]] | None = None
-        self._use(whole=_suits_xla(model), parts=True)
-
-    def _use(self, whole: bool, parts: bool) -> None:
-        import tensorflow as tf
-
-        def traced(*args: Any, **settings: Any) -> Tree:
-            _tracing.fuse = parts and not whole
-            try:
-                return self._stateless(None, args, settings)
-            finally:
-                _tracing.fuse = False
-
-        self._graph = tf.function(traced, jit_compile=whole, autograph=False, reduce_retracing=True)
-        self._uses_xla = self.compiles_each_shape = whole or parts
+        self._supports_jit = model.supports_jit and all(x.supports_jit for _, x in walk(model))
+        self._xla_refused = False
+        self._seen: dict[Any, list[tuple[int | None, ...]]] = {}
+        self._graphs = functools.lru_cache(_KEPT_PROGRAMS)(self._trace)
+        self.compiles_each_shape = True
 
     def _run(self, inputs: Tree, arrays: Sequence[Any], settings: dict[str, Any]) -> Tree:
         import tensorflow as tf
 
-        row_shapes = [leaf.shape[1:] for leaf in trees.leaves(inputs)]
-        if self._uses_xla and self._row_shapes not in (None, row_shapes):
-            self._use(whole=False, parts=False)  # XLA would compile again for every length
-        self._row_shapes = row_shapes
-        return self._graph(*trees.map_leaves(tf.constant, (inputs, *arrays)), **settings)
+        leaves, structure = optree.tree_flatten((inputs, *arrays))
+        tensors = [tf.constant(leaf) for leaf in leaves]
+        batched = len(trees.leaves(inputs))
+        shapes = [(None, *x.shape[1:]) for x in leaves[:batched]]
+        seen = self._seen.setdefault((structure, *map(len, shapes)), shapes)
+        if seen != shapes:
+            self.compiles_each_shape = False
+            seen[:] = (
+                tuple(n if n == m else None for n, m in zip(old, new, strict=True))
+                for old, new in zip(seen, shapes, strict=True)
+            )
+        shapes = seen + [np.shape(leaf) for leaf in leaves[batched:]]
+        specs = tuple(zip(shapes, (tensor.dtype for tensor in tensors), strict=True))
+        graph, compiled = self._graphs(structure, specs, self.compiles_each_shape, **settings)
+        if compiled is None or self._xla_refused:
+            return graph(*tensors)
+        try:
+            return compiled(*tensors)
+        except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
+            outputs = graph(*tensors)  # raises in turn if the input is at fault, and not XLA
+            self._xla_refused = True
+            return outputs
+
+    def _trace(self, structure: Any, specs: Any, xla: bool, /, **settings: Any) -> tuple[Any, Any]:
+        """The plain graph, and the same under XLA if that suits it."""
+        import tensorflow as tf
+
+        def traced(*tensors: Any) -> Tree:
+            _tracing.fuse = xla
+            try:
+                return self._stateless(None, structure.unflatten(tensors), settings)
+            finally:
+                _tracing.fuse = False
+
+        signature = [tf.TensorSpec(*spec) for spec in specs]
+        graph = tf.function(traced, autograph=False).get_concrete_function(*signature)
+        operations = {operation.type for operation in graph.graph.get_operations()}
+        if not (xla and self._supports_jit) or (operations & _NOT_FOR_XLA and not on_accelerator()):
+            return graph, None
+        whole = tf.function(lambda *tensors: graph(*tensors), jit_compile=True, autograph=False)
+        return graph, whole.get_concrete_function(*signature)
 
 
-def _suits_xla(model: keras.Layer) -> bool:
-    import os
-
-    layers = [model, *(layer for _, layer in walk(model))]
-    if not all(layer.supports_jit for layer in layers):
-        return False
-    return os.environ.get("XLA", "0") == "1"
+# On a CPU, XLA runs these up to 12 times slower than TensorFlow's own kernels do. Its gather is
+# fast, but takes an index that is out of range for the nearest valid one, where `predict` raises.
+_NOT_FOR_XLA = {
+    "Conv2D",
+    "Conv2DBackpropInput",
+    "Conv3D",
+    "Conv3DBackpropInputV2",
+    "DepthwiseConv2dNative",
+    "GatherV2",
+    "ResizeBilinear",
+    "ResourceGather",
+    "ScaleAndTranslate",
+}
 
 
 def fused(function: Callable[..., Any]) -> Callable[..., Any]:
     """Mark a chain of element-wise operations that should run as one loop, compiler allowing."""
 
-    @functools.cache
-    def with_xla() -> Callable[..., Any]:
-        import tensorflow as tf
-
-        return tf.function(function, jit_compile=True, autograph=False)
-
     @functools.wraps(function)
     def choose(*args: Any) -> Any:
-        return (with_xla() if getattr(_tracing, "fuse", False) else function)(*args)
+        if not getattr(_tracing, "fuse", False):
+            return function(*args)
+        import tensorflow as tf
+
+        loop = tf.function(lambda: function(*args), jit_compile=True, autograph=False)
+        return loop.get_concrete_function()()
 
     return choose
 

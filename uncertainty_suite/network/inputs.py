@@ -19,6 +19,8 @@ def read(
     model: keras.Layer, x: Any, steps: int | None = None, batch_size: int | None = None
 ) -> Source:
     """Open `x` as a `Source` for `model`. `batch_size` only says how many rows make a step."""
+    if isinstance(x, Source):
+        return x
     return Source(x, steps, row_shapes(model), batch_size or _KERAS_BATCH_SIZE)
 
 
@@ -53,10 +55,13 @@ def select(model: keras.Layer, batch: Tree) -> Tree:
             )
     for (name, tensor), array in zip(declared.items(), arrays, strict=True):
         if array is not None and not fits(array.shape[1:], tensor.shape[1:]):
-            one_row = " For one input, pass x[None]." if fits(array.shape, tensor.shape[1:]) else ""
+            one_row = array.ndim < len(tensor.shape) and fits(array.shape[1:], tensor.shape[2:])
+            remedy = (
+                "For a single input, pass x[None]." if one_row else "Reshape the data to match."
+            )
             raise ValueError(
                 f"Expected rows of shape {tensor.shape[1:]} for the input {name!r}, "
-                f"got rows of shape {array.shape[1:]}.{one_row or ' Reshape the data to match.'}"
+                f"got rows of shape {array.shape[1:]}. {remedy}"
             )
     return keras.tree.pack_sequence_as(internals.graph_inputs(graph), arrays)
 
@@ -97,6 +102,11 @@ def pad_rows(array: np.ndarray, rows: int) -> np.ndarray:
     return np.concatenate([array, np.repeat(array[-1:], rows - len(array), axis=0)])
 
 
+def without_nan(array: np.ndarray) -> np.ndarray:
+    """Zeros in place of NaN and infinity."""
+    return np.nan_to_num(array, posinf=0, neginf=0) if array.dtype.kind == "f" else array
+
+
 def _named_inputs(graph: internals.Functional) -> dict[str, keras.KerasTensor]:
     declared = internals.graph_inputs(graph)
     if isinstance(declared, Mapping) and not any(map(keras.tree.is_nested, declared.values())):
@@ -119,7 +129,5 @@ def _cast(array: np.ndarray, dtype: str | None) -> np.ndarray:
         return array.astype(object, copy=False)
     if dtype is None:
         dtype = keras.config.floatx() if array.dtype.kind in "fV" else array.dtype.name
-    if array.dtype.kind == "f" and "float" not in dtype:
-        array = np.nan_to_num(array, posinf=0, neginf=0)
     with np.errstate(over="ignore"):
-        return np.ascontiguousarray(array, dtype)
+        return np.ascontiguousarray(array if "float" in dtype else without_nan(array), dtype)

@@ -118,6 +118,7 @@ def _with_loss(head: Head, loss: Any) -> Head:
         return head
     name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
     binary = name.lower().startswith(("binary", "bce"))
-    if getattr(loss, "from_logits", None) or getattr(loss, "keywords", {}).get("from_logits"):
+    settings = loss.get_config() if isinstance(loss, keras.Loss) else getattr(loss, "keywords", {})
+    if settings.get("from_logits") or getattr(loss, "from_logits", False):
         return Head.SIGMOID_LOGITS if binary else Head.LOGITS
     return Head.SIGMOID if binary and head is Head.UNKNOWN else head

@@ -1,10 +1,11 @@
 """Run a function of a model on batches: compiled once, in pieces that suit the hardware."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 
 from uncertainty_suite.data import Source
 from uncertainty_suite.network import backend, inputs, internals
@@ -21,9 +22,7 @@ def element_budget() -> int:
 
     On a CPU the best size is set by the caches, and is far below what memory allows.
     """
-    import os
-
-    return 2**27 if backend.on_accelerator() else 2 ** int(os.environ.get("BUDGET", 21))
+    return 2**27 if backend.on_accelerator() else 2**22
 
 
 def rows_within_budget(width: float) -> int:
@@ -71,6 +70,23 @@ class Runner:
         prepared = trees.map_leaves(lambda array: inputs.pad_rows(array, padded), prepared)
         outputs = self._program(prepared, *arrays, **settings)
         return outputs if padded == rows else trees.take_rows(outputs, slice(rows))
+
+    def batches(
+        self, source: Source, size: int, handles_nan: bool = False
+    ) -> Iterator[tuple[Tree, np.ndarray, int | None]]:
+        """Yield each prepared batch, which of its rows are finite, and the `pad_to` for it.
+
+        Unless the model `handles_nan`, zeros stand in for NaN and infinity, on which an embedding
+        would fail for the whole batch.
+        """
+        pad_to = None
+        for batch in source.batches(size):
+            batch = inputs.select(self._model, batch)
+            valid = trees.finite_rows(batch)
+            if not (handles_nan or valid.all()):
+                batch = trees.map_leaves(inputs.without_nan, batch)
+            pad_to = size if len(valid) == size else pad_to
+            yield inputs.cast(self._model, batch), valid, pad_to
 
     def prepare(self, batch: Tree) -> Tree:
         """The batch in the structure and types that the model takes."""

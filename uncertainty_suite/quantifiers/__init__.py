@@ -1,6 +1,6 @@
 """Formulas that turn a model's outputs into a prediction and a score. They need no Keras."""
 
-from uncertainty_suite.quantifiers.base import Quantifier, get, names, register
+from uncertainty_suite.quantifiers.base import Quantifier, get, is_named, names, register
 from uncertainty_suite.quantifiers.classification import (
     DeepGini,
     MaxSoftmax,
@@ -35,6 +35,7 @@ __all__ = [
     "StandardDeviation",
     "VariationRatio",
     "get",
+    "is_named",
     "names",
     "quantify",
     "register",

@@ -36,7 +36,15 @@ def entropy(probs: Array) -> Array:
     return xp.abs(xp.sum(probs * xp.log2(xp.maximum(probs, 1e-37)), axis=-1))
 
 
+def argmax(values: Array) -> Array:
+    """The index of the largest entry on the last axis; of equal entries, the first."""
+    xp = namespace(values)
+    if xp is not np:  # Keras's argmax of floats needs operations that ONNX and LiteRT lack
+        values = xp.cast(values >= xp.max(values, axis=-1, keepdims=True), "int32")
+    return xp.argmax(values, axis=-1)
+
+
 def is_top(values: Array) -> Array:
     """Mark the largest entry on the last axis; of equal entries, the first."""
     xp = namespace(values)
-    return xp.equal(xp.expand_dims(xp.argmax(values, axis=-1), -1), xp.arange(values.shape[-1]))
+    return xp.equal(xp.expand_dims(argmax(values), -1), xp.arange(values.shape[-1]))

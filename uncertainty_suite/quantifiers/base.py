@@ -96,5 +96,11 @@ def names() -> list[str]:
     return list(dict.fromkeys(quantifier.name for quantifier in _REGISTRY.values()))
 
 
+def is_named(quantifier: Quantifier) -> bool:
+    """Whether its name alone gives an equal quantifier, so that it can be saved by name."""
+    known = _REGISTRY.get(quantifier.name)
+    return type(known) is type(quantifier) and vars(known) == vars(quantifier)
+
+
 def _origin(quantifier: Quantifier) -> tuple[str, str]:
     return type(quantifier).__module__, type(quantifier).__qualname__

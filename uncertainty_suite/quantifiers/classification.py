@@ -5,7 +5,14 @@ the samples. The vote is the class that most samples rank first. Ties go to the 
 entropies `H` are in bits.
 """
 
-from uncertainty_suite.quantifiers.arrays import Array, cast_like, entropy, is_top, namespace
+from uncertainty_suite.quantifiers.arrays import (
+    Array,
+    argmax,
+    cast_like,
+    entropy,
+    is_top,
+    namespace,
+)
 from uncertainty_suite.quantifiers.base import Quantifier, register
 
 
@@ -18,7 +25,7 @@ class MaxSoftmax(Quantifier):
 
     def calculate(self, probs: Array) -> tuple[Array, Array]:
         xp = namespace(probs)
-        return xp.argmax(probs, axis=-1), xp.max(probs, axis=-1)
+        return argmax(probs), xp.max(probs, axis=-1)
 
 
 @register
@@ -31,7 +38,7 @@ class PredictionConfidenceScore(Quantifier):
     def calculate(self, probs: Array) -> tuple[Array, Array]:
         xp = namespace(probs)
         runner_up = xp.max(xp.where(is_top(probs), 0.0, probs), axis=-1)
-        return xp.argmax(probs, axis=-1), xp.max(probs, axis=-1) - runner_up
+        return argmax(probs), xp.max(probs, axis=-1) - runner_up
 
 
 @register
@@ -41,7 +48,7 @@ class SoftmaxEntropy(Quantifier):
     names = ("softmax_entropy", "se")
 
     def calculate(self, probs: Array) -> tuple[Array, Array]:
-        return namespace(probs).argmax(probs, axis=-1), entropy(probs)
+        return argmax(probs), entropy(probs)
 
 
 @register
@@ -52,7 +59,7 @@ class DeepGini(Quantifier):
 
     def calculate(self, probs: Array) -> tuple[Array, Array]:
         xp = namespace(probs)
-        return xp.argmax(probs, axis=-1), 1 - xp.sum(probs * probs, axis=-1)
+        return argmax(probs), 1 - xp.sum(probs * probs, axis=-1)
 
 
 @register
@@ -65,7 +72,7 @@ class VariationRatio(Quantifier):
     def calculate(self, probs: Array) -> tuple[Array, Array]:
         xp = namespace(probs)
         shares = _vote_shares(probs)
-        return xp.argmax(shares, axis=-1), 1 - xp.max(shares, axis=-1)
+        return argmax(shares), 1 - xp.max(shares, axis=-1)
 
 
 @register
@@ -78,7 +85,7 @@ class PredictiveEntropy(Quantifier):
 
     def calculate(self, probs: Array) -> tuple[Array, Array]:
         xp = namespace(probs)
-        return xp.argmax(_vote_shares(probs), axis=-1), entropy(xp.mean(probs, axis=1))
+        return argmax(_vote_shares(probs)), entropy(xp.mean(probs, axis=1))
 
 
 @register

@@ -1,0 +1,118 @@
+"""Time `predict_quantified` beside uncertainty-wizard and a hand-written compiled Keras loop.
+
+    python benchmarks/sampling.py [WORKLOAD ...]
+
+Every contender computes the variation ratio from 32 samples, in a fresh process. Ours runs with its
+default settings, and the other two with the best of several.
+"""
+
+import argparse
+import functools
+
+import harness
+import numpy as np
+import workloads
+
+SAMPLES = 32
+TARGETS = {"convnet": 15, "tabular": 10, "mlp": 3.5, "vgg": 1.4, "one_input": 15}
+COLD_TARGET = 4  # for convnet
+LOOP_ONLY = ("residual", "backbone", "lstm", "transformer")
+
+
+def ours(name):
+    import keras
+
+    import uncertainty_suite as us
+
+    plain, x = getattr(workloads, name)(keras)
+    model = us.models.stochastic_from_keras(plain)
+    call = functools.partial(model.predict_quantified, x, "var_ratio", SAMPLES, verbose=0)
+    return {"cold": harness.seconds(call), "warm": harness.warm_seconds(call, 9)}
+
+
+def wizard(name, batch_size=None):
+    """Given a batch size, the first call in the process; otherwise the best warm one."""
+    import uncertainty_wizard as uwiz
+    from tensorflow import keras
+
+    plain, x = getattr(workloads, name)(keras)
+    model = uwiz.models.StochasticSequential()
+    model.inner.add(keras.Input(x.shape[1:]))
+    for layer in plain.layers:
+        model.add(layer)
+
+    def call(size, x=x):
+        model.predict_quantified(x, "var_ratio", sample_size=SAMPLES, batch_size=size, verbose=0)
+
+    if batch_size:
+        return harness.seconds(lambda: call(int(batch_size)))
+    return best(call, (32,) if len(x) == 1 else (128, 512, 2048, 8192), x)
+
+
+def loop(name):
+    """Repeat each batch, and run the model with its dropout on, with and without XLA."""
+    import keras
+    import tensorflow as tf
+
+    model, x = getattr(workloads, name)(keras)
+    for layer in model._flatten_layers():
+        if isinstance(layer, keras.layers.BatchNormalization):
+            layer.trainable = False  # keeps it in inference mode
+
+    @functools.cache
+    def compiled(xla):
+        def votes(batch):
+            probs = model(tf.repeat(batch, SAMPLES, axis=0), training=True)
+            winners = tf.one_hot(tf.argmax(probs, axis=-1), probs.shape[-1])
+            return tf.reduce_mean(tf.reshape(winners, (-1, SAMPLES, probs.shape[-1])), axis=1)
+
+        return tf.function(votes, jit_compile=xla)
+
+    def call(setting, x=x):
+        size, xla = setting
+        shares = np.concatenate([compiled(xla)(x[i : i + size]) for i in range(0, len(x), size)])
+        return shares.argmax(axis=1), 1 - shares.max(axis=1)
+
+    sizes = sorted({min(size, len(x)) for size in (4, 16, 64, 256)})
+    fastest = best(call, [(size, False) for size in sizes], x)
+    return min(fastest, best(call, [(fastest["setting"][0], True)], x), key=lambda r: r["warm"])
+
+
+def best(call, settings, x):
+    """Try each setting on a quarter of the inputs, and time the best on all of them."""
+    part = x[: max(1, len(x) // 4)]
+    if len(settings) > 1:
+        settings = [min(settings, key=lambda s: harness.warm_seconds(lambda: call(s, part), 1))]
+    once = harness.warm_seconds(lambda: call(settings[0]), 1)
+    if once < 1:
+        once = harness.warm_seconds(lambda: call(settings[0]), 9 if once < 0.1 else 3)
+    return {"setting": settings[0], "warm": once}
+
+
+def compare(name):
+    us = harness.run(__file__, "--contender", "ours", name)
+    by_hand = harness.run(__file__, "--contender", "loop", name)["warm"]
+    against_loop = [by_hand, harness.verdict(by_hand / us["warm"], 1)]
+    if name not in TARGETS:
+        yield [name, us["warm"], "", "", *against_loop]
+        return
+    run_peer = functools.partial(harness.run, __file__, python=harness.wizard_python())
+    peer = run_peer("--contender", "wizard", name)
+    ratio = harness.verdict(peer["warm"] / us["warm"], TARGETS[name])
+    yield [name, us["warm"], peer["warm"], ratio, *against_loop]
+    if name == "convnet":
+        cold = run_peer("--contender", "wizard", name, peer["setting"])
+        ratio = harness.verdict(cold / us["cold"], COLD_TARGET)
+        yield ["convnet, first call", us["cold"], cold, ratio, "", ""]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", default=[*TARGETS, *LOOP_ONLY], metavar="WORKLOAD")
+    parser.add_argument("--contender", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.contender:
+        harness.answer({"ours": ours, "wizard": wizard, "loop": loop}[args.contender](*args.names))
+    else:
+        header = ["Workload", "Ours (s)", "uncertainty-wizard (s)", "Ratio", "Loop (s)", "Ratio"]
+        harness.print_table(header, (row for name in args.names for row in compare(name)))
