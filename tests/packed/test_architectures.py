@@ -64,7 +64,7 @@ def channels_first(x, w):
     return L.Dense(2, name="out")(L.Flatten(**first)(L.MaxPooling2D(**first)(x)))
 
 
-@reads(5, tokens=True, core=True)
+@reads(5, tokens=True)
 def recurrent(x, w):
     x = L.Dense(w, name="mix")(L.Embedding(9, w, mask_zero=True, name="words")(x))
     x = L.Bidirectional(L.GRU(w, return_sequences=True), name="both")(x)
@@ -79,7 +79,7 @@ def encoder_and_decoder(x, w):
     return L.TimeDistributed(L.Dense(3, "softmax"), name="out")(x)
 
 
-@reads(5, tokens=True)
+@reads(5, tokens=True, core=True)
 def transformer(x, w):
     x = L.Embedding(9, w, mask_zero=True, name="words")(x)
     x = L.LayerNormalization(name="norm")(x + L.MultiHeadAttention(2, w, name="heads")(x, x))
@@ -114,9 +114,9 @@ def implant(plain, packed, member):
     """Give one member the weights of a plain network."""
     found = {layer.name: layer for layer in packed.layers}
     for path, layer in network.walk(plain):
-        name = path.replace("/", ".")
-        if f"{name}.{member}" in found:
-            found[f"{name}.{member}"].set_weights(layer.get_weights())
+        name = path.replace("/", "_")
+        if f"{name}_member{member}" in found:
+            found[f"{name}_member{member}"].set_weights(layer.get_weights())
         elif name in found:
             wholes = found[name].get_weights()
             for whole, own in zip(wholes, layer.get_weights(), strict=True):

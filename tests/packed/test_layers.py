@@ -4,9 +4,10 @@ import pytest
 from keras import layers, ops
 
 from uncertainty_suite import layers as ours
-from uncertainty_suite.layers.packed import products
+from uncertainty_suite.layers.packed.products import Grouped
 
 RNG = np.random.default_rng(0)
+HIDDEN = pytest.param(False, False, marks=pytest.mark.core)
 CONV = {"filters": 8, "kernel_size": 3}
 CASES = {  # the plain layer, its options, and one member's input
     "dense": ("Dense", {"units": 8, "activation": "tanh"}, (5, 6)),
@@ -37,7 +38,6 @@ def close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=2e-4, atol=2e-5)
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("last", [False, True])
 def test_one_estimator_with_alpha_one_is_the_plain_layer(case, last):
@@ -49,9 +49,8 @@ def test_one_estimator_with_alpha_one_is_the_plain_layer(case, last):
     close(run(packed, x), run(plain, x))
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize(("first", "last"), [(False, False), (True, False), (False, True)])
+@pytest.mark.parametrize(("first", "last"), [HIDDEN, (True, False), (False, True)])
 def test_each_member_is_a_plain_layer_on_its_own_channels(case, first, last):
     kind, options, shape = CASES[case]
     axis = 1 if "data_format" in options else -1
@@ -80,12 +79,22 @@ def test_gamma_and_groups_split_each_member_as_a_grouped_convolution_does():
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("form", [products.separate, products.diagonal, products.batched])
+@pytest.mark.parametrize("form", [Grouped.separate, Grouped.diagonal, Grouped.batched])
 def test_every_form_gives_the_same_product(form):
-    x, kernel = noise(2, 3, 12), noise(4, 15)
+    x, kernel, bias = noise(2, 3, 12), noise(4, 15), noise(15)
     expected = np.einsum("abgi,igo->abgo", x.reshape(2, 3, 3, 4), kernel.reshape(4, 3, 5))
-    result = form(ops.matmul, ops.array(x), ops.array(kernel), 3, -1)
-    close(ops.convert_to_numpy(result), expected.reshape(2, 3, 15))
+    result = form(Grouped(ops.matmul, ops.add, 3), *map(ops.array, (x, kernel, bias)))
+    close(ops.convert_to_numpy(result), expected.reshape(2, 3, 15) + bias)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("form", [Grouped.separate, Grouped.diagonal, Grouped.native])
+def test_every_form_gives_the_same_convolution(form):
+    x, kernel, bias = noise(2, 6, 12), noise(3, 4, 15), noise(15)
+    windows = np.lib.stride_tricks.sliding_window_view(x.reshape(2, 6, 3, 4), 3, axis=1)
+    expected = np.einsum("atgik,kigo->atgo", windows, kernel.reshape(3, 4, 3, 5))
+    result = form(Grouped(ops.conv, ops.add, 3), *map(ops.array, (x, kernel, bias)))
+    close(ops.convert_to_numpy(result), expected.reshape(2, 4, 15) + bias)
 
 
 @pytest.mark.parametrize("initializer", ["glorot_uniform", keras.initializers.GlorotUniform(1)])

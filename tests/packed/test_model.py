@@ -118,7 +118,6 @@ def test_padding_counts_in_neither_loss_nor_metrics(reduction):
     assert evaluate(model, x, np.where(x, y, 1)) == first
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("as_dict", [False, True])
 def test_several_inputs_and_outputs_keep_their_names(as_dict):
     inputs = {"a": keras.Input((6,), name="a"), "b": keras.Input((2,), name="b")}

@@ -101,6 +101,7 @@ def test_preprocessing_and_a_frozen_backbone_keep_their_state_and_are_shared():
     np.testing.assert_allclose(packed(X), plain(X), atol=1e-5)
 
 
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="needs string tensors")
 def test_a_vocabulary_is_kept():
     words = L.TextVectorization(output_sequence_length=3)
     words.adapt(["red green", "green blue"])
@@ -115,7 +116,7 @@ def test_initial_values_given_as_arrays_keep_their_width():
     table = keras.initializers.Constant(np.arange(12.0).reshape(3, 4))
     embedding = L.Embedding(3, 4, embeddings_initializer=table, name="table")
     packed = pack(chain(embedding, L.Flatten(), L.Dense(1)))
-    np.testing.assert_array_equal(packed.get_layer("table.3").get_weights()[0], table.value)
+    np.testing.assert_array_equal(packed.get_layer("table_member3").get_weights()[0], table.value)
 
 
 def test_dropout_acts_in_training_alone_unless_a_nested_call_forbids_it():

@@ -1,53 +1,62 @@
-"""Grouped products: the forms that compute one, and the choice between them.
-
-A kernel has Keras's grouped layout, `(..., inputs of one group, all outputs)`, and a product is a
-function `(x, kernel)` such as a matrix product or a convolution.
-"""
+"""Grouped products: the forms that compute one, and the choice between them."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
-Product = Callable[[Any, Any], Any]
+_NARROW = 32  # channels; up to here a CPU's vectors have room for the zeros of `diagonal`
 
 
-def native(product: Product, x: Any, kernel: Any, groups: int, axis: int) -> Any:
-    """The back end's own grouped convolution."""
-    return product(x, kernel)
+@dataclass
+class Grouped:
+    """`finish(multiply(x, kernel), bias)` for channels that fall into `groups` on `axis`.
 
+    `multiply` is a matrix product or a convolution, and `finish` treats each channel alone.
+    A kernel has Keras's grouped layout, `(..., inputs of one group, all outputs)`.
+    """
 
-def separate(product: Product, x: Any, kernel: Any, groups: int, axis: int) -> Any:
-    """One product for each group."""
-    pairs = zip(ops.split(x, groups, axis), ops.split(kernel, groups, -1), strict=True)
-    return ops.concatenate([product(*pair) for pair in pairs], axis)
+    multiply: Callable[[Any, Any], Any]
+    finish: Callable[[Any, Any], Any]
+    groups: int
+    axis: int = -1
 
+    def __call__(self, x: Any, kernel: Any, bias: Any) -> Any:
+        """Use the form that `benchmarks/packed_forms.py` found fastest for such a kernel."""
+        *window, inputs, outputs = kernel.shape
+        torch = keras.backend.backend() == "torch"
+        if self.groups == 1 or (window and torch):
+            return self.native(x, kernel, bias)
+        if torch:
+            return self.batched(x, kernel, bias)
+        if window and max(self.groups * inputs, outputs) <= _NARROW:
+            return self.diagonal(x, kernel, bias)
+        return self.separate(x, kernel, bias)
 
-def diagonal(product: Product, x: Any, kernel: Any, groups: int, axis: int) -> Any:
-    """One product with a block-diagonal kernel: more arithmetic, but no data is moved."""
-    *window, inputs, outputs = kernel.shape
-    owns = np.repeat(np.eye(groups, dtype="float32"), outputs // groups, axis=1)[:, None]
-    blocks = ops.expand_dims(kernel, -3) * ops.cast(owns, kernel.dtype)
-    return product(x, ops.reshape(blocks, (*window, groups * inputs, outputs)))
+    def native(self, x: Any, kernel: Any, bias: Any) -> Any:
+        """The back end's own grouped convolution."""
+        return self.finish(self.multiply(x, kernel), bias)
 
+    def separate(self, x: Any, kernel: Any, bias: Any) -> Any:
+        """One product for each group, finished at once so that the back end can fuse the two."""
+        biases = [None] * self.groups if bias is None else ops.split(bias, self.groups)
+        parts = ops.split(x, self.groups, self.axis), ops.split(kernel, self.groups, -1), biases
+        return ops.concatenate(list(map(self.native, *parts)), self.axis)
 
-def batched(product: Product, x: Any, kernel: Any, groups: int, axis: int) -> Any:
-    """One batched matrix product, on the last axis."""
-    inputs, outputs = kernel.shape
-    rows = ops.transpose(ops.reshape(x, (-1, groups, inputs)), (1, 0, 2))
-    blocks = ops.transpose(ops.reshape(kernel, (inputs, groups, outputs // groups)), (1, 0, 2))
-    result = ops.transpose(ops.matmul(rows, blocks), (1, 0, 2))
-    return ops.reshape(result, (*ops.shape(x)[:-1], outputs))
+    def diagonal(self, x: Any, kernel: Any, bias: Any) -> Any:
+        """One product with a block-diagonal kernel: more arithmetic, but no data is moved."""
+        *window, inputs, outputs = kernel.shape
+        owns = np.repeat(np.eye(self.groups, dtype=bool), outputs // self.groups, axis=1)[:, None]
+        blocks = ops.where(owns, ops.expand_dims(kernel, -3), 0)
+        return self.native(x, ops.reshape(blocks, (*window, self.groups * inputs, outputs)), bias)
 
-
-def fastest(kernel_shape: tuple[int, ...], groups: int) -> Callable[..., Any]:
-    """The form that `benchmarks/packed_forms.py` found fastest for a kernel of this kind."""
-    *window, inputs, outputs = kernel_shape
-    torch = keras.backend.backend() == "torch"
-    if groups == 1 or (window and torch):
-        return native
-    if not window:
-        return batched if torch else separate
-    return diagonal if outputs <= 32 and groups * inputs <= 32 else separate
+    def batched(self, x: Any, kernel: Any, bias: Any) -> Any:
+        """One batched matrix product, on the last axis."""
+        inputs, outputs = kernel.shape
+        rows = ops.swapaxes(ops.reshape(x, (-1, self.groups, inputs)), 0, 1)
+        blocks = ops.swapaxes(ops.reshape(kernel, (inputs, self.groups, -1)), 0, 1)
+        result = ops.swapaxes(ops.matmul(rows, blocks), 0, 1)
+        return self.finish(ops.reshape(result, (*ops.shape(x)[:-1], outputs)), bias)

@@ -8,7 +8,6 @@ import keras
 from keras import ops
 
 from uncertainty_suite.layers.noise import register
-from uncertainty_suite.layers.packed import products
 from uncertainty_suite.layers.packed.base import (
     Shape,
     WeightedLayer,
@@ -16,18 +15,19 @@ from uncertainty_suite.layers.packed.base import (
     weight_options,
 )
 from uncertainty_suite.layers.packed.members import repeat_rows, to_batch, to_batch_shape
+from uncertainty_suite.layers.packed.products import Grouped
 from uncertainty_suite.support.checks import check_count
 
-_ELEMENTWISE = """celu elu exponential gelu hard_shrink hard_sigmoid hard_silu hard_tanh leaky_relu
+_NAMES = """celu elu exponential gelu hard_shrink hard_sigmoid hard_silu hard_tanh leaky_relu
     linear log_sigmoid mish relu relu6 selu sigmoid silu soft_shrink softplus softsign sparse_plus
     sparse_sigmoid squareplus tanh tanh_shrink"""
+_ELEMENTWISE = [getattr(keras.activations, name) for name in _NAMES.split()]
+_ELEMENTWISE_LAYERS = (keras.layers.ELU, keras.layers.LeakyReLU, keras.layers.ReLU)
 
 
 def is_elementwise(activation: Any) -> bool:
     """Whether an activation is known to treat every value alone, unlike a softmax."""
-    return type(activation) in (keras.layers.ELU, keras.layers.LeakyReLU, keras.layers.ReLU) or any(
-        activation is getattr(keras.activations, name) for name in _ELEMENTWISE.split()
-    )
+    return activation in _ELEMENTWISE or type(activation) in _ELEMENTWISE_LAYERS
 
 
 def check_alpha(alpha: object) -> float:
@@ -108,15 +108,21 @@ class PackedProduct(WeightedLayer):
         self.bias = self.weight("bias", (self.width,)) if self.use_bias else None
 
     def call(self, inputs: Any) -> Any:
-        form = products.fastest(self.kernel.shape, self._groups)
-        x = form(self.multiply, inputs, ops.convert_to_tensor(self.kernel), self._groups, self.axis)
-        if self.bias is not None:
-            trailing = len(self.window()) if self.axis == 1 else 0
-            x = ops.add(x, ops.reshape(self.bias, (-1, *[1] * trailing)) if trailing else self.bias)
+        at_once = is_elementwise(self.activation) and not self.last
+
+        def finish(x: Any, bias: Any) -> Any:
+            if bias is not None:
+                space = len(self.window()) if self.axis == 1 else 0
+                x = ops.add(x, ops.reshape(bias, (1, -1, *[1] * space)) if space else bias)
+            return self.activation(x) if at_once else x
+
+        product = Grouped(self.multiply, finish, self._groups, self.axis)
+        bias = None if self.bias is None else ops.convert_to_tensor(self.bias)
+        x = product(inputs, ops.convert_to_tensor(self.kernel), bias)
+        if at_once:
+            return x
         if self.last:
             return self.activation(to_batch(x, self.num_estimators, self.axis))
-        if is_elementwise(self.activation):
-            return self.activation(x)
         members = ops.split(x, self.num_estimators, self.axis)
         return ops.concatenate([self.activation(member) for member in members], self.axis)
 

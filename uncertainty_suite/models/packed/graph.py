@@ -92,7 +92,7 @@ class Graph:
             name = self._names.setdefault(operation, prefix + operation.name)
             step = Step(operation, name, args, kwargs, [Value(each) for each in node.outputs])
             if (inner := internals.graph_of(operation)) is not None and not step.masks:
-                nested = self._open(inner, step.inputs, f"{name}.", kwargs.get("training"))
+                nested = self._open(inner, step.inputs, f"{name}_", kwargs.get("training"))
                 step.outputs = tree.flatten(nested)
             else:
                 self.steps.append(step)

@@ -97,7 +97,7 @@ class Rebuild:
         """The step's new operation. A layer with weights gives the same one at each call."""
         key = (step.operation if getattr(step.operation, "weights", None) else step, member)
         if key not in self._made:
-            name = self._unique(step.name if member is None else f"{step.name}.{member}")
+            name = self._unique(step.name if member is None else f"{step.name}_member{member}")
             self._made[key] = self._make(step, name, member)
         return self._made[key]
 
