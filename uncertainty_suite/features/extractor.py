@@ -21,7 +21,7 @@ from uncertainty_suite.support.trees import Tree
 
 NO_ROWS = "Expected at least one row, got none. Note that a generator can be read only once."
 
-_BATCHES_IN_A_BLOCK = 16
+_BATCHES_IN_A_BLOCK = 8
 _MAX_BLOCK_ROWS = 8192
 
 

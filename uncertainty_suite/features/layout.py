@@ -180,7 +180,7 @@ def _find_head(layout: Layout, probe: _Probe, path: str, layer: keras.Layer) -> 
 
 
 def _hidden(layout: Layout, layers: dict[str, keras.Layer], weighted: list[str]) -> list[str]:
-    """The layers before the last weighted one that end in a non-linearity; else those with weights."""
+    """The non-linear layers before the last weighted one; if none is, those with weights."""
     order = list(layout.shapes)
     if weighted and layout.features != OUTPUT:
         order = order[: order.index(Point(weighted[-1], "input"))]

@@ -40,7 +40,7 @@ def after_step(
 
 
 def after_sharpening(reader: Reader, inputs: Tree, temperature: float, step: float) -> np.ndarray:
-    """The logits z, once the inputs have moved by step · sign ∇ log max softmax(z / temperature)."""
+    """The logits z, after the inputs move by step · sign ∇ log max softmax(z / temperature)."""
 
     def sharpened(forward: Forward, batch: Tree, temperature: Any, size: Any) -> Any:
         def log_odds(moved: Tree) -> Any:
@@ -63,7 +63,7 @@ def after_sharpening(reader: Reader, inputs: Tree, temperature: float, step: flo
 def logits_after(
     reader: Reader, inputs: Tree, layer: LayerName, edit: Callable[[np.ndarray], np.ndarray]
 ) -> np.ndarray:
-    """The logits when `edit` changes a layer's output, which it gets as one flat row an input."""
+    """The logits when `edit` changes a layer's output, given to it as one flat row an input."""
 
     def resumed(forward: Forward, batch: Tree, edited: Any) -> Any:
         def replace(tensor: Any) -> Any:

@@ -18,6 +18,7 @@ from uncertainty_suite.network import backend
 from uncertainty_suite.network.inputs import cast, select
 from uncertainty_suite.support.trees import Tree
 
+_NARROW = 2048
 _OTHERS = " Monitors that read only features, such as auto, mds and knn, still work."
 
 
@@ -120,8 +121,10 @@ class Reader:
         return [tap for signal in signals for tap in self._taps(signal)]
 
     def usual_taps(self) -> list[Tap]:
-        """The logits and features, where the model has them. Every forward pass yields both."""
-        return self.taps("predicted", *["features"] * (self.layout.features is not None))
+        """The logits and, unless they are very wide, the features. Every pass yields both."""
+        point = self.layout.features
+        is_narrow = point is not None and max(self.layout.shapes[point], default=1) <= _NARROW
+        return self.taps("predicted", *["features"] * is_narrow)
 
     def run(
         self, inputs: Tree, taps: Sequence[Tap], batch_size: int | None = None

@@ -134,14 +134,18 @@ class Monitor(ABC):
         if self.threshold is None:
             first = "" if self.is_initialized else "fit(x_train, y_train) and then "
             raise ValueError(
-                f"{self.name} has no threshold. Call {first}calibrate(x_val, false_alarm_rate=0.05), "
-                "or set one with set_parameters({'threshold': ...}). A new fit or a change of "
-                "parameters clears it."
+                f"{self.name} has no threshold. Call {first}calibrate(x_val), or set one with "
+                "set_parameters({'threshold': ...}). A new fit or a change of parameters clears it."
             )
         return self.get_scores(x, batch_size=batch_size, steps=steps) > self.threshold
 
     def get_optimal_threshold(self, labels: Any, x: Any) -> float:
-        """Return, without setting it, the most accurate threshold for labels 0 (normal) and 1 (OOD)."""
+        """The most accurate threshold for labels 0 (normal) and 1 (OOD). It is not set."""
+        if np.ndim(labels) > 1 and np.shape(labels)[1:] != (1,):
+            raise ValueError(
+                f"Expected one label a row, got shape {np.shape(labels)}. "
+                "The labels come first, then the inputs."
+            )
         return most_accurate_threshold(labels, self.get_scores(x))
 
     def get_parameters(self) -> dict[str, Any]:
@@ -218,6 +222,8 @@ class Monitor(ABC):
         self.network.check(self.reads)
 
     def _learn(self, train: Activations) -> None:
+        if self.network.is_studied:
+            self.network.taps(*self.reads)  # refuses a model that lacks them
         if self.needs_fit:
             self.learn(*train.clean(self.model, self.learns_from))
             self._fitted, self._stamp = True, self.network.stamp()

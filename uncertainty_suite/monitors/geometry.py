@@ -1,4 +1,4 @@
-"""Monitors on where the features h lie relative to the head z = Wh + b. ŷ is the predicted class."""
+"""Monitors on the features h and the head z = Wh + b. ŷ is the predicted class."""
 
 import numpy as np
 

@@ -17,11 +17,6 @@ def largest_products(queries: np.ndarray, bank: np.ndarray, k: int) -> np.ndarra
     The products are dealt into columns. The k largest must lie in the k columns with the largest
     maxima, and a maximum costs far less than a selection, so only those columns are searched.
     """
-    if k > len(bank):
-        raise ValueError(
-            f"k={k} neighbours need at least {k} training rows, got {len(bank)}. "
-            "Fit on more rows, or lower k."
-        )
     depth = max(int(np.sqrt(len(bank) / k) / 2), 1)
     columns = -(-len(bank) // depth)
     step = min(max(_BLOCK_VALUES // len(bank), 128), len(queries))
@@ -42,16 +37,30 @@ def largest_products(queries: np.ndarray, bank: np.ndarray, k: int) -> np.ndarra
     return found
 
 
-def _neighbour_bounds(monitor: "KNN | NNGuide") -> IntegerBounds:
-    return IntegerBounds(1, min(len(monitor.bank_), 200))
+class Neighbours(Monitor):
+    """The base of monitors that keep a `bank_` of training rows, and search it for `k` of them."""
+
+    bank_: np.ndarray
+    k: int
+
+    def _k_bounds(self) -> IntegerBounds:
+        return IntegerBounds(1, min(len(self.bank_), 200))
+
+    def _settle(self) -> None:
+        super()._settle()
+        if self._fitted and self.k > len(self.bank_):
+            raise ValueError(
+                f"k={self.k} neighbours need as many training rows, got {len(self.bank_)}. "
+                "Fit on more rows, or lower k."
+            )
 
 
-class KNN(Monitor):
-    """The distance to the k-th nearest training row, all h scaled to length 1 (Sun et al., 2022)."""
+class KNN(Neighbours):
+    """The distance to the k-th nearest training row, each h of length 1 (Sun et al., 2022)."""
 
     names = ("knn",)
     reads = ("features",)
-    k: int = tunable(50, _neighbour_bounds, check_count)
+    k: int = tunable(50, Neighbours._k_bounds, check_count)
 
     def learn(self, features: np.ndarray) -> None:
         self.bank_ = unit(features)
@@ -61,12 +70,12 @@ class KNN(Monitor):
         return np.sqrt(np.maximum(2 - 2 * cosine.astype(float), 0))
 
 
-class NNGuide(Monitor):
+class NNGuide(Neighbours):
     """−E(z) times the mean of the k largest E(z_i) · cos(h, h_i) (Park et al., 2023)."""
 
     names = ("nnguide",)
     reads = ("features", "logits")
-    k: int = tunable(10, _neighbour_bounds, check_count)
+    k: int = tunable(10, Neighbours._k_bounds, check_count)
 
     def learn(self, features: np.ndarray, logits: np.ndarray) -> None:
         self.bank_ = unit(features) * energy(logits).astype(features.dtype)[:, None]

@@ -51,7 +51,7 @@ class Gauss(Monitor):
     """Counts the units outside mean ± 2 standard deviations (Hashemi et al., 2021).
 
     The score is the largest (count − t + 1) / width of any layer, with t = 1 by default. Given
-    `thresholds`, one t for each layer, the threshold becomes 0: an alarm if any count reaches its t.
+    `thresholds`, one t for each layer, the threshold becomes 0: an alarm if a count reaches its t.
     """
 
     names = ("gauss", "gaussian")

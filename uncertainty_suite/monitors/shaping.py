@@ -121,7 +121,7 @@ class AshB(Pruning):
 
 
 class AshS(Pruning):
-    """Scales the largest activations by exp(s₁ / s₂) and zeroes the rest (Djurisic et al., 2023)."""
+    """Scales the largest activations by exp(s₁ / s₂), zeroes the rest (Djurisic et al., 2023)."""
 
     names = ("ash_s",)
 

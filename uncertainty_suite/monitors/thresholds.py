@@ -19,16 +19,17 @@ def threshold_at(scores: ArrayLike, false_alarm_rate: float = 0.05) -> float:
     scores = np.sort(np.asarray(scores, dtype=float))
     spare = int(np.floor((len(scores) + 1) * rate + 1e-9))
     if spare < 1:
+        needed = int(np.ceil(1 / rate - 1e-9)) - 1
         raise ValueError(
-            f"A false-alarm rate of {rate:g} needs at least {int(np.ceil(1 / rate - 1e-9)) - 1} rows, "
+            f"A false-alarm rate of {rate:g} needs at least {needed} rows, "
             f"got {len(scores)}. Calibrate on more rows, or allow a higher rate."
         )
     threshold = float(scores[-min(spare, len(scores))])
     if not np.isfinite(threshold):
         raise ValueError(
-            f"{np.sum(~np.isfinite(scores))} of {len(scores)} rows always raise an alarm (they hold "
-            "NaN or infinity, or fall in a class that the training data lacks), which is more "
-            f"than a false-alarm rate of {rate:g} allows. Calibrate on clean, normal rows."
+            f"{np.sum(~np.isfinite(scores))} of {len(scores)} rows always raise an alarm (they "
+            "hold NaN or infinity, or fall in a class that the training data lacks), which is "
+            f"more than a false-alarm rate of {rate:g} allows. Calibrate on clean, normal rows."
         )
     return threshold
 
@@ -43,10 +44,7 @@ def most_accurate_threshold(labels: ArrayLike, scores: np.ndarray) -> float:
     """
     labels = np.ravel(labels)
     if len(labels) != len(scores):
-        raise ValueError(
-            f"Expected one label for each of {len(scores)} rows, got {len(labels)}. "
-            "The labels come first, then the inputs."
-        )
+        raise ValueError(f"Expected one label for each of {len(scores)} rows, got {len(labels)}.")
     if set(np.unique(labels).tolist()) != {0, 1}:
         raise ValueError(
             "Expected labels of both kinds, 0 for in-distribution and 1 for out-of-distribution, "

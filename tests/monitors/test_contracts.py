@@ -1,0 +1,206 @@
+"""What holds for every monitor, and the inputs on which other tools fail."""
+
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from scipy.special import logsumexp
+from sklearn.datasets import load_digits
+
+from uncertainty_suite import features, metrics, models, monitors
+
+pytestmark = pytest.mark.filterwarnings("ignore:The model gets all", "error::RuntimeWarning")
+COVARIANCES = ["mds", "rmd", "mahalanobis++", "vim", "auto"]
+
+
+@pytest.fixture(scope="module", params=monitors.names())
+def fitted(request, reference):
+    monitor = monitors.get(request.param, reference.model).fit(reference.train)
+    return monitor.calibrate(reference.x_train[:200])
+
+
+@pytest.fixture(scope="module")
+def unseen(reference):
+    """Digits 0 to 6 that the network was not trained on, and digits 7 to 9."""
+    x, y = load_digits(return_X_y=True)
+    x = (x / 16).astype("float32")
+    known = {row.tobytes() for row in reference.x_train.astype("float32")}
+    fresh = np.array([row.tobytes() not in known for row in x])
+    assert 100 < np.sum(fresh & (y < 7)) < np.sum(y < 7)
+    return x[fresh & (y < 7)], x[y >= 7]
+
+
+def test_it_points_the_right_way(fitted, unseen):
+    labels = np.repeat([0, 1], [*map(len, unseen)])
+    assert metrics.auroc(labels, fitted.get_scores(np.vstack(unseen))) > 0.6
+
+
+def test_it_ignores_batch_size_and_neighbouring_rows(fitted, reference):
+    x = reference.x_test[:40]
+    whole = fitted.get_scores(x)
+    np.testing.assert_allclose(fitted.get_scores(x, batch_size=1), whole, rtol=2e-3, atol=1e-4)
+    np.testing.assert_allclose(fitted.get_scores(x[::-1]), whole[::-1], rtol=2e-3, atol=1e-4)
+
+
+def test_it_survives_saving(fitted, reference, tmp_path):
+    fitted.save(tmp_path / "monitor.h5")
+    loaded = monitors.load(tmp_path / "monitor.h5", reference.model)
+    assert type(loaded) is type(fitted) and loaded.get_parameters() == fitted.get_parameters()
+    np.testing.assert_array_equal(*(m.get_scores(reference.x_test) for m in (loaded, fitted)))
+
+
+def test_one_row_gets_a_verdict_and_no_row_none(fitted, reference):
+    verdict = fitted.evaluate(reference.x_test[:1])
+    assert verdict.shape == (1,) and verdict.dtype == bool
+    assert fitted.evaluate(reference.x_test[:0]).shape == fitted.evaluate(iter([])).shape == (0,)
+
+
+def test_rows_of_nan_or_infinity_raise_an_alarm_and_spare_the_others(fitted, reference):
+    x = reference.x_test[:4].astype(float)
+    clean = fitted.get_scores(x)
+    x[0], x[1, 5], x[2, 9] = np.nan, -np.inf, 1e300
+    assert fitted.evaluate(x)[:3].all() and fitted.evaluate(x[:1]).all()
+    assert fitted.get_scores(x)[3] == pytest.approx(clean[3], rel=2e-3, abs=1e-4)
+
+
+def test_any_draw_from_its_bounds_is_valid_and_equals_a_fresh_fit(fitted, reference):
+    monitor = monitors.get(fitted.name, reference.model).fit(reference.train)
+    rng = np.random.default_rng(1)
+    for name, parameter in monitor._declared().items():
+        if parameter.bounds is not None:
+            monitor.set_parameters(
+                {name: monitor.get_parameter_bounds([name])[name].get_random_draw(rng)}
+            )
+    fresh = monitors.get(fitted.name, reference.model, **monitor.get_parameters())
+    found = monitor.get_scores(reference.x_test)
+    assert np.isfinite(found).all()
+    np.testing.assert_array_equal(found, fresh.fit(reference.train).get_scores(reference.x_test))
+
+
+@pytest.mark.parametrize("name", monitors.names())
+def test_evaluate_before_any_threshold_names_calibrate(reference, name):
+    with pytest.raises(ValueError, match="calibrate"):
+        monitors.get(name, reference.model).evaluate(reference.x_test)
+
+
+@pytest.mark.core
+def test_energy_on_a_softmax_model_uses_true_logits_and_leaves_the_model(reference):
+    model = reference.build()
+    before = model.predict(reference.x_test, verbose=0)
+    found = monitors.Energy(model).get_scores(reference.x_test)
+    wanted = -logsumexp(reference.by_hand(reference.x_test)[2], axis=1)
+    np.testing.assert_allclose(found, wanted, atol=1e-4)
+    assert model.layers[-1].activation is keras.activations.softmax
+    np.testing.assert_allclose(
+        keras.ops.convert_to_numpy(model(reference.x_test)), before, atol=1e-6
+    )
+
+
+@pytest.mark.parametrize("name", COVARIANCES)
+def test_a_singular_covariance_gives_finite_sensible_scores(name):
+    """Of 12 features, the training rows span 4: the others are dead, or copies."""
+    rng = np.random.default_rng(0)
+    layers = [keras.Input((12,)), keras.layers.Dense(2)]
+    model = keras.Sequential(layers)
+    model.set_weights([rng.normal(size=(12, 2)), np.ones(2)])
+    y = rng.integers(2, size=600)
+    x = rng.normal(size=(600, 4)) + 4 * y[:, None]
+    x = np.hstack([x, x, np.zeros_like(x)])
+    monitor = monitors.get(name, model).fit(x[:400], y[:400])
+    normal, odd = (
+        monitor.get_scores(rows)
+        for rows in (x[400:], x[400:] + (30 if name == "vim" else 3) * np.eye(12)[10])
+    )
+    assert np.isfinite(normal).all() and np.isfinite(odd).all()
+    if name != "rmd":  # both of its distances grow alike in a dead direction
+        assert odd.min() > normal.max()
+
+
+@pytest.mark.parametrize("name", ["mds", "rmd", "mahalanobis++", "auto", "knn", "box", "gram"])
+def test_identical_training_rows_give_finite_scores(reference, name):
+    monitor = monitors.get(name, reference.model).fit(np.zeros((60, 64)))
+    assert np.isfinite(monitor.get_scores(np.zeros((1, 64)))).all()
+
+
+@pytest.mark.parametrize("name", ["msp", "gauss-one", "auto"], ids=["smooth", "ties", "auto"])
+def test_false_alarms_on_fresh_rows_stay_within_the_rate(reference, name):
+    rng = np.random.default_rng(0)
+    rows = reference.x_train[rng.integers(len(reference.x_train), size=20_000)]
+    rows = rows + rng.normal(0, 0.05, rows.shape)
+    monitor = monitors.get(name, reference.model).fit(reference.train)
+    scores = monitor.get_scores(rows)
+    assert monitor.calibrate(rows[:1000]).threshold == pytest.approx(
+        np.sort(scores[:1000])[950], 1e-3
+    )
+    thresholds = [monitors.threshold_at(rng.choice(scores, 1000), 0.05) for _ in range(400)]
+    rate = np.mean(scores > np.array(thresholds)[:, None])
+    assert (0 if name == "gauss-one" else 0.049) < rate < 0.051  # three standard errors
+
+
+@pytest.mark.parametrize("rows, rate", [(19, 0.05), (99, 0.01), (30, 0.1), (1000, 0.05)])
+def test_each_row_left_out_in_turn_gives_at_most_the_rate(rows, rate):
+    for scores in (np.arange(rows + 1.0), np.arange(rows + 1.0) // 7):
+        alarms = [
+            s > monitors.threshold_at(np.delete(scores, i), rate) for i, s in enumerate(scores)
+        ]
+        assert np.mean(alarms) <= rate
+
+
+def test_too_few_rows_or_too_many_broken_ones_for_the_rate(reference):
+    monitor = monitors.Energy(reference.model)
+    with pytest.raises(ValueError, match="at least 19 rows, got 18"):
+        monitor.calibrate(reference.x_test[:18])
+    with pytest.raises(ValueError, match="20 of 40 rows always raise an alarm"):
+        monitor.calibrate(np.vstack([reference.x_test[:20], np.full((20, 64), np.nan)]))
+    assert monitor.threshold is None
+
+
+@pytest.mark.parametrize("name", ["auto", "mds", "vim", "knn", "mahalanobis++", "gram", "box"])
+def test_distance_monitors_alarm_on_scaled_inputs_and_noise(reference, unseen, name):
+    normal = unseen[0]
+    monitor = monitors.get(name, reference.model).fit(reference.train).calibrate(normal)
+    energy = monitors.Energy(reference.model).calibrate(normal)
+    noise = np.random.default_rng(0).normal(0, 3, normal.shape)
+    assert energy.evaluate(10 * normal).mean() < 0.01 and energy.evaluate(noise).mean() < 0.5
+    assert monitor.evaluate(noise).mean() > 0.9
+    if name not in ("knn", "mahalanobis++"):  # they divide by the features' length
+        assert monitor.evaluate(10 * normal).mean() > (0.8 if name == "vim" else 0.99)
+
+
+def test_all_monitors_share_one_pass_and_score_as_they_do_alone(reference):
+    train = features.Activations(reference.model, reference.x_train, reference.y_train)
+    test = features.Activations(reference.model, iter([reference.x_test]))
+    everyone = monitors.fit_all([monitors.get(n, reference.model) for n in monitors.names()], train)
+    for monitor, found in zip(everyone, monitors.score_all(everyone, test), strict=True):
+        np.testing.assert_allclose(found, monitor.get_scores(reference.x_test), 2e-3, 1e-4)
+    assert train.passes == test.passes == 1
+
+
+@pytest.mark.core
+def test_a_stochastic_model_scores_as_its_plain_twin(reference):
+    stochastic = models.stochastic_from_keras(reference.model)
+    found = monitors.Auto(stochastic).fit(reference.x_train, reference.y_train)
+    wanted = monitors.Auto(reference.model).fit(reference.train)
+    np.testing.assert_allclose(*(m.get_scores(reference.x_test) for m in (found, wanted)), 1e-3)
+
+
+def test_a_regressor_can_be_watched_by_distance():
+    rng = np.random.default_rng(0)
+    model = keras.Sequential(
+        [keras.Input((3,)), keras.layers.Dense(16, "relu"), keras.layers.Dense(1)]
+    )
+    x = rng.normal(size=(900, 3))
+    monitor = monitors.get("auto", model).fit(x[:500], x[:500, 0]).calibrate(x[500:])
+    assert monitor.evaluate(x + 8).all()
+    with pytest.raises(monitors.NotApplicable, match="regressor"):
+        monitors.Energy(model).fit(x)
+
+
+@pytest.mark.core
+def test_a_stored_file_opens_and_gives_the_same_scores(reference):
+    folder = Path(__file__).with_name("stored")
+    monitor = monitors.load(folder / "auto-v1.h5", reference.build())
+    wanted = np.loadtxt(folder / "auto-v1-scores.txt")
+    np.testing.assert_allclose(monitor.get_scores(reference.x_test[:20]), wanted, rtol=2e-3)
+    assert monitor.evaluate(10 * reference.x_test).all()
