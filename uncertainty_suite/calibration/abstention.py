@@ -81,7 +81,7 @@ class Abstainer(Calibrator):
         self.threshold_, self.coverage_ = float(threshold), float(accepted.mean())
         self.error_ = None if wrong is None else float(wrong[accepted].mean())
         self.classes_ = None
-        return self
+        return self._fitted()
 
     def predict(self, x: Any) -> tuple[np.ndarray, np.ndarray]:
         """Return the predictions, and for each input whether it is accepted."""

@@ -1,13 +1,14 @@
 """What calibrators, conformal predictors and thresholds share: their state, and its file."""
 
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from uncertainty_suite import quantifiers
 from uncertainty_suite.metrics.reader import Reader
 from uncertainty_suite.quantifiers.base import QuantifierLike
+from uncertainty_suite.support import fingerprint
 from uncertainty_suite.support.checks import check_count
 from uncertainty_suite.support.files import PathLike
 from uncertainty_suite.support.names import lookup
@@ -37,9 +38,14 @@ class Calibrator(Reader):
         del parameters["model"]
         state = {"class": type(self).__name__, "parameters": parameters, "learned": self._learned()}
         if "quantifier" in parameters:
-            state["quantifier"] = repr(quantifiers.get(parameters["quantifier"]))
-            parameters["quantifier"] = quantifiers.get(parameters["quantifier"]).name
+            quantifier = quantifiers.get(parameters["quantifier"])
+            state["quantifier"] = repr(quantifier)
+            parameters["quantifier"] = quantifier.name if quantifiers.is_named(quantifier) else None
         save_state(path, _KIND, _VERSION, state)
+
+    def _fitted(self) -> Self:
+        self.fingerprint_ = _fingerprint(self.model)
+        return self
 
     def _learned(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name.endswith("_")}
@@ -60,11 +66,14 @@ def load(path: PathLike, model: Any = None, quantifier: QuantifierLike | None = 
         quantifier: The quantifier that it was fitted with, if its name alone does not give it.
     """
     state = load_state(path, _KIND, _VERSION)
-    parameters = state["parameters"]
+    parameters, fitted_for = state["parameters"], state["learned"]["fingerprint_"]
+    if fitted_for is not None and _fingerprint(model) not in (None, fitted_for):
+        raise ValueError(
+            f"{path} was fitted for another model, or for this one before its weights changed, so "
+            "its promises would not hold. Pass that model, or fit again."
+        )
     if "quantifier" in state:
-        name = parameters["quantifier"]
-        if quantifier is None and name in quantifiers.names():
-            quantifier = name
+        quantifier = quantifier or parameters["quantifier"]
         if quantifier is None or repr(quantifiers.get(quantifier)) != state["quantifier"]:
             raise ValueError(
                 f"{path} was fitted with the quantifier {state['quantifier']}. "
@@ -74,6 +83,14 @@ def load(path: PathLike, model: Any = None, quantifier: QuantifierLike | None = 
     calibrator = lookup(state["class"], Calibrator._classes, _KIND)(**parameters, model=model)
     vars(calibrator).update(state["learned"])
     return calibrator
+
+
+def _fingerprint(model: Any) -> str | None:
+    """A hash of the weights, in any order; None if there is no model that shows them."""
+    if hasattr(model, "fingerprint"):
+        return model.fingerprint()
+    weights = getattr(model, "weights", None)
+    return None if weights is None else fingerprint.join(map(fingerprint.digest, weights))
 
 
 def check_classes(outputs: np.ndarray, fitted: int) -> np.ndarray:

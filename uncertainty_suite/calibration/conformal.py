@@ -73,7 +73,7 @@ class ConformalClassifier(Calibrator):
             self.salt_ = int(generator.integers(2**63))
         self.threshold_ = float(np.partition(conformity, -rank)[-rank])
         self.classes_ = probs.shape[1]
-        return self
+        return self._fitted()
 
     def predict(self, x: Any) -> np.ndarray:
         """Return booleans of shape `(inputs, classes)`: True for the classes in each set."""
@@ -168,7 +168,7 @@ class ConformalRegressor(Calibrator):
             )
         self.factor_ = np.array(factor)
         self.floor_ = np.array(std.min(axis=0, where=std > 0, initial=np.inf))
-        return self
+        return self._fitted()
 
     def predict(self, x: Any) -> tuple[np.ndarray, np.ndarray]:
         """Return the lower and the upper bounds, each in the shape of the predictions."""

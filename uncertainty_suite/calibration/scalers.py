@@ -30,7 +30,7 @@ class Scaler(Calibrator):
         logits = self._logits(outputs, are_logits)
         self._fit(logits, as_labels(labels, logits))
         self.classes_, self.on_logits_ = logits.shape[1], are_logits
-        return self
+        return self._fitted()
 
     def predict(self, x: Any) -> np.ndarray:
         """Return calibrated probabilities, of shape `(inputs, classes)`."""

@@ -1,0 +1,175 @@
+"""Conformal sets against MAPIE, the cost of everything else on arrays, and small-set coverage.
+
+python benchmarks/decisions.py [mapie] [scale] [coverage] [agreement]
+"""
+
+import argparse
+import importlib.util
+import sys
+import warnings
+from functools import partial
+
+import harness
+import numpy as np
+
+SHAPES = [(1_000_000, 10), (10_000, 10), (10_000, 1000)]
+METHODS = ["thr", "aps", "raps"]
+
+
+def simulate(rows, classes, seed):
+    """An overconfident classifier's probabilities, and labels."""
+    rng = np.random.default_rng(seed)
+    logits = 3 * rng.standard_normal((rows, classes), dtype=np.float32)
+    labels = (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
+    weights = np.exp(1.5 * logits)
+    return weights / weights.sum(axis=1, keepdims=True), labels
+
+
+def our_sets(method, held_out, probs):
+    from uncertainty_suite.calibration import ConformalClassifier
+
+    return ConformalClassifier(0.1, method).fit(*held_out).predict(probs)
+
+
+def mapie_sets(method, held_out, probs, last_label):
+    from mapie.classification import SplitConformalClassifier
+    from sklearn.base import BaseEstimator, ClassifierMixin
+
+    class Given(ClassifierMixin, BaseEstimator):
+        """A model whose inputs are its probabilities, so that it costs no time."""
+
+        def fit(self, x, y):
+            self.classes_, self.n_features_in_ = np.arange(x.shape[1]), x.shape[1]
+            return self
+
+        def predict_proba(self, x):
+            return x
+
+        def predict(self, x):
+            return x.argmax(axis=1)
+
+    score = "lac" if method == "thr" else method
+    conformal = SplitConformalClassifier(Given().fit(*held_out), 0.9, score, random_state=0)
+    conformal.conformalize(*held_out)
+    return conformal.predict_set(probs, {"include_last_label": last_label})[1][..., 0]
+
+
+def time_sets(side, rows, classes):
+    """For each method: seconds to fit and predict, coverage and set size."""
+    held_out, (probs, labels) = simulate(rows, classes, 0), simulate(rows, classes, 1)
+    results = {}
+    for method in METHODS:
+        if side == "ours":
+            ways = [partial(our_sets, method, held_out, probs)]
+        else:  # its randomised sets are the ones like ours; its default may be faster
+            options = [True] if method == "thr" else ["randomized", True]
+            ways = [partial(mapie_sets, method, held_out, probs, each) for each in options]
+        sets = ways[0]()
+        repeats = 1 if side == "mapie" and probs.size > 10**6 and method != "thr" else 5
+        best = min(harness.seconds(way) for way in ways for _ in range(repeats))
+        results[method] = best, sets[np.arange(rows), labels].mean(), sets.sum() / rows
+    return results
+
+
+def mapie():
+    peer, table = harness.torch_python(no_deps=["mapie==1.6.0"]), []
+    for shape in SHAPES:
+        theirs = harness.run(__file__, "--side", "mapie", *shape, python=peer)
+        ours = harness.run(__file__, "--side", "ours", *shape)
+        for method in METHODS:
+            (slow, *their_sets), (fast, *sets) = theirs[method], ours[method]
+            quality = (f"{a:.3f} / {b:.3f}" for a, b in zip(their_sets, sets, strict=True))
+            name = "{:,} × {:,}".format(*shape)
+            table.append([name, method, slow, fast, harness.verdict(slow / fast, 2), *quality])
+    header = ["Rows × classes", "Method", "MAPIE (s)", "Ours (s)", "Speed-up"]
+    harness.print_table([*header, "Coverage (MAPIE / ours)", "Size (MAPIE / ours)"], table)
+
+
+def scale():
+    from uncertainty_suite import calibration, metrics
+
+    makers = {
+        "TemperatureScaler": calibration.TemperatureScaler,
+        "VectorScaler": calibration.VectorScaler,
+        "IsotonicScaler": calibration.IsotonicScaler,
+        "ConformalClassifier": calibration.ConformalClassifier,
+        "Abstainer": partial(calibration.Abstainer, max_error=0.2),
+    }
+    jobs = {name: lambda p, y, m=make: m().fit(p, y).predict(p) for name, make in makers.items()}
+    jobs["judge, 4 quantifiers"] = metrics.judge
+    sizes = [simulate(rows, 10, 0) for rows in (10_000, 100_000, 1_000_000)]
+    rows = [
+        [name, *(harness.warm_seconds(partial(job, *data), 1) for data in sizes)]
+        for name, job in jobs.items()
+    ]
+    harness.print_table(["Seconds", *(f"{len(labels):,} rows" for _, labels in sizes)], rows)
+
+
+def coverage(trials=2000):
+    from uncertainty_suite import metrics
+    from uncertainty_suite.calibration import ConformalRegressor
+
+    table = []
+    for rows in (9, 15, 29, 100, 1000):
+        found = []
+        for trial in range(trials):
+            probs, labels = simulate(rows + 200, 10, trial)
+            sets = (our_sets(m, (probs[:rows], labels[:rows]), probs[rows:]) for m in METHODS)
+            rng = np.random.default_rng(trial)
+            std = rng.uniform(1, 2, rows + 200)
+            mean, targets = 0 * std, std**2 * rng.standard_t(3, len(std))
+            conformal = ConformalRegressor(0.1).fit((mean[:rows], std[:rows]), targets[:rows])
+            bounds = conformal.predict((mean[rows:], std[rows:]))
+            inside = metrics.interval_coverage(targets[rows:], *bounds)
+            found.append([*(metrics.set_coverage(labels[rows:], each) for each in sets), inside])
+        exact = -(-9 * (rows + 1) // 10) / (rows + 1)
+        error = np.std(found, axis=0).max() / trials**0.5
+        table.append([rows, *(f"{x:.3f}" for x in (exact, *np.mean(found, axis=0), error))])
+    harness.print_table(["Inputs", "Exact", *METHODS, "Intervals", "Standard error"], table)
+
+
+def peer_metrics():
+    import torch
+
+    for name in ("torch_uncertainty", "torch_uncertainty.metrics"):  # their __init__ need Lightning
+        sys.modules[name] = importlib.util.module_from_spec(importlib.util.find_spec(name))
+    from torch_uncertainty.metrics import classification as peer
+
+    probs, labels = map(torch.as_tensor, simulate(6000, 10, 0))
+    made = {
+        "nll": peer.CategoricalNLL(),
+        "brier": peer.BrierScore(10),
+        "ece": peer.CalibrationError("multiclass", num_bins=15, num_classes=10),
+        "adaptive_ece": peer.AdaptiveCalibrationError("multiclass", num_bins=15, num_classes=10),
+        "aurc": peer.AURC(),
+    }
+    return {name: float(metric(probs, labels)) for name, metric in made.items()}
+
+
+def agreement():
+    from uncertainty_suite import metrics
+
+    peer = harness.torch_python(
+        ["matplotlib", "seaborn", "einops"],
+        ["torch-uncertainty==0.13.0", "torchmetrics", "lightning-utilities"],
+    )
+    theirs = harness.run(__file__, "--side", "torch-uncertainty", python=peer)
+    ours = metrics.judge(*simulate(6000, 10, 0), "max_softmax").table.iloc[0]
+    rows = [[name, f"{value:.5f}", f"{ours[name]:.5f}"] for name, value in theirs.items()]
+    harness.print_table(["Metric", "torch-uncertainty", "Ours"], rows)
+
+
+if __name__ == "__main__":
+    cases = {case.__name__: case for case in (mapie, scale, coverage, agreement)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=list(cases))
+    parser.add_argument("--side", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.side == "torch-uncertainty":
+        harness.answer(peer_metrics())
+    elif args.side:
+        warnings.simplefilter("ignore")
+        harness.answer(time_sets(args.side, *map(int, args.cases)))
+    else:
+        for name in args.cases:
+            cases[name]()

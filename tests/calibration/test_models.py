@@ -1,0 +1,102 @@
+"""Given `model=`, each tool answers as it does on that model's outputs."""
+
+import importlib
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+import uncertainty_suite as us
+from uncertainty_suite import calibration
+
+OPTIONS = {"num_samples": 8, "seed": 0}
+
+
+def network(units=10, activation="softmax", seed=0):
+    keras.utils.set_random_seed(seed)
+    hidden = [layers.Dense(16, activation="relu"), layers.Dropout(0.2)]
+    return keras.Sequential([keras.Input((64,)), *hidden, layers.Dense(units, activation)])
+
+
+@pytest.fixture(scope="module", params=["stochastic", "packed", "lazy"])
+def model(request, tmp_path_factory):
+    if request.param == "stochastic":
+        return us.models.stochastic_from_keras(network())
+    if request.param == "packed":
+        return us.models.pack(network())
+    ensemble = us.models.LazyEnsemble(2, tmp_path_factory.mktemp("e"), default_num_processes=0)
+    ensemble.create(lambda member: (network(seed=member), None))
+    return ensemble
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        calibration.VectorScaler,
+        lambda **options: calibration.ConformalClassifier(0.3, "thr", **options),
+        lambda **options: calibration.Abstainer("mi", coverage=0.5, **options),
+    ],
+    ids=["scaler", "conformal", "abstainer"],
+)
+def test_a_model_stands_for_its_samples(model, make, digits, tmp_path):
+    x, y = digits.x_test, digits.y_test
+    samples = model.predict_samples(x, **OPTIONS)
+    expected = make().fit(samples, y).predict(samples)
+    make(model=model, **OPTIONS).fit(x, y).save(tmp_path / "saved.h5")
+    for loaded_with, given in ((model, x), (None, samples)):
+        found = calibration.load(tmp_path / "saved.h5", loaded_with).predict(given)
+        assert np.isclose(found, expected, atol=1e-3).mean() > 0.998  # rounding may tip a tie
+    with pytest.raises(ValueError, match="another model"):
+        calibration.load(tmp_path / "saved.h5", us.models.stochastic_from_keras(network(seed=7)))
+
+
+def test_the_judge_reads_a_model_as_its_samples(model, digits):
+    x, y, wanted = digits.x_test, digits.y_test, ["var_ratio", "mi"]
+    expected = us.metrics.judge(model.predict_samples(x, **OPTIONS), y, wanted).table
+    found = us.metrics.judge(x, y, model=model, **OPTIONS).table
+    assert len(found) == 8
+    np.testing.assert_allclose(found.loc[expected.index], expected, atol=1e-3)
+
+
+@pytest.mark.core
+def test_a_regressor_gets_intervals(digits):
+    model = us.models.stochastic_from_keras(network(1, None))
+    conformal = calibration.ConformalRegressor(0.2, model=model, **OPTIONS)
+    bounds = conformal.fit(digits.x_train, digits.y_train).predict(digits.x_test)
+    assert us.metrics.interval_coverage(digits.y_test, *bounds) == pytest.approx(0.8, abs=0.06)
+    with pytest.raises(ValueError, match=r"no NaN.*row 1"):
+        conformal.predict(digits.x_test[:2] * [[1], [np.nan]])
+
+
+def test_a_plain_model_gives_its_predictions(digits):
+    model, x, y = network(activation=None), digits.x_test, digits.y_test
+    expected = calibration.fit_temperature(model.predict(x, verbose=0), y)
+    found = calibration.TemperatureScaler(model=model).fit(x, y).temperature_
+    assert found == pytest.approx(expected, rel=1e-3)
+    with pytest.raises(TypeError, match="stochastic_from_keras"):
+        calibration.Abstainer("var_ratio", coverage=0.5, model=model).fit(x)
+    with pytest.raises(TypeError, match="as model="):
+        us.metrics.judge(model, y)
+
+
+def test_several_sigmoid_units_are_not_taken_for_samples(digits):
+    model = us.models.stochastic_from_keras(network(3, "sigmoid"))
+    with pytest.raises(ValueError, match="several sigmoid units"):
+        calibration.ConformalClassifier(model=model).fit(digits.x_test, digits.y_test % 2)
+
+
+def test_the_examples_run(digits, tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    cifar, uci = map(importlib.import_module, ("cifar10_decisions", "uci_intervals"))
+    model = network()
+    model.compile(keras.optimizers.Adam(0.02), "sparse_categorical_crossentropy")
+    model.fit(digits.x_train, digits.y_train, epochs=5, verbose=0)
+    cifar.study(us.models.stochastic_from_keras(model), digits.x_test, digits.y_test, tmp_path, 1)
+    assert "error at most 10%" in capsys.readouterr().out
+    assert "error_auroc" in (tmp_path / "report.html").read_text()
+
+    x, rows = np.random.default_rng(0).normal(size=(400, 3)), np.arange(400)[None]
+    data = {"x": x, "y": x.sum(1), "index_train": rows[:, :200], "index_test": rows[:, 200:]}
+    assert list(uci.study("sum", data, tmp_path, 1, 100))[-1]["coverage"] > 0.75

@@ -1,0 +1,133 @@
+"""Write a model for another runtime, and prove that it gives the same answers there."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from uncertainty_suite import network
+from uncertainty_suite.deploy import runtimes
+from uncertainty_suite.deploy.layer import Quantify, blank_row
+from uncertainty_suite.network import inputs, internals
+from uncertainty_suite.support import trees
+from uncertainty_suite.support.files import PARTIAL_PREFIX, PathLike, atomic_write
+from uncertainty_suite.support.names import lookup
+from uncertainty_suite.support.trees import Tree
+
+_RUNTIMES = {
+    "tf_saved_model": runtimes.saved_model,
+    "onnx": runtimes.onnx,
+    "litert": runtimes.litert,
+}
+_BY_SUFFIX = {".onnx": "onnx", ".tflite": "litert"}
+_BY_BACKEND = {"tensorflow": tuple(_RUNTIMES), "jax": ("tf_saved_model",)}
+_ONNX_OPSET = 18  # the first with the bitwise operations that make the masks
+_CHECKED_ROWS = 8
+
+
+def export(
+    model: keras.Model,
+    path: PathLike,
+    format: str | None = None,
+    *,
+    example: Any = None,
+    verify: bool = True,
+    **options: Any,
+) -> Path:
+    """Export what `to_keras` returned, with named outputs. A failure leaves `path` as it was.
+
+    Args:
+        model: The result of `to_keras`.
+        path: Ends in `.onnx` for ONNX or `.tflite` for LiteRT. Any other is a SavedModel's folder.
+        format: `"tf_saved_model"`, `"onnx"` or `"litert"`, to overrule the suffix.
+        example: Inputs on which to verify, in place of made-up ones. A few rows are used.
+        verify: Run the result in its own runtime, and refuse it if it does not agree with `model`.
+        options: For `keras.Model.export`.
+    """
+    layer = next((x for x in getattr(model, "layers", ()) if isinstance(x, Quantify)), None)
+    if layer is None:
+        raise TypeError(
+            f"Expected the result of us.deploy.to_keras(model, quantifier), got {model!r}."
+        )
+    path = Path(path)
+    chosen = format or _BY_SUFFIX.get(path.suffix.lower(), "tf_saved_model")
+    format = lookup(chosen, {name: name for name in _RUNTIMES}, "format")
+    if format not in _BY_BACKEND.get(keras.backend.backend(), ()):
+        raise ValueError(
+            f"Keras cannot export this model as {format} on {keras.backend.backend()}. Save it as "
+            ".keras, then load and export it with KERAS_BACKEND=tensorflow."
+        )
+    if format == "onnx":
+        options.setdefault("opset_version", _ONNX_OPSET)
+
+    declared = internals.graph_inputs(model)
+    batch = _made_up(declared, layer.row_shapes) if example is None else _few_rows(model, example)
+    named = keras.Model(declared, dict(zip(model.output_names, model.outputs, strict=True)))
+    expected = trees.map_leaves(trees.to_numpy, named(batch))
+    with (_atomic_folder if format == "tf_saved_model" else atomic_write)(path) as partial:
+        named.export(str(partial), format, verbose=False, **options)
+        if verify:
+            feed = dict(zip([x.name for x in model.inputs], trees.leaves(batch), strict=True))
+            _verify(format, partial, feed, expected)
+    return path
+
+
+def _made_up(declared: Tree, row_shapes: list[list[int]]) -> Tree:
+    generator = np.random.default_rng(0)
+
+    def rows(like: keras.KerasTensor, shape: list[int]) -> np.ndarray:
+        batch = blank_row(shape, like.dtype).repeat(_CHECKED_ROWS, axis=0)
+        return generator.random(batch.shape).astype(batch.dtype) if "float" in like.dtype else batch
+
+    return trees.shaped_like(declared, map(rows, trees.leaves(declared), row_shapes))
+
+
+def _few_rows(model: keras.Model, example: Any) -> Tree:
+    batch = next(iter(network.read(model, example).batches(_CHECKED_ROWS)))
+    return inputs.cast(model, inputs.select(model, batch))
+
+
+def _verify(format: str, path: Path, feed: runtimes.Arrays, expected: runtimes.Arrays) -> None:
+    remedy = "Nothing was written. Try another format, or pass verify=False."
+    try:
+        found = _RUNTIMES[format](path, feed)
+    except ImportError:
+        raise
+    except Exception as error:  # each runtime has exceptions of its own
+        raise RuntimeError(f"The {format} export does not run: {error}\n{remedy}") from error
+    for name, ours in expected.items():
+        theirs = found.get(name, np.empty(0))
+        # Rounding may tip a vote, so one input in eight may differ.
+        if theirs.shape != ours.shape or _close(theirs, ours).mean() < 7 / 8:
+            raise RuntimeError(
+                f"The {format} export gives {name} {theirs.ravel()[:4]}, where Keras gives "
+                f"{ours.ravel()[:4]}. {remedy}"
+            )
+
+
+def _close(theirs: np.ndarray, ours: np.ndarray) -> np.ndarray:
+    return np.isclose(theirs, ours, rtol=1e-2, atol=1e-4, equal_nan=True)
+
+
+@contextmanager
+def _atomic_folder(path: Path) -> Iterator[Path]:
+    target = path.resolve()
+    replaceable = (target / "saved_model.pb").exists() or not any(target.glob("*"))
+    if target.is_file() or not replaceable:
+        raise FileExistsError(f"{path} exists and is not a SavedModel. Choose a new folder.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=target.parent) as scratch:
+        new, old = Path(scratch, "new"), Path(scratch, "old")
+        yield new
+        if target.exists():
+            target.rename(old)
+        try:
+            new.rename(target)
+        except BaseException:
+            if old.exists():
+                old.rename(target)
+            raise

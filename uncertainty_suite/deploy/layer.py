@@ -1,0 +1,137 @@
+"""`predict_quantified` as one layer, in operations that every export format has."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from uncertainty_suite import quantifiers, sampling
+from uncertainty_suite.layers.noise import register
+from uncertainty_suite.quantifiers import Head, Scorer
+from uncertainty_suite.quantifiers.arrays import Array
+from uncertainty_suite.quantifiers.scoring import Wanted
+from uncertainty_suite.support import trees
+from uncertainty_suite.support.trees import Tree
+
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+@register
+class Quantify(keras.Layer):
+    """Samples a model, and returns a prediction and a score for each quantifier.
+
+    Args:
+        heads: The value of each output's `Head`.
+        row_shapes: The shape of one row of each input, with a usable length for every axis.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        quantifier: Wanted,
+        heads: list[str],
+        row_shapes: list[list[int]],
+        num_samples: int,
+        seed: int | None,
+        as_confidence: bool | None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**({"autocast": False} | kwargs))
+        self.model = model
+        vars(self)["_wanted"] = quantifier  # past Keras's tracking, which would wrap a list
+        self.scorer = Scorer(quantifier, as_confidence)
+        self.heads, self.row_shapes = heads, row_shapes
+        self.num_samples, self.seed, self.as_confidence = num_samples, seed, as_confidence
+        self.built = True
+
+    def call(self, inputs: Tree) -> list[Tree]:
+        known = _finite_rows(inputs)
+        inputs = trees.map_leaves(lambda x: _only(known, x, 0) if _is_float(x) else x, inputs)
+        outputs = trees.map_leaves(_at_least_single, self._run(inputs))
+        samples, point = outputs
+        heads = trees.shaped_like(point if samples is None else samples, map(Head, self.heads))
+        known = _finite_rows(outputs, known)
+        pairs = self.scorer.calculate(heads, samples, point)
+        return trees.map_leaves(lambda x: _only(known, x, math.nan if _is_float(x) else -1), pairs)
+
+    def get_config(self) -> dict[str, Any]:
+        names = [each.name for each in self.scorer.quantifiers]
+        for name, each in zip(names, self.scorer.quantifiers, strict=True):
+            if not quantifiers.is_named(each):
+                raise ValueError(
+                    f"A .keras file holds quantifiers by name, and {name!r} alone does not give "
+                    f"{each!r}. Export the model; or save the original, and call to_keras on it."
+                )
+        own = ("heads", "row_shapes", "num_samples", "seed", "as_confidence")
+        return {
+            **super().get_config(),
+            **{name: getattr(self, name) for name in own},
+            "model": keras.saving.serialize_keras_object(self.model),
+            "quantifier": names,
+            "outputs": list(self._wanted) if isinstance(self._wanted, Mapping) else None,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Quantify":
+        config = config | {"model": keras.saving.deserialize_keras_object(config["model"])}
+        if outputs := config.pop("outputs"):
+            config["quantifier"] = dict(zip(outputs, config["quantifier"], strict=True))
+        return cls(**config)
+
+    def _run(self, inputs: Tree) -> tuple[Tree, Tree]:
+        """The samples and the point prediction, either of which may be None."""
+        if hasattr(self.model, "member_outputs"):
+            return self.model.member_outputs(inputs), None
+        types = [keras.backend.standardize_dtype(x.dtype) for x in trees.leaves(inputs)]
+        example = trees.shaped_like(inputs, map(blank_row, self.row_shapes, types))
+        sampler = self.model.sampler(example)
+        count = self.num_samples if self.scorer.needs_samples else 0
+        key = _key_from(inputs) if self.seed is None else sampling.key_of(self.seed)
+        return sampler.trace(inputs, key, count, self.scorer.needs_point, sampler.survey(example))
+
+
+def blank_row(shape: Any, dtype: str) -> np.ndarray:
+    """A batch of one input that any model accepts."""
+    return np.full((1, *shape), "a", object) if dtype == "string" else np.ones((1, *shape), dtype)
+
+
+def _key_from(inputs: Tree) -> Array:
+    """A key that changes with the first input, and is the same in every runtime.
+
+    Exported graphs have no dependable random state. With one fixed key, all inputs that are served
+    alone would share the same masks, and so the same sampling error.
+    """
+    key = ops.convert_to_tensor(sampling.key_of(0))
+    for x in trees.leaves(inputs):
+        if keras.backend.standardize_dtype(x.dtype) != "string":
+            values = ops.cast(ops.reshape(x[:1], (-1,)), "float32")
+            words = ops.cast(ops.clip(values * 4096.0, -(2.0**30), 2.0**30), "int32")
+            words = (words + ops.arange(ops.shape(words)[0], dtype="int32")) * 0x21F0AAAD
+            key = key + ops.sum(ops.bitwise_right_shift(words * words, 20))
+    return key
+
+
+def _is_float(x: Array) -> bool:
+    return keras.backend.is_float_dtype(keras.backend.standardize_dtype(x.dtype))
+
+
+def _at_least_single(x: Array) -> Array:
+    return x if keras.backend.standardize_dtype(x.dtype) == "float64" else ops.cast(x, "float32")
+
+
+def _finite_rows(tree: Tree, known: Array = None) -> Array:
+    """Narrow `known` to the rows free of NaN and infinity. None stands for all rows."""
+    for x in filter(_is_float, trees.leaves(tree)):
+        finite = ops.less_equal(ops.abs(_at_least_single(x)), _LARGEST)
+        if len(x.shape) > 1:
+            finite = ops.all(finite, axis=tuple(range(1, len(x.shape))))
+        known = finite if known is None else ops.logical_and(known, finite)
+    return known
+
+
+def _only(rows: Array, x: Array, otherwise: float) -> Array:
+    rows = ops.reshape(rows, (-1, *[1] * (len(x.shape) - 1)))
+    return ops.where(rows, x, ops.full((), otherwise, x.dtype))
