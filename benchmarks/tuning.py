@@ -49,6 +49,7 @@ def prepare(args, folder):
         "ood": data.get_OOD_val(NOISE),
     }
     arrays = {name: split.x[..., None] for name, split in splits.items()}
+    arrays["probs"] = model.predict(arrays["val"][:64], verbose=0)
     np.savez(folder / "data.npz", *model.get_weights(), **arrays)
     (folder / "objective.ini").write_text(INI.format(episodes=args.episodes))
 
@@ -109,13 +110,16 @@ def monitizer(folder):
         ready = batches("val", size)
         return harness.warm_seconds(lambda: Monitor(network, None).get_scores(ready))
 
+    probs = network(batches("val", 64)[0][0]).softmax(1)
+    np.testing.assert_allclose(probs, arrays["probs"], atol=1e-4)
     passes = {size: one_pass(size) for size in (64, 128, 256, 512, 1024)}
     size = min(passes, key=passes.get)
     train, val, ood = (batches(name, size) for name in ("train", "val", "ood"))
     data = SimpleNamespace(
         get_ID_train=lambda: train, get_ID_val=lambda: val, get_OOD_val=lambda name: ood
     )
-    monitor, objective = Monitor(network, data), OptimalForOODClassSubjectToFNR(config)
+    monitor = Monitor(network, data, ["threshold", "temperature"])
+    objective = OptimalForOODClassSubjectToFNR(config)
     with contextlib.redirect_stdout(io.StringIO()):
         time = harness.seconds(lambda: optimize_monitor_random(monitor, objective, config))
     return {"first": time, "caught": float(objective(monitor)), "pass": passes[size], "batch": size}

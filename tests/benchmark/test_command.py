@@ -200,6 +200,8 @@ def test_setup_stores_a_set_with_its_foreign_classes(tmp_path, monkeypatch):
         ("-d digits -m energy -p k=6", "as JSON"),
         ("-d digits -m energy -ed fog", "No OOD class has 'fog'"),
         ("-d digits -m energy --false-alarm-rate 5", "Write 5% as 0.05"),
+        ("-d digits --ood a/test b/test", "the same name"),
+        ("-d digits --ood fog.npz", "Found no data set 'fog.npz'"),
         ("-d mine.py", "mine.py:MyData"),
     ],
 )

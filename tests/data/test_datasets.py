@@ -156,6 +156,18 @@ def test_a_given_validation_set_is_kept():
     assert len(data.get_ID_test()) == 40
 
 
+def test_the_pairs_of_keras_datasets():
+    data = load_dataset((images(12), images(40)), pixel_range=(-1, 1))
+    np.testing.assert_allclose(data.get_ID_train().x, images(12)[0] / 127.5 - 1, atol=1e-6)
+
+
+def test_nothing_given_is_silently_dropped():
+    with pytest.raises(ValueError, match="named 'Noise/Gaussian' already"):
+        load_dataset(ARRAYS, ood={"Noise/Gaussian": ARRAYS["x_test"]})
+    with pytest.raises(TypeError, match="no further options, got pixel_range"):
+        load_dataset(load_dataset(ARRAYS), pixel_range=(0, 255))
+
+
 def test_all_classes_follow_the_pixel_range():
     foreign = {"white": np.full((4, 20, 20, 3), 255, "uint8")}
     unit, signed = (load_dataset(ARRAYS, ood=foreign, pixel_range=(b, 1)) for b in (0, -1))

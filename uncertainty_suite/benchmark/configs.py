@@ -189,7 +189,7 @@ class MonitorConfig:
     Attributes:
         template: A built-in monitor's name, or a user's class.
         searched: The parameters to optimise, each with its bounds or None; None if not stated.
-        values: The values of the others, and where those start.
+        values: The values of the others.
     """
 
     template: Any

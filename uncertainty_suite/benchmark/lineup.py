@@ -79,5 +79,5 @@ class Lineup:
 
 
 def _has(monitor: Monitor, key: str) -> bool:
-    odin_threshold = monitor.name == "odin" and key == "confidence_threshold"
-    return odin_threshold or key in monitor.get_parameters()
+    names = [*monitor.get_parameters(), *["confidence_threshold"] * (monitor.name == "odin")]
+    return key in names

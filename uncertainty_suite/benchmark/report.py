@@ -82,7 +82,9 @@ def write_html(
 def _findings(results: Results) -> dict[str, Any]:
     best, table = results.recommended, results.table
     rows = table[table["monitor"] == best]
+    short = {name: name.rpartition("/")[2] for name in rows["data"]}
     return {
+        "short_names": short if len(set(short.values())) == len(short) else {n: n for n in short},
         "results": results,
         "best": best,
         "rows": list(rows.itertuples()),

@@ -54,6 +54,10 @@ def run(
     classes = study.resolve(ood_classes)
     if not classes:
         raise ValueError("A benchmark needs an OOD class, but there is none. Add one with ood=.")
+    if ID in classes:
+        raise ValueError(f"{ID!r} stands for the normal inputs. Give the OOD class another name.")
+    for name in set(classes) & set(study.data.get_all_subset_names()):
+        study.split("val", name)  # a bad file shows now, and not after the fitting
     tuning = not (search is None and objective is None and parameters is None)
     if tuning and objective is None:
         objective = Detection(classes, false_alarm_rate=false_alarm_rate)
@@ -84,7 +88,8 @@ def run(
             advance(1)
         ready = lineup.monitors
         if not ready:
-            raise ValueError(f"No monitor applies to this model: {lineup.skipped}")
+            name, reason = next(iter(lineup.skipped.items()))
+            raise ValueError(f"No monitor could be set up. For {name}: {reason}")
         study.unwatch_all_but(ready.values())
         chosen_on = classes if len(ready) > 1 else []
         validation = _score(ready, study, "val", chosen_on, advance, {})

@@ -122,6 +122,8 @@ def _open_data(args: Namespace, model: Any) -> Dataset:
             data.seed = args.seed
         return data
     options["ood"] = dict(map(_foreign_class, args.ood or ()))
+    if len(options["ood"]) < len(args.ood or ()):
+        raise ValueError("Two --ood sets have the same name. Name them: --ood NAME=DATA.")
     options["held_out"] = [label for text in args.held_out or () for label in _labels(text)]
     return load_dataset(
         args.dataset, args.data_folder, read_as=image_shape(model), seed=args.seed, **options
@@ -142,7 +144,8 @@ def _sampled_model(args: Namespace, model: Any) -> Any:
         raise ValueError("--ensemble needs quantifiers, such as -q mutual_information.")
     if args.ensemble:
         return models.load_model(args.ensemble)
-    return models.stochastic_from_keras(model) if args.quantifiers else None
+    ready = hasattr(model, "predict_quantified") or not args.quantifiers
+    return model if ready else models.stochastic_from_keras(model)
 
 
 def _choose_classes(args: Namespace, names: list[str]) -> list[str]:

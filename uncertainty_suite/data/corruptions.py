@@ -52,7 +52,7 @@ def _on_images(
         result = corrupt(batch if batch.ndim == 4 else batch[..., None], *args, **kwargs)
         return result.clip(0, 1).astype(dtype, copy=False).reshape(images.shape)
 
-    return checked  # type: ignore[return-value]
+    return checked
 
 
 def _strength(

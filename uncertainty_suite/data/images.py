@@ -63,7 +63,7 @@ def image_shape_of(x: Any, stated: Any = None) -> ImageShape | None:
                 f"Rows of shape {x.shape[1:]} cannot be images of shape {tuple(stated)}. "
                 "Give the image shape as height, width and channels."
             )
-        return (*stated, 1)[:3]
+        return stated[0], stated[1], stated[2] if len(stated) == 3 else 1
     if x.ndim == 3 and min(x.shape[1:]) >= _SMALLEST_SIDE:
         return (x.shape[1], x.shape[2], 1)
     return x.shape[1:] if x.ndim == 4 and x.shape[3] <= 4 else None

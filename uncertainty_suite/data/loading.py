@@ -36,7 +36,8 @@ def load_dataset(
     read_as: ImageShape | None = None,
     **options: Any,
 ) -> Dataset:
-    """Open a file, folder or name (see `read_splits`), or a dict with `x_train` and so on.
+    """Open a file, folder or name (see `read_splits`), a dict with `x_train` and so on, or the
+    two pairs that `keras.datasets` gives.
 
     `read_as` is the `(height, width, channels)` that image files are resized to; by default the
     first one's. `options` are those of `ArrayDataset`. A `Dataset` is returned as it is.
@@ -46,14 +47,18 @@ def load_dataset(
     (403, ['Perturbation/Light', 'UnseenObject/HeldOut'])
     """
     if isinstance(source, Dataset):
+        if options:
+            raise TypeError(f"A Dataset takes no further options, got {', '.join(options)}.")
         return source
+    if isinstance(source, tuple) and [type(part) for part in source] == [tuple, tuple]:
+        return ArrayDataset(*source, data_folder=data_folder, **options)
     if isinstance(source, Mapping):
         arrays, name = dict(source), "arrays"
     elif isinstance(source, str | os.PathLike):
         arrays, name = read_splits(source, data_folder, read_as), str(source)
     else:
         raise TypeError(
-            f"Expected a Dataset, a path, a name or a dict of arrays, got {type(source).__name__}. "
+            f"Expected a Dataset, a path, a name or a dict of arrays, got {type(source)}. "
             "For Keras inputs, pass ArrayDataset(train, test)."
         )
     train, *held_back = (_pair(arrays, split) for split in ("train", "test", "val"))
@@ -68,9 +73,15 @@ def load_dataset(
         for label in FOREIGN_CLASSES.get(plain_name(name), ())
         if stored_files(label.split("/")[1], data_folder)
     }
-    options["ood"] = stored | dict(options.get("ood") or {})
+    options["ood"] = stored | _by_name(options.get("ood"))
     options = {"name": name, "white": white_level(source), **options}
     return ArrayDataset(train, *held_back, data_folder=data_folder, **options)
+
+
+def _by_name(ood: Mapping[str, Any] | None) -> dict[str, Any]:
+    if ood is not None and not (isinstance(ood, Mapping) and all(isinstance(n, str) for n in ood)):
+        raise TypeError(f"Expected ood as a dict such as {{'Fog': x}}, got a {type(ood).__name__}.")
+    return dict(ood or {})
 
 
 def _pair(arrays: Mapping[str, Any], split: str) -> tuple[Any, Any] | None:
@@ -111,11 +122,12 @@ class ArrayDataset(Dataset):
         seed: int = Dataset.seed,
         name: str = "arrays",
     ) -> None:
-        self.name, self.seed, self.validation_split = name, seed, validation_split
+        self.name, self.validation_split = name, validation_split
+        self.seed = check_count("seed", seed, minimum=0)
         self.pixel_range, self.image_shape, self.tabular = pixel_range, image_shape, tabular
         self.white, self.data_folder = white, data_folder
         self.max_rows = max_rows if max_rows is None else check_count("max_rows", max_rows)
-        self._sources = dict(ood or {})
+        self._sources = _by_name(ood)
         self._foreign: dict[str, dict[str, Split]] = {}
 
         splits = {"train": Split.read(train), "test": Split.read(test)}
@@ -132,6 +144,8 @@ class ArrayDataset(Dataset):
             self._check_floats(self.as_images(splits["val"].x), name)
         self.kept_labels = self._hold_out(splits, list(held_out)) if len(held_out) else None
         self._splits = {key: self._prepare(split, key) for key, split in splits.items()}
+        for taken in self._sources.keys() & {*self.get_generated_ood_names(), *self._foreign}:
+            raise ValueError(f"There is an OOD class named {taken!r} already. Choose another name.")
 
     def get_ID_train(self) -> Split:
         return self._splits["train"]
@@ -206,7 +220,7 @@ class ArrayDataset(Dataset):
         if not self.images:
             return x
         row = self.held_back("val").x.shape[1:]
-        shape = self.images if x.shape[1:] == row else image_shape_of(x)
+        shape = self.images if x.shape[1:] in (row, (np.prod(row),)) else image_shape_of(x)
         if shape is None:
             raise ValueError(f"Expected images in {name}, got rows of shape {x.shape[1:]}.")
         stored = self._is_stored(x)

@@ -99,12 +99,14 @@ def pareto_front(table: pd.DataFrame, path: PathLike | None = None) -> Figure:
         return parallel_lines(pd.DataFrame(firsts[columns].to_numpy(), labels, names), path)
     figure = new_figure(6, 5)
     axes = figure.add_subplot()
-    axes.plot(*groups.size().index.to_frame().to_numpy().T, "o-", label="validation")
+    axes.plot(*table[columns].to_numpy().T, "o", color=_NORMAL, label="validation")
+    front = table[table["optimal"]] if "optimal" in table else table
+    axes.plot(*front[columns].sort_values(columns).to_numpy().T, color=_NORMAL)
     for place, rows in groups if not weights.empty else ():
         ends = dict.fromkeys(f"{w:.2g}" for w in weights.loc[rows.index].iloc[[0, -1], 0])
         axes.annotate("–".join(ends), place, (5, 5), textcoords="offset points", fontsize=8)
     if all(f"test-{name}" in table for name in names):
-        axes.plot(*(table[f"test-{name}"] for name in names), "x", label="test")
+        axes.plot(*(table[f"test-{name}"] for name in names), "x", color=_OOD, label="test")
     for axis, name in zip((axes.xaxis, axes.yaxis), names, strict=True):
         axis.set_label_text(f"{literal(name)} caught")
         axis.set_major_formatter(PercentFormatter(1))

@@ -24,6 +24,8 @@ _log = logging.getLogger(__name__)
 class Study:
     """Pass one in place of the data set to several calls, and the network runs once for them all.
 
+    Only `benchmark.run` frees anything: each OOD class, once it is scored.
+
     Args:
         data: A `Dataset`, or whatever `load_dataset` opens.
     """
