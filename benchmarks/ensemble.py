@@ -75,6 +75,8 @@ def measure(case, side, folder, args):
     ensemble = created(side, "tabular" if case == "fit-tabular" else "convnet", folder)
     # The peer is fastest in the caller on few cores; ours is left to choose.
     options = {"verbose": 0, "num_processes": 0 if side == "peer" else None}
+    if side == "peer" and case.startswith("fit"):
+        options["pickle_arrays"] = False
     if case == "fit-tabular":
         x, y = table(args.rows or 5000)
         return [harness.seconds(lambda: ensemble.fit(x, y, epochs=args.epochs or 5, **options))]
@@ -87,7 +89,7 @@ def measure(case, side, folder, args):
     if case == "predict-workers":
         options["num_processes"] = 2
     if side == "peer":
-        options["batch_size"] = 128  # its best of 32, 128, 512 and 2,000
+        options["batch_size"] = 2000  # its best of 32, 128, 512 and 2,000
 
     def predict():
         ensemble.predict_quantified(x, "var_ratio", **options)

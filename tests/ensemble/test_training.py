@@ -144,6 +144,17 @@ def test_a_member_is_built_by_its_first_training(tmp_path, data, x):
     assert ensemble.predict_quantified(x, "std")[1].mean() > 0.01
 
 
+@pytest.mark.filterwarnings("error:Skipping")
+def test_mixed_precision_keeps_its_loss_scaling(tmp_path, classifier):
+    def create(id_):
+        keras.config.set_dtype_policy("mixed_float16")
+        return classifier(id_)
+
+    ensemble = LazyEnsemble(1, tmp_path)
+    ensemble.create(create)
+    assert ensemble.consume(lambda i, m: type(m.optimizer)) == [keras.optimizers.LossScaleOptimizer]
+
+
 def test_mistakes_change_nothing(ensemble, data, files):
     before = files(ensemble)
     with pytest.raises(TypeError, match="epoch"):

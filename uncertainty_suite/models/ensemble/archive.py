@@ -9,7 +9,7 @@ import types
 import warnings
 import zipfile
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +21,8 @@ from uncertainty_suite import network
 from uncertainty_suite.contexts import process
 from uncertainty_suite.models.ensemble import store
 from uncertainty_suite.models.ensemble.store import Member
-from uncertainty_suite.support import trees
+from uncertainty_suite.network import internals
+from uncertainty_suite.support.fingerprint import digest, join
 
 _TRUSTED = ("keras", "uncertainty_suite")
 _STATE_IS_IN_VARIABLES = re.compile(r"keras\.src\.layers\.(layer|core|convolutional)\b")
@@ -45,7 +46,8 @@ class Design:
         custom = set()
 
         def visit(entry: dict[str, Any]) -> dict[str, Any]:
-            if address := entry.get("shared_object_id"):
+            address = entry.pop("shared_object_id", None)
+            if address and entry.get("class_name") != "DTypePolicy":  # shared until first loaded
                 entry["shared_object_id"] = shared.setdefault(address, len(shared))
             if "class_name" in entry and (name := _custom_name(entry)):
                 custom.add(name)
@@ -55,8 +57,8 @@ class Design:
         if not optimizer:
             (config.get("compile_config") or {}).pop("optimizer", None)
         assets = [(e.filename, e.CRC) for e in archive.infolist() if "/" in e.filename]
-        digest = hashlib.sha256(json.dumps([config, sorted(assets)]).encode()).hexdigest()
-        return cls(digest, tuple(sorted(custom)))
+        text = json.dumps([config, sorted(assets)])
+        return cls(hashlib.sha256(text.encode()).hexdigest(), tuple(sorted(custom)))
 
     def key(self, safe_mode: bool) -> tuple[Any, ...]:
         """Equal where loading would build the same model; a class defined anew is another."""
@@ -122,12 +124,18 @@ def swap_variables(model: keras.Model, archive: zipfile.ZipFile) -> bool:
 def saved(model: keras.Model, revision: int) -> Iterator[Path]:
     """Yield a scratch file that holds the model as a member."""
     optimizer = getattr(model, "optimizer", None)
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        # Keras added it because of the global dtype policy, and would lose it under another.
+        arguments = internals.compile_arguments(model)
+        if arguments and arguments["optimizer"] is not optimizer:
+            model.compile(**arguments | {"optimizer": optimizer})
     if model.built and isinstance(optimizer, keras.Optimizer) and not optimizer.built:
         optimizer.build(model.trainable_variables)  # as loading will, which expects its variables
     with _scratch_file("member.keras") as path:
         model.save(path)
         # A model that is not built gets its own weights when it is first trained.
-        store.label(path, revision, fingerprint(model.weights) if model.built else store.UNBUILT)
+        fingerprint = join(map(digest, model.weights)) if model.built else store.UNBUILT
+        store.label(path, revision, fingerprint)
         yield path
 
 
@@ -138,15 +146,6 @@ def why_unloadable(path: Path, safe_mode: bool) -> str | None:
     except Exception as error:
         return str(error)[:600]
     return None
-
-
-def fingerprint(values: Iterable[Any]) -> str:
-    """A hash of variables, tensors or arrays."""
-    digest = hashlib.sha256()
-    for each in values:
-        value = trees.to_numpy(each.numpy() if isinstance(each, keras.Variable) else each)
-        digest.update(repr(value.tolist()).encode() if value.dtype == object else value.tobytes())
-    return digest.hexdigest()[:32]
 
 
 def constants(model: keras.Model) -> str:
@@ -161,7 +160,7 @@ def constants(model: keras.Model) -> str:
             entries: dict[str, Any] = {}
             layer.save_own_variables(entries)
             frozen += entries.values()
-    return fingerprint(frozen)
+    return " ".join(map(digest, frozen))
 
 
 def find_custom_objects(model: keras.Model, names: tuple[str, ...]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """A deep ensemble whose members live on disk."""
 
-import hashlib
 import inspect
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,6 +19,7 @@ from uncertainty_suite.quantifiers import Scorer, quantify
 from uncertainty_suite.quantifiers.scoring import Wanted
 from uncertainty_suite.support.checks import check_count
 from uncertainty_suite.support.files import PathLike
+from uncertainty_suite.support.fingerprint import join
 from uncertainty_suite.support.progress import Verbosity, progress
 
 Ids = Iterable[int] | None
@@ -207,8 +207,7 @@ class LazyEnsemble(prediction.Predicting):
 
     def fingerprint(self) -> str:
         """A hash of all members' weights, which loads none. A copy of the folder has the same."""
-        joined = " ".join(member.fingerprint for member in self._members(None))
-        return hashlib.sha256(joined.encode()).hexdigest()
+        return join(f"{member.id}:{member.fingerprint}" for member in self._members(None))
 
     @staticmethod
     def release() -> None:

@@ -36,7 +36,9 @@ class Predicting(Quantified):
         **options: Any,
     ) -> Any:
         """Return the mean of the members' outputs. The arguments are `predict_quantified`'s."""
-        request = Request(True, False, False, batch_size=batch_size, verbose=verbose)
+        request = Request(
+            True, False, False, batch_size=batch_size, verbose=verbose, handles_nan=handles_nan
+        )
         source = self._read(x, steps, batch_size, **options)
         if source.example is None:
             return np.empty(0, np.float32)
@@ -94,36 +96,36 @@ class Predicting(Quantified):
             rows = max(1, rows // request.batch_size) * request.batch_size
         checks = request.samples and request.scoring
 
-        def run(task: Task) -> dict[int, tuple[Tree, Tree]]:
+        def run(inputs: Tree) -> list[residents.Part]:
+            share = budget // len(members)
+            task = residents.Predict(inputs, request.batch_size, request.handles_nan, share)
             by_id = {each.id: each for each in members}
-            return runner.run(task, by_id, advance, 0, lambda r: advance(trees.count_rows(r[1])))
+            parts = runner.run(task, by_id, advance, 0, lambda part: advance(len(part.valid)))
+            return list(parts.values())
 
         for block in source.batches(rows):
             while True:
-                inputs = trees.take_rows(block, slice(rows))
-                task = residents.Predict(inputs, request.batch_size, budget // len(members))
-                heads, outputs = zip(*run(task).values(), strict=True)
+                heads, valid, outputs = zip(*run(trees.take_rows(block, slice(rows))), strict=True)
                 _check_heads(members, heads)
-                done = min(map(trees.count_rows, outputs))
-                outputs = tuple(trees.take_rows(each, slice(done)) for each in outputs)
+                done = min(map(len, valid))
+                valid, outputs = trees.take_rows((valid, outputs), slice(done))
                 check_shapes(members, outputs)
                 if checks:
                     refuse_identical(members, outputs)
                     checks = False
-                yield from _stacked(trees.take_rows(inputs, slice(done)), outputs)
+                yield from _stacked(np.all(valid, axis=0), outputs)
                 del outputs
                 if done == trees.count_rows(block):
                     break
                 block, rows = trees.take_rows(block, slice(done, None)), done
 
 
-def _stacked(inputs: Tree, outputs: Sequence[Tree]) -> Iterator[Chunk]:
-    rows = trees.count_rows(inputs)
+def _stacked(valid: np.ndarray, outputs: Sequence[Tree]) -> Iterator[Chunk]:
+    rows = len(valid)
     step = max(1, rows * _CHUNK_ELEMENTS // max(1, sum(x.size for x in trees.leaves(outputs))))
     for start in range(0, max(rows, 1), step):
         part = slice(start, start + step)
-        valid = trees.finite_rows(trees.take_rows(inputs, part))
-        yield Chunk(valid, stack(trees.take_rows(outputs, part)))
+        yield Chunk(valid[part], stack(trees.take_rows(outputs, part)))
 
 
 def as_outputs(result: Any) -> Tree:

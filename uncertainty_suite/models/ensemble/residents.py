@@ -118,22 +118,30 @@ class Heads:
         return Outcome(resident.heads(self.example))
 
 
+class Part(NamedTuple):
+    """One member's outputs for some leading rows, and which of those rows were finite."""
+
+    heads: Tree
+    valid: np.ndarray
+    outputs: Tree
+
+
 @dataclass(frozen=True)
 class Predict:
-    """Gives the heads, and the outputs for as many leading rows as fit into `max_bytes`."""
+    """Gives the `Part` for as many rows of `inputs` as have room in `max_bytes`."""
 
     inputs: Tree
     batch_size: int | None
+    handles_nan: bool
     max_bytes: int
 
     def __call__(self, turn: Turn) -> Outcome:
         resident, source = _resident_for(turn), Source(self.inputs)
         size = self.batch_size or resident.runner.batch_size(source)
-        pad_to = size if trees.count_rows(self.inputs) > size else None
-        outputs, room = [], self.max_bytes
-        for batch in source.batches(size):
-            outputs.append(resident.runner(batch, pad_to=pad_to))
-            room -= sum(leaf.nbytes for leaf in trees.leaves(outputs[-1]))
+        pieces, room = [], self.max_bytes
+        for batch, valid, pad_to in resident.runner.batches(source, size, self.handles_nan):
+            pieces.append((valid, resident.runner(batch, pad_to=pad_to)))
+            room -= sum(leaf.nbytes for leaf in trees.leaves(pieces[-1]))
             if room <= 0:
                 break
-        return Outcome((resident.heads(source.example), trees.join_rows(outputs)))
+        return Outcome(Part(resident.heads(source.example), *trees.join_rows(pieces)))

@@ -82,7 +82,8 @@ def _error(failures: Mapping[int, Outcome], results: Mapping[int, Any]) -> Ensem
             f"To run only the failed ones again, pass models={ids}."
         )
     if (first := failures[ids[0]].traceback) != reasons[ids[0]]:
-        message += f"\n\nIn member {ids[0]}:\n{first}"
+        lines = "\n".join(line[:500] for line in first.splitlines())  # Keras quotes whole inputs
+        message += f"\n\nIn member {ids[0]}:\n{lines}"
     return EnsembleError(message, {id_: each.traceback for id_, each in failures.items()}, results)
 
 
