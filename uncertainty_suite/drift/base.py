@@ -231,8 +231,8 @@ class BatchDetector(Detector):
         fewer = min(rows, len(self.reference_), 40)
         if ways / math.comb(rows + len(self.reference_), fewer) > self.alpha:
             warnings.warn(
-                f"With {len(self.reference_)} reference rows and {rows} new ones, no drift is large "
-                f"enough to reach alpha={self.alpha}. Use more rows.",
+                f"With {len(self.reference_)} reference rows and {rows} new ones, no drift is "
+                f"large enough to reach alpha={self.alpha}. Use more rows.",
                 stacklevel=4,
             )
 

@@ -34,7 +34,7 @@ class FeatureDriftResult(DriftResult):
 
     @cached_property
     def features(self) -> pd.DataFrame:
-        """For each feature: its `test`, `distance`, uncorrected `p_value` and whether it `moved`."""
+        """Each feature's `test`, `distance`, uncorrected `p_value` and whether it `moved`."""
         tests = self._tests
         table = pd.DataFrame(
             {

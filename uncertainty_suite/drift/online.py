@@ -75,9 +75,9 @@ class OnlineMMDDriftDetector(Detector):
             )
         if window > _LARGEST_WINDOW or window * self.ert > _MOST_WORK:
             raise ValueError(
-                f"The threshold is simulated, so window_size can be at most {_LARGEST_WINDOW:,} and "
-                f"ert × window_size at most {_MOST_WORK:,}, got {self.ert} × {window}. For rarer "
-                "alarms, test whole batches with KernelMMDDriftDetector."
+                f"The threshold is simulated, so window_size can be at most {_LARGEST_WINDOW:,} "
+                f"and ert × window_size at most {_MOST_WORK:,}, got {self.ert} × {window}. For "
+                "rarer alarms, test whole batches with KernelMMDDriftDetector."
             )
 
     def update(self, row: Any) -> StreamResult:

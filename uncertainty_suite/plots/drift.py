@@ -1,0 +1,61 @@
+"""Plots of drift: a series with its changes, and the ROC curves of experiments."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from uncertainty_suite.plots.canvas import finish, literal, new_figure
+from uncertainty_suite.support.files import PathLike
+
+__all__ = ["concept_drift", "drift_roc"]
+
+_MOST_COLUMNS = 8
+_CHANGE = "tab:red"
+
+
+def concept_drift(data: Any, result: Any, path: PathLike | None = None) -> Figure:
+    """Draw a series, or its first 8 columns, above the result of `concept_check`.
+
+    A pandas index of dates or numbers becomes the time axis.
+    """
+    scores, threshold, locations = result
+    table = pd.DataFrame(data if hasattr(data, "iloc") else np.asarray(data))
+    if len(table) != len(scores):
+        raise ValueError(
+            f"The result has {len(scores)} scores, but the series has {len(table)} points. "
+            "Pass the series that was checked."
+        )
+    is_axis = table.index.dtype.kind in "Miuf" and table.index.is_monotonic_increasing
+    times = table.index if is_axis else pd.RangeIndex(len(table))
+    shown = table.iloc[:, :_MOST_COLUMNS]
+    figure = new_figure(8, 2.4 + 1.4 * shown.shape[1])
+    *panels, below = figure.subplots(shown.shape[1] + 1, sharex=True)
+    for axes, (name, column) in zip(panels, shown.items(), strict=True):
+        axes.plot(times, column.to_numpy(float), linewidth=0.8)
+        axes.set_ylabel(literal(name) if isinstance(name, str) else f"column {name}")
+    scored = np.flatnonzero(scores)
+    inside = slice(scored[0], scored[-1] + 1) if scored.size else slice(None)
+    below.plot(times[inside], scores[inside], color="black", linewidth=0.9, label="score")
+    below.axhline(threshold, color="tab:orange", linestyle="--", label="threshold")
+    for axes in (*panels, below):
+        style: dict[str, Any] = {"color": _CHANGE, "linewidth": 1, "label": "change"}
+        axes.vlines(times[locations], 0, 1, transform=axes.get_xaxis_transform(), **style)
+    below.set(ylabel="drift score", xlabel=literal(times.name or "time"), ylim=(0, None))
+    figure.legend(*below.get_legend_handles_labels(), loc="outside upper right", ncols=3)
+    return finish(figure, path)
+
+
+def drift_roc(results: Any, path: PathLike | None = None) -> Figure:
+    """Draw what `DriftDetectionExperiment.evaluate` returns, or a dict of such results by name."""
+    named = results if isinstance(results, Mapping) else {"detector": results}
+    figure = new_figure(5.2, 5.0)
+    axes = figure.subplots()
+    axes.plot([0, 1], [0, 1], color="grey", linestyle=":")
+    lines = [axes.plot(*curve)[0] for _, curve in named.values()]
+    labels = [f"{literal(name)} (AUC {auc:.2f})" for name, (auc, _) in named.items()]
+    axes.legend(lines, labels, loc="lower right")
+    axes.set(xlabel="clean batches flagged", ylabel="drifted batches flagged", aspect="equal")
+    return finish(figure, path)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -33,7 +33,7 @@ class ConceptDriftCheckTimeSeries:
     the windows before and after it, against one fitted on both. With no drift it is about 4.
 
     Args:
-        window_size: From 10 to a third of the series. Changes less than a window apart merge.
+        window_size: From 10 to a third of the series. Changes under 1.5 windows apart may merge.
         rolling_window: The length of a moving average of the score, from 1 to `window_size`.
         step: The distance between the times that are scored, from 1 to `window_size`.
         threshold_index: The threshold is Q3 + `threshold_index` × IQR of the scores away from
@@ -69,8 +69,8 @@ class ConceptDriftCheckTimeSeries:
             raise ValueError(f"threshold_index must be 0 or more, got {self.threshold_index}.")
 
     @classmethod
-    def for_length(cls, length: int, window_size: int | None = None, **settings: Any) -> Any:
-        """A check whose window is a tenth of the series, from 10 to 100, and its step a tenth of that."""
+    def for_length(cls, length: int, window_size: int | None = None, **settings: Any) -> Self:
+        """A check whose window is a tenth of the series, from 10 to 100, with ten steps in it."""
         if window_size is None:
             window_size = min(100, max(SHORTEST_WINDOW, length // 10))
         tenth = max(1, window_size // 10)
@@ -136,8 +136,8 @@ class ConceptDriftCheckTimeSeries:
         wrong = known[~((known >= 0) & (known < length) & (known == known.round()))]
         if wrong.size or len(np.unique(known)) < len(known):
             raise ValueError(
-                f"labels must be distinct indices from 0 to {length - 1}, or one 0 or 1 for each of "
-                f"the {length} times, got {len(known)} values such as {(*wrong, *known)[0]:g}."
+                f"labels must be distinct indices from 0 to {length - 1}, or one 0 or 1 for each "
+                f"of the {length} times, got {len(known)} values such as {(*wrong, *known)[0]:g}."
             )
         return known
 

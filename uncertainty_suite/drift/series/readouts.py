@@ -3,6 +3,7 @@
 `rows` has the shape `(times, 3)`: the state of a chain of two units, and the value to predict.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +15,9 @@ DEGREES_OF_FREEDOM = 4
 _RIDGE = 1e-9
 _VALUES_AT_ONCE = 2**16
 _BLOCKS_IN_A_WINDOW = 7
-_SLOW_FREEDOM = (14, 10)
+_SLOW_FREEDOM = (15, 9)
 _SLOW_DISCOUNT = 0.85
+_SPREAD_FREEDOM = 10
 
 
 class Split(NamedTuple):
@@ -36,32 +38,45 @@ class _Fits(NamedTuple):
     wald: np.ndarray
 
 
-def chain_scores(chains: np.ndarray, positions: np.ndarray, window: int) -> np.ndarray:
-    """For each chain and position, twice the log likelihood ratio of separate to pooled read-outs.
+def readout_scores(chains: np.ndarray, positions: np.ndarray, window: int) -> np.ndarray:
+    """For each read-out and position, 2 log of the likelihood ratio of separate to pooled fits.
 
     The ratio would be χ² for long windows with independent Gaussian errors, and is corrected for
     each of these. The first chain's has a part for the weights and a part for the noise level. The
     slower chains leave correlated errors, so they compare weights alone, and no higher than
-    Hotelling's T² allows. The strength of each correction was set on simulated stationary series.
+    Hotelling's T² allows; less where they predict worse than the first. Last comes a read-out of
+    no units, whose noise level shows a change of amplitude that the others would simply follow.
+    The strength of each correction was set on simulated stationary series.
     """
-    fast, *slow = (_fit(rows, positions, window) for rows in chains)
+    fast, *slow = (_Fits(*_over_pairs(_fit_pairs, rows, positions, window)) for rows in chains)
     tails = max(1.0, np.median(fast.kurtosis) - 2)
 
     def of_weights(fits: _Fits) -> np.ndarray:
         gain = np.log(fits.pooled / (fits.before + fits.after)).clip(0)
         return (2 * window - 5.5) * gain / tails**0.25
 
-    balance = (fast.before + fast.after) ** 2 / (4 * fast.before * fast.after)
-    of_noise = (window - 3.5) * np.log(balance) / tails
-    scores = [of_weights(fast) / max(1.0, np.median(fast.persistence)) + of_noise]
+    def of_noise(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+        return (window - 3.5) * np.log((before + after) ** 2 / (4 * before * after)) / tails
+
+    def supported(wald: np.ndarray, freedom: int) -> np.ndarray:
+        return freedom * np.log1p(wald / freedom)
+
+    persistence = max(1.0, np.median(fast.persistence))
+    scores = [of_weights(fast) / persistence + of_noise(fast.before, fast.after)]
     for fits, freedom in zip(slow, _SLOW_FREEDOM, strict=False):
-        supported = _SLOW_DISCOUNT * freedom * np.log1p(fits.wald / freedom)
-        scores.append(np.minimum(of_weights(fits), supported))
+        skill = np.minimum(1, (fast.before + fast.after) / (fits.before + fits.after))
+        limit = _SLOW_DISCOUNT * skill**0.25 * supported(fits.wald, freedom)
+        scores.append(np.minimum(of_weights(fits), limit))
+    if slow:
+        before, after, wald = _over_pairs(_spreads, chains[0, :, -1:], positions, window)
+        usual = max(0.25, np.quantile(wald, 0.75))  # low for a steady rhythm, high for a walk
+        scores.append(np.minimum(of_noise(before, after), supported(wald / usual, _SPREAD_FREEDOM)))
     return np.array(scores)
 
 
-def best_split(rows: np.ndarray) -> Split:
-    """Find where two read-outs, one on each side, make a stretch most likely."""
+def best_split(chains: np.ndarray, readout: int) -> Split:
+    """Find where two of a read-out, one on each side, make a stretch most likely."""
+    rows = chains[readout] if readout < len(chains) else chains[0, :, -1:]
     count = len(rows)
     design = np.column_stack([np.ones(count), rows - rows.mean(axis=0)])
     grams = np.cumsum(design[:, :, None] * design[:, None, :], axis=0)
@@ -72,17 +87,30 @@ def best_split(rows: np.ndarray) -> Split:
     return Split(int(cuts[costs.argmin()]), bool(costs.min() < _cost(smooth.T @ smooth, count)))
 
 
-def _fit(rows: np.ndarray, positions: np.ndarray, window: int) -> _Fits:
+def _over_pairs(
+    measure: Callable[[np.ndarray], np.ndarray],
+    rows: np.ndarray,
+    positions: np.ndarray,
+    window: int,
+) -> np.ndarray:
+    """Measure the two windows at each position, given as `(2, positions, columns, window)`."""
     windows = sliding_window_view(np.ascontiguousarray(rows.T), window, axis=1).swapaxes(0, 1)
     starts = np.stack([positions - window, positions])
-    chunks = np.array_split(
-        starts, min(-(-6 * window * len(positions) // _VALUES_AT_ONCE), len(positions)), axis=1
-    )
-    return _Fits(*np.concatenate([_fit_pairs(windows[chunk]) for chunk in chunks], axis=1))
+    at_once = max(1, _VALUES_AT_ONCE // (2 * windows[0].size))
+    chunks = np.split(starts, range(at_once, len(positions), at_once), axis=1)
+    return np.concatenate([measure(windows[chunk]) for chunk in chunks], axis=1)
+
+
+def _spreads(halves: np.ndarray) -> np.ndarray:
+    """The two windows' sums of squares, and the squared t statistic of their log ratio."""
+    squares = np.square(halves - halves.mean(axis=-1, keepdims=True))
+    sums = squares.sum(axis=-1, keepdims=True)
+    variance = _long_run_covariance(squares / sums - 1 / halves.shape[-1]).sum(axis=0)
+    return np.stack([*sums, np.log(sums[0] / sums[1]) ** 2 / variance])[..., 0, 0]
 
 
 def _fit_pairs(halves: np.ndarray) -> np.ndarray:
-    """The fields of `_Fits`, for windows of shape `(2, positions, 3, window)`."""
+    """The fields of `_Fits`."""
     window = halves.shape[-1]
     means = halves.mean(axis=-1, keepdims=True)
     halves = halves - means
@@ -106,7 +134,7 @@ def _fit_pairs(halves: np.ndarray) -> np.ndarray:
     spread = _ridged(covariance.sum(axis=0))
     wald = np.vecdot(before - after, np.linalg.solve(spread, (before - after)[..., None])[..., 0])
     persistence = covariance[..., -1, -1] / errors
-    return np.vstack([errors, pooled, kurtosis.mean(axis=0), persistence.mean(axis=0), wald])
+    return np.vstack([errors, pooled, np.mean([kurtosis, persistence], axis=1), wald])
 
 
 def _long_run_covariance(terms: np.ndarray) -> np.ndarray:

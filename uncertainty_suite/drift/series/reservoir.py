@@ -13,6 +13,7 @@ from scipy import ndimage
 _INPUT_SCALE = 0.03
 _BLOCK = 128
 _SPIKE = 2.0
+_FLAT = 0.02  # in a series that moves less often than this, every lone value is a spike
 _DITHER = 0.05
 
 
@@ -28,6 +29,8 @@ def prepare(values: np.ndarray, window: int) -> np.ndarray:
     moves = steps[steps > 0]
     nearby = ndimage.percentile_filter(steps, 90, size=window, mode="mirror")
     limit = _SPIKE * np.maximum(nearby, np.quantile(moves, 0.9))
+    if len(moves) < _FLAT * len(steps):
+        limit[:] = 0
     level = ndimage.median_filter(values, size=5, mode="mirror")
     values = np.clip(values, level - limit, level + limit)
 
@@ -46,7 +49,7 @@ class Reservoir:
 
     @property
     def memories(self) -> list[float]:
-        """The mean age of the inputs in each chain's first unit. The first chain is a delay line."""
+        """The mean age of the inputs in each chain's first unit. With 0, it is a delay line."""
         return [0.0, self.window / 50, self.window * 0.06] if self.window >= 40 else [0.0]
 
     @property

@@ -24,10 +24,10 @@ class Peak(NamedTuple):
 class Scan:
     """Compares adjacent windows all along a series of shape `(times, columns)`.
 
-    Each column is a channel. So is the columns' sum, which shows a change in how they move together.
+    Each column is a channel. So is their sum, which shows a change in how they move together.
 
     Attributes:
-        scores: For each time, the highest score of any channel and chain; 0 near the two ends.
+        scores: For each time, the highest score of any channel and read-out; 0 near the two ends.
     """
 
     def __init__(self, values: np.ndarray, window: int, step: int, rolling: int) -> None:
@@ -35,13 +35,14 @@ class Scan:
         self._positions = np.arange(
             window + self._reservoir.settling, len(values) - window + 1, step
         )
+        self._reach = window + step + rolling // 2
         self._channels = _channels(values, window)
         highest = np.zeros(len(self._positions))
         self._source = np.zeros((2, len(highest)), int)
         self._fast = np.zeros((max(1, len(self._channels)), len(highest)))
         with progress("Columns", len(self._channels)) as advance:
             for index, channel in enumerate(self._channels):
-                found = readouts.chain_scores(
+                found = readouts.readout_scores(
                     self._reservoir.rows(channel), self._positions, window
                 )
                 higher = found.max(axis=0) > highest
@@ -74,9 +75,9 @@ class Scan:
         for time in high[np.argsort(-self.scores[high], kind="stable")].tolist():
             if not free[time]:
                 continue
-            channel, chain = self._source[:, round((time - self._positions[0]) / self._step)]
+            channel, readout = self._source[:, round((time - self._positions[0]) / self._step)]
             rows = self._reservoir.rows(self._channels[channel], time - window, time + window)
-            split = readouts.best_split(rows[chain])
+            split = readouts.best_split(rows, readout)
             location = time - window + split.index
             if not taken[max(0, location - window // 2) : location + window // 2].any():
                 found.append(Peak(location, float(self.scores[time]), split.abrupt))
@@ -102,9 +103,9 @@ class Scan:
         return float(max(third + index * (third - first), excess * self.chance_level))
 
     def _around(self, location: int) -> slice:
-        """The times whose windows, or the reservoir's memory in them, hold the location."""
-        stop = location + self._window + self._reservoir.settling
-        return slice(max(0, location - self._window + 1), stop)
+        """The times whose scores a change reaches, through windows, memory and smoothing."""
+        stop = location + self._reach + self._reservoir.settling
+        return slice(max(0, location - self._reach), stop)
 
 
 def _channels(values: np.ndarray, window: int) -> list[np.ndarray]:

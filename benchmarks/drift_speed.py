@@ -1,0 +1,126 @@
+"""Time the drift tests beside TorchDrift and MindArmour.
+
+python benchmarks/drift_speed.py [mmd ks series scaling memory stream]
+"""
+
+import argparse
+import contextlib
+import importlib.util
+import sys
+import tempfile
+import types
+from functools import partial
+from pathlib import Path
+
+import harness
+import numpy as np
+
+TARGETS = {"mmd": 50, "ks": 2, "series": 2}
+SIZES = {
+    "mmd": [(1000, 1000, 128), (300, 170, 20)],
+    "ks": [(1000, 1000, 128), (5000, 10, 32), (8000, 3000, 500)],
+    "series": [(20000, 1), (1259, 1), (5000, 5)],
+}
+
+
+def samples(n, m, width):
+    rng = np.random.default_rng(0)
+    return rng.standard_normal((n, width), "float32"), rng.standard_normal((m, width), "float32")
+
+
+def series(length, columns):
+    return np.random.default_rng(0).normal(size=(length, columns))
+
+
+def ours(case, size):
+    from uncertainty_suite import drift
+
+    if case == "series":
+        return partial(drift.ConceptDriftCheckTimeSeries().concept_check, series(*size))
+    x, y = samples(*size)
+    kind = drift.KernelMMDDriftDetector if case == "mmd" else drift.KSDriftDetector
+    return lambda: kind(seed=0).fit(x).test(y)
+
+
+def peer(case, size):
+    if case == "series":
+        return partial(mindarmour_check().concept_check, series(*size))
+    import torch
+    from torchdrift import detectors
+
+    x, y = map(torch.from_numpy, samples(*size))
+    detector = (detectors.KernelMMDDriftDetector if case == "mmd" else detectors.KSDriftDetector)()
+    return lambda: (detector.fit(x), detector.compute_p_value(y))
+
+
+def mindarmour_check():
+    """MindArmour's check, past the `__init__` files that import MindSpore, and with no plot."""
+    root = Path(importlib.util.find_spec("mindarmour").origin).parent
+    for name in ("", ".utils", ".reliability", ".reliability.concept_drift"):
+        package = sys.modules[f"mindarmour{name}"] = types.ModuleType(f"mindarmour{name}")
+        package.__path__ = [str(root.joinpath(*name.split(".")))]
+    module = importlib.import_module(f"{package.__name__}.concept_drift_check_time_series")
+    module._result_save = lambda *arguments: None
+    return module.ConceptDriftCheckTimeSeries()
+
+
+def measure(side, case):
+    """In a fresh process: the first call at the first size, then the warm time at each size."""
+    make = {"ours": ours, "peer": peer}[side]
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        if case == "memory":
+            seconds = harness.seconds(ours("mmd", (20000, 20000, 128)))
+            return [seconds, harness.peak_megabytes()]
+        calls = [make(case, size) for size in SIZES[case]]
+        first = harness.seconds(calls[0])
+        if first > 5:
+            return [first, first, *(harness.warm_seconds(call, 1) for call in calls[1:])]
+        return [first, *(harness.warm_seconds(call, 5) for call in calls)]
+
+
+def compare(case):
+    peers = ["torchdrift==0.1.0.post1", "mindarmour==2.0.0"]
+    python = harness.torch_python(["matplotlib", "numba"], no_deps=peers)
+    mine = harness.run(__file__, "--side", "ours", case)
+    theirs = harness.run(__file__, "--side", "peer", case, python=python)
+    labels = [f"{SIZES[case][0]}, first call", *map(str, SIZES[case])]
+    rows = [
+        [label, b, a, f"{b / a:.3g}×"] for label, a, b in zip(labels, mine, theirs, strict=True)
+    ]
+    rows[1][-1] = harness.verdict(theirs[1] / mine[1], TARGETS[case])
+    harness.print_table([case, "Peer (s)", "Ours (s)", "Speed-up"], rows)
+
+
+def scaling():
+    times = {n: harness.warm_seconds(ours("series", (n, 1)), 1) for n in (20_000, 200_000)}
+    harness.print_table(["Points", "Seconds"], times.items())
+
+
+def memory():
+    seconds, megabytes = harness.run(__file__, "--side", "ours", "memory")
+    print(f"MMD on 20,000 + 20,000 rows: {seconds:.1f} s, {megabytes:.0f} MB (target under 2,000)")
+
+
+def stream():
+    from uncertainty_suite import drift
+
+    x, y = samples(2000, 1000, 128)
+    detector = drift.OnlineMMDDriftDetector(seed=0)
+    fit = harness.seconds(lambda: detector.fit(x))
+    each = harness.seconds(lambda: list(map(detector.update, y))) / len(y)
+    print(f"Online MMD, 2,000 × 128 reference: fit {fit:.2f} s, update {each * 1e6:.0f} µs")
+
+
+CASES = {case: partial(compare, case) for case in SIZES}
+CASES |= {"scaling": scaling, "memory": memory, "stream": stream}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("cases", nargs="*", default=CASES, help=", ".join(CASES))
+    parser.add_argument("--side", choices=("ours", "peer"), help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    for case in args.cases:
+        if args.side:
+            harness.answer(measure(args.side, case))
+        else:
+            CASES[case]()

@@ -1,0 +1,165 @@
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.signal import lfilter
+
+from uncertainty_suite import plots
+from uncertainty_suite.drift import ConceptDriftCheckTimeSeries
+from uncertainty_suite.drift.series import readouts
+from uncertainty_suite.drift.series.reservoir import Reservoir
+
+TIMES = np.arange(3000)
+check = ConceptDriftCheckTimeSeries().concept_check
+
+
+def autoregressive(noise, weight):
+    return lfilter([1], [1, -weight], noise)
+
+
+def wave(periods):
+    return np.sin(np.cumsum(2 * np.pi / np.broadcast_to(periods, TIMES.shape)))
+
+
+QUIET = {
+    "noise": lambda noise: noise,
+    "skewed noise": np.exp,
+    "counts": lambda noise: noise > 1.5,
+    "autoregressive": lambda noise: autoregressive(noise, 0.7),
+    "sine": lambda noise: wave(40 + 5 * noise[0]),
+    "noisy sine": lambda noise: wave(50) + 0.3 * noise,
+}
+CHANGES = {
+    "mean": lambda noise, late: noise + 1.5 * late,
+    "huge step": lambda noise, late: noise + 1000 * late,
+    "variance": lambda noise, late: noise * (1 + late),
+    "amplitude": lambda noise, late: wave(50) * (1 + 2 * late) + 0.2 * noise,
+    "frequency": lambda noise, late: wave(np.where(late, 20, 40)) + 0.2 * noise,
+    "autocorrelation": lambda noise, late: np.where(late, autoregressive(noise, 0.9), noise),
+}
+
+
+@pytest.mark.parametrize("kind", QUIET)
+def test_stationary_series_are_quiet(kind, rng):
+    assert sum(bool(check(QUIET[kind](rng.normal(size=3000))).locations) for _ in range(30)) <= 3
+
+
+@pytest.mark.parametrize("kind", CHANGES)
+def test_each_change_is_found_once(kind, rng):
+    hits = others = 0
+    for start in rng.integers(300, 2700, size=30):
+        locations = check(CHANGES[kind](rng.normal(size=3000), start <= TIMES)).locations
+        hit = any(abs(location - start) <= 50 for location in locations)
+        hits, others = hits + hit, others + len(locations) - hit
+    assert hits >= 27
+    assert others <= 4
+
+
+def test_many_changes_do_not_hide_each_other(rng):
+    locations = check(rng.normal(size=3000) + 4 * (TIMES // 250 % 2)).locations
+    np.testing.assert_allclose(locations, np.arange(250, 3000, 250), atol=3)
+
+
+def test_the_threshold_is_the_fence_where_that_is_above_chance(rng):
+    x = rng.normal(size=3000)
+    scores, threshold, _ = ConceptDriftCheckTimeSeries(threshold_index=20).concept_check(x)
+    first, third = np.quantile(scores[scores > 0], [0.25, 0.75])
+    assert threshold == pytest.approx(third + 20 * (third - first), rel=0.05)
+    assert ConceptDriftCheckTimeSeries(threshold_index=0).concept_check(x).threshold > scores.max()
+
+
+def test_columns(rng):
+    x = rng.normal(size=(3000, 6))
+    x[:, 0] = 7
+    assert check(x).locations == []
+    x[1000:, 3] += 3
+    np.testing.assert_allclose(check(pd.DataFrame(x)).locations, [1000], atol=5)
+    flipped = np.where(TIMES < 2000, 1, -1) * x[:, 1] + 0.5 * x[:, 2]
+    np.testing.assert_allclose(check(np.c_[x[:, 1], flipped]).locations, [2000], atol=20)
+
+
+def test_series_with_no_noise():
+    assert check(np.ones(400)).locations == check(np.arange(400)).locations == []
+    assert check(TIMES >= 1234).locations == [1234]
+    assert check(TIMES == 1234).locations == []
+
+
+def test_units_change_nothing(rng):
+    x = rng.normal(size=3000) * (1 + 2 * (TIMES > 900))
+    for scaled in (1e-30 * x, 1e9 + 50 * x):
+        np.testing.assert_allclose(check(scaled).drift_score, check(x).drift_score, rtol=1e-3)
+
+
+def test_the_reservoir_is_driven_through_time(rng):
+    x, reservoir = rng.normal(size=900), Reservoir(100)
+    recurrent, entry = reservoir.weights()
+    states = [np.zeros(6)]
+    for value in x[:-1]:
+        states.append(np.tanh(states[-1] @ recurrent + value * entry))
+    found = np.hstack(reservoir.rows(x)[..., :2])
+    np.testing.assert_allclose(found[200:], states[200:], atol=1e-9)
+    np.testing.assert_allclose(
+        reservoir.rows(x, 500, 700), reservoir.rows(x)[:, 500:700], atol=1e-9
+    )
+
+
+def test_the_score_is_the_likelihood_ratio(rng):
+    """Errors with light tails and no persistence get only the correction for short windows."""
+    rows = rng.uniform(size=(2000, 3))
+    rows[:, 2] = np.diff(rng.uniform(size=2001)) * np.repeat([1, 1.3], 1000)
+    rows[1000:, 2] += rows[1000:, 0]
+
+    def deviance(part):
+        design = np.c_[np.ones(len(part)), part[:, :2]]
+        return len(part) * np.log(np.linalg.lstsq(design, part[:, 2])[1][0] / len(part))
+
+    ratio = deviance(rows) - deviance(rows[:1000]) - deviance(rows[1000:])
+    found = readouts.readout_scores(rows[None], np.array([1000]), 1000)
+    assert found.item() == pytest.approx(ratio, rel=0.005)
+
+
+@pytest.mark.parametrize("as_flags", [False, True])
+def test_labels_set_the_threshold(as_flags, rng):
+    """Only the large change is known as one, so the threshold rises above the small one."""
+    x = rng.normal(size=3000) * np.select([TIMES < 1000, TIMES < 2000], [1, 2.5], 50)
+    assert len(check(x).locations) == 2
+    labelled = ConceptDriftCheckTimeSeries(need_label=True)
+    with pytest.raises(ValueError, match="pass the known changes"):
+        labelled.concept_check(x)
+    _, threshold, locations = labelled.concept_check(x, TIMES == 2010 if as_flags else [2010])
+    np.testing.assert_allclose(locations, [2000], atol=5)
+    assert labelled.concept_check(x[:1500])[1:] == (threshold, [])
+    with pytest.raises(ValueError, match="indices from 0 to 2999"):
+        labelled.concept_check(x, [3000])
+    with pytest.raises(ValueError, match="need_label is False"):
+        check(x, [2010])
+
+
+@pytest.mark.parametrize("settings", [(10, 1, 1), (10, 10, 10), (40, 40, 40), (200, 1, 200)])
+def test_the_ends_of_each_range_work(settings, rng):
+    length = 3 * settings[0]
+    scores, _, _ = ConceptDriftCheckTimeSeries(*settings, 2).concept_check(rng.normal(size=length))
+    assert scores.shape == (length,)
+    assert 0 < scores.max() < 30
+
+
+def test_bad_input_says_what_is_needed(rng):
+    x = rng.normal(size=(400, 2))
+    with pytest.raises(ValueError, match=r"at least 300 points.*at most 83"):
+        check(x[:250])
+    x[17, 1] = np.nan
+    with pytest.raises(ValueError, match="row 17, column 1"):
+        check(x)
+    with pytest.raises(ValueError, match="step must be at most the window_size"):
+        ConceptDriftCheckTimeSeries(window_size=20, step=21)
+
+
+def test_it_repeats_and_plots_only_on_request(rng, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    days = pd.date_range("2020-01-01", periods=3000)
+    series = pd.Series(rng.normal(size=3000) + 4 * (TIMES >= 700), days, name="$ in $")
+    result = check(series)
+    np.testing.assert_array_equal(result.drift_score, check(series).drift_score)
+    assert not list(tmp_path.iterdir())
+    figure = plots.concept_drift(series, result, "out.pdf")
+    assert (tmp_path / "out.pdf").read_bytes().startswith(b"%PDF")
+    assert len(figure.axes[0].collections[0].get_segments()) == 1
