@@ -108,6 +108,16 @@ def test_chunks_join_up_and_the_input_is_untouched():
     np.testing.assert_array_equal(many, before)
 
 
+def test_a_large_map_is_scored_in_stripes_with_the_same_result():
+    maps = softmax(np.random.default_rng(0).normal(size=(1, 8, 101, 150, 3)), axis=-1)
+    as_rows = np.moveaxis(maps[0], 0, 2).reshape(-1, 8, 3)
+    for name in ("mi", "pcs", "std"):
+        pairs = us.quantify(maps, name, sampled=True), us.quantify(as_rows, name, sampled=True)
+        for found, expected in zip(*pairs, strict=True):
+            assert found.shape[:3] == (1, 101, 150)
+            np.testing.assert_allclose(found.ravel(), expected.ravel(), atol=1e-12)
+
+
 def test_array_work_does_not_import_keras(run_python):
     printed = run_python("""
         import sys, uncertainty_suite as us

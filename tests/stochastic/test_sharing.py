@@ -89,7 +89,7 @@ def test_padding_masks_reach_the_sampled_layers():
 def test_samples_that_take_several_passes_are_the_same(classifier, rows, monkeypatch):
     x = rows(4, 6)
     expected = classifier.predict_quantified(x, ["std", "pcs"], 7, 4, seed=0)
-    monkeypatch.setattr(sampler, "_MOST_ELEMENTS", 4 * 16 * 3)
+    monkeypatch.setattr(sampler, "element_budget", lambda: 16 * 3)
     found = classifier.predict_quantified(x, ["std", "pcs"], 7, 4, seed=0)
     np.testing.assert_allclose(found[0], expected[0], atol=1e-6)
     np.testing.assert_allclose(found[1], expected[1], atol=1e-6)

@@ -5,6 +5,7 @@ import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -150,7 +151,9 @@ def _open_stream(x: Any, steps: int | None, shapes: Tree, rows_per_step: int) ->
     if first is None:
         return
     elements = itertools.chain([first], elements)
-    single = _is_single_row(_copy(_unpack(first)[0]), shapes)
+    inputs, label = _unpack(first)
+    one_label = isinstance(label, Number) or getattr(label, "shape", None) == ()
+    single = one_label or _is_single_row(_copy(inputs), shapes)
     if single and steps is not None:
         steps *= rows_per_step
     if single and is_tf_data and _has_fixed_shapes(x):  # far faster than a row at a time

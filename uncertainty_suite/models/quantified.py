@@ -128,10 +128,8 @@ class Quantified:
         heads = _told(self._heads(source, **options), from_logits, multi_label)
 
         def score(chunk: Chunk, first_row: int) -> Tree:
-            outputs = chunk.point if chunk.samples is None else chunk.samples
-            shaped = trees.shaped_like(outputs, trees.leaves(heads))
             valid = None if handles_nan else chunk.valid
-            return scorer.score(shaped, chunk.samples, chunk.point, valid, first_row)
+            return scorer.score(heads, chunk.samples, chunk.point, valid, first_row)
 
         return scorer.arrange(self._gather(source, request, options, score), return_alias_dict)
 
@@ -184,9 +182,11 @@ class Quantified:
         def results(advance: Callable[[int], None]) -> Iterator[Tree]:
             done = 0
             for chunk in self._chunks(source, request, **options):
+                rows = len(chunk.valid)
                 yield reduce(chunk, done)
-                done += len(chunk.valid)
-                advance(len(chunk.valid))
+                del chunk  # frees the samples before the next ones are drawn
+                done += rows
+                advance(rows)
 
         with progress("Predicting", source.rows, request.verbose) as advance:
             return trees.join_rows(results(advance), source.rows)

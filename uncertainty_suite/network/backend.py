@@ -17,6 +17,9 @@ from uncertainty_suite.support import trees
 from uncertainty_suite.support.trees import Tree
 
 _NAME = keras.backend.backend()
+TRACING_DRAWS_SEEDS = _NAME != "torch"
+"""Whether random operations ask their generator for a seed while only shapes are traced."""
+
 _KEPT_PROGRAMS = 32
 _tracing = threading.local()
 _locks: WeakKeyDictionary[keras.Layer, Any] = WeakKeyDictionary()

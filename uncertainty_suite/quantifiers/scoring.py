@@ -1,11 +1,13 @@
 """From a model's raw outputs to the results of the quantifiers that a user asked for."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from uncertainty_suite.quantifiers.arrays import Array, namespace
+from uncertainty_suite.quantifiers import output
+from uncertainty_suite.quantifiers.arrays import namespace
 from uncertainty_suite.quantifiers.base import Quantifier, QuantifierLike, get
 from uncertainty_suite.quantifiers.heads import Head
 from uncertainty_suite.support import trees
@@ -33,7 +35,7 @@ class Scorer:
         if as_confidence not in (None, True, False):
             raise TypeError(f"as_confidence must be True, False or None, got {as_confidence!r}.")
         if isinstance(wanted, Mapping):
-            self._tasks = [_Task(get(each), output) for output, each in wanted.items()]
+            self._tasks = [_Task(get(each), key) for key, each in wanted.items()]
         elif isinstance(wanted, list | tuple):
             self._tasks = [_Task(get(each)) for each in wanted]
         else:
@@ -61,7 +63,7 @@ class Scorer:
         `heads`, `samples` and `point` have the structure of the model's outputs. Without `point`,
         point quantifiers read the mean of the samples.
         """
-        return self._calculate(heads, samples, point, lambda head, outputs: None)
+        return self._calculate(heads, samples, point, output.calculate, lambda outputs: outputs)
 
     def score(
         self,
@@ -77,13 +79,13 @@ class Scorer:
         """
         if samples is not None:
             self.check_sample_count(trees.leaves(samples)[0].shape[1])
-        outputs = trees.map_leaves(_for_arithmetic, (samples, point))
-        unknown = ~trees.finite_rows(outputs)
+        unknown = ~trees.finite_rows((samples, point))
         if valid is not None:
             unknown |= ~valid
-        samples, point = trees.blank_rows(outputs, unknown)
+        one_output = partial(output.score, unknown=unknown, first_row=first_row)
+        convert = partial(output.for_arithmetic, unknown=unknown)
         with np.errstate(invalid="ignore", over="ignore"):
-            pairs = self._calculate(heads, samples, point, lambda h, x: h.check(x, first_row))
+            pairs = self._calculate(heads, samples, point, one_output, convert)
         return [
             _finish(task.quantifier, pair, unknown)
             for task, pair in zip(self._tasks, pairs, strict=True)
@@ -99,40 +101,45 @@ class Scorer:
         return pairs if isinstance(self._wanted, list | tuple) else pairs[0]
 
     def _calculate(
-        self, heads: Tree, samples: Tree, point: Tree, check: Callable[[Head, Array], None]
+        self,
+        heads: Tree,
+        samples: Tree,
+        point: Tree,
+        one_output: Callable[..., list[Pair]],
+        convert: Callable[[Tree], Tree],
     ) -> list[Pair]:
-        converted: dict[int, Array] = {}
+        flat_heads = trees.leaves(heads)
+        numbers = trees.shaped_like(point if samples is None else samples, range(len(flat_heads)))
+        chosen = [_select(numbers, task.output) for task in self._tasks]
+        results: list[dict[int, Pair]] = [{} for _ in self._tasks]
+        for number, head in enumerate(flat_heads):
+            readers = [
+                index
+                for index, quantifier in enumerate(self.quantifiers)
+                if quantifier.reads != "outputs" and number in trees.leaves(chosen[index])
+            ]
+            arrays = [None if x is None else trees.leaves(x)[number] for x in (samples, point)]
+            pairs = one_output([self.quantifiers[index] for index in readers], head, *arrays)
+            for index, pair in zip(readers, pairs, strict=True):
+                results[index][number] = pair
 
-        def probabilities(outputs: Array, head: Head, sampled: bool) -> Array:
-            if id(outputs) not in converted:
-                no_class_axis = len(outputs.shape) == 1 + sampled
-                units = namespace(outputs).expand_dims(outputs, -1) if no_class_axis else outputs
-                check(head, units)
-                converted[id(outputs)] = head.probabilities(units)
-            return converted[id(outputs)]
+        def assemble(task: _Task, structure: Tree, found: dict[int, Pair]) -> Pair:
+            if task.quantifier.reads != "outputs":
+                predictions = trees.map_leaves(lambda number: found[number][0], structure)
+                return predictions, trees.map_leaves(lambda number: found[number][1], structure)
+            sampled = task.quantifier.takes_samples or point is None
+            outputs = convert(_select(samples if sampled else point, task.output))
+            if sampled and not task.quantifier.takes_samples:
+                outputs = trees.map_leaves(lambda x: namespace(x).mean(x, axis=1), outputs)
+            return task.quantifier.calculate(outputs)
 
-        pairs = []
-        for quantifier, output in self._tasks:
-            sampled = quantifier.takes_samples or point is None
-            inputs = _select(samples if sampled else point, output)
-            if quantifier.reads == "probabilities":
-                flat = zip(trees.leaves(inputs), trees.leaves(_select(heads, output)), strict=True)
-                inputs = trees.shaped_like(inputs, (probabilities(*x, sampled) for x in flat))
-            if sampled and not quantifier.takes_samples:
-                inputs = trees.map_leaves(lambda x: namespace(x).mean(x, axis=1), inputs)
-            pairs.append(self._apply(quantifier, inputs))
-        return pairs
+        pairs = list(map(assemble, self._tasks, chosen, results))
+        return list(map(self._signed, self.quantifiers, pairs))
 
-    def _apply(self, quantifier: Quantifier, inputs: Tree) -> Pair:
-        if quantifier.reads == "outputs":
-            predictions, scores = quantifier.calculate(inputs)
-        else:
-            results = [quantifier.calculate(leaf) for leaf in trees.leaves(inputs)]
-            predictions = trees.shaped_like(inputs, (prediction for prediction, _ in results))
-            scores = trees.shaped_like(inputs, (score for _, score in results))
-        if self._as_confidence is not None and self._as_confidence != quantifier.is_confidence:
-            scores = trees.map_leaves(lambda score: -score, scores)
-        return predictions, scores
+    def _signed(self, quantifier: Quantifier, pair: Pair) -> Pair:
+        if self._as_confidence in (None, quantifier.is_confidence):
+            return tuple(pair)
+        return pair[0], trees.map_leaves(lambda score: -score, pair[1])
 
 
 def quantify(
@@ -161,12 +168,14 @@ def quantify(
         `(predictions, scores)`, or a list or dict of such pairs.
     """
     scorer = Scorer(quantifier, as_confidence)
-    outputs = _as_arrays(outputs)
+    outputs = as_outputs(outputs)
     for leaf in trees.leaves(outputs):
         sampled = _is_sampled(scorer, leaf.shape, sampled)
     heads = trees.map_leaves(lambda _: Head.UNKNOWN.told(from_logits, multi_label), outputs)
     rows = trees.count_rows(outputs)
-    step = max(1, rows * _CHUNK_ELEMENTS // max(1, sum(x.size for x in trees.leaves(outputs))))
+    step = max(
+        1, rows * output.CHUNK_ELEMENTS // max(1, sum(x.size for x in trees.leaves(outputs)))
+    )
 
     def score(start: int) -> list[Pair]:
         chunk = trees.take_rows(outputs, slice(start, start + step))
@@ -177,15 +186,12 @@ def quantify(
     return scorer.arrange(pairs, return_alias_dict)
 
 
-_CHUNK_ELEMENTS = 2**18  # keeps the temporaries of a formula in the processor's cache
-_FEW_CLASSES = 32
-
-
-def _as_arrays(outputs: Any) -> Tree:
+def as_outputs(outputs: Any) -> Tree:
+    """NumPy arrays from what a model returned: one array, or a dict or list of several."""
     if isinstance(outputs, Mapping):
-        return {key: _as_arrays(value) for key, value in outputs.items()}
+        return {key: as_outputs(value) for key, value in outputs.items()}
     if isinstance(outputs, list | tuple) and outputs and getattr(outputs[0], "ndim", 0) >= 2:
-        return [_as_arrays(value) for value in outputs]
+        return [as_outputs(value) for value in outputs]
     array = trees.to_numpy(outputs)
     if array.ndim == 0 or array.dtype.kind not in "fiubV":
         raise TypeError(
@@ -225,14 +231,6 @@ def _select(outputs: Tree, key: str | int | None) -> Tree:
     if key not in keys:
         raise ValueError(f"The model has no output {key!r}. Key the quantifiers by: {keys}.")
     return outputs[key]
-
-
-def _for_arithmetic(outputs: np.ndarray) -> np.ndarray:
-    """At least single precision, and laid out so that NumPy is fast along a short last axis."""
-    dtype = np.float64 if outputs.dtype.itemsize > 4 else np.float32
-    if outputs.shape[-1] > _FEW_CLASSES:
-        return outputs.astype(dtype, copy=False)
-    return np.moveaxis(np.ascontiguousarray(np.moveaxis(outputs, -1, 0), dtype), 0, -1)
 
 
 def _finish(quantifier: Quantifier, pair: Pair, unknown: np.ndarray) -> Pair:

@@ -23,7 +23,7 @@ class Survey:
         unshared: The ids of operations whose outputs do not have one row for each input.
         batch_noise: Whether some noise may be common to a whole batch, as noise on weights is.
         draws: How many times noise is drawn.
-        rowless_draws: The numbers of the draws for tensors that do not start with the batch axis.
+        rowless: The ids of layers whose noise goes on tensors that have no leading batch axis.
     """
 
     once_width: float = 0
@@ -31,7 +31,7 @@ class Survey:
     unshared: set[int] = field(default_factory=set)
     batch_noise: bool = False
     draws: int = 0
-    rowless_draws: set[int] = field(default_factory=set)
+    rowless: set[int] = field(default_factory=set)
 
 
 @dataclass(eq=False)

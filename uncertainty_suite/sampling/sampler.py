@@ -12,7 +12,12 @@ from keras import ops
 from uncertainty_suite import network
 from uncertainty_suite.network import inputs as network_inputs
 from uncertainty_suite.network import internals
-from uncertainty_suite.network.runner import PROBE_ROWS, rows_within_budget, size_class
+from uncertainty_suite.network.runner import (
+    PROBE_ROWS,
+    element_budget,
+    rows_within_budget,
+    size_class,
+)
 from uncertainty_suite.sampling import switching
 from uncertainty_suite.sampling.noise import RowKeys, Tensor
 from uncertainty_suite.sampling.passes import Pass, Survey
@@ -20,7 +25,7 @@ from uncertainty_suite.sampling.selection import Selection, is_recurrent_cell, s
 from uncertainty_suite.support import trees
 from uncertainty_suite.support.trees import Tree
 
-_MOST_ELEMENTS = 2**25  # in one activation; past this, an input's samples take several passes
+_MOST_BUDGETS = 4  # in one activation; past this, the samples of an input take several passes
 
 
 class Sampler:
@@ -156,7 +161,7 @@ class Sampler:
 
     def _samples_per_pass(self, survey: Survey, rows: int, num_samples: int) -> int:
         """Noise that a batch has in common differs only between passes, so each sample gets one."""
-        fitting = _MOST_ELEMENTS // max(1, round(survey.sample_width * rows))
+        fitting = _MOST_BUDGETS * element_budget() // max(1, round(survey.sample_width * rows))
         most = 1 if survey.batch_noise else max(1, fitting)
         passes = -(-num_samples // most)
         return passes and -(-num_samples // passes)

@@ -8,7 +8,7 @@ import keras
 from keras import layers, ops
 
 from uncertainty_suite import network
-from uncertainty_suite.network import internals
+from uncertainty_suite.network import backend, internals
 from uncertainty_suite.network.runner import PROBE_ROWS
 from uncertainty_suite.sampling import noise
 from uncertainty_suite.sampling.noise import Tensor
@@ -16,6 +16,7 @@ from uncertainty_suite.sampling.passes import Pass
 from uncertainty_suite.sampling.selection import NOISE_LAYERS, is_recurrent_cell
 
 Running = Callable[[], Pass]
+Formula = Callable[[Tensor, noise.RowKeys], Tensor]
 
 
 def switch_on(layer: keras.Layer, copy: keras.Layer, running: Running) -> None:
@@ -23,15 +24,17 @@ def switch_on(layer: keras.Layer, copy: keras.Layer, running: Running) -> None:
     if (add_noise := _formula(layer)) is not None:
 
         def call(inputs: Tensor, training: Any = None) -> Tensor:
-            return _draw(running(), add_noise, inputs)
+            return _draw(layer, running(), add_noise, inputs)
 
         network.override(copy, call=call)
         return
     follow_the_pass(copy, running)
     if is_recurrent_cell(layer):
-        internals.draw_cell_masks(
-            copy, lambda ones, rate: _draw(running(), lambda x, k: noise.dropout(x, k, rate), ones)
-        )
+
+        def mask(ones: Tensor, rate: float) -> Tensor:
+            return _draw(layer, running(), lambda x, keys: noise.dropout(x, keys, rate), ones)
+
+        internals.draw_cell_masks(copy, mask)
     else:
         _key_generators(layer, copy, running)
 
@@ -41,7 +44,7 @@ def follow_the_pass(copy: keras.Layer, running: Running) -> None:
     network.pin_training(copy, lambda: running().keys is not None)
 
 
-def _formula(layer: keras.Layer) -> Callable[[Tensor, noise.RowKeys], Tensor] | None:
+def _formula(layer: keras.Layer) -> Formula | None:
     """Our form of the noise that the layer's `call` adds, if that `call` is Keras's own."""
     call = type(layer).call
     if call is layers.GaussianNoise.call:
@@ -68,14 +71,14 @@ def _shared(x: Tensor, noise_shape: Any) -> tuple[int, ...]:
     return tuple(axis for axis in range(1, rank) if isinstance(n := lengths[axis], int) and n == 1)
 
 
-def _draw(current: Pass, add_noise: Callable[[Tensor, noise.RowKeys], Tensor], x: Tensor) -> Tensor:
+def _draw(layer: keras.Layer, current: Pass, add_noise: Formula, x: Tensor) -> Tensor:
     if current.keys is None:
         return x
     x, keys, survey = ops.convert_to_tensor(x), current.next_keys(), current.survey
     if current.surveying and (x.shape[0] or 0) % PROBE_ROWS:
         survey.batch_noise = True
-        survey.rowless_draws.add(current.draws)
-    if current.draws in survey.rowless_draws:
+        survey.rowless.add(id(layer))
+    if id(layer) in survey.rowless:
         keys = noise.RowKeys(keys.first[:1], keys.second[:1])
     return add_noise(x, keys)
 
@@ -95,7 +98,14 @@ def _key_generators(layer: keras.Layer, copy: keras.Layer, running: Running) -> 
             "its samples could not be made to differ. Give it one as an attribute and pass it as "
             "seed= to each random call. Dropout layers inside it are sampled without this."
         )
-    network.override(copy, **generators)
+    call = copy.call
+
+    def counted(*args: Any, **kwargs: Any) -> Any:
+        if running().surveying and not backend.TRACING_DRAWS_SEEDS:
+            next(iter(generators.values())).next()
+        return call(*args, **kwargs)
+
+    network.override(copy, call=counted, **generators)
 
 
 class _PassSeeds(keras.random.SeedGenerator):

@@ -1,0 +1,89 @@
+"""Apply quantifiers to one output of a model."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import numpy as np
+
+from uncertainty_suite.quantifiers.arrays import Array, namespace
+from uncertainty_suite.quantifiers.base import Quantifier
+from uncertainty_suite.quantifiers.heads import Head
+from uncertainty_suite.support import trees
+
+CHUNK_ELEMENTS = 2**18
+"""So many values at a time keep the temporaries of a formula in the processor's cache."""
+
+_FEW_CLASSES = 32
+
+
+def calculate(
+    quantifiers: Sequence[Quantifier],
+    head: Head,
+    samples: Array,
+    point: Array,
+    check: Callable[[Array], None] = lambda outputs: None,
+) -> list[tuple[Array, Array]]:
+    """The result of each quantifier, for arrays or tensors. `point` may be None."""
+
+    @cache
+    def read(sampled: bool, as_probabilities: bool) -> Array:
+        if not sampled and point is None:
+            return namespace(samples).mean(read(True, as_probabilities), axis=1)
+        outputs = samples if sampled else point
+        if not as_probabilities:
+            return outputs
+        if len(outputs.shape) == 1 + sampled:  # one sigmoid unit that has lost its axis
+            outputs = namespace(outputs).expand_dims(outputs, -1)
+        check(outputs)
+        return head.probabilities(outputs)
+
+    try:
+        return [q.calculate(read(q.takes_samples, q.reads == "probabilities")) for q in quantifiers]
+    finally:
+        read.cache_clear()  # `read` refers to itself, so its arrays would wait for the collector
+
+
+def score(
+    quantifiers: Sequence[Quantifier],
+    head: Head,
+    samples: np.ndarray | None,
+    point: np.ndarray | None,
+    unknown: np.ndarray,
+    first_row: int,
+) -> list[tuple[Array, Array]]:
+    """`calculate` on NumPy arrays, with the values checked but for the `unknown` rows.
+
+    Our own formulas treat each pixel or token by itself, so large maps are scored in stripes.
+    """
+
+    def whole(*outputs: np.ndarray | None) -> list[tuple[Array, Array]]:
+        samples, point = for_arithmetic(outputs, unknown)
+        return calculate(quantifiers, head, samples, point, lambda x: head.check(x, first_row))
+
+    largest, axis = (point, 1) if samples is None else (samples, 2)
+    assert largest is not None
+    ours = all(type(q).calculate.__module__.startswith(__package__) for q in quantifiers)
+    if not ours or largest.ndim < axis + 2 or largest.size <= CHUNK_ELEMENTS:
+        return whole(samples, point)
+    step = math.ceil(largest.shape[axis] * CHUNK_ELEMENTS / largest.size)
+    stripes = [
+        whole(
+            None if samples is None else samples[:, :, start : start + step],
+            None if point is None else point[:, start : start + step],
+        )
+        for start in range(0, largest.shape[axis], step)
+    ]
+    return trees.map_leaves(lambda *parts: np.concatenate(parts, axis=1), *stripes)
+
+
+def for_arithmetic(outputs: trees.Tree, unknown: np.ndarray) -> trees.Tree:
+    """At least single precision, NaN in the `unknown` rows, and fast along a short last axis."""
+
+    def convert(array: np.ndarray) -> np.ndarray:
+        dtype = np.float64 if array.dtype.itemsize > 4 else np.float32
+        if array.shape[-1] > _FEW_CLASSES:
+            return array.astype(dtype, copy=False)
+        return np.moveaxis(np.ascontiguousarray(np.moveaxis(array, -1, 0), dtype), 0, -1)
+
+    return trees.blank_rows(trees.map_leaves(convert, outputs), unknown)
