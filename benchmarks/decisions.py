@@ -12,7 +12,7 @@ from functools import partial
 import harness
 import numpy as np
 
-SHAPES = [(1_000_000, 10), (10_000, 10), (10_000, 1000)]
+SHAPES = [(1_000_000, 10), (10_000, 10), (20_000, 500)]
 METHODS = ["thr", "aps", "raps"]
 
 
@@ -65,7 +65,7 @@ def time_sets(side, rows, classes):
             options = [True] if method == "thr" else ["randomized", True]
             ways = [partial(mapie_sets, method, held_out, probs, each) for each in options]
         sets = ways[0]()
-        repeats = 1 if side == "mapie" and probs.size > 10**6 and method != "thr" else 5
+        repeats = 2 if probs.size > 10**6 else 10
         best = min(harness.seconds(way) for way in ways for _ in range(repeats))
         results[method] = best, sets[np.arange(rows), labels].mean(), sets.sum() / rows
     return results

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from uncertainty_suite.calibration import Abstainer
+from uncertainty_suite.calibration import Abstainer, load
 
 GRID = (np.arange(10_000) + 0.5) / 10_000
 CHANCES_OF_ERROR = {
@@ -68,4 +68,15 @@ def test_what_cannot_be_promised_is_an_error():
     with pytest.raises(ValueError, match="No threshold can promise"):
         abstainer.fit_scores(np.arange(500), np.arange(500) % 2)
     with pytest.raises(ValueError, match="Pass labels"):
-        abstainer.fit([0.9] * 100)
+        abstainer.fit([[0.9, 0.1]] * 100)
+
+
+def test_scores_and_outputs_are_never_taken_for_each_other(tmp_path):
+    scores = np.linspace(0, 1, 100)
+    with pytest.raises(ValueError, match="could be a score or a probability"):
+        Abstainer(max_error=0.1).fit(scores, scores > 0.9)
+    Abstainer(coverage=0.5).fit_scores(scores).save(tmp_path / "saved.h5")
+    loaded = load(tmp_path / "saved.h5")
+    assert loaded.accept_scores([0.4, 0.6]).tolist() == [True, False]
+    with pytest.raises(ValueError, match="Use accept_scores"):
+        loaded.accept([[0.9, 0.1]])

@@ -26,9 +26,10 @@ def test_small_sets_cover_as_theory_says(simulate, method, rows, expected):
 
 
 @pytest.mark.parametrize(("method", "penalty"), [("aps", 0), ("raps", 0.05)])
-def test_sets_follow_the_published_score(simulate, method, penalty):
-    conformal = ConformalClassifier(0.1, method, 0.05, free_classes=2).fit(*simulate(500))
-    probs, _ = simulate(300)
+@pytest.mark.parametrize("classes", [5, 40])
+def test_sets_follow_the_published_score(simulate, method, penalty, classes):
+    conformal = ConformalClassifier(0.1, method, 0.05, free_classes=2).fit(*simulate(500, classes))
+    probs, _ = simulate(100, classes)
     draws = draws_for(row_keys(probs), conformal.salt_, conformal.repeated_)
     for row, draw, members in zip(probs, draws, conformal.predict(probs), strict=True):
         for p, member in zip(row, members, strict=True):
@@ -112,6 +113,12 @@ def test_a_variance_is_read_as_a_variance():
     head, outputs = MeanVariance(mean=0, variance=1), [[[0.0, 4.0]]] * 9
     conformal = ConformalRegressor(0.1, head.total_variance).fit(outputs, [2] * 9)
     np.testing.assert_allclose(conformal.predict([[[1.0, 9.0]]]), [[-2], [4]])
+
+
+@pytest.mark.parametrize("outputs", [np.ones(20), np.ones((20, 1)), [np.ones(20), np.ones(20)]])
+def test_what_is_neither_samples_nor_a_pair_is_refused(outputs):
+    with pytest.raises(ValueError, match=r"or the tuple \(mean, std\)"):
+        ConformalRegressor().fit(outputs, np.ones(20))
 
 
 def test_no_spread_is_not_certainty():

@@ -105,3 +105,10 @@ def test_what_would_look_certain_is_refused(convnet, regressor, tmp_path):
         to_keras(regressor, "pcs")
     with pytest.raises(ValueError, match="holds quantifiers by name"):
         to_keras(regressor, us.quantifiers.PredictionInterval(0.5)).save(tmp_path / "a.keras")
+
+
+@pytest.mark.core
+@pytest.mark.skipif(keras.backend.backend() == "tensorflow", reason="it exports every format")
+def test_other_back_ends_say_how_to_export(convnet, tmp_path):
+    with pytest.raises(ValueError, match="KERAS_BACKEND=tensorflow"):
+        us.deploy.export(to_keras(convnet, "mi"), tmp_path / "model.onnx")

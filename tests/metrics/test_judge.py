@@ -81,7 +81,7 @@ def test_plots_show_the_judged_values(tmp_path):
     classes, values = judge(SAMPLES, LABELS, "pcs"), judge(DRAWS, TARGETS)
     curve = classes.evidence["pcs"].reliability
     diagram = us.plots.reliability_diagram({"_in $": classes}, tmp_path / "a.png").axes[0]
-    np.testing.assert_allclose(diagram.lines[1].get_xydata().T, curve[:2])
+    np.testing.assert_allclose(diagram.collections[0].get_offsets().T, curve[:2])
     assert diagram.get_legend().texts[0].get_text() == rf"_in \$: ECE {curve.error:.3f}"
 
     line = us.plots.risk_coverage(classes).axes[0].lines[0]

@@ -23,12 +23,13 @@ class Abstainer(Calibrator):
 
     Give either `max_error` or `coverage`.
 
-    >>> abstainer = Abstainer(coverage=0.6).fit([0.99, 0.9, 0.8, 0.6])
+    >>> abstainer = Abstainer("pcs", coverage=0.6).fit([0.99, 0.9, 0.8, 0.6])
     >>> abstainer.accept([0.95, 0.55])
     array([ True, False])
 
     Attributes:
-        quantifier: What scores the inputs. Confidences are negated, so higher is always less sure.
+        quantifier: What scores the inputs, by default `"max_softmax"`. Confidences are negated, so
+            higher is always less sure.
         max_error: Accept as much as can be shown to keep the share of wrong predictions, among
             accepted new inputs, at or below this.
         confidence: The share of validation sets for which that promise holds.
@@ -38,7 +39,7 @@ class Abstainer(Calibrator):
         coverage_, error_: The share of the validation data accepted, and the error among it.
     """
 
-    quantifier: QuantifierLike = "max_softmax"
+    quantifier: QuantifierLike | None = None
     max_error: float | None = None
     confidence: float = 0.95
     coverage: float | None = None
@@ -46,7 +47,8 @@ class Abstainer(Calibrator):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        quantifiers.get(self.quantifier)
+        if self.quantifier is not None:
+            quantifiers.get(self.quantifier)
         if (self.max_error is None) == (self.coverage is None):
             raise ValueError(
                 f"Give one of max_error and coverage, got max_error={self.max_error} and "
@@ -86,6 +88,11 @@ class Abstainer(Calibrator):
     def predict(self, x: Any) -> tuple[np.ndarray, np.ndarray]:
         """Return the predictions, and for each input whether it is accepted."""
         self._require_fit()
+        if self.quantifier is None and self.classes_ is None:
+            raise ValueError(
+                "This threshold was fitted on scores of an unknown kind. Use accept_scores, or "
+                "name the quantifier that made them."
+            )
         predictions, scores, _, probs = self._read(x)
         if probs is not None and self.classes_ is not None:
             check_classes(probs, self.classes_)
@@ -105,7 +112,14 @@ class Abstainer(Calibrator):
         self, x: Any, labels: ArrayLike | None = None
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, np.ndarray | None]:
         """The predictions, their scores, whether they are wrong, and any class probabilities."""
-        quantifier = quantifiers.get(self.quantifier)
+        if self.quantifier is None and self.model is None:
+            x = self.read_outputs(x)
+            if x.size == len(x):
+                raise ValueError(
+                    "One number for each input could be a score or a probability. For scores, use "
+                    "fit_scores and accept_scores. For a sigmoid's outputs, name a quantifier."
+                )
+        quantifier = quantifiers.get(self.quantifier or "max_softmax")
         if quantifier.reads == "probabilities":
             classes, scores, probs = self.read_classes(x, [quantifier])[0]
             wrong = None if labels is None else classes != as_labels(labels, probs)

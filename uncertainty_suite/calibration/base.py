@@ -37,7 +37,7 @@ class Calibrator(Reader):
         parameters = {each.name: getattr(self, each.name) for each in fields(self)}
         del parameters["model"]
         state = {"class": type(self).__name__, "parameters": parameters, "learned": self._learned()}
-        if "quantifier" in parameters:
+        if parameters.get("quantifier") is not None:
             quantifier = quantifiers.get(parameters["quantifier"])
             state["quantifier"] = repr(quantifier)
             parameters["quantifier"] = quantifier.name if quantifiers.is_named(quantifier) else None

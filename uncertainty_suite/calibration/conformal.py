@@ -6,7 +6,7 @@ nothing of one particular input, or of data that has drifted.
 
 import math
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,6 +19,7 @@ from uncertainty_suite.quantifiers.base import QuantifierLike
 from uncertainty_suite.support.checks import check_count, check_fraction
 from uncertainty_suite.support.names import lookup
 
+_FEW_CLASSES = 32
 _METHODS = {"thr": "thr", "lac": "thr", "aps": "aps", "raps": "raps"}
 
 
@@ -96,16 +97,25 @@ class ConformalClassifier(Calibrator):
         That is 1 less the published score. Summed from the small end, it keeps the digits that
         tell an overconfident network's unlikely classes apart.
         """
-        conformity = ascending * draws[:, None]
-        conformity[:, 1:] += ascending[:, :-1].cumsum(axis=1, dtype=np.float64)
+        conformity = np.multiply(ascending, draws[:, None], order=_order(ascending))
+        if ascending.shape[1] > _FEW_CLASSES:
+            conformity[:, 1:] += ascending[:, :-1].cumsum(axis=1, dtype=np.float64)
+        else:  # the same sums, without cumsum's cost for each row
+            behind = np.zeros(len(ascending))
+            for less_likely, column in zip(ascending.T, conformity.T[1:], strict=False):
+                behind += less_likely
+                column += behind
         if self.method == "raps":
             rank = np.arange(ascending.shape[1], 0, -1)
             conformity -= self.penalty * np.maximum(rank - self.free_classes, 0)
         return conformity
 
     def _of_truth(self, probs: np.ndarray, draws: np.ndarray, truth: np.ndarray) -> np.ndarray:
-        own, later = pick(truth, probs)[:, None], np.arange(probs.shape[1]) > truth[:, None]
-        behind = _count((probs < own) | ((probs == own) & later))
+        own = pick(truth, probs)[:, None]
+        columns = np.asarray(probs, order=_order(probs))
+        behind = _count(columns < own)
+        if np.count_nonzero(equal := columns == own) > len(probs):
+            behind += _count(equal & (np.arange(probs.shape[1]) > truth[:, None]))
         return pick(behind, self._by_rank(np.sort(probs), draws))
 
     def _likeliest(self, probs: np.ndarray, draws: np.ndarray) -> np.ndarray:
@@ -202,6 +212,11 @@ def _covering_rank(inputs: int, alpha: float) -> int:
 def _check_size(name: str, value: float) -> None:
     if not 0 <= value < math.inf:
         raise ValueError(f"{name} must be a finite number of at least 0, got {value!r}.")
+
+
+def _order(values: np.ndarray) -> Literal["C", "F"]:
+    """The layout in which NumPy is fast along the classes."""
+    return "C" if values.shape[1] > _FEW_CLASSES else "F"
 
 
 def _count(flags: np.ndarray) -> np.ndarray:

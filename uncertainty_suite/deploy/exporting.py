@@ -94,7 +94,7 @@ def _few_rows(model: keras.Model, example: Any) -> Tree:
 def _verify(format: str, path: Path, feed: runtimes.Arrays, expected: runtimes.Arrays) -> None:
     remedy = "Nothing was written. Try another format, or pass verify=False."
     try:
-        found = _RUNTIMES[format](path, feed)
+        found = _RUNTIMES[format](path)(feed)
     except ImportError:
         raise
     except Exception as error:  # each runtime has exceptions of its own

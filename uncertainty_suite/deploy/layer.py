@@ -41,7 +41,7 @@ class Quantify(keras.Layer):
     ) -> None:
         super().__init__(**({"autocast": False} | kwargs))
         self.model = model
-        vars(self)["_wanted"] = quantifier  # past Keras's tracking, which would wrap a list
+        self.output_keys = list(quantifier) if isinstance(quantifier, Mapping) else []
         self.scorer = Scorer(quantifier, as_confidence)
         self.heads, self.row_shapes = heads, row_shapes
         self.num_samples, self.seed, self.as_confidence = num_samples, seed, as_confidence
@@ -65,13 +65,15 @@ class Quantify(keras.Layer):
                     f"A .keras file holds quantifiers by name, and {name!r} alone does not give "
                     f"{each!r}. Export the model; or save the original, and call to_keras on it."
                 )
+        model = keras.saving.serialize_keras_object(self.model)
+        model.pop("compile_config", None)  # it is never trained here
         own = ("heads", "row_shapes", "num_samples", "seed", "as_confidence")
         return {
             **super().get_config(),
             **{name: getattr(self, name) for name in own},
-            "model": keras.saving.serialize_keras_object(self.model),
+            "model": model,
             "quantifier": names,
-            "outputs": list(self._wanted) if isinstance(self._wanted, Mapping) else None,
+            "outputs": list(self.output_keys),
         }
 
     @classmethod

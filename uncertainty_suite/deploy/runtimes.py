@@ -1,4 +1,4 @@
-"""Run an exported file in the runtime that it is meant for."""
+"""Open an exported file in the runtime that it is meant for."""
 
 import importlib
 from collections.abc import Callable
@@ -8,27 +8,30 @@ from typing import Any
 import numpy as np
 
 Arrays = dict[str, np.ndarray]
-Runtime = Callable[[Path, Arrays], Arrays]
+Runtime = Callable[[Arrays], Arrays]
 
 
-def saved_model(path: Path, inputs: Arrays) -> Arrays:
+def saved_model(path: Path) -> Runtime:
     """TensorFlow, through the signature that TensorFlow Serving calls."""
     loaded = _import("tensorflow").saved_model.load(str(path))
-    outputs = loaded.signatures["serving_default"](**inputs)
-    return {name: value.numpy() for name, value in outputs.items()}
+    return lambda inputs: {
+        name: value.numpy()
+        for name, value in loaded.signatures["serving_default"](**inputs).items()
+    }
 
 
-def onnx(path: Path, inputs: Arrays) -> Arrays:
+def onnx(path: Path) -> Runtime:
     """ONNX Runtime, on the CPU."""
     session = _import("onnxruntime").InferenceSession(path, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
-    return dict(zip(names, session.run(None, inputs), strict=True))
+    return lambda inputs: dict(zip(names, session.run(None, inputs), strict=True))
 
 
-def litert(path: Path, inputs: Arrays) -> Arrays:
+def litert(path: Path) -> Runtime:
     """LiteRT's interpreter, which has the built-in operations only."""
     interpreter = _import("ai_edge_litert.interpreter").Interpreter(model_content=path.read_bytes())
-    return interpreter.get_signature_runner("serving_default")(**inputs)
+    runner = interpreter.get_signature_runner("serving_default")
+    return lambda inputs: runner(**inputs)
 
 
 def _import(name: str) -> Any:

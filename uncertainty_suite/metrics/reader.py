@@ -73,6 +73,14 @@ class Reader:
         if self.model is None and isinstance(x, tuple) and len(x) == 2:
             mean = as_numbers("mean", x[0])
             return [Spread(mean, as_spread(x[1], mean)) for _ in quantifiers]
+        if self.model is None and quantifiers[0].reads == "values":
+            listed = isinstance(x, list) and any(hasattr(each, "shape") for each in x[:1])
+            if listed or (x := self.read_outputs(x)).size == len(x):
+                raise ValueError(
+                    "Expected one array of shape (inputs, samples, ...) or the tuple (mean, std), "
+                    f"got {'a list of arrays' if listed else 'one number for each input'}. "
+                    "To give all inputs the same spread, pass (predictions, 1)."
+                )
         pairs = self._quantify(x, quantifiers)
         return [_as_spread(q.name, *pair) for q, pair in zip(quantifiers, pairs, strict=True)]
 
@@ -82,6 +90,11 @@ class Reader:
             x = self.model.predict(x, batch_size=self.batch_size or 256, verbose=0)
         elif hasattr(x, "predict") or hasattr(x, "predict_quantified"):
             raise TypeError("Expected data, got a model. Pass its inputs here, and it as model=.")
+        elif isinstance(x, tuple) and len(x) == 2 and hasattr(x[0], "shape"):
+            raise TypeError(
+                "Expected a model's outputs, got a pair of arrays. Pass probabilities or samples "
+                "in place of (predictions, scores). An Abstainer takes scores in fit_scores."
+            )
         return _single(x)
 
     @staticmethod

@@ -36,13 +36,15 @@ def judgement(judged: Judged, path: PathLike | None = None) -> Figure:
     rows = _rows(judged)
     if _is_regression(rows):
         figure = new_figure(11, 3.8 * len(rows))
-        left, right = figure.subfigures(1, 2, width_ratios=(3, 2))
+        grid = figure.add_gridspec(1, 2, width_ratios=(3, 2))
+        left, right = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
         _panels(left, rows, _draw_band, columns=1)
         _draw_risk(right.subplots(), rows)
     else:
         lower = 2.3 * ceil(len(rows) / _COLUMNS)
         figure = new_figure(11, 4.2 + lower)
-        top, bottom = figure.subfigures(2, height_ratios=(4.2, lower))
+        grid = figure.add_gridspec(2, height_ratios=(4.2, lower))
+        top, bottom = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
         for draw, axes in zip((_draw_reliability, _draw_risk), top.subplots(1, 2), strict=True):
             draw(axes, rows)
         _panels(bottom, rows, _draw_histogram, _COLUMNS)
@@ -129,7 +131,8 @@ def _draw_reliability(axes: Axes, rows: _Rows) -> None:
     lines, labels = [], []
     for curve, names in curves.values():
         colour = f"C{list(rows).index(names[0])}"
-        lines += axes.plot(curve.confidence, curve.accuracy, color=colour, linewidth=1)
+        full = curve.inputs >= curve.inputs.sum() / 200  # near-empty bins would make it zigzag
+        lines += axes.plot(curve.confidence[full], curve.accuracy[full], color=colour, linewidth=1)
         sizes = 4 + 200 * curve.inputs / curve.inputs.sum()
         axes.scatter(curve.confidence, curve.accuracy, sizes, color=colour, alpha=0.8)
         others = f" and {len(names) - 1} more" if len(names) > 1 else ""
