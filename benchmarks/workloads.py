@@ -60,6 +60,16 @@ def vgg(keras):
     return keras.Sequential([*stack, layers.Dense(10, "softmax")]), _images(100, 32, 32, 3)
 
 
+def block_convnet(keras):
+    layers = keras.layers
+    stack = [keras.Input((28, 28, 1))]
+    for filters in (32, 64):
+        stack += [layers.Conv2D(filters, 3, activation="relu"), layers.MaxPooling2D()]
+        stack += [layers.Dropout(0.25)]
+    stack += [layers.Flatten(), layers.Dense(128, "relu"), layers.Dropout(0.5)]
+    return keras.Sequential([*stack, layers.Dense(10, "softmax")]), _images(1000, 28, 28, 1)
+
+
 def residual(keras):
     layers = keras.layers
     inputs = keras.Input((32, 32, 3))

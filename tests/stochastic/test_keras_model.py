@@ -160,6 +160,20 @@ def test_changes_to_the_model_are_seen(build):
 
 
 @core
+def test_adapting_is_seen_and_training_compiles_nothing_again(build, rows):
+    scale = layers.Normalization()
+    model, x = build((6,), scale, layers.Dropout(0.3), layers.Dense(3, "softmax")), rows(9, 6) + 5
+    model.predict_quantified(x, "sm")
+    scale.adapt(x)
+    expected = model.predict(x, verbose=0).max(axis=1)
+    np.testing.assert_allclose(model.predict_quantified(x, "sm")[1], expected, atol=1e-5)
+    sampler = model.sampler(x)
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    model.fit(x, np.zeros(9), verbose=0)
+    assert model.sampler(x) is sampler
+
+
+@core
 def test_predict_stays_deterministic_after_an_exception(classifier, rows):
     x = rows(4, 6)
     expected = classifier.predict(x, verbose=0)

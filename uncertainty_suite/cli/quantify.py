@@ -120,4 +120,7 @@ def _write(results: dict[str, Any], output: Path | None) -> None:
             single = math.prod(array.shape[1:]) == 1
             columns[name if single else "_".join(map(str, (name, *index)))] = array[:, *index]
     # A spreadsheet takes an empty cell for 0, which would read as "certain".
-    write_table(pd.DataFrame(columns), output or sys.stdout, missing="NaN")
+    if output is None:
+        pd.DataFrame(columns).to_csv(sys.stdout, index=False, na_rep="NaN")
+    else:
+        write_table(pd.DataFrame(columns), output, missing="NaN")

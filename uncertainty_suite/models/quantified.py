@@ -1,7 +1,7 @@
 """`predict_quantified` and `predict_samples`, for every kind of model."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from uncertainty_suite import network
 from uncertainty_suite.data import Source
 from uncertainty_suite.quantifiers import Head, Scorer
 from uncertainty_suite.quantifiers.scoring import Wanted
+from uncertainty_suite.quantifiers.stopping import StoppingRule
 from uncertainty_suite.support import trees
 from uncertainty_suite.support.checks import check_count
 from uncertainty_suite.support.progress import Verbosity, progress
@@ -26,6 +27,7 @@ class Request:
         point: Whether a point quantifier is among those asked for.
         samples: Whether samples are needed for themselves.
         scoring: Whether quantifiers will read the outputs.
+        first_samples: If given, a chunk has only so many samples, and can draw `more`.
     """
 
     point: bool
@@ -36,6 +38,7 @@ class Request:
     seed: int | None = None
     verbose: Verbosity = "auto"
     handles_nan: bool = False
+    first_samples: int | None = None
 
     def __post_init__(self) -> None:
         check_count("num_samples", self.num_samples)
@@ -52,11 +55,13 @@ class Chunk(NamedTuple):
         valid: For each input, whether it is free of NaN and infinity.
         samples: Arrays of shape `(inputs, samples, ...)`.
         point: Arrays of shape `(inputs, ...)`. If None, point quantifiers read the samples' mean.
+        more: Given some of the inputs' positions and a range of samples, draws those.
     """
 
     valid: np.ndarray
     samples: Tree
     point: Tree = None
+    more: Callable[[np.ndarray, range], Tree] | None = None
 
 
 class Quantified:
@@ -64,6 +69,8 @@ class Quantified:
 
     A kind of model supplies `_chunks` and `_heads`.
     """
+
+    _can_stop_early = False
 
     def predict_quantified(
         self,
@@ -78,6 +85,7 @@ class Quantified:
         verbose: Verbosity = "auto",
         return_alias_dict: bool = False,
         *,
+        tolerance: float | None = None,
         multi_label: bool | None = None,
         handles_nan: bool = False,
         sample_size: int | None = None,
@@ -98,6 +106,8 @@ class Quantified:
             steps: How many batches to read, as in Keras.
             verbose: "auto" shows a progress bar on long calls, 1 always and 0 never.
             return_alias_dict: Return a dict with an entry for every name of each quantifier.
+            tolerance: Stop sampling an input once the standard error of its scores is at most this,
+                in the scores' own units. `num_samples` is then the most that any input gets.
             multi_label: Whether each unit is a two-class problem of its own. None asks the last
                 layer and the loss.
             handles_nan: Trust the model with NaN and infinity in its inputs.
@@ -121,6 +131,11 @@ class Quantified:
             verbose,
             handles_nan,
         )
+        if tolerance is not None and not self._can_stop_early:
+            raise ValueError("An ensemble always asks all its members. Leave tolerance out.")
+        rule = None if tolerance is None else StoppingRule(scorer, tolerance, count)
+        if rule is not None:
+            request = replace(request, first_samples=rule.first_samples)
         source = self._read(x, steps, batch_size, **options)
         if source.example is None:
             empty = [(np.empty(0, int), np.empty(0, np.float32)) for _ in scorer.quantifiers]
@@ -129,6 +144,8 @@ class Quantified:
 
         def score(chunk: Chunk, first_row: int) -> Tree:
             valid = None if handles_nan else chunk.valid
+            if rule is not None and chunk.more is not None:
+                return rule.score(heads, chunk.samples, chunk.point, valid, first_row, chunk.more)
             return scorer.score(heads, chunk.samples, chunk.point, valid, first_row)
 
         return scorer.arrange(self._gather(source, request, options, score), return_alias_dict)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
+import numpy as np
 
 from uncertainty_suite import network, sampling
 from uncertainty_suite.data import Source
@@ -13,7 +14,9 @@ from uncertainty_suite.layers.noise import StochasticMode, as_mode, register
 from uncertainty_suite.models.atomic import SavesAtomically
 from uncertainty_suite.models.quantified import Chunk, Quantified, Request
 from uncertainty_suite.network import backend, internals
+from uncertainty_suite.network.runner import rows_within_budget
 from uncertainty_suite.sampling import Sampler, Selection
+from uncertainty_suite.support import trees
 from uncertainty_suite.support.trees import Tree
 
 Layers = Iterable[keras.Layer | str]
@@ -35,6 +38,7 @@ class Stochastic(Quantified, SavesAtomically):
     """
 
     selection = Selection()
+    _can_stop_early = True
 
     def sampled_layers(self) -> dict[str, keras.Layer]:
         """The layers that sampling turns on, by path."""
@@ -95,12 +99,33 @@ class Stochastic(Quantified, SavesAtomically):
         count = request.num_samples if request.samples else 0
         if count:
             sampler.require_noise(example)
-        size = request.batch_size or sampler.batch_size(example, count)
+        step = request.first_samples or count
+        size = request.batch_size or sampler.batch_size(example, step)
         key = sampling.key_of(request.seed)
+
+        def draw(batch: Tree, rows: np.ndarray, chosen: np.ndarray, samples: range) -> Tree:
+            parts = np.split(chosen, range(size, len(chosen), size))
+            return trees.join_rows(
+                sampler.draw(trees.take_rows(batch, at), key, rows[at], samples)[0] for at in parts
+            )
+
+        # When inputs drop out as they settle, a longer chunk keeps the later batches full.
+        held = rows_within_budget(sampler.survey(example).output_width * count)
+        length = size if step == count else max(size, min(held, 32 * size))
         first_row = 0
-        for batch, valid, pad_to in sampler.runner.batches(source, size, request.handles_nan):
-            yield Chunk(valid, *sampler.draw(batch, key, first_row, count, request.point, pad_to))
+        for batch, valid, pad_to in sampler.runner.batches(source, length, request.handles_nan):
+            rows = np.arange(first_row, first_row + len(valid))
             first_row += len(valid)
+            if step == count:
+                yield Chunk(
+                    valid, *sampler.draw(batch, key, rows, range(count), request.point, pad_to)
+                )
+                continue
+            point = (
+                sampler.draw(batch, key, rows, range(0), True, pad_to)[1] if request.point else None
+            )
+            more = functools.partial(draw, batch, rows)
+            yield Chunk(valid, more(np.arange(len(valid)), range(step)), point, more)
 
 
 @register
@@ -115,7 +140,7 @@ class StochasticSequential(Stochastic, keras.Sequential):
     def add(
         self, layer: keras.Layer, prevent_use_for_sampling: bool = False, *, rebuild: bool = True
     ) -> None:
-        """Add a layer. With `prevent_use_for_sampling`, it and all inside it only act in training."""
+        """Add a layer. With `prevent_use_for_sampling`, nothing in it is ever sampled."""
         super().add(layer, rebuild=rebuild)
         if prevent_use_for_sampling:
             exclude = self.selection.exclude + sampling.positions(self, layer)

@@ -56,9 +56,7 @@ def select(model: keras.Layer, batch: Tree) -> Tree:
     for (name, tensor), array in zip(declared.items(), arrays, strict=True):
         if array is not None and not fits(array.shape[1:], tensor.shape[1:]):
             one_row = array.ndim < len(tensor.shape) and fits(array.shape[1:], tensor.shape[2:])
-            remedy = (
-                "For a single input, pass x[None]." if one_row else "Reshape the data to match."
-            )
+            remedy = "For one input, pass x[None]." if one_row else "Reshape the data to match."
             raise ValueError(
                 f"Expected rows of shape {tensor.shape[1:]} for the input {name!r}, "
                 f"got rows of shape {array.shape[1:]}. {remedy}"

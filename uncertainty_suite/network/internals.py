@@ -90,6 +90,11 @@ def seed_generators(layer: keras.Layer) -> list[keras.random.SeedGenerator]:
     return list(layer._seed_generators)
 
 
+def seeded_state(generator: keras.random.SeedGenerator) -> dict[str, Any]:
+    """A generator's attributes, marked as seeded: PyTorch's dropout ignores one that is not."""
+    return vars(generator) | {"_initial_seed": 0}
+
+
 def own_variables(layer: keras.Layer) -> list[keras.Variable]:
     """The weights of the layer itself, without those of the layers inside it."""
     return [*layer._trainable_variables, *layer._non_trainable_variables]

@@ -52,7 +52,12 @@ class Runner:
         self._widths: dict[tuple[int, ...], float] = {}
 
     def __call__(
-        self, batch: Tree, *arrays: Any, pad_to: int | None = None, **settings: Any
+        self,
+        batch: Tree,
+        *arrays: Any,
+        pad_to: int | None = None,
+        tags: Tree = None,
+        **settings: Any,
     ) -> Tree:
         """Return NumPy arrays for a batch of NumPy arrays.
 
@@ -60,9 +65,10 @@ class Runner:
             batch: The inputs, which are checked and cast.
             arrays: Further arguments, whose values may change with no new compiling.
             pad_to: The batch size of the job, so that its last batch needs no program of its own.
+            tags: Arrays with one row for each input. The function then gets `(inputs, tags)`.
             settings: Hashable arguments; each new value compiles again.
         """
-        prepared = self.prepare(batch)
+        prepared = self.prepare(batch) if tags is None else (self.prepare(batch), tags)
         rows = trees.count_rows(prepared)
         padded = max(rows, 1)
         if self._program.compiles_each_shape:

@@ -92,19 +92,25 @@ def pin_training(copy: keras.Layer, training: Callable[[], bool]) -> None:
 
 
 def fingerprint(model: keras.Layer) -> list[Any]:
-    """A value that changes when a view of `model` goes stale: with its layers or their settings."""
+    """A value that changes when a view of `model` goes stale.
+
+    That is when a layer, a weight or a public attribute is replaced: a rate that was set, or the
+    statistics and tables that `adapt` leaves. New values of weights do not count.
+    """
     marks: list[Any] = []
     for layer in (model, *(layer for _, layer in walk(model))):
         marks += (id(layer), *map(id, internals.own_variables(layer)))
+        ignored = _TRAINER_STATE if isinstance(layer, keras.Model) else {"training"}
         marks += (
-            value
+            value if type(value) in (bool, int, float, str) else id(value)
             for name, value in list(vars(layer).items())
-            if type(value) in _SETTINGS and name[0] != "_" and name not in _TRANSIENT
+            if name[0] != "_" and name not in ignored
         )
     return marks
 
 
-_SETTINGS = {bool, int, float, types.FunctionType}
-_TRANSIENT = {"stop_training", "stop_evaluating", "stop_predicting", "training"} | {
-    f"{mode}_function" for mode in ("train", "test", "predict")
+_TRAINER_STATE = {
+    *("compiled", "history", "loss", "optimizer", "steps_per_execution", "training"),
+    *("stop_evaluating", "stop_predicting", "stop_training"),
+    *("predict_function", "test_function", "train_function"),
 }

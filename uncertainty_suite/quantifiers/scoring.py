@@ -48,6 +48,15 @@ class Scorer:
         self.needs_samples = any(each.takes_samples for each in self.quantifiers)
         self.needs_point = not all(each.takes_samples for each in self.quantifiers)
 
+    def replacing(self, change: Callable[[Quantifier], Quantifier]) -> "Scorer":
+        """A scorer of the same outputs, with each sampling quantifier changed and no other."""
+        tasks = [task for task in self._tasks if task.quantifier.takes_samples]
+        scorer = Scorer([change(task.quantifier) for task in tasks])
+        scorer._tasks = [
+            new._replace(output=old.output) for new, old in zip(scorer._tasks, tasks, strict=True)
+        ]
+        return scorer
+
     def check_sample_count(self, count: int) -> None:
         """Refuse too few samples: one sample always agrees with itself."""
         for each in self.quantifiers:

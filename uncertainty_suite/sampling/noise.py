@@ -33,8 +33,9 @@ class RowKeys(NamedTuple):
     second: Tensor
 
     @classmethod
-    def of(cls, key: Tensor, inputs: Tensor, samples: Tensor) -> "RowKeys":
-        """Keys for all pairs of the given int32 indices, the samples of an input together."""
+    def of(cls, key: Tensor, inputs: Tensor, first_sample: Tensor, count: int) -> "RowKeys":
+        """Keys for `count` consecutive samples of each of the inputs with these int32 indices."""
+        samples = ops.arange(count, dtype="int32") + first_sample
         inputs, samples = ops.expand_dims(inputs, 1), ops.expand_dims(samples, 0)
         first = _mix(_mix(key[0] + inputs * _GOLDEN) + samples)
         second = _mix(_mix(key[1] + samples * _GOLDEN) + inputs)

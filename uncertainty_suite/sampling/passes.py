@@ -20,6 +20,7 @@ class Survey:
     Attributes:
         once_width: Elements for each input in the widest activation that all samples share.
         sample_width: The same for the activations that each sample has for itself.
+        output_width: The same for the outputs.
         unshared: The ids of operations whose outputs do not have one row for each input.
         batch_noise: Whether some noise may be common to a whole batch, as noise on weights is.
         draws: How many times noise is drawn.
@@ -28,6 +29,7 @@ class Survey:
 
     once_width: float = 0
     sample_width: float = 0
+    output_width: float = 0
     unshared: set[int] = field(default_factory=set)
     batch_noise: bool = False
     draws: int = 0

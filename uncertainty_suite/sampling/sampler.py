@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import keras
 import numpy as np
@@ -17,6 +16,7 @@ from uncertainty_suite.network.runner import (
     element_budget,
     rows_within_budget,
     size_class,
+    widest,
 )
 from uncertainty_suite.sampling import switching
 from uncertainty_suite.sampling.noise import RowKeys, Tensor
@@ -59,8 +59,8 @@ class Sampler:
 
                 def probe(inputs: Tree) -> None:
                     current = self._start(survey, surveying=True)
-                    keys = _row_keys(ops.zeros(2, "int32"), inputs, 0, 0, 1)
-                    current.run(self._model, inputs, 1, keys)
+                    keys = RowKeys.of(ops.zeros(2, "int32"), _first_rows(inputs), 0, 1)
+                    survey.output_width = widest(current.run(self._model, inputs, 1, keys))
                     survey.draws = current.draws
 
                 internals.trace_shapes(probe, network_inputs.symbolic(example, PROBE_ROWS))
@@ -88,34 +88,34 @@ class Sampler:
         self,
         batch: Tree,
         key: np.ndarray,
-        first_row: int,
-        num_samples: int,
+        rows: np.ndarray,
+        samples: range,
         point: bool = False,
         pad_to: int | None = None,
     ) -> tuple[Tree, Tree]:
         """Return the samples `(inputs, samples, ...)` and the point prediction of a prepared batch.
 
-        Either is None if not asked for. `first_row` is the batch's place in the whole input.
+        Either is None if not asked for. The noise depends on `key`, on the `rows` that the batch
+        has in the whole input, and on the numbers of the `samples`.
         """
-        rows = pad_to or trees.count_rows(batch)
-        size = self._samples_per_pass(self.survey(batch), rows, num_samples)
+        size = self._samples_per_pass(self.survey(batch), pad_to or len(rows), len(samples))
+        run = partial(self.runner, batch, tags=rows.astype(np.int32), pad_to=pad_to)
 
-        def run(first_sample: int) -> tuple[Tree, Tree]:
-            place = np.array([*key, first_row % 2**31, first_sample], np.int32)
-            settings = {"samples": size, "point": point and not first_sample}
-            return self.runner(batch, place, pad_to=pad_to, shapes=size_class(batch), **settings)
+        def one_pass(start: int) -> tuple[Tree, Tree]:
+            words = np.array([*key, samples.start + start], np.int32)
+            return run(words, shapes=size_class(batch), samples=size, point=point and not start)
 
-        samples, outputs = run(0)
-        if size < num_samples:
-            first = samples
-            samples = trees.map_leaves(
-                lambda x: np.empty((len(x), num_samples, *x.shape[2:]), x.dtype), first
-            )
-            for start in range(0, num_samples, size):
-                part = run(start)[0] if start else first
-                for whole, piece in zip(trees.leaves(samples), trees.leaves(part), strict=True):
-                    whole[:, start : start + size] = piece[:, : num_samples - start]
-        return samples, outputs
+        part, outputs = one_pass(0)
+        if size == len(samples):
+            return part, outputs
+        drawn = trees.map_leaves(
+            lambda x: np.empty((len(x), len(samples), *x.shape[2:]), x.dtype), part
+        )
+        for start in range(0, len(samples), size):
+            part = one_pass(start)[0] if start else part
+            for whole, piece in zip(trees.leaves(drawn), trees.leaves(part), strict=True):
+                whole[:, start : start + size] = piece[:, : len(samples) - start]
+        return drawn, outputs
 
     def trace(
         self, inputs: Tree, key: Tensor, num_samples: int, point: bool, survey: Survey
@@ -125,11 +125,12 @@ class Sampler:
         `key` is `noise.key_of(seed)`, and `survey` comes from the method of that name.
         """
         key = ops.convert_to_tensor(key, "int32")
+        rows = _first_rows(inputs)
         size = 1 if survey.batch_noise else max(num_samples, 1)
         with self._lock:
             current = self._start(survey)
             parts = [
-                self._sample(current, inputs, _row_keys(key, inputs, 0, start, size), size)
+                self._sample(current, inputs, RowKeys.of(key, rows, start, size), size)
                 for start in range(0, num_samples, size)
             ]
             outputs = current.run(self._model, inputs, 1, None) if point else None
@@ -138,13 +139,14 @@ class Sampler:
         return trees.map_leaves(lambda *x: ops.concatenate(x, axis=1), *parts), outputs
 
     def _program(
-        self, inputs: Tree, place: Tensor, shapes: tuple[int, ...], samples: int, point: bool
+        self, tagged: Tree, words: Tensor, shapes: tuple[int, ...], samples: int, point: bool
     ) -> tuple[Tree, Tree]:
+        inputs, rows = tagged
         with self._lock:
             current = self._start(self._surveys[shapes])
             drawn = None
             if samples:
-                keys = _row_keys(place, inputs, place[2], place[3], samples)
+                keys = RowKeys.of(words, rows, words[2], samples)
                 drawn = self._sample(current, inputs, keys, samples)
             return drawn, current.run(self._model, inputs, 1, None) if point else None
 
@@ -185,8 +187,5 @@ class Sampler:
         network.override(copy, call=lambda *a, **k: self._pass.intercept(layer, call, *a, **k))
 
 
-def _row_keys(
-    key: Tensor, inputs: Tree, first_row: Any, first_sample: Any, samples: int
-) -> RowKeys:
-    rows = ops.arange(ops.shape(trees.leaves(inputs)[0])[0], dtype="int32")
-    return RowKeys.of(key, rows + first_row, ops.arange(samples, dtype="int32") + first_sample)
+def _first_rows(inputs: Tree) -> Tensor:
+    return ops.arange(ops.shape(trees.leaves(inputs)[0])[0], dtype="int32")

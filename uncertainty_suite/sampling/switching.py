@@ -112,7 +112,7 @@ class _PassSeeds(keras.random.SeedGenerator):
     """Stands in for a layer's generator. It has no state, so it needs no variable of its own."""
 
     def __init__(self, real: keras.random.SeedGenerator, running: Running, rowwise: bool) -> None:
-        vars(self).update(vars(real))
+        vars(self).update(internals.seeded_state(real))
         self._running, self._rowwise = running, rowwise
 
     def next(self, ordered: bool = True) -> Tensor:

@@ -1,0 +1,104 @@
+"""Time adaptive sampling on trained networks that have dropout after each block.
+
+    python benchmarks/adaptive.py mnist cifar10 --data-folder data --model-folder models
+
+The networks are trained on first use. Times are for the first `TIMED` test images at up to 64
+samples, beside uncertainty-wizard with the same weights. The AUROC is over all test images.
+"""
+
+import argparse
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import harness
+import numpy as np
+import sampling
+import workloads
+
+NETWORKS = {"mnist": (workloads.block_convnet, 8), "cifar10": (workloads.vgg, 30)}  # and epochs
+TIMED = {"mnist": 1000, "cifar10": 256}
+TOLERANCES = {"pred_entropy": 0.1, "var_ratio": 0.05}
+TARGET, AUROC_MARGIN = 3, 0.005
+
+
+def load(name, data_folder):
+    sys.path.append(str(Path(__file__).parent.parent / "examples"))
+    import networks
+
+    return networks.load(name, data_folder)
+
+
+def trained(name, data_folder, model_folder):
+    import keras
+
+    path = Path(model_folder) / f"{name}-block-dropout.keras"
+    if not path.exists():
+        (build, epochs), data = NETWORKS[name], load(name, data_folder)
+        keras.utils.set_random_seed(0)
+        model = build(keras)[0]
+        model.compile("adam", "sparse_categorical_crossentropy")
+        model.fit(data["x_train"], data["y_train"], batch_size=128, epochs=epochs, verbose=2)
+        path.parent.mkdir(exist_ok=True)
+        model.save(path)
+    return keras.saving.load_model(path, compile=False)
+
+
+def wizard(name, file):
+    from tensorflow import keras
+
+    plain = NETWORKS[name][0](keras)[0]
+    *weights, x = np.load(file).values()
+    plain.set_weights(weights)
+    model = sampling.as_wizard(plain)
+
+    def call(size, x):
+        model.predict_quantified(x, "var_ratio", sample_size=64, batch_size=size, verbose=0)
+
+    return sampling.best(partial(call, x=x), (128, 512), x)["warm"]
+
+
+def compare(name, data_folder, model_folder, only):
+    import uncertainty_suite as us
+
+    plain, data = trained(name, data_folder, model_folder), load(name, data_folder)
+    model = us.models.stochastic_from_keras(plain)
+    order = np.random.default_rng(0).permutation(len(data["x_test"]))
+    x, y = data["x_test"][order], data["y_test"][order]
+    if only != "quality":
+        with tempfile.TemporaryDirectory() as folder:
+            np.savez(file := Path(folder) / "job.npz", *plain.get_weights(), x[: TIMED[name]])
+            peer = harness.run(__file__, name, "--wizard", file, python=harness.wizard_python())
+    for quantifier, tolerance in TOLERANCES.items():
+        call = partial(model.predict_quantified, quantifier=quantifier, verbose=0)
+        row = [name, quantifier, tolerance, *[""] * 6]
+        if only != "quality":
+            ours = harness.warm_seconds(
+                partial(call, x[: TIMED[name]], tolerance=tolerance, seed=0), 1
+            )
+            row[3:6] = ours, peer, harness.verdict(peer / ours, TARGET)
+        if only != "time":
+            results = (call(x, tolerance=each, seed=0) for each in (tolerance, None))
+            early, full = (us.metrics.auroc(found != y, doubt) for found, doubt in results)
+            missed = ", missed" if full - early > AUROC_MARGIN else ""
+            row[6:] = f"{early:.4f}", f"{full:.4f}", f"{early - full:+.4f}{missed}"
+        yield row
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", default=list(NETWORKS))
+    parser.add_argument("--data-folder", default="data")
+    parser.add_argument("--model-folder", default="models")
+    parser.add_argument("--only", choices=["time", "quality"])
+    parser.add_argument("--wizard", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.wizard:
+        harness.answer(wizard(*args.names, args.wizard))
+    else:
+        header = ["Data", "Quantifier", "Tolerance", "Ours (s)", "uncertainty-wizard (s)", "Ratio"]
+        rows = (compare(n, args.data_folder, args.model_folder, args.only) for n in args.names)
+        harness.print_table(
+            [*header, "AUROC", "With all samples", "Difference"], (r for each in rows for r in each)
+        )

@@ -1,0 +1,53 @@
+"""Adaptive sampling, on models whose true scores are known."""
+
+import numpy as np
+import pytest
+from keras import layers
+from scipy import stats
+
+import uncertainty_suite as us
+
+
+class Count(us.quantifiers.Quantifier):
+    """Predicts how many samples it was given, and scores their mean."""
+
+    takes_samples = True
+    reads = "values"
+
+    def calculate(self, samples):
+        return np.full(len(samples), samples.shape[1]), samples.mean(axis=1)[:, 0]
+
+
+@pytest.mark.core
+def test_each_input_stops_when_its_standard_error_is_reached(build):
+    model = build((1,), layers.GaussianDropout(0.5))  # the standard deviation is the input
+    x = np.tile([[0.01], [0.7], [5], [np.nan]], (100, 1))
+    counts, means = model.predict_quantified(x, Count(), 100, seed=0, tolerance=0.1)
+    assert (counts[0::4] == 8).all() and (counts[2::4] == 100).all()
+    assert counts[1::4].mean() == pytest.approx((0.7 / 0.1) ** 2, rel=0.35)
+    assert np.isnan(means[3::4]).all()
+    samples = model.predict_samples(x, 100, seed=0)[..., 0]
+    expected = [row[:count].mean() for row, count in zip(samples, counts, strict=True)]
+    np.testing.assert_allclose(means, expected, rtol=1e-4)
+
+
+def test_a_narrow_unanimous_vote_is_not_taken_for_certainty(build):
+    model = build((1,), layers.GaussianNoise(1.0), layers.Activation("sigmoid"))
+    x = np.full((500, 1), stats.norm.isf(0.1))  # eight votes agree 43% of the time
+    scores = model.predict_quantified(x, "var_ratio", seed=0, tolerance=0.03)[1]
+    assert (scores == 0).mean() < 0.05
+    assert scores.mean() == pytest.approx(0.1, abs=0.01)
+
+
+def test_the_batch_size_and_a_point_quantifier_change_nothing(classifier, rows):
+    x = rows(50, 6)
+    alone = classifier.predict_quantified(x, "pe", seed=0, tolerance=0.05)
+    both = classifier.predict_quantified(x, ["pe", "pcs"], batch_size=4, seed=0, tolerance=0.05)
+    np.testing.assert_allclose(both, [alone, classifier.predict_quantified(x, "pcs")], atol=1e-5)
+    assert classifier.predict_quantified(x[:0], "vr", tolerance=0.05)[1].shape == (0,)
+
+
+@pytest.mark.parametrize("tolerance", [0, -1, np.nan, "0.1"])
+def test_a_bad_tolerance_is_refused(classifier, rows, tolerance):
+    with pytest.raises(ValueError, match="above 0"):
+        classifier.predict_quantified(rows(2, 6), "vr", tolerance=tolerance)

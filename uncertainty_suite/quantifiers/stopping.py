@@ -1,0 +1,111 @@
+"""Adaptive sampling: stop for each input once its scores have settled."""
+
+import math
+from collections.abc import Callable
+from numbers import Real
+
+import numpy as np
+
+from uncertainty_suite.quantifiers.arrays import is_top
+from uncertainty_suite.quantifiers.base import Quantifier
+from uncertainty_suite.quantifiers.classification import VariationRatio
+from uncertainty_suite.quantifiers.scoring import Pair, Scorer
+from uncertainty_suite.support import trees
+from uncertainty_suite.support.trees import Tree
+
+_ROUND = 8  # samples at a time, and the groups of the jackknife
+
+
+class StoppingRule:
+    """Draws samples in rounds until each score's standard error is within `tolerance`.
+
+    Attributes:
+        first_samples: What every input gets; None if there is no room to stop early.
+    """
+
+    def __init__(self, scorer: Scorer, tolerance: float, most: int) -> None:
+        if isinstance(tolerance, bool) or not isinstance(tolerance, Real) or not tolerance > 0:
+            raise ValueError(
+                f"tolerance must be a number above 0, such as 0.05, got {tolerance!r}. "
+                "Leave it out to draw all samples."
+            )
+        self._scorer, self._tolerance, self._most = scorer, tolerance, most
+        self.first_samples = None
+        if scorer.needs_samples:
+            self._errors = scorer.replacing(_StandardError)
+            least = max(each.min_samples for each in self._errors.quantifiers)
+            first = _ROUND * math.ceil(least / _ROUND)
+            self.first_samples = first if first < most else None
+
+    def score(
+        self,
+        heads: Tree,
+        samples: Tree,
+        point: Tree,
+        valid: np.ndarray | None,
+        first_row: int,
+        more: Callable[[np.ndarray, range], Tree],
+    ) -> list[Pair]:
+        """`Scorer.score`, where `more(positions, samples)` serves the inputs that need more."""
+        active = np.arange(trees.count_rows(samples))
+        valid = np.ones(len(active), bool) if valid is None else valid
+        results = self._scorer.score(heads, samples, point, valid, first_row)
+        while (count := trees.leaves(samples)[0].shape[1]) < self._most:
+            unsettled = np.zeros(len(active), bool)
+            for _, errors in self._errors.score(heads, samples, None, valid[active]):
+                for error in trees.leaves(errors):  # NaN will stay NaN, and so has settled
+                    unsettled |= (error > self._tolerance).any(axis=tuple(range(1, error.ndim)))
+            active = active[unsettled]
+            if not len(active):
+                break
+            drawn = more(active, range(count, min(count + _ROUND, self._most)))
+            samples = trees.map_leaves(
+                lambda *parts: np.concatenate(parts, axis=1),
+                trees.take_rows(samples, unsettled),
+                drawn,
+            )
+            better = self._scorer.score(
+                heads, samples, trees.take_rows(point, active), valid[active]
+            )
+            for whole, part in zip(trees.leaves(results), trees.leaves(better), strict=True):
+                whole[active] = part
+        return results
+
+
+class _StandardError(Quantifier):
+    """The standard error of another quantifier's score, by a jackknife over groups of samples."""
+
+    takes_samples = True
+
+    def __init__(self, quantifier: Quantifier) -> None:
+        self._quantifier = quantifier
+        self.reads = quantifier.reads
+        self.min_samples = math.ceil(quantifier.min_samples * _ROUND / (_ROUND - 1))
+
+    def calculate(self, samples: Tree) -> Pair:
+        if isinstance(self._quantifier, VariationRatio):
+            error = _vote_error(samples)
+            return error, error
+        group = np.arange(trees.leaves(samples)[0].shape[1]) % _ROUND
+        without = (trees.take_rows(samples, np.s_[:, group != each]) for each in range(_ROUND))
+        scores = [self._quantifier.calculate(rest)[1] for rest in without]
+        error = trees.map_leaves(lambda *x: math.sqrt(_ROUND - 1) * np.std(x, axis=0), *scores)
+        return error, error
+
+
+def _vote_error(probs: np.ndarray) -> np.ndarray:
+    """The binomial error of a share of votes.
+
+    A few unanimous votes would give 0 however narrowly they were won. So the chance of dissent is
+    also predicted from the winning margins, as log-odds with Student's distribution.
+    """
+    from scipy.special import stdtr
+
+    count = probs.shape[1]
+    winner = is_top(probs.mean(axis=1, keepdims=True))
+    odds = np.log(np.maximum(probs, 1e-37))
+    margins = np.where(winner, odds, -np.inf).max(-1) - np.where(winner, -np.inf, odds).max(-1)
+    spread = margins.std(axis=1, ddof=1) * math.sqrt(1 + 1 / count)
+    predicted = stdtr(count - 1, -margins.mean(axis=1) / np.maximum(spread, 1e-12))
+    dissent = np.minimum(np.maximum(predicted, (margins < 0).mean(axis=1)), 0.5)
+    return np.sqrt(dissent * (1 - dissent) / count)
