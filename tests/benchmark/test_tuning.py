@@ -172,6 +172,14 @@ def test_fgsm_steps_along_the_sign_of_the_gradient(model, data, study):
     assert not right.all()
 
 
+def test_a_mean_of_softmaxes_is_checked_and_attacked_without_logits(model, study):
+    x = keras.Input((8, 8))
+    averaged = keras.Model(x, keras.layers.Average()([model(x), model(x)]))
+    averaged.compile(loss="sparse_categorical_crossentropy")
+    attacked = Study(averaged, "digits").split("val", FGSM).x
+    assert np.isclose(attacked, study.split("val", FGSM).x).mean() > 0.999
+
+
 @pytest.mark.parametrize("pixel_range", [(0, 16), (-1, 1)])
 def test_a_model_of_another_pixel_scale_is_not_fed_zero_to_one(classifier, model, pixel_range):
     stated = load_dataset("digits", pixel_range=pixel_range)

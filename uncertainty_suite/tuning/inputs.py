@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 import numpy as np
-from scipy.special import bdtr, log_softmax, softmax
+from scipy.special import bdtr, softmax
 
 from uncertainty_suite import features, network
 from uncertainty_suite.data.images import PixelRange
@@ -85,9 +85,12 @@ def check_scaling(model: Any, data: Any, normal: Split) -> None:
     usual = [(0, 1), (0, data.white), (-1, 1), (-mean / spread, (1 - mean) / spread)]
     scales = [PixelRange.of(ends) for ends in usual]
     x = np.concatenate([scale.from_unit(unit).reshape(sample.x.shape) for scale in scales])
-    logits = np.reshape(features.extract(model, x, "logits"), (len(scales), len(sample), -1))
-    right = logits.argmax(axis=-1) == sample.y
-    loss = -log_softmax(logits, axis=-1)[:, np.arange(len(sample)), sample.y].mean(axis=1)
+    try:
+        probs = features.extract(model, x, "probs").reshape(len(scales), len(sample), -1)
+    except features.NotApplicable as error:
+        raise ValueError(f"This model's outputs do not tell the pixels' scale. {remedy}") from error
+    right = probs.argmax(axis=-1) == sample.y
+    loss = -np.log(probs[:, np.arange(len(sample)), sample.y].clip(1e-30)).mean(axis=1)
     gained, lost = (right & ~right[0]).sum(axis=1), (~right & right[0]).sum(axis=1)
     more_accurate = bdtr(lost, lost + gained, 0.5) < 0.01  # a sign test
     if more_accurate.any() or loss[0] > max(3 * loss.min(), 0.1):
@@ -101,21 +104,28 @@ def check_scaling(model: Any, data: Any, normal: Split) -> None:
         )
 
 
-def fgsm(extractor: features.Extractor, data: Any, normal: Split, logits: np.ndarray) -> np.ndarray:
+def fgsm(
+    extractor: features.Extractor, data: Any, normal: Split, cache: features.Activations
+) -> np.ndarray:
     """x + 0.1·sign ∇ₓ loss, on pixels from 0 to 1 (Goodfellow et al. 2015).
 
     Inputs that the model already gets wrong stay as they are.
     """
-    truth = np.arange(logits.shape[1]) == np.asarray(normal.y)[:, None]
-    # The loss's gradient in the logits, p − truth, over 1 − p[truth]: it cannot round to zero.
-    direction = (softmax(np.where(truth, -np.inf, logits), axis=1) - truth).astype("float32")
-    direction[logits.argmax(axis=1) != normal.y] = 0
+    truth = np.arange(extractor.classes) == np.asarray(normal.y)[:, None]
+    if extractor.layout.logits:
+        # The loss's gradient in the logits, p − truth, over 1 − p[truth]: it cannot round to zero.
+        signal = "logits"
+        direction = softmax(np.where(truth, -np.inf, cache["logits"]), axis=1) - truth
+    else:  # a mean of several softmaxes, say: lower the true class's output
+        signal = "outputs"
+        direction = -1.0 * truth if extractor.layout.units > 1 else 1 - 2.0 * truth[:, 1:]
+    direction[cache["predicted"] != normal.y] = 0
     attacked = np.array(normal.x, "float32")
     size = max(1, _ATTACKED_VALUES // attacked[0].size)
     black, white = data.pixels
     for start in range(0, len(attacked), size):
         batch = attacked[start : start + size]
-        slope = extractor.gradient(batch, "logits", direction[start : start + size])
+        slope = extractor.gradient(batch, signal, direction[start : start + size])
         sign, images = data.as_images(np.sign(slope)), data.as_images(batch)
         moved = (images + FGSM_STEP * (white - black) * sign).clip(black, white)
         np.copyto(images, moved, where=np.abs(sign) == 1)

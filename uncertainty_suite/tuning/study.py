@@ -151,8 +151,8 @@ class Study:
 
     def _fetch(self, usecase: str, name: str | None) -> Any:
         if name == FGSM and name not in self.data.ood_names():
-            logits = np.asarray(self.activations(usecase)["logits"])
-            return Split(inputs.fgsm(self._network, self.data, self.split(usecase), logits))
+            normal, cache = self.split(usecase), self.activations(usecase)
+            return Split(inputs.fgsm(self._network, self.data, normal, cache))
         if name is not None:
             return (self.data.get_OOD_val if usecase == "val" else self.data.get_OOD_test)(name)
         if usecase == "train":
