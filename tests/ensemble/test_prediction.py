@@ -17,7 +17,7 @@ def test_samples_and_mean_are_the_members(ensemble, by_keras, x):
     for _ in ("from the files", "from memory"):
         np.testing.assert_allclose(ensemble.predict_samples(x), expected, atol=1e-6)
     np.testing.assert_allclose(ensemble.predict(x), expected.mean(axis=1), atol=1e-6)
-    labels, information = ensemble.predict_quantified(x, "mutual_information")
+    _, information = ensemble.predict_quantified(x, "mutual_information")
     total, noise = entropy(expected.mean(1), base=2, axis=1), entropy(expected, base=2, axis=2)
     np.testing.assert_allclose(information, total - noise.mean(axis=1), atol=1e-5)
 

@@ -2,8 +2,10 @@
 
 import os
 import signal
+import sys
 import threading
 import time
+import types
 
 import keras
 import loky
@@ -109,6 +111,9 @@ def test_slow_members_move_to_workers_unless_they_cannot(ensemble, monkeypatch):
     assert [pid == os.getpid() for pid in pids] == [True, False, False]
     lock = threading.Lock()
     assert ensemble.run_model_free(lambda i: time.sleep(0.1) or lock.locked()) == [False] * 3
+    monkeypatch.setitem(sys.modules, "only_here", module := types.ModuleType("only_here"))
+    names = ensemble.run_model_free(lambda i: time.sleep(0.1) or module.__name__, 5)
+    assert names == ["only_here"] * 5
 
 
 def test_failed_and_killed_workers_do_not_stop_the_others(tmp_path, classifier):

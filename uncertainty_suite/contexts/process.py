@@ -61,7 +61,7 @@ class Worker:
             for name, _ in before.items() ^ self._inherited.items()
             if name not in self._own
         }
-        with suppress(OSError):  # a dead worker is reported by `receive`
+        with suppress(ConnectionError):  # a dead worker is reported by `receive`
             self.pipe.send((Path.cwd(), sys.path, changes))
             self.pipe.send(call)
 

@@ -16,7 +16,7 @@ from uncertainty_suite.models.ensemble.placement import Placement
 from uncertainty_suite.models.ensemble.pool import POOL
 from uncertainty_suite.models.ensemble.store import Member, Store
 from uncertainty_suite.quantifiers import Scorer, quantify
-from uncertainty_suite.quantifiers.scoring import Wanted
+from uncertainty_suite.quantifiers.scoring import Wanted, as_outputs
 from uncertainty_suite.support.checks import check_count
 from uncertainty_suite.support.files import PathLike
 from uncertainty_suite.support.fingerprint import join
@@ -116,7 +116,11 @@ class LazyEnsemble(prediction.Predicting):
         ids, task = self._ids(models), tasks.Call(create_function, keeps_model=True)
         with self._store.changing(self.num_models):
             wanted = list(self._store.survey(ids)[1]) if resume else ids
-            if not resume and models is None and (present := self._store.ids_on_disk()):
+            if (
+                not resume
+                and models is None
+                and (present := set(self._store.ids_on_disk()) & set(ids))
+            ):
                 raise FileExistsError(
                     f"{self.model_save_path} holds {len(present)} members already. Pass "
                     "resume=True to make only the missing ones, or models=[...] to replace some; "
@@ -198,7 +202,7 @@ class LazyEnsemble(prediction.Predicting):
         where = _take_where(options)
         inspect.signature(quantify).bind(None, quantifier, **options)
         results = self._run_on("Running", tasks.Call(consume_function), members, verbose, where)
-        outputs = [prediction.as_outputs(result) for result in results]
+        outputs = [as_outputs(result) for result in results]
         prediction.check_shapes(members, outputs)
         if scorer.needs_samples:
             prediction.refuse_identical(members, outputs)

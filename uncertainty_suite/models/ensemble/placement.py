@@ -9,6 +9,7 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Generator
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -108,10 +109,23 @@ def _in_caller(job: Job, pending: Pending, advance: Advance, may_move: bool) -> 
         yield id_, outcome
         del outcome
         if may_move and (count := _workers_that_pay(job.context, len(pending), wall, cpu)):
-            try:
-                yield from _in_workers(job, pending, advance, count)
-            except (shipping.Unsendable, OSError):  # the members that are left can still run here
-                may_move = False
+            may_move = False
+            yield from _in_workers_if_possible(job, pending, advance, count)
+
+
+def _in_workers_if_possible(job: Job, pending: Pending, advance: Advance, count: int) -> Outcomes:
+    """Nobody asked for workers, so the members that cannot reach them stay in `pending`."""
+    left = dict(pending)
+    moved = _in_workers(job, pending, advance, count)
+    with closing(moved), suppress(shipping.Unsendable, OSError):
+        for id_, outcome in moved:
+            if not outcome.began:
+                pending.clear()
+                continue
+            del left[id_]
+            yield id_, outcome
+    pending.clear()
+    pending.extend(left.items())
 
 
 def _workers_that_pay(context: Context, left: int, wall: float, cpu: float) -> int:
@@ -145,9 +159,9 @@ def _in_workers(job: Job, pending: Pending, advance: Advance, count: int) -> Out
                         POOL.stop(workers.pop(slot))
                 try:
                     workers |= POOL.start([slot for slot in free if slot not in workers])
-                except RuntimeError as error:  # the busy ones finish; no more are begun
+                except (RuntimeError, OSError) as error:  # the busy ones finish; no more begin
                     while pending:
-                        yield pending.popleft()[0], Outcome.failure(error)
+                        yield pending.popleft()[0], Outcome.failure(error, began=False)
                     continue
                 for slot in free:
                     id_, member = pending.popleft()

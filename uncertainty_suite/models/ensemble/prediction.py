@@ -1,6 +1,6 @@
 """The caller's side of predicting. It builds no model, so it leaves the GPUs to the workers."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -56,8 +56,10 @@ class Predicting(Quantified):
         raise NotImplementedError
 
     def _ask_first(self, task: Task, models: Iterable[int] | None = None, **where: Any) -> Any:
-        first = self._members(models)[0]
-        answer = self._runner(where).run(task, {first.id: first})[first.id]
+        members, runner = self._members(models), self._runner(where)
+        # Asking one member for each worker starts them all together.
+        count = 1 if runner.placement.executor else runner.placement.num_processes or 1
+        answer = runner.run(task, {each.id: each for each in members[:count]})[members[0].id]
         if isinstance(answer, Exception):
             raise answer
         return answer
@@ -126,19 +128,6 @@ def _stacked(valid: np.ndarray, outputs: Sequence[Tree]) -> Iterator[Chunk]:
     for start in range(0, max(rows, 1), step):
         part = slice(start, start + step)
         yield Chunk(valid[part], stack(trees.take_rows(outputs, part)))
-
-
-def as_outputs(result: Any) -> Tree:
-    """NumPy arrays, from what a user's function gave as a model's outputs."""
-    if isinstance(result, Mapping):
-        return {key: as_outputs(value) for key, value in result.items()}
-    if isinstance(result, list | tuple) and result and getattr(result[0], "ndim", 0) >= 2:
-        return [as_outputs(each) for each in result]
-    if result is None or (array := trees.to_numpy(result)).ndim == 0:
-        raise TypeError(
-            f"Expected consume_function to return outputs, a row for each input, got {result!r}."
-        )
-    return array
 
 
 def stack(outputs: Sequence[Tree]) -> Tree:

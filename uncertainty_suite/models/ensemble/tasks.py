@@ -46,6 +46,7 @@ class Outcome:
         custom_objects: The user's classes and functions that loading that file needs.
         warnings: To be raised in the caller.
         reason: Why the task failed, in a line; None if it did not.
+        began: False if the task never reached its worker.
     """
 
     result: Any = None
@@ -54,12 +55,13 @@ class Outcome:
     warnings: list[str] = field(default_factory=list)
     reason: str | None = None
     traceback: str = ""
+    began: bool = True
 
     @classmethod
-    def failure(cls, error: BaseException) -> "Outcome":
+    def failure(cls, error: BaseException, began: bool = True) -> "Outcome":
         first_line = str(error).strip().partition("\n")[0][:500]
         text = "".join(traceback.format_exception(error))
-        return cls(reason=f"{type(error).__name__}: {first_line}", traceback=text)
+        return cls(reason=f"{type(error).__name__}: {first_line}", traceback=text, began=began)
 
 
 Task = Callable[[Turn], Outcome]
@@ -96,7 +98,11 @@ def perform_elsewhere(
 ) -> Outcome:
     """`perform` in another process. The outcome can be pickled; `unpack` makes it whole."""
     try:
-        outcome = perform(job.open(), id_, member, advance)
+        opened = job.open()
+    except Exception as error:
+        return Outcome.failure(error, began=False)
+    try:
+        outcome = perform(opened, id_, member, advance)
         objects = {
             name: (value.__module__, value.__qualname__, shipping.pack(value))
             for name, value in outcome.custom_objects.items()

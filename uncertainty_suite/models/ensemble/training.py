@@ -82,7 +82,9 @@ class Fit:
         history = model.fit(**arguments, verbose=0)
         # Code of the user's may keep state outside variables, which the next member must not get.
         stock = not design.custom and all(map(_is_stock, callbacks))
-        if stock and was_built and not others and turn.stored.size < _REUSE_BYTES:
+        # PyTorch has nothing compiled to keep, and only a new model draws numbers in a trial pass.
+        pays = turn.stored.size < _REUSE_BYTES and keras.config.backend() != "torch"
+        if pays and stock and was_built and not others:
             compiled[key] = model, archive.constants(model)
         return tasks.keep(turn, model, tasks.detached(history), check=False)
 
