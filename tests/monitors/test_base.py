@@ -1,10 +1,12 @@
 """Parameters, thresholds, custom monitors and the refusal of another model."""
 
+import copy
 import json
 
 import keras
 import numpy as np
 import pytest
+import threadpoolctl
 
 from uncertainty_suite import features, monitors
 from uncertainty_suite.monitors import (
@@ -55,7 +57,7 @@ def test_names_aliases_and_mistakes(reference):
         monitors.get("enrgy", reference.model)
     with pytest.raises(ValueError, match="Did you mean 'temperature'"):
         monitors.Energy(reference.model, temprature=2)
-    with pytest.raises(ValueError, match="Unknown layer.*first, second, head"):
+    with pytest.raises(ValueError, match=r"Unknown layer.*first, second, head"):
         monitors.MDS(reference.model, layer_indices=["third"])
     with pytest.raises(TypeError, match="Expected a Keras model, got str"):
         monitors.Energy("model.keras")
@@ -107,10 +109,16 @@ def test_a_second_fit_clears_the_threshold_and_the_first_keeps_a_given_one(refer
     assert monitor.fit(reference.x_test).threshold is None
 
 
-def test_labels_may_be_one_hot_a_column_or_part_of_a_stream(reference):
+def test_labels_may_be_one_hot_smoothed_a_column_or_part_of_a_stream(reference):
     x, y = reference.x_train, reference.y_train
     wanted = monitors.MDS(reference.model).fit(x, y).get_scores(x[:9])
-    for given in [(x, np.eye(7)[y]), (x, y[:, None]), (x, y.tolist()), (iter([(x, y)]),)]:
+    for given in [
+        (x, np.eye(7)[y]),
+        (x, 0.9 * np.eye(7)[y] + 0.01),
+        (x, y[:, None]),
+        (x, y.tolist()),
+        (iter([(x, y)]),),
+    ]:
         np.testing.assert_allclose(
             monitors.MDS(reference.model).fit(*given).get_scores(x[:9]), wanted
         )
@@ -146,6 +154,41 @@ def test_another_model_is_refused(reference, tmp_path):
         with pytest.raises(ValueError, match="weights have changed"):
             stale.evaluate(reference.x_test)
         stale.fit(reference.x_train).calibrate(reference.x_test).evaluate(reference.x_test)
+
+
+def test_pruning_a_kernel_or_replacing_the_head_is_noticed(reference):
+    def prune(model):
+        model.set_weights(
+            [w * (abs(w) > 0.1) if w.shape == (48, 24) else w for w in model.get_weights()]
+        )
+
+    def new_head(model):
+        model.pop()
+        model.add(keras.layers.Dense(7))
+
+    for change in (prune, new_head):
+        monitor = monitors.Energy(reference.build()).calibrate(reference.x_test)
+        change(monitor.model)
+        with pytest.raises(ValueError, match="weights have changed"):
+            monitor.evaluate(reference.x_test)
+
+
+def test_a_deep_copy_scores_alike(reference):
+    monitor = monitors.MDS(reference.build()).fit(reference.x_train)
+    twin = copy.deepcopy(monitor)
+    np.testing.assert_allclose(*(m.get_scores(reference.x_test) for m in (twin, monitor)))
+
+
+def test_blas_gets_its_threads_back_even_after_an_error(reference):
+    class Broken(monitors.Monitor):
+        def score(self, logits):
+            raise KeyError
+
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        before = threadpoolctl.threadpool_info()
+        with pytest.raises(KeyError):
+            Broken(reference.model).get_scores(reference.x_test)
+        assert threadpoolctl.threadpool_info() == before
 
 
 def test_a_model_that_is_saved_and_loaded_is_the_same_model(reference, tmp_path):

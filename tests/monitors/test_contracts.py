@@ -9,6 +9,7 @@ from scipy.special import logsumexp
 from sklearn.datasets import load_digits
 
 from uncertainty_suite import features, metrics, models, monitors
+from uncertainty_suite.monitors.auto import moments
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model gets all", "error::RuntimeWarning")
 COVARIANCES = ["mds", "rmd", "mahalanobis++", "vim", "auto"]
@@ -103,7 +104,7 @@ def test_a_singular_covariance_gives_finite_sensible_scores(name):
     rng = np.random.default_rng(0)
     layers = [keras.Input((12,)), keras.layers.Dense(2)]
     model = keras.Sequential(layers)
-    model.set_weights([rng.normal(size=(12, 2)), np.ones(2)])
+    model.set_weights([rng.normal(size=(12, 2)) * (np.arange(12) < 8)[:, None], np.ones(2)])
     y = rng.integers(2, size=600)
     x = rng.normal(size=(600, 4)) + 4 * y[:, None]
     x = np.hstack([x, x, np.zeros_like(x)])
@@ -183,6 +184,24 @@ def test_a_stochastic_model_scores_as_its_plain_twin(reference):
     found = monitors.Auto(stochastic).fit(reference.x_train, reference.y_train)
     wanted = monitors.Auto(reference.model).fit(reference.train)
     np.testing.assert_allclose(*(m.get_scores(reference.x_test) for m in (found, wanted)), 1e-3)
+
+
+def test_sequences_of_several_lengths():
+    layers = [keras.layers.Conv1D(4, 1, activation="relu"), keras.layers.GlobalMaxPooling1D()]
+    model = keras.Sequential([keras.Input((None, 2)), *layers, keras.layers.Dense(2)])
+    batches = [np.random.default_rng(n).normal(size=(40, n, 2)) for n in (5, 1, 9)]
+    team = monitors.fit_all([monitors.Auto(model), monitors.ReAct(model, layer=0)], iter(batches))
+    for monitor, found in zip(team, monitors.score_all(team, iter(batches)), strict=True):
+        np.testing.assert_allclose(found[40:80], monitor.get_scores(batches[1]), rtol=1e-3)
+
+
+def test_auto_bounds_the_width_of_wide_layers():
+    model = keras.Sequential([keras.Input((2, 1300)), keras.layers.Identity()])
+    x = np.random.default_rng(0).normal(size=(3, 2, 1300))
+    found = features.extract(model, x, layer=0, pool=moments)
+    assert found.shape == (3, 2 * 434)
+    wanted = x.mean(axis=1)[:, 3:6].sum(axis=1), x.std(axis=1)[:, -1]
+    np.testing.assert_allclose((found[:, 1], found[:, -1]), wanted, atol=1e-5)
 
 
 def test_a_regressor_can_be_watched_by_distance():

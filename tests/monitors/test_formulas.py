@@ -14,11 +14,41 @@ from uncertainty_suite.monitors.neighbours import largest_products
 from uncertainty_suite.monitors.numerics import held_out
 from uncertainty_suite.monitors.ranges import gram_sums
 
-IN_REFERENCE = (
-    "msp maxlogit entropy energy gen klmatching odin gradnorm knn mds rmd she vim dice react "
-    "ash_p ash_b ash_s scale nnguide fdbd nci"
-).split()
-BY_HAND = "auto temperature ash_rand mahalanobis++ gauss gauss-one gram box feature_cluster".split()
+IN_REFERENCE = [
+    "msp",
+    "maxlogit",
+    "entropy",
+    "energy",
+    "gen",
+    "klmatching",
+    "odin",
+    "gradnorm",
+    "knn",
+    "mds",
+    "rmd",
+    "she",
+    "vim",
+    "dice",
+    "react",
+    "ash_p",
+    "ash_b",
+    "ash_s",
+    "scale",
+    "nnguide",
+    "fdbd",
+    "nci",
+]
+BY_HAND = [
+    "auto",
+    "temperature",
+    "ash_rand",
+    "mahalanobis++",
+    "gauss",
+    "gauss-one",
+    "gram",
+    "box",
+    "feature_cluster",
+]
 
 
 def scores(reference, name, **parameters):

@@ -38,11 +38,14 @@ class Block:
         if signal == "probs":
             return self._probs(arrays[0])
         scores = two_sided(arrays[0]) if self._reader.layout.logits else self._probs(arrays[0])
-        if signal == "predicted" or (signal == "classes" and self._stored["y"] is None):
+        y = self._stored["y"]
+        if signal == "predicted" or (signal == "classes" and y is None):
             return scores.argmax(axis=1)
-        if self._stored["y"] is None:
+        if signal == "classes" and np.shape(y) == scores.shape:  # one-hot, smoothed or several
+            return np.where(y == y.max(axis=1, keepdims=True), scores, -np.inf).argmax(axis=1)
+        if y is None:
             raise ValueError("Expected labels, got only inputs. Pass them, as in fit(x, y).")
-        return as_labels(self._stored["y"], scores)
+        return as_labels(y, scores)
 
     def blanked(self, signal: Signal) -> Any:
         """The signal, with NaN or the class -1 in rows whose input holds NaN or infinity."""

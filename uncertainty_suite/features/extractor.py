@@ -13,6 +13,7 @@ from uncertainty_suite.features.block import Block
 from uncertainty_suite.features.passes import Tap
 from uncertainty_suite.features.reader import Reader
 from uncertainty_suite.features.signals import Activation, LayerName, Pool, Signal
+from uncertainty_suite.network import backend
 from uncertainty_suite.network.inputs import select, without_nan
 from uncertainty_suite.support import trees
 from uncertainty_suite.support.checks import check_count
@@ -35,6 +36,9 @@ class Extractor(Reader):
     def of(cls, model: Any) -> "Extractor":
         """The model's extractor. It keeps its compiled passes for as long as somebody holds it."""
         return cls._shared.get(id(model)) or cls._shared.setdefault(id(model), cls(model))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Extractor.of, (self.model,)
 
     def extract(
         self,
@@ -105,7 +109,10 @@ class Extractor(Reader):
         """A value that is quick to get, and changes when the model is trained."""
         if self._steady is not None:
             return self._steady
-        return identity.stamp(self.model) if self.is_keras else self.model.fingerprint()
+        if not self.is_keras:
+            return self.model.fingerprint()
+        with backend.weights_lock(self.model):
+            return identity.stamp(self._witnesses or identity.witnesses(self.model))
 
     def fingerprint(self) -> str:
         """A value that tells the model from any other."""

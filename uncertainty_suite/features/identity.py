@@ -1,39 +1,40 @@
 """Tell one model from another."""
 
-import hashlib
 import math
-from typing import Any
 
 import keras
 import numpy as np
 
 from uncertainty_suite import network
-from uncertainty_suite.network import backend
+from uncertainty_suite.network.internals import own_variables
 from uncertainty_suite.support import trees
+from uncertainty_suite.support.fingerprint import digest, join
 
-_STAMPED = 8
-_SMALL = 2**13
+_WITNESSES = 8
+_CHEAP = 2**18
 
 
 def fingerprint(model: keras.Layer) -> str:
     """A hash of the weights, activations and input scaling; the same on every back end."""
-    parts = [_digest(weight) for weight in model.weights]
+    parts = [digest(weight) for weight in model.weights]
     for _, layer in network.walk(model):
         if isinstance(layer, keras.layers.Rescaling):
-            parts += [_digest(np.float32(value)) for value in (layer.scale, layer.offset)]
+            parts += [digest(np.float32(value)) for value in (layer.scale, layer.offset)]
         name = getattr(vars(layer).get("activation"), "__name__", "linear")
         parts += [name] if name != "linear" else []
-    return hashlib.sha256(" ".join(sorted(parts)).encode()).hexdigest()
+    return join(parts)
 
 
-def stamp(model: keras.Layer) -> str:
-    """A hash of a few small weights from all depths: quick, and changed by any usual training."""
-    weights = model.weights
-    small = [weight for weight in weights if math.prod(weight.shape) <= _SMALL] or weights[-1:]
-    with backend.weights_lock(model):
-        return "".join(map(_digest, small[:: -(len(small) // _STAMPED + 1)] + small[-2:-1]))
+def witnesses(model: keras.Layer) -> list[keras.Variable]:
+    """A few weights that are quick to read, from all depths and with the last two among them."""
+    layers = [model, *(layer for _, layer in network.walk(model))]
+    weights = [w for layer in layers for w in own_variables(layer)]  # freezing keeps this order
+    cheap = [weight for weight in weights if math.prod(weight.shape) <= _CHEAP] or weights[-1:]
+    stride = len(cheap) // _WITNESSES | 1  # odd, so that it meets kernels and biases alike
+    return cheap[:-2:stride] + cheap[-2:]
 
 
-def _digest(value: Any) -> str:
-    array = np.ascontiguousarray(trees.to_numpy(getattr(value, "value", value)))
-    return hashlib.sha256(array.reshape(-1).view(np.uint8)).hexdigest()[:32] + str(array.shape)
+def stamp(weights: list[keras.Variable]) -> str:
+    """A hash of some values of each weight, which training or pruning changes."""
+    values = [trees.to_numpy(weight.value).ravel() for weight in weights]
+    return digest(np.concatenate([[], *(v[:: len(v) // 512 | 1].astype(float) for v in values)]))

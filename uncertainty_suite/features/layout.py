@@ -51,7 +51,7 @@ class Layout:
 def study(model: keras.Model, example: Tree) -> Layout:
     """Run rows like `example`, which has the model's structure and types, and see what is where."""
     layers = layers_of(model)
-    points = [Point(path, side) for path in ("", *layers) for side in ("input", "linear", "output")]  # type: ignore[arg-type]
+    points = [Point(path, side) for path in ("", *layers) for side in ("input", "linear", "output")]
     with keras.StatelessScope():
         outputs, seen = Tapped(model, points)(trees.map_leaves(_probe, example))
     # Some models fold time steps or ensemble members into the batch axis for a while.

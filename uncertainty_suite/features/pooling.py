@@ -37,7 +37,7 @@ def pooled(tensor: Any, pool: Pool, channels_first: bool) -> Any:
 
 
 def _sample(flat: Any, row_shape: Any) -> Any:
-    if None not in tuple(row_shape) and np.prod(row_shape) <= _SAMPLED:
+    if len(row_shape) < 2 and np.prod(row_shape) <= _SAMPLED:  # a map's size may vary
         return flat
     width = ops.cast(ops.shape(flat)[1], "float32")
     return ops.take(flat, ops.cast(ops.multiply(_SPREAD, width), "int32"), axis=1)

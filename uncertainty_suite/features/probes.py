@@ -73,10 +73,10 @@ def logits_after(
 
     reader.open(inputs)
     (tap,), (logits,) = reader.taps(Activation(layer, "flat")), reader.taps("logits")
-    order = list(reader.layout.shapes)
+    order: list[Any] = list(reader.layout.shapes)
     if order.index(tap.point) >= order.index(logits.point):
         raise ValueError(
-            f"The layer {layer!r} does not come before the logits, so changing it would do nothing. "
+            f"The layer {layer!r} does not come before the logits, so changing it does nothing. "
             f"Choose from: {', '.join(reader.hidden_layers)}."
         )
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from uncertainty_suite import network
 from uncertainty_suite.data import Source
+from uncertainty_suite.features.identity import witnesses
 from uncertainty_suite.features.layout import Layout, kernel_and_bias, study
 from uncertainty_suite.features.passes import Passes, Tap
 from uncertainty_suite.features.pooling import POOLS
@@ -36,6 +37,7 @@ class Reader:
             )
         self.model = model
         self._lock = threading.Lock()
+        self._witnesses: list[keras.Variable] = []
         self._marks: list[Any] | None = None
         self._layout: Layout | None = None
 
@@ -84,6 +86,7 @@ class Reader:
                     network.ensure_built(self.model, source.example)
                     layout = study(self.model, cast(self.model, select(self.model, source.example)))
                     self.passes, self._layout = Passes(self.model, layout.channels_first), layout
+                    self._witnesses = witnesses(self.model)
                     self._marks = network.fingerprint(self.model)
         return source
 
@@ -176,4 +179,4 @@ class Reader:
 
 def two_sided(logits: np.ndarray) -> np.ndarray:
     """Write a single logit z on the last axis as the two classes (−z/2, z/2)."""
-    return logits * np.float32([-0.5, 0.5]) if logits.shape[-1] == 1 else logits
+    return logits * np.array([-0.5, 0.5], "float32") if logits.shape[-1] == 1 else logits

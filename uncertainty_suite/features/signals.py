@@ -8,7 +8,7 @@ LayerName = str | int
 """A layer's name, its path such as "backbone/conv", or its position in `model.layers`."""
 
 Pool = str | Callable[[Any], Any]
-"""How a map becomes a row: "mean", "max", "flat", "sample" (at most 1,024 of its values), or a
+"""How a map becomes a row: "mean", "max", "flat", "sample" (up to 1,024 of its values), or a
 function in `keras.ops` to `(rows, width)` from `(rows, positions, channels)`, or for a flat layer
 from `(rows, units)`."""
 

@@ -3,6 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -10,8 +11,11 @@ import numpy as np
 from uncertainty_suite import features
 from uncertainty_suite.features import Activations, Block, Signal
 from uncertainty_suite.monitors.bounds import Bounds
+from uncertainty_suite.monitors.numerics import NARROW
 from uncertainty_suite.monitors.parameters import Parameter, number, tunable
+from uncertainty_suite.monitors.threads import one_blas_thread
 from uncertainty_suite.monitors.thresholds import most_accurate_threshold, threshold_at
+from uncertainty_suite.support import trees
 from uncertainty_suite.support.checks import check_fraction
 from uncertainty_suite.support.files import PathLike
 from uncertainty_suite.support.names import lookup
@@ -206,6 +210,9 @@ class Monitor(ABC):
         values = ", ".join(f"{name}={value!r}" for name, value in self._values.items())
         return f"{type(self).__name__}({values})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_train": None}
+
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), _values=dict(self._values))
@@ -225,7 +232,10 @@ class Monitor(ABC):
         if self.network.is_studied:
             self.network.taps(*self.reads)  # refuses a model that lacks them
         if self.needs_fit:
-            self.learn(*train.clean(self.model, self.learns_from))
+            signals = train.clean(self.model, self.learns_from)
+            is_narrow = all(array[0].size <= NARROW for array in trees.leaves(signals))
+            with one_blas_thread() if is_narrow else nullcontext():
+                self.learn(*signals)
             self._fitted, self._stamp = True, self.network.stamp()
             self._settle()
         if any(parameter.refit for parameter in self._declared().values()):
@@ -234,13 +244,16 @@ class Monitor(ABC):
     def _restore(self, learned: dict[str, Any]) -> None:
         vars(self).update(learned, _fitted=self.needs_fit, _stamp=self.network.stamp())
 
-    def _check_ready(self) -> None:
+    def _check_fitted(self) -> None:
         if not self.is_initialized:
             raise ValueError(
                 f"{self.name} is not fitted, or not for these parameters. "
                 "Call fit(x_train, y_train) first."
             )
-        if self._stamp not in (None, self.network.stamp()):
+
+    def _check_ready(self) -> None:
+        self._check_fitted()
+        if self._stamp is not None and self._stamp != self.network.stamp():
             raise ValueError(
                 f"The model's weights have changed since {self.name} was fitted or calibrated. "
                 "Call fit and calibrate again."
@@ -250,7 +263,7 @@ class Monitor(ABC):
         scores = np.full(len(block), np.inf)
         valid, signals = block.finite(self.reads)
         if valid.any():
-            with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
+            with np.errstate(over="ignore", invalid="ignore", divide="ignore"), one_blas_thread():
                 found = np.asarray(self.score(*signals), dtype=float)
             if found.shape != (valid.sum(),):
                 raise ValueError(
@@ -266,7 +279,7 @@ def score_all(
 ) -> list[np.ndarray]:
     """Each monitor's `get_scores(x)`, from one pass of the network."""
     for monitor in monitors:
-        monitor._check_ready()
+        monitor._check_fitted()
     signals = [signal for monitor in monitors for signal in monitor.reads]
     parts: list[list[np.ndarray]] = [[np.empty(0)] for _ in monitors]
     model = shared_model(monitors)
@@ -274,6 +287,8 @@ def score_all(
         blocks = x.blocks(model, signals)
     else:
         blocks = features.Extractor.of(model).blocks(x, signals, batch_size, steps)
+    for monitor in monitors:
+        monitor._check_ready()
     for block in blocks:
         for monitor, scores in zip(monitors, parts, strict=True):
             scores.append(monitor._score_block(block))

@@ -104,7 +104,7 @@ class UniqueList(Bounds):
         _check_filled(self, self.values)
 
     def get_random_draw(self, rng: Seed = None) -> Any:
-        return self.values[np.random.default_rng(rng).integers(len(self.values))]
+        return self.values[IntegerBounds(0, len(self.values) - 1).get_random_draw(rng)]
 
     def get_grid_params(self, count: int) -> list[Any]:
         places = IntegerBounds(0, len(self.values) - 1).get_grid_params(count)

@@ -5,7 +5,7 @@ import numpy as np
 from uncertainty_suite.features import NotApplicable
 from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.bounds import FloatBounds, IntegerBounds
-from uncertainty_suite.monitors.numerics import chunks, energy, groups, norm, scatter
+from uncertainty_suite.monitors.numerics import by_chunks, energy, groups, norm, scatter
 from uncertainty_suite.monitors.parameters import number, tunable
 from uncertainty_suite.support.checks import check_count
 
@@ -64,8 +64,7 @@ class ViM(Monitor):
         return self.alpha_ * self._residuals(features) - energy(logits)
 
     def _residuals(self, features: np.ndarray) -> np.ndarray:
-        parts = (features[part] - self.origin_ for part in chunks(*features.shape))
-        return np.concatenate([norm(part @ self.residual_) for part in parts])
+        return by_chunks(lambda part: norm((part - self.origin_) @ self.residual_), features)
 
 
 class FDBD(Monitor):

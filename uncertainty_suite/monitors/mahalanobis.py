@@ -9,7 +9,7 @@ from uncertainty_suite.features import Layers, Signal
 from uncertainty_suite.features.probes import after_step
 from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.bounds import FloatBounds, ListOfBounds
-from uncertainty_suite.monitors.numerics import chunks, class_means, scatter, unit
+from uncertainty_suite.monitors.numerics import by_chunks, class_means, norm, scatter, unit
 from uncertainty_suite.monitors.parameters import (
     layers_parameter,
     list_of,
@@ -54,8 +54,7 @@ def _offsets(rows: np.ndarray, gaussians: Gaussians) -> np.ndarray:
 
 def distance(rows: np.ndarray, gaussians: Gaussians) -> np.ndarray:
     """min over c of M_c."""
-    parts = (_offsets(rows[part], gaussians) for part in chunks(len(rows), rows.shape[1]))
-    return np.concatenate([np.einsum("ij,ij->i", part, part) for part in parts])
+    return by_chunks(lambda part: norm(_offsets(part, gaussians)) ** 2, rows)
 
 
 class MDS(Monitor):

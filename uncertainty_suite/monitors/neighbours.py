@@ -6,35 +6,42 @@ from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.bounds import IntegerBounds
 from uncertainty_suite.monitors.numerics import energy, unit
 from uncertainty_suite.monitors.parameters import tunable
+from uncertainty_suite.monitors.threads import over_rows
 from uncertainty_suite.support.checks import check_count
 
-_BLOCK_VALUES = 2**23
+_TILE_ROWS = 2**15
 
 
 def largest_products(queries: np.ndarray, bank: np.ndarray, k: int) -> np.ndarray:
-    """Each query's k largest dot products with the rows of `bank`, exactly and in no order.
+    """Each query's k largest dot products with the rows of `bank`, exactly and in no order."""
+    tiles = np.array_split(bank, -(-len(bank) // _TILE_ROWS))
+
+    def search(part: slice) -> np.ndarray:
+        found = np.hstack([_candidates(queries[part], tile, k) for tile in tiles])
+        found.partition(-k, axis=1)
+        return found[:, -k:].copy()
+
+    step = max(2**21 // len(tiles[0]), min(bank.shape[1], 256))
+    return np.concatenate([*over_rows(search, len(queries), step)])
+
+
+def _candidates(queries: np.ndarray, bank: np.ndarray, k: int) -> np.ndarray:
+    """A few of each query's products, among which are its k largest.
 
     The products are dealt into columns. The k largest must lie in the k columns with the largest
-    maxima, and a maximum costs far less than a selection, so only those columns are searched.
+    maxima, and a maximum costs far less than a selection.
     """
-    depth = max(int(np.sqrt(len(bank) / k) / 2), 1)
+    depth = int(np.sqrt(len(bank) / k) / 2)
+    if depth < 2:
+        return queries @ bank.T
     columns = -(-len(bank) // depth)
-    step = min(max(_BLOCK_VALUES // len(bank), 128), len(queries))
-    buffer = np.empty((step, depth * columns), bank.dtype)
-    buffer[:, len(bank) :] = -np.inf
-    found = np.empty((len(queries), k), bank.dtype)
-    for start in range(0, len(queries), step):
-        part = queries[start : start + step]
-        products = buffer[: len(part)]
-        np.matmul(part, bank.T, out=products[:, : len(bank)])
-        if depth > 1:
-            maxima = products.reshape(-1, depth, columns).max(axis=1)
-            best = np.argpartition(maxima, -k, axis=1)[:, None, -k:]
-            places = best + columns * np.arange(len(part) * depth).reshape(-1, depth, 1)
-            products = products.take(places).reshape(len(part), -1)
-        products.partition(-k, axis=1)
-        found[start : start + step] = products[:, -k:]
-    return found
+    products = np.empty((len(queries), depth * columns), bank.dtype)
+    products[:, len(bank) :] = -np.inf
+    np.matmul(queries, bank.T, out=products[:, : len(bank)])
+    maxima = products.reshape(-1, depth, columns).max(axis=1)
+    best = np.argpartition(maxima, -k, axis=1)[:, None, -k:]
+    places = best + columns * np.arange(len(queries) * depth).reshape(-1, depth, 1)
+    return products.take(places).reshape(len(queries), -1)
 
 
 class Neighbours(Monitor):

@@ -1,21 +1,23 @@
 """The array operations that several monitors share. Rows are inputs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from uncertainty_suite.features import NotApplicable
+from uncertainty_suite.monitors.threads import over_rows
+
+NARROW = 1024
+"""Up to this width, factorising a covariance gains little from BLAS's own threads."""
 
 MAX_WIDTH = 8192
 """The widest features whose covariance is formed: 0.5 GB, and a minute to factorise."""
 
-_CHUNK_VALUES = 2**21
 
-
-def chunks(rows: int, width: int) -> Iterator[slice]:
-    """Slices of rows that keep a temporary of this width at a few megabytes."""
-    step = max(_CHUNK_VALUES // max(width, 1), 64)
-    return (slice(start, start + step) for start in range(0, rows, step))
+def by_chunks(function: Callable[[np.ndarray], np.ndarray], rows: np.ndarray) -> np.ndarray:
+    """`function(rows)`, on all cores and with temporaries that fit in their caches."""
+    step = max(2**17 // rows.shape[1], 256)
+    return np.concatenate([*over_rows(lambda part: function(rows[part]), len(rows), step)])
 
 
 def energy(logits: np.ndarray) -> np.ndarray:
@@ -56,11 +58,15 @@ def scatter(
             f"A covariance takes at most {MAX_WIDTH} features, got {width}. Choose a narrower or a "
             "convolutional layer, or a monitor without one, such as knn or auto."
         )
-    total = np.zeros((width, width))
-    for part in chunks(len(rows), min(width, 1024)):
+
+    def part_of(part: slice) -> np.ndarray:
         offsets = rows[part] - (centres if centre_of is None else centres[centre_of[part]])
-        total += offsets.T @ offsets
-    return total / len(rows)
+        return offsets.T @ offsets
+
+    if width > NARROW:  # a sum for each thread would take too much memory
+        sums = (part_of(slice(start, start + 2048)) for start in range(0, len(rows), 2048))
+        return sum(sums, np.zeros(())) / len(rows)
+    return sum(over_rows(part_of, len(rows), 2048), np.zeros(())) / len(rows)
 
 
 def held_out(classes: np.ndarray, one_in: int, monitor: str) -> np.ndarray:

@@ -33,7 +33,7 @@ class QuantifierMonitor(Monitor):
     from_logits: bool | None = tunable(None)
 
     def __init__(self, model: Any, quantifier: Any = "pred_entropy", **parameters: Any) -> None:
-        self._formula: quantifiers.Quantifier | None = None
+        self._formula: Any = None
         super().__init__(model, quantifier=quantifier, **parameters)
         is_plain = not hasattr(model, "predict_quantified")
         self._sampled = models.stochastic_from_keras(model) if is_plain else model

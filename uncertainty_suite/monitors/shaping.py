@@ -14,7 +14,7 @@ from uncertainty_suite.features import Activation, Signal
 from uncertainty_suite.features.probes import logits_after
 from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.bounds import FloatBounds, IntegerBounds
-from uncertainty_suite.monitors.numerics import energy
+from uncertainty_suite.monitors.numerics import by_chunks, energy
 from uncertainty_suite.monitors.parameters import layer_parameter, number, percent, tunable
 from uncertainty_suite.support.checks import check_count
 
@@ -38,7 +38,7 @@ class Shaping(Monitor):
         if self.layer is not None:
             return -energy(logits_after(self.network, read, self.layer, self.shape))
         kernel, bias = self.network.head_weights()
-        return -energy(self.shape(read) @ kernel + bias)
+        return by_chunks(lambda part: -energy(self.shape(part) @ kernel + bias), read)
 
     def _settle(self) -> None:
         self.network.check([Activation(self.layer)])
@@ -172,4 +172,4 @@ class DICE(Monitor):
         self.kernel_ = kernel * (contribution > np.percentile(contribution, self.percentile))
 
     def score(self, features: np.ndarray) -> np.ndarray:
-        return -energy(features @ self.kernel_ + self.bias_)
+        return by_chunks(lambda part: -energy(part @ self.kernel_ + self.bias_), features)
