@@ -51,6 +51,7 @@ def squeeze_and_excite(x, w):
     x = L.DepthwiseConv2D(3, name="depth")(L.ZeroPadding2D()(x))
     gate = L.Reshape((1, 1, 2 * w))(L.GlobalAveragePooling2D()(x))
     x = x * L.Dense(2 * w, "sigmoid", name="gate")(gate)
+    x = L.Dropout(0.1, noise_shape=(None, 1, 1, 1))(x)
     x = L.Multiply()([x, L.Conv2D(1, 1, name="where")(x)])
     x = L.GroupNormalization(2, name="groups")(L.Conv2D(w, 1, groups=2, name="grouped")(x))
     return L.Dense(1, name="out")(L.GlobalMaxPooling2D()(x))
@@ -100,6 +101,7 @@ def plain_widths_where_they_matter(x, w):
 def shared_layers(x, w):
     x = L.BatchNormalization(name="input_norm")(x)
     twin, again = L.Dense(w, "relu", name="twin"), L.Dense(w, name="again")
+    x = L.Dense(w, L.LeakyReLU(), name="leaky")(L.Dense(w, L.PReLU(), name="own")(x))
     x = L.Subtract()([again(twin(x)), again(again(twin(-x)))])
     return L.Dense(2, name="out")(L.UnitNormalization()(L.Activation("softmax")(x)))
 
@@ -142,6 +144,7 @@ def test_a_member_is_the_narrow_network_and_changes_no_other(function, shape, to
 
     before = ops.convert_to_numpy(packed.member_outputs(x))
     assert not np.allclose(before[:, 0], before[:, 1])
+    narrow(x)  # Keras builds a layer that serves as an activation only now
     implant(narrow, packed, member=2)
     after = ops.convert_to_numpy(packed.member_outputs(x))
     np.testing.assert_allclose(after[:, 2], ops.convert_to_numpy(narrow(x)), rtol=1e-3, atol=1e-5)

@@ -152,11 +152,13 @@ def test_bad_sizes_are_refused(arguments, error, message):
         ours.PackedDense(*arguments)
 
 
-def test_an_input_that_does_not_divide_is_refused():
+def test_inputs_and_options_that_cannot_work_are_refused():
     with pytest.raises(ValueError, match=r"does not divide by 4.*first=True"):
         ours.PackedDense(8, 2, 4)(keras.Input((6,)))
     with pytest.raises(ValueError, match="groups must be 1"):
         ours.PackedConv2D(8, 3, 2, 4, first=True, groups=2)
+    with pytest.raises(ValueError, match="would share the layer"):
+        ours.PackedDense(8, 2, 4, activation=layers.PReLU())
     with pytest.raises(ValueError, match="list of 3 tensors"):
         ours.JoinMembers(3)([keras.Input((2,)), keras.Input((2,))])
 

@@ -158,6 +158,18 @@ def test_it_learns_digits_and_doubts_noise(digits):
     assert monitor.evaluate(noise).mean() > 0.5
 
 
+def test_the_benchmark_takes_it():
+    layers = [keras.Input((8, 8)), L.Flatten(), L.Dense(32, "relu"), L.Dense(10, "softmax")]
+    model, data = pack(keras.Sequential(layers), seed=0), us.data.load_dataset("digits")
+    train = data.get_ID_train()
+    model.compile(keras.optimizers.Adam(0.02), "sparse_categorical_crossentropy")
+    model.fit(train.x, train.y, 100, epochs=5, shuffle=False, verbose=0)
+    monitors = {"members": us.monitors.QuantifierMonitor(model, "entropy"), "knn": "knn"}
+    ranking = us.benchmark.run(model, data, monitors).ranking
+    assert set(ranking.index) == set(monitors)
+    assert (ranking["AUROC"] > 0.6).all()
+
+
 def test_samples_follow_the_weights_and_mark_bad_rows():
     model, x = small(L.Dense(1)), X.copy()
     x[3, 0] = np.nan

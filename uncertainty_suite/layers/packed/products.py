@@ -8,6 +8,8 @@ import keras
 import numpy as np
 from keras import ops
 
+from uncertainty_suite.network import backend
+
 _NARROW = 32  # channels; up to here a CPU's vectors have room for the zeros of `diagonal`
 
 
@@ -27,11 +29,10 @@ class Grouped:
     def __call__(self, x: Any, kernel: Any, bias: Any) -> Any:
         """Use the form that `benchmarks/packed_forms.py` found fastest for such a kernel."""
         *window, inputs, outputs = kernel.shape
-        torch = keras.backend.backend() == "torch"
-        if self.groups == 1 or (window and torch):
+        if self.groups == 1:
             return self.native(x, kernel, bias)
-        if torch:
-            return self.batched(x, kernel, bias)
+        if _groups_run_well():
+            return (self.native if window else self.batched)(x, kernel, bias)
         if window and max(self.groups * inputs, outputs) <= _NARROW:
             return self.diagonal(x, kernel, bias)
         return self.separate(x, kernel, bias)
@@ -60,3 +61,9 @@ class Grouped:
         blocks = ops.swapaxes(ops.reshape(kernel, (inputs, self.groups, -1)), 0, 1)
         result = ops.swapaxes(ops.matmul(rows, blocks), 0, 1)
         return self.finish(ops.reshape(result, (*ops.shape(x)[:-1], outputs)), bias)
+
+
+def _groups_run_well() -> bool:
+    """On a CPU, XLA trains a grouped convolution very slowly, and Keras forces it on TensorFlow."""
+    name = keras.backend.backend()
+    return name == "torch" or (name == "jax" and backend.on_accelerator())

@@ -30,6 +30,11 @@ def is_elementwise(activation: Any) -> bool:
     return activation in _ELEMENTWISE or type(activation) in _ELEMENTWISE_LAYERS
 
 
+def is_opaque_layer(activation: Any) -> bool:
+    """Whether an activation is a layer that may have weights, such as `PReLU`."""
+    return isinstance(activation, keras.Layer) and not is_elementwise(activation)
+
+
 def check_alpha(alpha: object) -> float:
     """Return `alpha` as a float, if it is a positive number."""
     if isinstance(alpha, bool) or not isinstance(alpha, Real):
@@ -84,6 +89,11 @@ class PackedProduct(WeightedLayer):
             )
         self.adopt(self.plain(self.width, name=self.name, **options))
         setattr(self, self.size_name, size)
+        if is_opaque_layer(self.activation):
+            raise ValueError(
+                f"The members of {self.name!r} would share the layer {self.activation.name!r}, "
+                "which it was given as its activation. Apply that as a layer of its own."
+            )
         if first and self.groups > 1:
             raise ValueError(
                 f"Layer {self.name!r} has first=True, so every member reads all of its input, "

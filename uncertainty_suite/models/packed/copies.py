@@ -39,10 +39,10 @@ def kept(operation: Any, name: str, member: int | None = None) -> Any:
 
 
 def options(layer: Any, keys: tuple[str, ...]) -> dict[str, Any]:
-    """Some of a layer's options, with initializers that will not repeat its weights."""
+    """Some of a layer's options, with new initializers, which will not repeat its weights."""
     found = {key: getattr(layer, key) for key in (*keys, "activity_regularizer")}
     for key, value in found.items():
-        if isinstance(value, keras.initializers.Initializer):
+        if isinstance(value, keras.initializers.Initializer | keras.Layer):
             found[key] = type(value).from_config(value.get_config())
     return found | {"dtype": layer.dtype_policy}
 

@@ -74,6 +74,7 @@ class Graph:
                 f"{model.name!r} ({type(model).__name__}) does not show how its layers connect. "
                 "Give a Sequential its keras.Input, or rewrite a subclassed model as a Functional."
             )
+        self.output_names: list[str] = graph.output_names
         self.inputs: Tree = tree.map_structure(Value, internals.graph_inputs(graph))
         self.outputs: Tree = self._open(graph, tree.flatten(self.inputs), "", None)
         self._drop_unused_steps()

@@ -65,9 +65,7 @@ def has_sized_constants(step: Step) -> bool:
     for key, option in vars(step.operation).items():
         if key.endswith("initializer"):
             constants.append(getattr(option, "value", None))
-        elif key in ("scale", "offset", "noise_shape") and not kind(step.operation).startswith(
-            "Spa"
-        ):
+        elif key in ("scale", "offset") or (key == "noise_shape" and set(option or ()) - {None, 1}):
             constants.append(option)
     return any(np.ndim(each) for each in constants if not isinstance(each, Value))
 

@@ -7,7 +7,7 @@ from keras import ops
 
 from uncertainty_suite.layers.noise import register
 from uncertainty_suite.layers.packed.base import PackedLayer, Shape
-from uncertainty_suite.layers.packed.members import JoinMembers
+from uncertainty_suite.layers.packed.members import JoinMembers, SplitMembers
 from uncertainty_suite.network import internals
 from uncertainty_suite.network.outputs import head_of_tensor
 from uncertainty_suite.quantifiers import Head
@@ -58,8 +58,10 @@ class MemberMean(PackedLayer):
         """What the result means, for `network.heads`."""
         if self.logits:
             return Head(self.logits)
-        maker, _, sources = internals.producer(self.input)
-        return head_of_tensor(sources[0] if isinstance(maker, JoinMembers) else self.input)
+        tensor = self.input
+        while isinstance((made := internals.producer(tensor))[0], JoinMembers | SplitMembers):
+            tensor = made[2][0]
+        return head_of_tensor(tensor)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         rows, *rest = input_shape

@@ -22,7 +22,7 @@ from uncertainty_suite.quantifiers import Head
 from uncertainty_suite.support import trees
 from uncertainty_suite.support.trees import Tree
 
-_SUFFIX = "_mean"
+_SUFFIX = "_ensemble"
 _LOGITS = {Head.LOGITS: "softmax", Head.SIGMOID_LOGITS: "sigmoid"}
 
 
@@ -59,7 +59,7 @@ class PackedEnsemble(Quantified, SavesAtomically, internals.Functional):
         ):
             inputs, outputs = _with_means(inputs, outputs)
         super().__init__(inputs=inputs, outputs=outputs, name=name, **kwargs)
-        self.output_names = [name.removesuffix(_SUFFIX) for name in self.output_names]
+        self.output_names = [mean.name.removesuffix(_SUFFIX) for mean in self._means()]
         self.adopt_heads([head.told(from_logits or None) for head in self.member_heads()])
 
     @property
@@ -178,7 +178,7 @@ class PackedEnsemble(Quantified, SavesAtomically, internals.Functional):
             marks, cached = network.fingerprint(self), vars(self).get("_cached")
             if cached is None or cached.marks != marks:
                 cached = _Cached(marks, network.Runner(self, network.view(self).member_outputs))
-                vars(self)["_cached"] = cached  # past Keras's tracking, so it is never saved
+                network.override(self, _cached=cached)  # past Keras's tracking: it is never saved
             return cached.runner
 
 
@@ -208,10 +208,10 @@ def _with_means(inputs: Any, outputs: Tree) -> tuple[Tree, Tree]:
             f"{type(inputs).__name__}."
         )
     model = inputs if outputs is None else keras.Model(inputs, outputs, name="network")
-    members = count_members(Graph(model))
-    graph = internals.graph_of(model)
-    outputs = add_means(internals.graph_outputs(graph), members, graph.output_names)
-    return internals.graph_inputs(graph), outputs
+    graph = Graph(model)
+    members, functional = count_members(graph), internals.graph_of(model)
+    outputs = add_means(internals.graph_outputs(functional), members, graph.output_names)
+    return internals.graph_inputs(functional), outputs
 
 
 def _is_mean_over_rows(loss: Any) -> bool:

@@ -14,7 +14,6 @@ from uncertainty_suite.models.packed.graph import Graph
 from uncertainty_suite.models.packed.model import PackedEnsemble, add_means
 from uncertainty_suite.models.packed.plan import Plan
 from uncertainty_suite.models.packed.rebuild import Rebuild
-from uncertainty_suite.network import internals
 from uncertainty_suite.support import trees
 from uncertainty_suite.support.checks import check_count
 
@@ -62,8 +61,7 @@ def pack(
     plan = Plan(graph, members, alpha, gamma, named)
     with _seeded(keras_model, seed):
         built = Rebuild(plan)
-    names = internals.graph_of(keras_model).output_names
-    outputs = add_means(built.outputs, members, names)
+    outputs = add_means(built.outputs, members, graph.output_names)
     name = f"packed_{keras_model.name}"
     ensemble = PackedEnsemble(built.inputs, outputs, name, from_logits=from_logits)
     ensemble.adopt_heads(trees.leaves(network.heads(keras_model)))

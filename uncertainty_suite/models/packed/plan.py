@@ -16,7 +16,7 @@ from typing import Any
 import keras
 from keras import tree
 
-from uncertainty_suite.layers.packed.weighted import widened
+from uncertainty_suite.layers.packed.weighted import is_opaque_layer, widened
 from uncertainty_suite.models.packed import kinds
 from uncertainty_suite.models.packed.graph import Graph, Step, Value
 
@@ -138,7 +138,8 @@ class Plan:
             self.kept.add(layer)
         width = Width(Fraction(self.member_size(layer, size), size), axis, frozenset([layer]))
         self._match([width, *map(self._width, states)])
-        return Way.PACKED if kinds.kind(step.operation) in PRODUCTS else Way.APART, width
+        packs = kinds.kind(step.operation) in PRODUCTS and not is_opaque_layer(layer.activation)
+        return Way.PACKED if packs else Way.APART, width
 
     def _follow(self, step: Step, widths: list[Width]) -> tuple[Way, Width] | None:
         """A step whose width follows its inputs'; None if it needs the plain widths."""
@@ -152,7 +153,8 @@ class Plan:
             wide = [value for value in step.inputs if _has_all_channels(value, step, axis)]
             self._keep(self._width(value) for value in step.inputs if value not in wide)
             width = self._match(map(self._width, wide))
-            way = Way.TOGETHER if len(wide) == len(step.inputs) else Way.APART
+            one_draw = name == "Dropout" and (operation.noise_shape or [None] * 2)[axis] == 1
+            way = Way.TOGETHER if len(wide) == len(step.inputs) and not one_draw else Way.APART
             return way, replace(width, axis=step.outputs[0].axis(axis))
         if name == "Flatten" and len(x.shape) > 2:
             return Way.PACKED, replace(widths[0], axis=-1)
@@ -234,7 +236,8 @@ def _leaves_last_axis(step: Step) -> bool:
 
 def _final_values(graph: Graph) -> set[Value]:
     """The values that only activations separate from the outputs."""
-    final, needed_inside = set(tree.flatten(graph.outputs)), set()
+    final = set(tree.flatten(graph.outputs))
+    needed_inside: set[Value] = set()
     for step in reversed(graph.steps):
         activation = kinds.kind(step.operation) in ("Activation", "Softmax", "Sigmoid")
         if activation and len(step.inputs) == 1 and step.outputs[0] in final - needed_inside:

@@ -47,10 +47,10 @@ class Rebuild:
         forms = self._forms[value]
         if form not in forms:
             held, tensor = next(iter(forms.items()))
-            if form != _APART:
+            if isinstance(form, int):
                 join = packed.JoinMembers(self.members, form, name=self._unique("join_members"))
                 forms[form] = join(self._as(value, _APART))
-            elif held == _SHARED:
+            elif isinstance(held, str):  # shared
                 forms[form] = [tensor] * self.members
             else:
                 split = packed.SplitMembers(self.members, held, name=self._unique("split_members"))
