@@ -9,7 +9,7 @@ import importlib.util
 import sys
 import tempfile
 import types
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import harness
@@ -53,6 +53,7 @@ def peer(case, size):
     return lambda: (detector.fit(x), detector.compute_p_value(y))
 
 
+@cache
 def mindarmour_check():
     """MindArmour's check, past the `__init__` files that import MindSpore, and with no plot."""
     root = Path(importlib.util.find_spec("mindarmour").origin).parent

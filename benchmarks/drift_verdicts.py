@@ -154,7 +154,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="*", default=CASES, help=", ".join(CASES))
     parser.add_argument("--data-folder", default="data", help="holds the folder tcpd")
-    parser.add_argument("--repeats", type=int, default=200, help="series of each kind")
+    parser.add_argument("--repeats", type=int, default=100, help="series of each kind")
     args = parser.parse_args()
     for case in args.cases:
         CASES[case](args)

@@ -114,7 +114,7 @@ def test_the_score_is_the_likelihood_ratio(rng):
 
     ratio = deviance(rows) - deviance(rows[:1000]) - deviance(rows[1000:])
     found = readouts.readout_scores(rows[None], np.array([1000]), 1000)
-    assert found.item() == pytest.approx(ratio, rel=0.005)
+    assert found[0, 0] == pytest.approx(ratio, rel=0.005)
 
 
 @pytest.mark.parametrize("as_flags", [False, True])

@@ -1,5 +1,6 @@
 """A random network that turns inputs of any shape into a few features."""
 
+import itertools
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -23,9 +24,10 @@ class UntrainedEncoder:
 
     It is built for the shape of the rows that it is given, with He-normal weights and no biases.
     Images, volumes and sequences, channels last, pass through ReLU convolutions of stride 2 until
-    16 positions are left at most; flat rows pass through a ReLU layer. A linear layer then gives
-    `features` values. Rows of two axes are grey images if both have 8 entries or more, and
-    otherwise sequences. It runs in NumPy, so a seed means the same network on every back end.
+    16 positions are left at most; flat rows pass through a ReLU layer. A linear layer then gives the
+    features. After convolutions, a quarter of them measure fine detail instead, which blur and
+    noise change. Rows of two axes are grey images if both have 8 entries or more, and otherwise
+    sequences. It runs in NumPy, so a seed means the same network on every back end.
 
     >>> UntrainedEncoder(features=8)(np.ones((5, 28, 28))).shape
     (5, 8)
@@ -49,16 +51,28 @@ class UntrainedEncoder:
         x = batch.astype(np.float32)
         if x.ndim == 1 or (x.ndim == 3 and min(x.shape[1:]) >= 8):
             x = x[..., None]
-        layer = 0
         if x.ndim == 2:
-            x, layer = np.maximum(x @ _weights(self.seed, 0, x.shape[1], _HIDDEN), 0), 1
-        while layer == 0 or np.prod(x.shape[1:-1]) > _MOST_POSITIONS:
-            patches = _patches(x)
+            hidden = np.maximum(x @ _weights(self.seed, 0, x.shape[1], _HIDDEN), 0)
+            return hidden @ _weights(self.seed, 1, _HIDDEN, self.features)
+        patches = _patches(x)
+        texture = self._texture(patches, channels=x.shape[-1])
+        for layer in itertools.count():
             filters = min(_FIRST_FILTERS << layer, _MOST_FILTERS)
             weights = _weights(self.seed, layer, patches.shape[-1], filters)
-            x, layer = np.maximum(np.tensordot(patches, weights, 1), 0), layer + 1
+            x = np.maximum(np.tensordot(patches, weights, 1), 0)
+            if np.prod(x.shape[1:-1]) <= _MOST_POSITIONS:
+                break
+            patches = _patches(x)
         flat = x.reshape(len(x), int(np.prod(x.shape[1:])))
-        return flat @ _weights(self.seed, layer, flat.shape[1], self.features)
+        weights = _weights(self.seed, layer + 1, flat.shape[1], self.features - texture.shape[1])
+        return np.hstack([flat @ weights, texture])
+
+    def _texture(self, patches: np.ndarray, channels: int) -> np.ndarray:
+        """The mean response of filters that sum to 0, which brightness cannot drown out."""
+        taps, count = patches.shape[-1], self.features // 4
+        weights = _weights(self.seed, 0, taps, count).reshape(taps // channels, channels, count)
+        weights = (weights - weights.mean(axis=0)).reshape(taps, count)
+        return np.abs(np.tensordot(patches, weights, 1)).mean(tuple(range(1, patches.ndim - 1)))
 
 
 def _patches(x: np.ndarray) -> np.ndarray:

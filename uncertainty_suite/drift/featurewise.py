@@ -175,13 +175,17 @@ def _widest_gaps(reference: np.ndarray, batch: np.ndarray) -> np.ndarray:
     """
     small, large = sorted([reference, batch], key=lambda columns: columns.shape[1])
     m, n = small.shape[1], large.shape[1]
-    below, up_to = np.empty((2, *small.shape), np.int64)
-    for feature, (few, many) in enumerate(zip(small, large, strict=True)):
-        below[feature] = up_to[feature] = places = many.searchsorted(few)
-        if (many.take(places, mode="clip") == few).any():
-            up_to[feature] = many.searchsorted(few, side="right")
     steps = n * np.arange(m)
-    return np.maximum((m * below - steps).max(axis=1), n - (m * up_to - steps).min(axis=1))
+    gaps = np.empty(len(small), np.int64)
+    for feature, (few, many) in enumerate(zip(small, large, strict=True)):
+        below = many.searchsorted(few)
+        lead = m * below - steps
+        before, lowest = lead.max(), lead.argmin()
+        if below[lowest] < n and many[below[lowest]] == few[lowest]:  # ties only raise the lead
+            lead = m * many.searchsorted(few, side="right") - steps
+            lowest = lead.argmin()
+        gaps[feature] = max(before, n - lead[lowest])
+    return gaps
 
 
 def _ks_p_value(reference: np.ndarray, batch: np.ndarray) -> float:

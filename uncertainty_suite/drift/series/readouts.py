@@ -17,7 +17,7 @@ _VALUES_AT_ONCE = 2**16
 _BLOCKS_IN_A_WINDOW = 7
 _SLOW_FREEDOM = (15, 9)
 _SLOW_DISCOUNT = 0.85
-_SPREAD_FREEDOM = 10
+_LEVEL_FREEDOM, _SPREAD_FREEDOM = 20, 10
 
 
 class Split(NamedTuple):
@@ -38,6 +38,17 @@ class _Fits(NamedTuple):
     wald: np.ndarray
 
 
+class _Plain(NamedTuple):
+    """What read-outs of no units find: the windows' sums of squares; the squared t statistics of
+    their means and of their log spreads; and 1 minus the higher autocorrelation."""
+
+    before: np.ndarray
+    after: np.ndarray
+    level: np.ndarray
+    spread: np.ndarray
+    roughness: np.ndarray
+
+
 def readout_scores(chains: np.ndarray, positions: np.ndarray, window: int) -> np.ndarray:
     """For each read-out and position, 2 log of the likelihood ratio of separate to pooled fits.
 
@@ -45,7 +56,7 @@ def readout_scores(chains: np.ndarray, positions: np.ndarray, window: int) -> np
     each of these. The first chain's has a part for the weights and a part for the noise level. The
     slower chains leave correlated errors, so they compare weights alone, and no higher than
     Hotelling's T² allows; less where they predict worse than the first. Last comes a read-out of
-    no units, whose noise level shows a change of amplitude that the others would simply follow.
+    no units, for the changes of level and amplitude that the others would simply follow.
     The strength of each correction was set on simulated stationary series.
     """
     fast, *slow = (_Fits(*_over_pairs(_fit_pairs, rows, positions, window)) for rows in chains)
@@ -67,10 +78,16 @@ def readout_scores(chains: np.ndarray, positions: np.ndarray, window: int) -> np
         skill = np.minimum(1, (fast.before + fast.after) / (fits.before + fits.after))
         limit = _SLOW_DISCOUNT * skill**0.25 * supported(fits.wald, freedom)
         scores.append(np.minimum(of_weights(fits), limit))
+    plain = _Plain(*_over_pairs(_fit_plain, chains[0, :, -1:], positions, window))
+    roughness = np.minimum(plain.roughness, np.quantile(plain.roughness, 0.75)).clip(0, 1)
+    of_level = plain.level * (roughness - 4 / window).clip(0)  # short windows look too rough
+    of_level /= max(1.0, 4 * np.quantile(of_level, 0.25))  # high all along a trend or a slow cycle
+    highest = supported(of_level, _LEVEL_FREEDOM)
     if slow:
-        before, after, wald = _over_pairs(_spreads, chains[0, :, -1:], positions, window)
-        usual = max(0.25, np.quantile(wald, 0.75))  # low for a steady rhythm, high for a walk
-        scores.append(np.minimum(of_noise(before, after), supported(wald / usual, _SPREAD_FREEDOM)))
+        usual = max(0.25, np.quantile(plain.spread, 0.75))  # low for a rhythm, high for a walk
+        limit = supported(plain.spread / usual, _SPREAD_FREEDOM)
+        highest = np.maximum(highest, np.minimum(of_noise(plain.before, plain.after), limit))
+    scores.append(highest)
     return np.array(scores)
 
 
@@ -101,12 +118,18 @@ def _over_pairs(
     return np.concatenate([measure(windows[chunk]) for chunk in chunks], axis=1)
 
 
-def _spreads(halves: np.ndarray) -> np.ndarray:
-    """The two windows' sums of squares, and the squared t statistic of their log ratio."""
-    squares = np.square(halves - halves.mean(axis=-1, keepdims=True))
+def _fit_plain(halves: np.ndarray) -> np.ndarray:
+    """The fields of `_Plain`."""
+    window = halves.shape[-1]
+    means = halves.mean(axis=-1, keepdims=True)
+    squares = np.square(halves - means)
     sums = squares.sum(axis=-1, keepdims=True)
-    variance = _long_run_covariance(squares / sums - 1 / halves.shape[-1]).sum(axis=0)
-    return np.stack([*sums, np.log(sums[0] / sums[1]) ** 2 / variance])[..., 0, 0]
+    of_sums = _long_run_covariance(squares / sums - 1 / window).sum(axis=0)
+    long_run = _long_run_covariance(halves - means).sum(axis=0)
+    level = (window * (means[0] - means[1])) ** 2 / np.maximum(long_run, sums.sum(axis=0))
+    roughness = np.square(np.diff(halves)).sum(axis=-1, keepdims=True) / (2 * sums)
+    spread = np.log(sums[0] / sums[1]) ** 2 / of_sums
+    return np.stack([*sums, level, spread, roughness.min(axis=0)])[..., 0, 0]
 
 
 def _fit_pairs(halves: np.ndarray) -> np.ndarray:
