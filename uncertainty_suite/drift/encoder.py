@@ -24,8 +24,8 @@ class UntrainedEncoder:
 
     It is built for the shape of the rows that it is given, with He-normal weights and no biases.
     Images, volumes and sequences, channels last, pass through ReLU convolutions of stride 2 until
-    16 positions are left at most; flat rows pass through a ReLU layer. A linear layer then gives the
-    features. After convolutions, a quarter of them measure fine detail instead, which blur and
+    16 positions are left at most; flat rows pass through a ReLU layer. A linear layer then gives
+    the features. After convolutions, a quarter of them measure fine detail instead, which blur and
     noise change. Rows of two axes are grey images if both have 8 entries or more, and otherwise
     sequences. It runs in NumPy, so a seed means the same network on every back end.
 
@@ -79,7 +79,7 @@ def _patches(x: np.ndarray) -> np.ndarray:
     """The neighbourhood of every second position, 3 wide in each direction, as a flat row."""
     axes = tuple(range(1, x.ndim - 1))
     padded = np.pad(x, [(0, 0), *[(1, 1)] * len(axes), (0, 0)], mode="edge")
-    windows = sliding_window_view(padded, (3,) * len(axes), axes)  # type: ignore[call-overload]
+    windows = sliding_window_view(padded, (3,) * len(axes), axes)
     windows = np.moveaxis(windows[:, *[slice(None, None, 2)] * len(axes)], x.ndim - 1, -1)
     return windows.reshape(*windows.shape[: x.ndim - 1], 3 ** len(axes) * x.shape[-1])
 

@@ -22,7 +22,7 @@ class Kernel:
 
     def __post_init__(self) -> None:
         for name, value in ((field.name, getattr(self, field.name)) for field in fields(self)):
-            if value is not None and not (isinstance(value, Real) and 0 < value < np.inf):
+            if value is not None and not (isinstance(value, Real) and 0 < float(value) < np.inf):
                 raise ValueError(f"A kernel's {name} must be a positive number, got {value!r}.")
 
     def profile(self, squares: np.ndarray) -> np.ndarray:

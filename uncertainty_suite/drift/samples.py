@@ -64,7 +64,7 @@ def as_array(x: Any) -> np.ndarray:
     if isinstance(x, np.ndarray) and x.ndim and not np.ma.is_masked(x):
         return np.asarray(x)
     if np.ma.isMaskedArray(x):
-        return x.astype(float).filled(np.nan)
+        return np.ma.filled(x.astype(float), np.nan)
     if isinstance(x, list | tuple):
         return np.asarray([trees.to_numpy(row) for row in x])
     batches = list(Source(x).batches(_ROWS_AT_ONCE))

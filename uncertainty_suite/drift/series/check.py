@@ -74,7 +74,8 @@ class ConceptDriftCheckTimeSeries:
         if window_size is None:
             window_size = min(100, max(SHORTEST_WINDOW, length // 10))
         tenth = max(1, window_size // 10)
-        return cls(window_size, **{"rolling_window": tenth, "step": tenth} | settings)
+        settings = {"rolling_window": tenth, "step": tenth} | settings
+        return cls(window_size, **settings)
 
     def concept_check(self, data: Any, labels: Any = None) -> SeriesResult:
         """Return `(drift_score, threshold, locations)`. `plots.concept_drift` draws them.

@@ -13,7 +13,7 @@ DEGREES_OF_FREEDOM = 4
 """What a second read-out adds: two weights, an intercept and a noise level."""
 
 _RIDGE = 1e-9
-_VALUES_AT_ONCE = 2**16
+_VALUES_AT_ONCE = 2**14
 _BLOCKS_IN_A_WINDOW = 7
 _SLOW_FREEDOM = (15, 9)
 _SLOW_DISCOUNT = 0.85
@@ -23,7 +23,7 @@ _LEVEL_FREEDOM, _SPREAD_FREEDOM = 20, 10
 class Split(NamedTuple):
     """The best place to cut a stretch, and whether a cut explains it better than a smooth curve."""
 
-    index: int
+    cut: int
     abrupt: bool
 
 

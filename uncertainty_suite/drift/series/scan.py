@@ -78,7 +78,7 @@ class Scan:
             channel, readout = self._source[:, round((time - self._positions[0]) / self._step)]
             rows = self._reservoir.rows(self._channels[channel], time - window, time + window)
             split = readouts.best_split(rows, readout)
-            location = time - window + split.index
+            location = time - window + split.cut
             if not taken[max(0, location - window // 2) : location + window // 2].any():
                 found.append(Peak(location, float(self.scores[time]), split.abrupt))
                 taken[location] = True
