@@ -70,9 +70,10 @@ class UncertaintyFeatures:
     """
 
     def __init__(self, model: Any, quantifier: Any = "softmax_entropy", **options: Any) -> None:
-        from uncertainty_suite import models, quantifiers
+        from uncertainty_suite import features, models, quantifiers
 
         self.model = model
+        self._extractor = features.Extractor.of(model)
         is_ours = hasattr(model, "predict_quantified")
         self._quantified = model if is_ours else models.stochastic_from_keras(model)
         listed = quantifier if isinstance(quantifier, list | tuple) else [quantifier]
@@ -112,11 +113,7 @@ def as_extractor(extractor: Any) -> Any:
 
 def stamp(extractor: Any) -> str:
     """A quick hash that changes when the extractor's model is trained."""
-    if not _reads_keras(extractor):
-        return ""
-    from uncertainty_suite.features import identity
-
-    return identity.stamp(extractor.model)
+    return extractor._extractor.stamp() if _reads_keras(extractor) else ""
 
 
 def describe(extractor: Any) -> list[str] | None:
