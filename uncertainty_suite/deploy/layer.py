@@ -13,6 +13,7 @@ from uncertainty_suite.layers.noise import register
 from uncertainty_suite.quantifiers import Head, Scorer
 from uncertainty_suite.quantifiers.arrays import Array
 from uncertainty_suite.quantifiers.scoring import Wanted
+from uncertainty_suite.sampling.passes import Survey
 from uncertainty_suite.support import trees
 from uncertainty_suite.support.trees import Tree
 
@@ -45,6 +46,7 @@ class Quantify(keras.Layer):
         self.scorer = Scorer(quantifier, as_confidence)
         self.heads, self.row_shapes = heads, row_shapes
         self.num_samples, self.seed, self.as_confidence = num_samples, seed, as_confidence
+        self._survey: Survey | None = None
         self.built = True
 
     def call(self, inputs: Tree) -> list[Tree]:
@@ -90,9 +92,11 @@ class Quantify(keras.Layer):
         types = [keras.backend.standardize_dtype(x.dtype) for x in trees.leaves(inputs)]
         example = trees.shaped_like(inputs, map(blank_row, self.row_shapes, types))
         sampler = self.model.sampler(example)
+        if self._survey is None:  # made while the graph is built: JAX's predict hides the weights
+            self._survey = sampler.survey(example)
         count = self.num_samples if self.scorer.needs_samples else 0
         key = _key_from(inputs) if self.seed is None else sampling.key_of(self.seed)
-        return sampler.trace(inputs, key, count, self.scorer.needs_point, sampler.survey(example))
+        return sampler.trace(inputs, key, count, self.scorer.needs_point, self._survey)
 
 
 def blank_row(shape: Any, dtype: str) -> np.ndarray:
