@@ -173,6 +173,9 @@ class Oodeel(Peer):
         self.model = keras.Sequential([keras.Input((28, 28, 1)), *body, layers.Dense(10)])
         self.model.set_weights(weights)
 
+    def has(self, name):  # its gram forms a 1024 × 1024 matrix a row, and runs out of memory
+        return super().has(name) and (name != "gram" or self.model.weights[0].shape.rank == 4)
+
     def batches(self, x, y, size):
         import tensorflow as tf
 

@@ -104,7 +104,7 @@ def test_a_singular_covariance_gives_finite_sensible_scores(name):
     rng = np.random.default_rng(0)
     layers = [keras.Input((12,)), keras.layers.Dense(2)]
     model = keras.Sequential(layers)
-    model.set_weights([rng.normal(size=(12, 2)) * (np.arange(12) < 8)[:, None], np.ones(2)])
+    model.set_weights([np.outer(np.arange(12) < 4, [-0.5, 0.5]), np.array([4, -4])])
     y = rng.integers(2, size=600)
     x = rng.normal(size=(600, 4)) + 4 * y[:, None]
     x = np.hstack([x, x, np.zeros_like(x)])
