@@ -154,7 +154,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         prepare(args, Path(folder))
         peer = harness.run(__file__, "monitizer", folder, python=python)
-        own = harness.run(__file__, "ours", folder)
+        runs = [harness.run(__file__, "ours", folder) for _ in range(3)]
+    own = {key: float(np.median([run[key] for run in runs])) for key in runs[0]}
     print(f"Monitizer's pass takes {peer['pass']:.3f} s at its best batch size, {peer['batch']}.")
     rows = [["Monitizer", peer["first"], "", f"{peer['caught']:.1%}"]]
     for label, key in (("first call", "first"), ("later calls", "again")):
