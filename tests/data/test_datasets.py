@@ -222,3 +222,9 @@ def test_a_users_class_needs_two_methods_and_may_yield_batches():
     np.testing.assert_allclose(data.get_OOD_test("perturbation/invert").x, 1 - test.x, atol=1e-6)
     with pytest.raises(ValueError, match="Did you mean 'Noise/Gaussian'"):
         data.get_OOD_val("Noise/Gauss")
+
+
+def test_a_stream_of_single_labelled_images():
+    x, y = images(40)
+    split = Split.read(zip(x, y, strict=True))
+    assert_same({"x": split.x, "y": split.y}, {"x": x, "y": y})
