@@ -50,6 +50,33 @@ def test_a_table_with_a_gap_and_several_quantifiers(saved, capsys):
     np.testing.assert_allclose(pd.read_csv(io.StringIO(text))["pcs"], expected, atol=1e-6)
 
 
+def test_named_inputs_columns_and_a_custom_loss(capsys):
+    inputs = {name: keras.Input((3,), name=name) for name in ("query", "doc")}
+    model = keras.Model(inputs, layers.Dropout(1e-7)(inputs["query"] - inputs["doc"]))
+    model.compile(loss=own_loss)
+    model.save("two.keras")
+    np.savez("both.npz", doc=X, query=3 * X)
+    assert main(["quantify", "two.keras", "x.npy", "x.npy", "-q", "std"]) == 2
+    assert "NAME=FILE" in capsys.readouterr().err
+    assert main(["quantify", "two.keras", "query=both.npz", "doc=both.npz", "-q", "std"]) == 0
+    found = pd.read_csv(io.StringIO(capsys.readouterr().out))
+    np.testing.assert_allclose(found.iloc[:, :3], 2 * X, atol=1e-4)
+    pd.DataFrame(X, columns=[*"abc"])[[*"cab"]].to_csv("x.csv", index=False)
+    pd.DataFrame(0 * X, columns=[*"abc"]).to_csv("0.csv", index=False)
+    assert (
+        main(
+            ["quantify", "two.keras", "query=x.csv", "doc=0.csv", "--columns", *"abc", "-q", "std"]
+        )
+        == 0
+    )
+    found = pd.read_csv(io.StringIO(capsys.readouterr().out))
+    np.testing.assert_allclose(found.iloc[:, :3], X, atol=1e-4)
+
+
+def own_loss(truth, predicted):
+    return (truth - predicted) ** 2
+
+
 def test_arrays_go_to_npz(saved):
     assert main(["quantify", saved, "x.npy", "-q", "std", "-o", "s.npz"]) == 0
     assert {key: x.shape for key, x in np.load("s.npz").items()} == {

@@ -86,6 +86,7 @@ def test_a_row_that_is_not_finite_is_nan_alone(name, bad):
         (SAMPLES[:, :1], "vr", "at least 2 samples"),
         (SAMPLES[:, :1], "std", "at least 2 samples"),
         (SAMPLES, "interval", "at least 19 samples"),
+        (list(SAMPLES), "std", r"np.stack\(arrays, axis=1\)"),
         (SAMPLES, [], "at least one quantifier"),
     ],
 )

@@ -63,6 +63,24 @@ def test_a_linear_head_is_no_probability_even_if_it_looks_like_one(subclassed):
         us.models.stochastic_from_keras(model).predict_quantified(x, "var_ratio")
 
 
+def test_classes_on_another_axis_are_refused(build, rows):
+    model = build((3, 5), layers.Dense(5))
+    model.compile(loss=losses.CategoricalCrossentropy(from_logits=True, axis=1))
+    for each in (model, build((3, 5), layers.Softmax(axis=1))):
+        with pytest.raises(ValueError, match="Move the classes to the last axis"):
+            each.predict_quantified(rows(2, 3, 5), "pcs")
+
+
+def test_one_pass_of_a_mean_and_variance_head_needs_no_dropout(build):
+    total = us.quantifiers.MeanVariance(0, std=1).total_std
+    assert build((2,), layers.Identity()).predict_quantified([[0, 2]], total, 1) == ([0], [2])
+
+
+def test_masked_values_are_gaps(classifier, rows):
+    x = np.ma.masked_array(rows(3, 6), np.eye(3, 6) * [[0], [1], [0]])
+    assert np.isnan(classifier.predict_quantified(x, "pcs")[1]).tolist() == [False, True, False]
+
+
 def test_a_softmax_is_not_applied_twice(classifier, rows):
     with pytest.raises(ValueError, match="probabilities already"):
         classifier.predict_quantified(rows(2, 6), "pcs", from_logits=True)

@@ -64,6 +64,7 @@ FORMS = {
     "generator of rows": lambda _: iter(X),
     "generator with one buffer": one_buffer,
     "tf.data": lambda _: tf_data((X, Y)).batch(6),
+    "one label a batch": lambda _: tf_data(X).batch(6).map(lambda x: (x, 0)),
     "unbatched tf.data": lambda _: tf_data((X, Y)),
     "PyTorch loader": torch_loader,
 }

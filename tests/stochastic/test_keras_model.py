@@ -99,6 +99,44 @@ def test_from_keras_shares_the_weights_and_survives_saving(make, digits, tmp_pat
     np.testing.assert_allclose(loaded.predict_samples(x, 4, seed=0), after, atol=1e-6)
 
 
+@pytest.mark.parametrize("kind", ["StochasticSequential", "StochasticFunctional"])
+def test_the_older_file_format(kind, digits, tmp_path):
+    kind, x = getattr(us.models, kind), digits.x_test[:2]
+    model = kind(stack()) if issubclass(kind, keras.Sequential) else functional(kind)
+    expected = model.predict_samples(x, 4, seed=0)
+    model.save(tmp_path / "model.h5")
+    loaded = keras.saving.load_model(tmp_path / "model.h5")
+    np.testing.assert_array_equal(loaded.predict_samples(x, 4, seed=0), expected)
+
+
+def test_the_wrapper_keeps_to_the_inner_models_ways(digits, tmp_path):
+    class Rescaled(Subclassed):
+        def predict_step(self, data):
+            return 100 * super().predict_step(data)
+
+    plain, x = Rescaled(), digits.x_test[:2]
+    expected = plain.predict(x, verbose=0)
+    plain.save_weights(tmp_path / "plain.weights.h5")
+    model = us.models.stochastic_from_keras(plain)
+    model.set_weights([0 * weight for weight in model.get_weights()])
+    model.load_weights(tmp_path / "plain.weights.h5")
+    np.testing.assert_array_equal(model.predict(x, verbose=0), expected)
+    with pytest.raises(ValueError, match="predict_step of its own"):
+        model.predict_samples(x)
+
+
+@core
+def test_a_callback_can_sample_during_fit(classifier, rows):
+    x, seen = rows(8, 6), []
+    sample = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: seen.append(classifier.predict_samples(x, 2, seed=0))
+    )
+    classifier.compile("sgd", "sparse_categorical_crossentropy")
+    classifier.fit(x, np.zeros(8), batch_size=4, callbacks=[sample], verbose=0)
+    assert not np.array_equal(*seen)
+    np.testing.assert_array_equal(seen[1], classifier.predict_samples(x, 2, seed=0))
+
+
 def test_from_keras_needs_a_built_model():
     with pytest.raises(ValueError, match="Expected a built model"):
         us.models.stochastic_from_keras(keras.Sequential(stack()))
@@ -230,6 +268,8 @@ def test_layers_that_xla_cannot_compile(build):
         [keras.Input((1,), dtype="string"), words, layers.Dense(9), layers.Dropout(0.5)]
     )
     assert text.predict_samples(np.array(["good film", "bad"])).std(axis=1).min() > 0
+    gaps = text.predict_samples(np.array(["bad", None, np.nan], object), batch_size=2)
+    assert np.isnan(gaps).all(axis=(1, 2)).tolist() == [False, True, True]
     host = layers.Lambda(
         lambda x: tf.ensure_shape(tf.numpy_function(np.exp, [x], x.dtype), x.shape), (9,)
     )

@@ -129,19 +129,56 @@ def test_nothing_random_is_an_error(build, rows, stack, quantifier):
     assert model.predict_quantified(rows(4, 6), "pcs")[1].shape == (4,)
 
 
-def test_dropout_that_is_never_called_is_an_error(rows):
-    class OnlyInTraining(keras.Model):
-        def __init__(self):
-            super().__init__()
-            self.dropout = layers.Dropout(0.5, name="skipped")
+class Gate(keras.Model):
+    def __init__(self, inner, auxiliary=False):
+        super().__init__()
+        self.inner, self.norm, self.auxiliary = (
+            inner,
+            layers.BatchNormalization(epsilon=0),
+            auxiliary,
+        )
 
-        def call(self, x, training=False):
-            return self.dropout(x) if training else x
+    def call(self, x, training=False):
+        x = self.norm(x, training=training)
+        if not training:
+            return x
+        return (x, self.inner(x)) if self.auxiliary else self.inner(x, training=training)
 
-    model = OnlyInTraining()
+
+def test_dropout_behind_if_training_is_reached(build):
+    gates = Gate(Gate(layers.Dropout(0.5)))
+    gates(np.ones((1, 20)), training=True)
+    gates.set_weights([np.ones(20) * (i % 4 in (0, 3)) for i in range(8)])
+    model = build((20,), gates, layers.GaussianNoise(1e-4))
+    assert set(model.predict_samples(np.ones((2, 20))).round(2).ravel()) == {0, 2}
+
+
+def test_dropout_that_only_feeds_a_training_head_is_an_error(rows):
+    model = Gate(layers.Dropout(0.5, name="skipped"), auxiliary=True)
     model(rows(2, 6))
     with pytest.raises(ValueError, match="never calls skipped"):
         us.models.stochastic_from_keras(model).predict_samples(rows(2, 6))
+
+
+def test_an_output_that_no_noise_reaches_is_not_certain(rows):
+    inputs, x = keras.Input((6,)), rows(3, 6)
+    noisy = layers.Softmax(name="noisy")(layers.Dropout(0.5)(inputs))
+    model = us.models.StochasticFunctional(inputs, [noisy, layers.Softmax(name="fixed")(inputs)])
+    for wanted in ("vr", {1: "mi"}):
+        with pytest.raises(ValueError, match=r"\['random', 'fixed'\]"):
+            model.predict_quantified(x, wanted)
+    results = model.predict_quantified(x, {"noisy": "mi", "fixed": "pcs"})
+    assert results["noisy"][1].min() > 0 and results["fixed"][1].shape == (3,)
+
+
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="draws with TensorFlow")
+def test_a_layer_that_is_always_random_is_not_shared(build):
+    import tensorflow as tf
+
+    for draw in (tf.random.normal, keras.random.normal):
+        latent = layers.Lambda(lambda x, draw=draw: x + draw(tf.shape(x)), (2,))
+        model = build((2,), latent, layers.GaussianNoise(1e-3))
+        assert model.predict_quantified(np.ones((3, 2)), "std", 400)[1] == pytest.approx(1, abs=0.3)
 
 
 def test_prevent_use_for_sampling_holds_when_nested_and_saved(build, tmp_path):

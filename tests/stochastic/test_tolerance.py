@@ -39,6 +39,13 @@ def test_a_narrow_unanimous_vote_is_not_taken_for_certainty(build):
     assert scores.mean() == pytest.approx(0.1, abs=0.01)
 
 
+def test_rare_noise_is_waited_for(build):
+    scores = build((1,), layers.Dropout(0.1)).predict_quantified(
+        np.ones((200, 1)), "std", seed=0, tolerance=0.01
+    )[1]
+    assert (scores == 0).mean() < 0.02  # eight samples are all alike 43% of the time
+
+
 def test_the_batch_size_and_a_point_quantifier_change_nothing(classifier, rows):
     x = rows(50, 6)
     alone = classifier.predict_quantified(x, "pe", seed=0, tolerance=0.05)

@@ -6,12 +6,14 @@ default. The modules import the library inside `run`, so that `--help` answers a
 
 import argparse
 import sys
+import traceback
 from collections.abc import Sequence
 
 from uncertainty_suite import __version__
 from uncertainty_suite.cli import benchmark, demo, drift, quantify
 
 BAD_INPUT = 2
+CRASHED = 3
 INTERRUPTED = 130
 
 
@@ -32,3 +34,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return BAD_INPUT
     except KeyboardInterrupt:
         return INTERRUPTED
+    except Exception:  # Python's own status would be 1, which `drift` gives for drift
+        traceback.print_exc()
+        return CRASHED

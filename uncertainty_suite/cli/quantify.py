@@ -3,7 +3,7 @@
 import argparse
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,12 @@ def add_parser(commands: Any) -> None:
     )
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL", help="a .keras file, or an ensemble's folder")
-    add("data", type=Path, nargs="+", metavar="DATA", help=".npy, .npz, .h5 or .csv: one an input")
+    add(
+        "data",
+        nargs="+",
+        metavar="DATA",
+        help=".npy, .npz, .h5 or .csv; or NAME=FILE for each input",
+    )
     add("-q", "--quantifier", nargs="+", action="extend", metavar="NAME", help="default: var_ratio")
     add("-o", "--output", type=Path, help=".csv, .tsv or .npz (default: CSV on standard output)")
     add("-n", "--num-samples", type=int, default=64, metavar="N", help="default: %(default)s")
@@ -28,6 +33,7 @@ def add_parser(commands: Any) -> None:
     add("--seed", type=int, help="makes the samples repeatable")
     add("--key", help="the array to read from an .npz or .h5 file")
     add("--drop", nargs="+", default=[], metavar="COLUMN", help="CSV columns that are not inputs")
+    add("--columns", nargs="+", metavar="COLUMN", help="CSV columns to take, in the model's order")
     add("--decimal", choices=".,", help="the CSV file's decimal mark, where it is ambiguous")
     flag = {"action": argparse.BooleanOptionalAction, "default": None}
     add("--as-confidence", **flag, help="make all scores confidences, or all uncertainties")
@@ -41,10 +47,12 @@ def run(args: argparse.Namespace) -> int:
     import uncertainty_suite as us
 
     quantifiers = [us.quantifiers.get(name) for name in args.quantifier or ["var_ratio"]]
-    _check_output(args.output, args.data)
-    inputs = [_read(path, args) for path in args.data]
-    pairs = us.models.load_model(args.model).predict_quantified(
-        inputs[0] if len(inputs) == 1 else inputs,
+    names, paths = zip(*map(_name_and_path, args.data), strict=True)
+    _check_output(args.output, paths)
+    arrays = [_read(path, name, args) for name, path in zip(names, paths, strict=True)]
+    in_order = arrays[0] if len(arrays) == 1 else arrays
+    pairs = _load(args.model).predict_quantified(
+        dict(zip(names, arrays, strict=True)) if any(names) else in_order,
         quantifiers,
         num_samples=args.num_samples,
         batch_size=args.batch_size,
@@ -63,7 +71,28 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _check_output(output: Path | None, data: list[Path]) -> None:
+def _name_and_path(word: str) -> tuple[str, Path]:
+    name, equals, path = word.partition("=")
+    return (name, Path(path)) if equals and not Path(word).exists() else ("", Path(word))
+
+
+def _load(path: Path) -> Any:
+    from uncertainty_suite.models import load_model
+
+    try:
+        return load_model(path)
+    except TypeError:  # a custom loss or metric, which predicting can do without
+        try:
+            return load_model(path, compile=False)
+        except TypeError as error:
+            cause = str(error).rpartition("Exception encountered: ")[2].partition(". ")[0]
+            raise ValueError(
+                f"{path} needs code that this command does not have ({cause[:200]}). "
+                "Load it in Python, with us.models.load_model(path, custom_objects)."
+            ) from error
+
+
+def _check_output(output: Path | None, data: Sequence[Path]) -> None:
     if output is None:
         return
     if output.suffix.lower() not in _SUFFIXES:
@@ -72,19 +101,22 @@ def _check_output(output: Path | None, data: list[Path]) -> None:
         raise ValueError(f"The scores would overwrite the data in {output}. Choose another name.")
 
 
-def _read(path: Path, args: argparse.Namespace) -> Any:
+def _read(path: Path, name: str, args: argparse.Namespace) -> Any:
     from uncertainty_suite.data.files import read_data
     from uncertainty_suite.support.names import lookup
 
-    data = read_data(path, args.key, args.decimal)
+    shared = sum(_name_and_path(word)[1] == path for word in args.data) > 1
+    data = read_data(path, args.key or (name if shared else None), args.decimal)
     if not hasattr(data, "columns"):
-        if args.drop:
-            raise ValueError(f"--drop names columns of a CSV file, but {path} is an array.")
+        if args.drop or args.columns:
+            raise ValueError(f"--drop and --columns are for CSV files, but {path} is an array.")
         return data
     from uncertainty_suite.data.cells import as_numbers
 
     columns = {str(column): column for column in data.columns}
-    return as_numbers(data.drop(columns=[lookup(name, columns, "column") for name in args.drop]))
+    dropped = [lookup(each, columns, "column") for each in args.drop]
+    taken = [lookup(each, columns, "column") for each in args.columns or columns]
+    return as_numbers(data[[column for column in taken if column not in dropped]])
 
 
 def _named(name: str, result: Any) -> Iterator[tuple[str, Any]]:

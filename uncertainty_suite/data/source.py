@@ -52,7 +52,7 @@ class Source:
             stream = _open_stream(x, steps, shapes, rows_per_step)
             first = next(stream, None)
             self._stream = stream if first is None else itertools.chain([first], stream)
-            self.example = None if first is None else trees.take_rows(first[0], slice(1))
+            self.example = first and trees.take_rows(first[0], slice(1))
         else:
             self._arrays = _as_arrays(x)
             self.rows = _common_rows(self._arrays)
@@ -81,7 +81,8 @@ class Source:
 
     def _slice(self, start: int, stop: int) -> Tree:
         return trees.map_leaves(
-            lambda leaf: trees.to_numpy(getattr(leaf, "iloc", leaf)[start:stop]), self._arrays
+            lambda x: trees.to_numpy((x.iloc if hasattr(x, "iloc") else x)[start:stop]),
+            self._arrays,
         )
 
 
@@ -153,7 +154,7 @@ def _open_stream(x: Any, steps: int | None, shapes: Tree, rows_per_step: int) ->
     elements = itertools.chain([first], elements)
     inputs, label = _unpack(first)
     one_label = isinstance(label, Number) or getattr(label, "shape", None) == ()
-    single = one_label or _is_single_row(_copy(inputs), shapes)
+    single = (one_label and shapes is None) or _is_single_row(_copy(inputs), shapes)
     if single and steps is not None:
         steps *= rows_per_step
     if single and is_tf_data and _has_fixed_shapes(x):  # far faster than a row at a time

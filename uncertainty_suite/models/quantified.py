@@ -119,7 +119,7 @@ class Quantified:
             of such pairs for a list or dict of quantifiers. A row with NaN or infinity in its
             input or output has the score NaN, and the prediction -1 (a class) or NaN (a value).
         """
-        scorer = Scorer(quantifier, as_confidence)
+        scorer = Scorer(quantifier, as_confidence, getattr(self, "output_names", ()))
         count = _sample_count(num_samples, sample_size)
         request = Request(
             scorer.needs_point,
@@ -141,6 +141,8 @@ class Quantified:
             empty = [(np.empty(0, int), np.empty(0, np.float32)) for _ in scorer.quantifiers]
             return scorer.arrange(empty, return_alias_dict)
         heads = _told(self._heads(source, **options), from_logits, multi_label)
+        if scorer.needs_samples and count > 1:
+            scorer.refuse_fixed(heads, self._fixed_outputs(source))
 
         def score(chunk: Chunk, first_row: int) -> Tree:
             valid = None if handles_nan else chunk.valid
@@ -185,6 +187,10 @@ class Quantified:
     def _heads(self, source: Source, **options: Any) -> Tree:
         """Return a `Head` for each output, in the order of the outputs."""
         raise NotImplementedError
+
+    def _fixed_outputs(self, source: Source) -> set[int]:
+        """The positions, among the flattened outputs, of those whose samples cannot differ."""
+        return set()
 
     def _read(self, x: Any, steps: int | None, batch_size: int | None, **options: Any) -> Source:
         return network.read(self, x, steps, batch_size)

@@ -1,131 +1,20 @@
 """Keras models that also sample their dropout and noise layers."""
 
 import functools
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import keras
-import numpy as np
 
-from uncertainty_suite import network, sampling
-from uncertainty_suite.data import Source
+from uncertainty_suite import sampling
 from uncertainty_suite.layers.noise import StochasticMode, as_mode, register
-from uncertainty_suite.models.atomic import SavesAtomically
-from uncertainty_suite.models.quantified import Chunk, Quantified, Request
+from uncertainty_suite.models.sampled import Stochastic
 from uncertainty_suite.network import backend, internals
-from uncertainty_suite.network.runner import rows_within_budget
-from uncertainty_suite.sampling import Sampler, Selection
-from uncertainty_suite.support import trees
+from uncertainty_suite.sampling import Selection
 from uncertainty_suite.support.trees import Tree
 
 Layers = Iterable[keras.Layer | str]
-
-
-@dataclass
-class _Prepared:
-    """What is kept between calls, for as long as the model has the same `marks`."""
-
-    marks: list[Any]
-    sampler: Sampler
-    heads: Tree = None
-
-
-class Stochastic(Quantified, SavesAtomically):
-    """What the stochastic models add to a Keras model.
-
-    It has no property that gives layers, since Keras would save those as the model's state.
-    """
-
-    selection = Selection()
-    _can_stop_early = True
-
-    def sampled_layers(self) -> dict[str, keras.Layer]:
-        """The layers that sampling turns on, by path."""
-        return sampling.sampled_layers(self._network(), self.selection)
-
-    @functools.wraps(keras.Model.predict, assigned=("__doc__",))
-    def predict(self, *args: Any, **kwargs: Any) -> Any:
-        with backend.weights_lock(self._network()):
-            return super().predict(*args, **kwargs)  # type: ignore[misc]
-
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"selection": self.selection.get_config()}  # type: ignore[misc]
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
-        config = dict(config)
-        selection = config.pop("selection", None)
-        model = super().from_config(config, custom_objects)  # type: ignore[misc]
-        if selection is not None:
-            model.selection = Selection.from_config(selection)
-        return model
-
-    def sampler(self, example: Tree) -> Sampler:
-        """The engine behind `predict_samples`, for batches like `example`."""
-        return self._prepare(example).sampler
-
-    def _network(self) -> keras.Model:
-        """The model that is run."""
-        return self
-
-    def _prepare(self, example: Tree) -> _Prepared:
-        def marks() -> list[Any]:
-            return [self.selection, *network.fingerprint(self._network())]
-
-        with backend.weights_lock(self._network()):
-            prepared = vars(self).get("_prepared")
-            if prepared is None or prepared.marks != marks():
-                network.ensure_built(self._network(), example)
-                prepared = _Prepared(marks(), Sampler(self._network(), self.selection))
-                vars(self)["_prepared"] = prepared  # past Keras's tracking, so it is never saved
-            return prepared
-
-    def _read(self, x: Any, steps: int | None, batch_size: int | None, **options: Any) -> Source:
-        if options:
-            raise TypeError(f"A stochastic model does not take the arguments {list(options)}.")
-        return network.read(self._network(), x, steps, batch_size)
-
-    def _heads(self, source: Source, **options: Any) -> Tree:
-        prepared = self._prepare(source.example)
-        if prepared.heads is None:
-            with backend.weights_lock(self._network()):
-                prepared.heads = network.layer_heads(self._network(), source.example)
-        return network.with_losses(self, network.with_losses(self._network(), prepared.heads))
-
-    def _chunks(self, source: Source, request: Request, **options: Any) -> Iterator[Chunk]:
-        sampler = self.sampler(source.example)
-        example = sampler.runner.prepare(source.example)
-        count = request.num_samples if request.samples else 0
-        if count:
-            sampler.require_noise(example)
-        step = request.first_samples or count
-        size = request.batch_size or sampler.batch_size(example, step)
-        key = sampling.key_of(request.seed)
-
-        def draw(batch: Tree, rows: np.ndarray, chosen: np.ndarray, samples: range) -> Tree:
-            parts = np.split(chosen, range(size, len(chosen), size))
-            return trees.join_rows(
-                sampler.draw(trees.take_rows(batch, at), key, rows[at], samples)[0] for at in parts
-            )
-
-        # When inputs drop out as they settle, a longer chunk keeps the later batches full.
-        held = rows_within_budget(sampler.survey(example).output_width * count)
-        length = size if step == count else max(size, min(held, 32 * size))
-        first_row = 0
-        for batch, valid, pad_to in sampler.runner.batches(source, length, request.handles_nan):
-            rows = np.arange(first_row, first_row + len(valid))
-            first_row += len(valid)
-            if step == count:
-                yield Chunk(
-                    valid, *sampler.draw(batch, key, rows, range(count), request.point, pad_to)
-                )
-                continue
-            point = (
-                sampler.draw(batch, key, rows, range(0), True, pad_to)[1] if request.point else None
-            )
-            more = functools.partial(draw, batch, rows)
-            yield Chunk(valid, more(np.arange(len(valid)), range(step)), point, more)
 
 
 @register
@@ -190,11 +79,24 @@ class StochasticModel(Stochastic, keras.Model):
 
     def fit(self, *args: Any, **kwargs: Any) -> Any:
         """As in Keras. Until the wrapper is compiled, the inner model trains in its own way."""
-        return (super() if self.compiled else self.inner).fit(*args, **kwargs)
+        return (super().fit if self.compiled else self.inner.fit)(*args, **kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """As in Keras. Until the wrapper is compiled, the inner model is evaluated."""
-        return (super() if self.compiled else self.inner).evaluate(*args, **kwargs)
+        return (super().evaluate if self.compiled else self.inner.evaluate)(*args, **kwargs)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        """The inner model's `predict`."""
+        with backend.weights_lock(self.inner):
+            return self.inner.predict(*args, **kwargs)
+
+    def save_weights(self, *args: Any, **kwargs: Any) -> None:
+        """Write the inner model's weights, in a file that the inner model can read too."""
+        self.inner.save_weights(*args, **kwargs)
+
+    def load_weights(self, *args: Any, **kwargs: Any) -> None:
+        """Read the inner model's weights."""
+        self.inner.load_weights(*args, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
         own = {"name": self.name, "selection": self.selection.get_config()}
@@ -207,6 +109,12 @@ class StochasticModel(Stochastic, keras.Model):
 
     def _network(self) -> keras.Model:
         return self.inner
+
+
+# The loader of Keras's older `.h5` format looks classes up by their bare names.
+keras.saving.get_custom_objects().update(
+    {kind.__name__: kind for kind in (StochasticSequential, StochasticFunctional)}
+)
 
 
 def stochastic_from_keras(

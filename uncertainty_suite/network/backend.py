@@ -39,6 +39,14 @@ def on_accelerator() -> bool:
     return keras.ops.zeros(()).device.type != "cpu"
 
 
+def groups_run_well() -> bool:
+    """Whether to use the back end's own grouped convolution.
+
+    On a CPU, XLA trains one very slowly, and Keras forces XLA on it under TensorFlow.
+    """
+    return _NAME == "torch" or (_NAME == "jax" and on_accelerator())
+
+
 def weights_lock(model: keras.Layer) -> AbstractContextManager[Any]:
     """Hold this around a Keras call during which other threads may run programs of `model`."""
     return _locks.setdefault(model, threading.RLock()) if _NAME == "jax" else nullcontext()
@@ -137,7 +145,8 @@ class _TensorFlowProgram(Program):
     def _run(self, inputs: Tree, arrays: Sequence[Any], settings: dict[str, Any]) -> Tree:
         import tensorflow as tf
 
-        leaves, structure = optree.tree_flatten((inputs, *arrays))
+        arguments: Tree = (inputs, *arrays)
+        leaves, structure = trees.leaves(arguments), optree.tree_structure(arguments)
         tensors = [tf.constant(leaf) for leaf in leaves]
         batched = len(trees.leaves(inputs))
         shapes = [(None, *x.shape[1:]) for x in leaves[:batched]]
@@ -208,6 +217,17 @@ def fused(function: Callable[..., Any]) -> Callable[..., Any]:
         return loop.get_concrete_function()()
 
     return choose
+
+
+def randomness_traced() -> list[int]:
+    """While shapes are traced: a value that changes with each seed drawn or random operation."""
+    marks = list(map(id, internals.stateless_writes()))
+    if _NAME == "tensorflow":
+        import tensorflow as tf
+
+        operations = tf.compat.v1.get_default_graph().get_operations()
+        marks.append(sum("Random" in operation.type for operation in operations))
+    return marks
 
 
 def input_gradient(function: Callable[[Tree], Any], inputs: Tree) -> Tree:

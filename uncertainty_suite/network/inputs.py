@@ -45,6 +45,14 @@ def select(model: keras.Layer, batch: Tree) -> Tree:
     if isinstance(batch, Mapping) and all(name in batch for name in declared):
         arrays = [batch[name] for name in declared]
     else:
+        structure = internals.graph_inputs(graph)
+        unsorted = isinstance(structure, Mapping) and list(structure) != sorted(structure)
+        if unsorted and not isinstance(batch, Mapping):
+            raise ValueError(
+                f"Expected the model's inputs {list(structure)} by name, got a "
+                f"{type(batch).__name__}, whose order would be ambiguous. Pass a dict, or on the "
+                "command line NAME=FILE."
+            )
         arrays = keras.tree.flatten(batch)
         nested = isinstance(batch, Mapping) and any(map(keras.tree.is_nested, batch.values()))
         if len(arrays) != len(declared) or (isinstance(batch, Mapping) and not nested):
@@ -118,13 +126,14 @@ def _any_lengths(shape: Any) -> tuple[None, ...]:
 
 
 def _cast(array: np.ndarray, dtype: str | None) -> np.ndarray:
-    if array.dtype.kind in "OSU":
+    if dtype == "string" or array.dtype.kind in "OSU":
         if dtype not in (None, "string"):
             raise TypeError(
                 f"Expected numbers, got text such as {array.flat[0] if array.size else ''!r}. "
                 "Encode or drop the columns that hold text."
             )
-        return array.astype(object, copy=False)
+        text = array.astype(object)
+        return np.where(trees.is_text(text), text, "")
     if dtype is None:
         dtype = keras.config.floatx() if array.dtype.kind in "fV" else array.dtype.name
     with np.errstate(over="ignore"):

@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 from keras.src import backend as _backend
-from keras.src.backend.common import global_state, masking, tensor_attributes
+from keras.src.backend.common import global_state, masking, stateless_scope, tensor_attributes
 from keras.src.models.functional import Functional
 
 from uncertainty_suite.support.trees import Tree
@@ -124,6 +124,19 @@ def trace_shapes(function: Callable[[Tree], Any], inputs: Tree) -> None:
         return []
 
     _backend.compute_output_spec(traced, *keras.tree.flatten(inputs))
+
+
+def stateless_writes() -> list[Any]:
+    """The values that variables, seed generators' among them, have in the current StatelessScope."""
+    return list(stateless_scope.get_stateless_scope().state_mapping.values())
+
+
+def reclaim_weights(model: keras.Model) -> None:
+    """Take the weights back from the JAX trainer, as Keras does for a callback."""
+    for name in ("state_sync", "jax_state_sync"):  # renamed after Keras 3.14
+        if hasattr(model, name):
+            return getattr(model, name)()
+    return None
 
 
 def held_value(variable: keras.Variable) -> Any:

@@ -38,7 +38,10 @@ def layer_heads(model: keras.Model, example: Tree = None) -> Tree:
 
 def with_losses(model: keras.Model, found: Tree) -> Tree:
     """Add to what the last layers show, in `found`, what the model's compiled losses say."""
-    return trees.shaped_like(found, map(_with_loss, trees.leaves(found), _losses(model, found)))
+    flat, graph = trees.leaves(found), internals.graph_of(model)
+    last_axes = [len(x.shape) - 1 for x in graph.outputs] if graph else []
+    last_axes = last_axes if len(last_axes) == len(flat) else [-1] * len(flat)
+    return trees.shaped_like(found, map(_with_loss, flat, _losses(model, found), last_axes))
 
 
 def head_of_tensor(tensor: keras.KerasTensor) -> Head:
@@ -113,12 +116,14 @@ def _losses(model: keras.Model, outputs: Tree) -> list[Any]:
     return losses if len(losses) == count else [None] * count
 
 
-def _with_loss(head: Head, loss: Any) -> Head:
+def _with_loss(head: Head, loss: Any, last_axis: int) -> Head:
     if head in (Head.SOFTMAX, Head.SIGMOID):
         return head
     name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
     binary = name.lower().startswith(("binary", "bce"))
     settings = loss.get_config() if isinstance(loss, keras.Loss) else getattr(loss, "keywords", {})
     if settings.get("from_logits") or getattr(loss, "from_logits", False):
-        return Head.SIGMOID_LOGITS if binary else Head.LOGITS
+        if binary:
+            return Head.SIGMOID_LOGITS
+        return Head.LOGITS if settings.get("axis", -1) in (-1, last_axis) else Head.OTHER_AXIS
     return Head.SIGMOID if binary and head is Head.UNKNOWN else head

@@ -35,7 +35,8 @@ def certainty_gallery(
     order = np.argsort(scores, kind="stable")
     figure = new_figure(max(0.9 * count, 3), 3.3)
     groups = {"Most certain": order[:count], "Least certain": order[::-1][:count]}
-    for panel, (title, chosen) in zip(figure.subfigures(2), groups.items(), strict=True):
+    panels = figure.subfigures(2, squeeze=False)[:, 0]
+    for panel, (title, chosen) in zip(panels, groups.items(), strict=True):
         panel.suptitle(title, x=0.005, ha="left", fontweight="bold")
         for axes, i in zip(panel.subplots(1, count, squeeze=False)[0], chosen, strict=True):
             image = np.nan_to_num(images[i].astype(float))

@@ -7,6 +7,7 @@ import numpy as np
 from uncertainty_suite.quantifiers.arrays import Array, namespace, softmax
 
 _TOLERANCE = 0.02  # wide enough for a softmax that was computed in bfloat16
+_CLASSES_LAST = "Move the classes to the last axis, with a Permute layer at the end of the model."
 _REMEDY = (
     "If the outputs are logits, pass from_logits=True. If each unit is a sigmoid of its own, pass "
     "multi_label=True. For regression, use the quantifier 'std'."
@@ -22,6 +23,8 @@ class Head(Enum):
     SIGMOID_LOGITS = "sigmoid_logits"
     LINEAR = "linear"
     """Neither probabilities nor declared to be logits."""
+    OTHER_AXIS = "other_axis"
+    """Logits whose classes are not on the last axis."""
     UNKNOWN = "unknown"
     """Taken for probabilities, which the values must then bear out."""
 
@@ -29,6 +32,8 @@ class Head(Enum):
         """The head once the user has had a say. A softmax or sigmoid is never applied twice."""
         if self in (Head.SOFTMAX, Head.SIGMOID):
             return Head.SIGMOID if multi_label else self
+        if self is Head.OTHER_AXIS:
+            return self
         if from_logits is None:
             if self is Head.LINEAR:
                 return self
@@ -53,6 +58,8 @@ class Head(Enum):
                 "sigmoid, and its loss does not say from_logits. If the outputs are logits, pass "
                 "from_logits=True. For regression, use the quantifier 'std'."
             )
+        if self is Head.OTHER_AXIS:
+            raise ValueError(f"The model's loss has its classes on another axis. {_CLASSES_LAST}")
         if self is Head.SOFTMAX and one_unit:
             raise ValueError(
                 "The model ends in a softmax over one unit, which is 1 for every input. "
@@ -66,7 +73,7 @@ class Head(Enum):
 
     def check(self, outputs: np.ndarray, first_row: int = 0) -> None:
         """Refuse outputs that should be probabilities and are not. NaN passes."""
-        if self in (Head.LOGITS, Head.SIGMOID_LOGITS, Head.LINEAR):
+        if self in (Head.LOGITS, Head.SIGMOID_LOGITS, Head.LINEAR, Head.OTHER_AXIS):
             return
         outside = (outputs < -1e-6) | (outputs > 1 + 1e-6)
         if outside.any():
@@ -83,7 +90,7 @@ class Head(Enum):
             at = tuple(np.argwhere(wrong)[0])
             raise ValueError(
                 f"Expected probabilities on the last axis, but row {first_row + at[0]} sums to "
-                f"{totals[at]:.3g}. " + _REMEDY
+                f"{totals[at]:.3g}. " + (_CLASSES_LAST if self is Head.SOFTMAX else _REMEDY)
             )
 
     def _is_unitwise(self, outputs: Array) -> bool:

@@ -29,9 +29,12 @@ class Scorer:
     Args:
         wanted: What the user passed as `quantifier`.
         as_confidence: True negates uncertainties, False negates confidences.
+        output_names: The names by which the outputs in a list may be asked for too.
     """
 
-    def __init__(self, wanted: Wanted, as_confidence: bool | None = None) -> None:
+    def __init__(
+        self, wanted: Wanted, as_confidence: bool | None = None, output_names: Sequence[str] = ()
+    ) -> None:
         if as_confidence not in (None, True, False):
             raise TypeError(f"as_confidence must be True, False or None, got {as_confidence!r}.")
         if isinstance(wanted, Mapping):
@@ -43,6 +46,7 @@ class Scorer:
         if not self._tasks:
             raise ValueError(f"Expected at least one quantifier, got {wanted!r}.")
         self._wanted = wanted
+        self._output_names = list(output_names)
         self._as_confidence = as_confidence
         self.quantifiers = [task.quantifier for task in self._tasks]
         self.needs_samples = any(each.takes_samples for each in self.quantifiers)
@@ -51,7 +55,7 @@ class Scorer:
     def replacing(self, change: Callable[[Quantifier], Quantifier]) -> "Scorer":
         """A scorer of the same outputs, with each sampling quantifier changed and no other."""
         tasks = [task for task in self._tasks if task.quantifier.takes_samples]
-        scorer = Scorer([change(task.quantifier) for task in tasks])
+        scorer = Scorer([change(task.quantifier) for task in tasks], None, self._output_names)
         scorer._tasks = [
             new._replace(output=old.output) for new, old in zip(scorer._tasks, tasks, strict=True)
         ]
@@ -64,6 +68,20 @@ class Scorer:
                 raise ValueError(
                     f"{each.name!r} needs at least {least} samples of each input, got {count}. "
                     "Draw more samples, or use more members."
+                )
+
+    def refuse_fixed(self, outputs: Tree, fixed: set[int]) -> None:
+        """Refuse to read the samples of outputs, given by position, that no noise reaches."""
+        numbers = trees.shaped_like(outputs, range(len(trees.leaves(outputs))))
+        for quantifier, key in self._tasks:
+            read = set(trees.leaves(self._select(numbers, key)))
+            blind = read <= fixed if quantifier.reads == "outputs" else bool(read & fixed)
+            if quantifier.takes_samples and blind:
+                which = trees.map_leaves(lambda n: "fixed" if n in fixed else "random", numbers)
+                raise ValueError(
+                    f"No dropout or noise reaches some outputs ({which}), so {quantifier.name!r} "
+                    "would call them certain. Pass a dict with a quantifier for each output's key "
+                    "or position, and give the fixed ones a point quantifier such as 'pcs', or none."
                 )
 
     def calculate(self, heads: Tree, samples: Tree = None, point: Tree = None) -> list[Pair]:
@@ -119,7 +137,7 @@ class Scorer:
     ) -> list[Pair]:
         flat_heads = trees.leaves(heads)
         numbers = trees.shaped_like(point if samples is None else samples, range(len(flat_heads)))
-        chosen = [_select(numbers, task.output) for task in self._tasks]
+        chosen = [self._select(numbers, task.output) for task in self._tasks]
         results: list[dict[int, Pair]] = [{} for _ in self._tasks]
         for number, head in enumerate(flat_heads):
             readers = [
@@ -137,13 +155,23 @@ class Scorer:
                 predictions = trees.map_leaves(lambda number: found[number][0], structure)
                 return predictions, trees.map_leaves(lambda number: found[number][1], structure)
             sampled = task.quantifier.takes_samples or point is None
-            outputs = convert(_select(samples if sampled else point, task.output))
+            outputs = convert(self._select(samples if sampled else point, task.output))
             if sampled and not task.quantifier.takes_samples:
                 outputs = trees.map_leaves(lambda x: namespace(x).mean(x, axis=1), outputs)
             return task.quantifier.calculate(outputs)
 
         pairs = list(map(assemble, self._tasks, chosen, results))
         return list(map(self._signed, self.quantifiers, pairs))
+
+    def _select(self, outputs: Tree, key: str | int | None) -> Tree:
+        if key is None:
+            return outputs
+        if not isinstance(outputs, Mapping):
+            listed = outputs if isinstance(outputs, list | tuple) else [outputs]
+            outputs = dict(enumerate(listed)) | dict(zip(self._output_names, listed, strict=False))
+        if key not in outputs:
+            raise ValueError(f"The model has no output {key!r}. Choose from: {list(outputs)}.")
+        return outputs[key]
 
     def _signed(self, quantifier: Quantifier, pair: Pair) -> Pair:
         if self._as_confidence in (None, quantifier.is_confidence):
@@ -178,6 +206,8 @@ def quantify(
     """
     scorer = Scorer(quantifier, as_confidence)
     outputs = as_outputs(outputs)
+    if isinstance(outputs, list) and not isinstance(quantifier, Mapping):
+        _refuse_list_of_samples(scorer, outputs)
     for leaf in trees.leaves(outputs):
         sampled = _is_sampled(scorer, leaf.shape, sampled)
     heads = trees.map_leaves(lambda _: Head.UNKNOWN.told(from_logits, multi_label), outputs)
@@ -210,6 +240,17 @@ def as_outputs(outputs: Any) -> Tree:
     return array
 
 
+def _refuse_list_of_samples(scorer: Scorer, outputs: list[Tree]) -> None:
+    shapes = {leaf.shape for leaf in trees.leaves(outputs)}
+    if len(shapes) == 1 and any(
+        q.takes_samples and q.reads != "outputs" for q in scorer.quantifiers
+    ):
+        raise ValueError(
+            f"A list of {len(outputs)} arrays of one shape could be samples or a model's outputs. "
+            "Pass samples as np.stack(arrays, axis=1), and outputs as dict(enumerate(arrays))."
+        )
+
+
 def _is_sampled(scorer: Scorer, shape: tuple[int, ...], told: bool | None) -> bool:
     samplers = [each for each in scorer.quantifiers if each.takes_samples]
     if not samplers and not told:
@@ -227,19 +268,6 @@ def _is_sampled(scorer: Scorer, shape: tuple[int, ...], told: bool | None) -> bo
             "an input, use a point quantifier such as 'softmax_entropy' or 'pcs'."
         )
     return True
-
-
-def _select(outputs: Tree, key: str | int | None) -> Tree:
-    if key is None:
-        return outputs
-    if isinstance(outputs, Mapping):
-        keys = list(outputs)
-    else:
-        outputs = outputs if isinstance(outputs, list | tuple) else [outputs]
-        keys = list(range(len(outputs)))
-    if key not in keys:
-        raise ValueError(f"The model has no output {key!r}. Key the quantifiers by: {keys}.")
-    return outputs[key]
 
 
 def _finish(quantifier: Quantifier, pair: Pair, unknown: np.ndarray) -> Pair:

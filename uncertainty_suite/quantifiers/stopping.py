@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from numbers import Real
 
 import numpy as np
 
@@ -24,7 +23,7 @@ class StoppingRule:
     """
 
     def __init__(self, scorer: Scorer, tolerance: float, most: int) -> None:
-        if isinstance(tolerance, bool) or not isinstance(tolerance, Real) or not tolerance > 0:
+        if not isinstance(tolerance, int | float | np.floating) or not tolerance > 0:
             raise ValueError(
                 f"tolerance must be a number above 0, such as 0.05, got {tolerance!r}. "
                 "Leave it out to draw all samples."
@@ -54,7 +53,9 @@ class StoppingRule:
             unsettled = np.zeros(len(active), bool)
             for _, errors in self._errors.score(heads, samples, None, valid[active]):
                 for error in trees.leaves(errors):  # NaN will stay NaN, and so has settled
-                    unsettled |= (error > self._tolerance).any(axis=tuple(range(1, error.ndim)))
+                    worst = error.max(axis=tuple(range(1, error.ndim)))
+                    unsettled |= worst > self._tolerance
+            unsettled |= _all_alike(samples) & valid[active]  # rare noise has yet to show
             active = active[unsettled]
             if not len(active):
                 break
@@ -70,6 +71,12 @@ class StoppingRule:
             for whole, part in zip(trees.leaves(results), trees.leaves(better), strict=True):
                 whole[active] = part
         return results
+
+
+def _all_alike(samples: Tree) -> np.ndarray:
+    """For each input, whether some output has had the same value in every sample."""
+    alike = [(x == x[:, :1]).all(axis=tuple(range(1, x.ndim))) for x in trees.leaves(samples)]
+    return np.any(alike, axis=0)
 
 
 class _StandardError(Quantifier):

@@ -7,9 +7,10 @@ from typing import Any
 import keras
 from keras import ops
 
-from uncertainty_suite.network import internals
+from uncertainty_suite.network import backend, internals
 from uncertainty_suite.network.runner import PROBE_ROWS, widest
 from uncertainty_suite.sampling.noise import RowKeys, Tensor
+from uncertainty_suite.support import trees
 from uncertainty_suite.support.trees import Tree
 
 
@@ -21,19 +22,24 @@ class Survey:
         once_width: Elements for each input in the widest activation that all samples share.
         sample_width: The same for the activations that each sample has for itself.
         output_width: The same for the outputs.
-        unshared: The ids of operations whose outputs do not have one row for each input.
+        drawn: The ids of the sampled layers that did draw noise.
+        fixed_outputs: The positions, among the flattened outputs, of those that no noise reaches.
         batch_noise: Whether some noise may be common to a whole batch, as noise on weights is.
-        draws: How many times noise is drawn.
         rowless: The ids of layers whose noise goes on tensors that have no leading batch axis.
+        unshared: The ids of operations that cannot run once for all samples: their outputs do not
+            have one row for each input, or they are random of their own accord.
+        training: The ids of custom layers that reach their dropout only in training mode.
     """
 
     once_width: float = 0
     sample_width: float = 0
     output_width: float = 0
-    unshared: set[int] = field(default_factory=set)
+    drawn: set[int] = field(default_factory=set)
+    fixed_outputs: set[int] = field(default_factory=set)
     batch_noise: bool = False
-    draws: int = 0
     rowless: set[int] = field(default_factory=set)
+    unshared: set[int] = field(default_factory=set)
+    training: set[int] = field(default_factory=set)
 
 
 @dataclass(eq=False)
@@ -71,7 +77,7 @@ class Pass:
     ) -> None:
         self.survey, self.surveying = survey, surveying
         self.keys: RowKeys | None = None
-        self.draws = 0
+        self._draws = 0
         self._copies, self._random = copies, random
         self._samples = 1
         self._sharing = False
@@ -83,14 +89,20 @@ class Pass:
 
         A later run on the same inputs reuses the shared work.
         """
-        self._samples, self.keys, self.draws, self._origins = samples, keys, 0, {}
-        return self._repeat(self._call(model, _map_tensors(_Once, inputs)))
+        self._samples, self.keys, self._draws, self._origins = samples, keys, 0, {}
+        outputs = self._repeat(self._call(model, _map_tensors(_Once, inputs)))
+        if self.surveying:
+            numbered = enumerate(trees.leaves(outputs))
+            self.survey.fixed_outputs = {i for i, x in numbered if id(x) in self._origins}
+            self.survey.output_width = widest(outputs)
+        return outputs
 
-    def next_keys(self) -> RowKeys:
+    def next_keys(self, layer: keras.Layer) -> RowKeys:
         """Keys for noise that no earlier draw of this pass has used."""
         assert self.keys is not None
-        self.draws += 1
-        return self.keys.draw(self.draws)
+        self._draws += 1
+        self.survey.drawn.add(id(layer))
+        return self.keys.draw(self._draws)
 
     def intercept(
         self, layer: keras.Layer, call: Callable[..., Tree], *args: Any, **kwargs: Any
@@ -135,10 +147,14 @@ class Pass:
         args, kwargs = keras.tree.map_structure(
             lambda x: x.tensor if isinstance(x, _Once) else x, (args, kwargs)
         )
+        before = backend.randomness_traced() if self.surveying else None
         self._sharing = True
         outputs = self._measured(function(*args, **kwargs))
         self._sharing = False
-        if self.surveying and not all(map(_has_probe_rows, keras.tree.flatten(outputs))):
+        if self.surveying and (
+            backend.randomness_traced() != before
+            or not all(map(_has_probe_rows, keras.tree.flatten(outputs)))
+        ):
             self.survey.unshared.add(id(owner))
             return _map_tensors(_Sampled, outputs)
         return _map_tensors(_Once, outputs)

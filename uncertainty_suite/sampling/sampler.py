@@ -1,7 +1,7 @@
 """Draw samples from a model that is never touched."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 
 import keras
@@ -16,7 +16,6 @@ from uncertainty_suite.network.runner import (
     element_budget,
     rows_within_budget,
     size_class,
-    widest,
 )
 from uncertainty_suite.sampling import switching
 from uncertainty_suite.sampling.noise import RowKeys, Tensor
@@ -39,15 +38,22 @@ class Sampler:
     """
 
     def __init__(self, model: keras.Model, selection: Selection | None = None) -> None:
+        if getattr(type(model), "predict_step", None) not in (None, keras.Model.predict_step):
+            raise ValueError(
+                f"{type(model).__name__} has a predict_step of its own, which sampling would skip. "
+                "Move its work into call; or, if call alone is what you want to sample, use "
+                "us.models.StochasticSequential([model])."
+            )
         self.layers = sampled_layers(model, selection or Selection())
         self._model = model
         self._copies: dict[int, keras.Layer] = {}
         self._random: set[int] = set()
+        self._custom_parents: dict[int, set[int]] = {}  # with all layers inside each
         self._pass: Pass
         self._lock = threading.RLock()  # tracing keeps its state here and on the view's layers
         self._surveys: dict[tuple[int, ...], Survey] = {}
-        sampled = set(map(id, self.layers.values()))
-        network.view(model, partial(self._customise, sampled))
+        self._sampled = set(map(id, self.layers.values()))
+        network.view(model, self._customise)
         self.runner = network.Runner(model, self._program)
 
     def survey(self, example: Tree) -> Survey:
@@ -55,27 +61,19 @@ class Sampler:
         key = size_class(example)
         with self._lock:
             if key not in self._surveys:
-                survey = Survey()
-
-                def probe(inputs: Tree) -> None:
-                    current = self._start(survey, surveying=True)
-                    keys = RowKeys.of(ops.zeros(2, "int32"), _first_rows(inputs), 0, 1)
-                    survey.output_width = widest(current.run(self._model, inputs, 1, keys))
-                    survey.draws = current.draws
-
-                internals.trace_shapes(probe, network_inputs.symbolic(example, PROBE_ROWS))
-                self._surveys[key] = survey
+                self._surveys[key] = self._survey_all(example)
             return self._surveys[key]
 
     def require_noise(self, example: Tree) -> None:
         """Refuse a model whose samples would all be the same, and so look certain."""
-        if not self.survey(example).draws:
-            found = f"never calls {', '.join(self.layers)}" if self.layers else "has none to sample"
+        if not self.survey(example).drawn:
+            found = f"never calls {', '.join(self.layers)}" if self.layers else "has none"
             raise ValueError(
                 "Nothing in this model is random, so all samples would be the same: sampling needs "
-                f"a dropout or noise layer with a rate above 0, and the model {found}. Train it "
-                "with dropout, use an ensemble, or use a point quantifier such as "
-                "'softmax_entropy' (not 'entropy', which reads samples) or 'max_softmax'."
+                "a dropout or noise layer that has a rate above 0 and is not excluded or outside "
+                f"the stochastic_mode, and the model {found}. Train it with dropout, use an "
+                "ensemble, or use a point quantifier such as 'softmax_entropy' (not 'entropy', "
+                "which reads samples) or 'max_softmax'."
             )
 
     def batch_size(self, example: Tree, num_samples: int) -> int:
@@ -138,6 +136,42 @@ class Sampler:
             return None, outputs
         return trees.map_leaves(lambda *x: ops.concatenate(x, axis=1), *parts), outputs
 
+    def _survey_all(self, example: Tree) -> Survey:
+        """Reach the dropout behind `if training:`, with as few layers in training mode as will do.
+
+        A layer whose training mode changes the model's outputs, as an auxiliary head does, stays off.
+        """
+        survey, outputs = self._survey(example, set())
+        parents = self._custom_parents
+        for parent in sorted(parents, key=lambda parent: len(parents[parent])):  # innermost first
+            if (parents[parent] & self._sampled) - survey.drawn:
+                gates = {parent} | {
+                    inner
+                    for inner in parents[parent] & set(parents)
+                    if (parents[inner] & self._sampled) - survey.drawn
+                }
+                opened, its_outputs = self._survey(example, survey.training | gates)
+                if opened.drawn > survey.drawn and its_outputs == outputs:
+                    survey = opened
+        return survey
+
+    def _survey(
+        self, example: Tree, training: set[int], unshared: Collection[int] = ()
+    ) -> tuple[Survey, Tree]:
+        """The survey with these layers in training mode, and the shapes of the outputs."""
+        survey = Survey(training=training, unshared=set(unshared))
+        shapes = []
+
+        def probe(inputs: Tree) -> None:
+            keys = RowKeys.of(ops.zeros(2, "int32"), _first_rows(inputs), 0, 1)
+            outputs = self._sample(self._start(survey, surveying=True), inputs, keys, 1)
+            shapes.append(trees.map_leaves(lambda x: str(x.shape), outputs))
+
+        internals.trace_shapes(probe, network_inputs.symbolic(example, PROBE_ROWS))
+        if survey.unshared != set(unshared):  # the widths were taken as if those were shared
+            return self._survey(example, training, survey.unshared)
+        return survey, shapes[-1]
+
     def _program(
         self, tagged: Tree, words: Tensor, shapes: tuple[int, ...], samples: int, point: bool
     ) -> tuple[Tree, Tree]:
@@ -168,7 +202,7 @@ class Sampler:
         passes = -(-num_samples // most)
         return passes and -(-num_samples // passes)
 
-    def _customise(self, sampled: set[int], layer: keras.Layer, copy: keras.Layer) -> None:
+    def _customise(self, layer: keras.Layer, copy: keras.Layer) -> None:
         if getattr(layer, "stateful", False):
             raise ValueError(
                 f"The layer {layer.name!r} is stateful, and samples cannot share one state. "
@@ -176,15 +210,22 @@ class Sampler:
             )
         running: Callable[[], Pass] = lambda: self._pass  # noqa: E731
         self._copies[id(layer)] = copy
-        inside = [x for _, x in network.walk(layer) if id(x) in sampled]
-        if inside or id(layer) in sampled:
+        inside = [x for _, x in network.walk(layer) if id(x) in self._sampled]
+        if inside or id(layer) in self._sampled:
             self._random.add(id(layer))
-        if id(layer) in sampled:
+        if id(layer) in self._sampled:
             switching.switch_on(layer, copy, running)
         elif isinstance(layer, keras.layers.RNN) and any(map(is_recurrent_cell, inside)):
             switching.follow_the_pass(copy, running)  # its fused kernel reads its own flag
+        elif inside and _is_custom(layer):
+            self._custom_parents[id(layer)] = {id(x) for _, x in network.walk(layer)}
+            switching.open_if_needed(layer, copy, running)
         call = copy.call
         network.override(copy, call=lambda *a, **k: self._pass.intercept(layer, call, *a, **k))
+
+
+def _is_custom(layer: keras.Layer) -> bool:
+    return not type(layer).call.__module__.startswith("keras.")
 
 
 def _first_rows(inputs: Tree) -> Tensor:

@@ -44,6 +44,15 @@ def follow_the_pass(copy: keras.Layer, running: Running) -> None:
     network.pin_training(copy, lambda: running().keys is not None)
 
 
+def open_if_needed(layer: keras.Layer, copy: keras.Layer, running: Running) -> None:
+    """Put a custom layer in training mode if the survey found that its dropout needs that."""
+
+    def training() -> bool:
+        return running().keys is not None and id(layer) in running().survey.training
+
+    network.pin_training(copy, training)
+
+
 def _formula(layer: keras.Layer) -> Formula | None:
     """Our form of the noise that the layer's `call` adds, if that `call` is Keras's own."""
     call = type(layer).call
@@ -74,7 +83,7 @@ def _shared(x: Tensor, noise_shape: Any) -> tuple[int, ...]:
 def _draw(layer: keras.Layer, current: Pass, add_noise: Formula, x: Tensor) -> Tensor:
     if current.keys is None:
         return x
-    x, keys, survey = ops.convert_to_tensor(x), current.next_keys(), current.survey
+    x, keys, survey = ops.convert_to_tensor(x), current.next_keys(layer), current.survey
     if current.surveying and (x.shape[0] or 0) % PROBE_ROWS:
         survey.batch_noise = True
         survey.rowless.add(id(layer))
@@ -88,7 +97,7 @@ def _key_generators(layer: keras.Layer, copy: keras.Layer, running: Running) -> 
     rowwise = isinstance(layer, (*NOISE_LAYERS, layers.Attention))
     rowwise = rowwise and getattr(layer, "noise_shape", None) is None
     generators = {
-        name: _PassSeeds(value, running, rowwise)
+        name: _PassSeeds(value, layer, running, rowwise)
         for name, value in vars(layer).items()
         if isinstance(value, keras.random.SeedGenerator)
     }
@@ -111,9 +120,11 @@ def _key_generators(layer: keras.Layer, copy: keras.Layer, running: Running) -> 
 class _PassSeeds(keras.random.SeedGenerator):
     """Stands in for a layer's generator. It has no state, so it needs no variable of its own."""
 
-    def __init__(self, real: keras.random.SeedGenerator, running: Running, rowwise: bool) -> None:
-        vars(self).update(internals.seeded_state(real))
-        self._running, self._rowwise = running, rowwise
+    def __init__(
+        self, real: keras.random.SeedGenerator, layer: keras.Layer, running: Running, rowwise: bool
+    ) -> None:
+        self.__dict__.update(internals.seeded_state(real))
+        self._layer, self._running, self._rowwise = layer, running, rowwise
 
     def next(self, ordered: bool = True) -> Tensor:
         current = self._running()
@@ -121,6 +132,6 @@ class _PassSeeds(keras.random.SeedGenerator):
             return super().next(ordered)
         if current.surveying and not self._rowwise:
             current.survey.batch_noise = True
-        keys = current.next_keys()
+        keys = current.next_keys(self._layer)
         words = ops.abs(ops.bitwise_right_shift(ops.stack([keys.first[0], keys.second[0]]), 1))
         return ops.cast(words, self.state.dtype)

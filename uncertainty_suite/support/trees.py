@@ -44,12 +44,20 @@ def finite_rows(tree: Tree) -> np.ndarray:
     """
     finite = np.ones(count_rows(tree), dtype=bool)
     for leaf in leaves(tree):
-        if leaf.dtype.kind not in "fV":  # V is bfloat16
+        if leaf.dtype == object:  # text, in which anything else is a gap
+            elements = is_text(leaf)
+        elif leaf.dtype.kind in "fV":  # V is bfloat16
+            elements = np.abs(leaf) <= _FLOAT32_MAX if leaf.itemsize > 4 else np.isfinite(leaf)
+        else:
             continue
-        elements = np.abs(leaf) <= _FLOAT32_MAX if leaf.itemsize > 4 else np.isfinite(leaf)
         if not elements.all():
             finite &= elements.all(axis=tuple(range(1, leaf.ndim)))
     return finite
+
+
+def is_text(array: np.ndarray) -> np.ndarray:
+    """Which elements of an array of objects are strings."""
+    return np.vectorize(lambda each: isinstance(each, str | bytes), otypes=[bool])(array)
 
 
 def blank_rows(tree: Tree, rows: np.ndarray) -> Tree:
@@ -85,7 +93,9 @@ def join_rows(chunks: Iterable[Tree], total: int | None = None) -> Tree:
 
 def to_numpy(x: Any) -> np.ndarray:
     """A NumPy array from a tensor, a table, a sparse matrix or nested lists."""
-    if isinstance(x, np.ndarray):
+    if isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):
+        array = np.where(x.mask, np.nan, x.data)
+    elif isinstance(x, np.ndarray):
         array = np.asarray(x)
     elif hasattr(x, "iloc"):  # pandas
         array = x.to_numpy()
@@ -102,6 +112,6 @@ def to_numpy(x: Any) -> np.ndarray:
         array[tuple(np.asarray(x.indices).T)] = values
     else:
         array = np.asarray(x)
-    if array.dtype == object and not any(isinstance(each, str | bytes) for each in array.flat):
+    if array.dtype == object and not is_text(array).any():
         return array.astype(float)
     return array

@@ -1,0 +1,38 @@
+site_name: uncertainty-suite
+theme:
+  name: readthedocs
+  highlightjs: false
+nav:
+  - Which method?: index.md
+  - Models:
+      - stochastic-models.md
+      - ensembles.md
+      - packed-ensembles.md
+      - quantifiers.md
+  - Strange inputs:
+      - monitors.md
+      - tuning.md
+      - benchmark.md
+      - datasets.md
+      - drift.md
+  - Decisions:
+      - judging.md
+      - calibration.md
+      - deployment.md
+  - Reference:
+      - figures.md
+      - api.md
+      - architecture.md
+validation:
+  anchors: warn
+  omitted_files: warn
+markdown_extensions:
+  - pymdownx.superfences
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            show_source: false

@@ -1,0 +1,141 @@
+"""What the stochastic models add to a Keras model."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from uncertainty_suite import network, sampling
+from uncertainty_suite.data import Source
+from uncertainty_suite.models.atomic import SavesAtomically
+from uncertainty_suite.models.quantified import Chunk, Quantified, Request
+from uncertainty_suite.network import backend, internals
+from uncertainty_suite.network.runner import rows_within_budget
+from uncertainty_suite.sampling import Sampler, Selection
+from uncertainty_suite.support import trees
+from uncertainty_suite.support.trees import Tree
+
+
+def _holding_the_weights(name: str) -> Callable[..., Any]:
+    """Keras's method of that name, during which other threads' sampling waits if it must."""
+
+    @functools.wraps(getattr(keras.Model, name), assigned=("__name__", "__doc__"))
+    def method(self: "Stochastic", *args: Any, **kwargs: Any) -> Any:
+        with backend.weights_lock(self._network()):
+            return getattr(super(Stochastic, self), name)(*args, **kwargs)
+
+    return method
+
+
+@dataclass
+class _Prepared:
+    """What is kept between calls, for as long as the model has the same `marks`."""
+
+    marks: list[Any]
+    sampler: Sampler
+    heads: Tree = None
+
+
+class Stochastic(Quantified, SavesAtomically):
+    """A mixin for Keras models that sample their random layers.
+
+    It has no property that gives layers, since Keras would save those as the model's state.
+    """
+
+    selection = Selection()
+    fit = _holding_the_weights("fit")
+    evaluate = _holding_the_weights("evaluate")
+    predict = _holding_the_weights("predict")
+    _can_stop_early = True
+
+    def sampled_layers(self) -> dict[str, keras.Layer]:
+        """The layers that sampling turns on, by path."""
+        return sampling.sampled_layers(self._network(), self.selection)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"selection": self.selection.get_config()}  # type: ignore[misc]
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        config = dict(config)
+        selection = config.pop("selection", None)
+        model = super().from_config(config, custom_objects)  # type: ignore[misc]
+        if selection is not None:
+            model.selection = Selection.from_config(selection)
+        return model
+
+    def sampler(self, example: Tree) -> Sampler:
+        """The engine behind `predict_samples`, for batches like `example`."""
+        return self._prepare(example).sampler
+
+    def _network(self) -> keras.Model:
+        """The model that is run."""
+        return self
+
+    def _prepare(self, example: Tree) -> _Prepared:
+        def marks() -> list[Any]:
+            return [self.selection, *network.fingerprint(self._network())]
+
+        with backend.weights_lock(self._network()):
+            internals.reclaim_weights(self)  # a callback may be sampling during `fit`
+            prepared = vars(self).get("_prepared")
+            if prepared is None or prepared.marks != marks():
+                network.ensure_built(self._network(), example)
+                prepared = _Prepared(marks(), Sampler(self._network(), self.selection))
+                vars(self)["_prepared"] = prepared  # past Keras's tracking, so it is never saved
+            return prepared
+
+    def _read(self, x: Any, steps: int | None, batch_size: int | None, **options: Any) -> Source:
+        if options:
+            raise TypeError(f"A stochastic model does not take the arguments {list(options)}.")
+        return network.read(self._network(), x, steps, batch_size)
+
+    def _heads(self, source: Source, **options: Any) -> Tree:
+        prepared = self._prepare(source.example)
+        if prepared.heads is None:
+            with backend.weights_lock(self._network()):
+                prepared.heads = network.layer_heads(self._network(), source.example)
+        return network.with_losses(self, network.with_losses(self._network(), prepared.heads))
+
+    def _fixed_outputs(self, source: Source) -> set[int]:
+        sampler = self.sampler(source.example)
+        example = sampler.runner.prepare(source.example)
+        sampler.require_noise(example)
+        return sampler.survey(example).fixed_outputs
+
+    def _chunks(self, source: Source, request: Request, **options: Any) -> Iterator[Chunk]:
+        sampler = self.sampler(source.example)
+        example = sampler.runner.prepare(source.example)
+        count = request.num_samples if request.samples else 0
+        if not request.scoring:
+            sampler.require_noise(example)
+        step = request.first_samples or count
+        size = request.batch_size or sampler.batch_size(example, step)
+        key = sampling.key_of(request.seed)
+
+        def draw(batch: Tree, rows: np.ndarray, chosen: np.ndarray, samples: range) -> Tree:
+            parts = np.split(chosen, range(size, len(chosen), size))
+            return trees.join_rows(
+                sampler.draw(trees.take_rows(batch, at), key, rows[at], samples)[0] for at in parts
+            )
+
+        # When inputs drop out as they settle, a longer chunk keeps the later batches full.
+        held = rows_within_budget(sampler.survey(example).output_width * count)
+        length = size if step == count else max(size, min(held, 32 * size))
+        first_row = 0
+        for batch, valid, pad_to in sampler.runner.batches(source, length, request.handles_nan):
+            rows = np.arange(first_row, first_row + len(valid))
+            first_row += len(valid)
+            first = range(count if step == count else 0)
+            samples, point = None, None
+            if first or request.point:
+                samples, point = sampler.draw(batch, key, rows, first, request.point, pad_to)
+            if step == count:
+                yield Chunk(valid, samples, point)
+            else:
+                more = functools.partial(draw, batch, rows)
+                yield Chunk(valid, more(np.arange(len(valid)), range(step)), point, more)
+            del samples  # frees them before the next ones are drawn
