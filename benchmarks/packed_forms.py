@@ -20,7 +20,7 @@ from uncertainty_suite.layers.packed.products import Grouped
 from uncertainty_suite.models import pack
 
 GROUPS = 4
-FORMS = {"dense": ["separate", "diagonal", "batched"], "conv": ["separate", "diagonal", "native"]}
+FORMS = {"dense": ["separate", "batched"], "conv": ["separate", "native"]}
 CASES = {  # the input without its channels, the window, and one group's inputs and outputs
     "dense": [
         ((256,), (), 16, 16),

@@ -79,7 +79,7 @@ def test_gamma_and_groups_split_each_member_as_a_grouped_convolution_does():
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("form", [Grouped.separate, Grouped.diagonal, Grouped.batched])
+@pytest.mark.parametrize("form", [Grouped.separate, Grouped.batched])
 def test_every_form_gives_the_same_product(form):
     x, kernel, bias = noise(2, 3, 12), noise(4, 15), noise(15)
     expected = np.einsum("abgi,igo->abgo", x.reshape(2, 3, 3, 4), kernel.reshape(4, 3, 5))
@@ -88,13 +88,24 @@ def test_every_form_gives_the_same_product(form):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("form", [Grouped.separate, Grouped.diagonal, Grouped.native])
+@pytest.mark.parametrize("form", [Grouped.separate, Grouped.native])
 def test_every_form_gives_the_same_convolution(form):
     x, kernel, bias = noise(2, 6, 12), noise(3, 4, 15), noise(15)
     windows = np.lib.stride_tricks.sliding_window_view(x.reshape(2, 6, 3, 4), 3, axis=1)
     expected = np.einsum("atgik,kigo->atgo", windows, kernel.reshape(3, 4, 3, 5))
     result = form(Grouped(ops.conv, ops.add, 3), *map(ops.array, (x, kernel, bias)))
     close(ops.convert_to_numpy(result), expected.reshape(2, 4, 15) + bias)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("bad", [np.inf, np.nan])
+@pytest.mark.parametrize("kind", ["Dense", "Conv1D"])
+def test_one_member_s_overflow_reaches_no_other(kind, bad):
+    sizes = (8,) if kind == "Dense" else (8, 3)
+    layer, x = getattr(ours, f"Packed{kind}")(*sizes, 2, 4, activation="relu"), noise(2, 5, 8)
+    before = run(layer, x)
+    x[..., 0] = bad
+    np.testing.assert_array_equal(run(layer, x)[..., 4:], before[..., 4:])
 
 
 @pytest.mark.parametrize("initializer", ["glorot_uniform", keras.initializers.GlorotUniform(1)])

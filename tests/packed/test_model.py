@@ -106,6 +106,51 @@ def test_a_training_step_moves_each_member_as_it_would_move_alone_in_one_pass():
         np.testing.assert_allclose(np.split(whole, 4, -1)[1], own, atol=1e-5)
 
 
+@pytest.mark.core
+def test_regularizers_and_constraints_see_one_member_at_a_time():
+    def layers(width):
+        orthogonal = keras.regularizers.OrthogonalRegularizer(1.0, "columns")
+        unit = keras.constraints.UnitNorm(axis=1)
+        return [
+            keras.Input((6,)),
+            L.Dense(width, kernel_regularizer=orthogonal, kernel_constraint=unit),
+            L.Dense(3, "softmax", bias_constraint="unit_norm", activity_regularizer="l2"),
+        ]
+
+    packed, alone = pack(keras.Sequential(layers(8))), keras.Sequential(layers(4))
+    alone.set_weights([np.split(whole, 4, -1)[1] for whole in packed.get_weights()])
+    for model, rate in ((packed, 0.4), (alone, 0.1)):
+        model.compile(keras.optimizers.SGD(rate), "sparse_categorical_crossentropy")
+        model.train_on_batch(X, LABELS)
+    for whole, own in zip(packed.get_weights(), alone.get_weights(), strict=True):
+        np.testing.assert_allclose(np.split(whole, 4, -1)[1], own, atol=1e-5)
+
+
+def test_a_plain_layer_whose_rule_would_tie_the_members_is_copied_for_each():
+    normalise = L.BatchNormalization(gamma_constraint="unit_norm", name="norm")
+    model = small(normalise, L.Dense(8, activity_regularizer=ops.max, name="peak"), L.Dense(1))
+    assert model.get_layer("norm_member3").gamma.shape == (4,)
+    assert model.get_layer("peak_member3").kernel.shape == (4, 4)
+
+
+@pytest.mark.core
+def test_the_penalties_of_a_shared_trunk_count_in_full():
+    def penalties():
+        return {"kernel_regularizer": keras.regularizers.L2(0.1), "activity_regularizer": "l1"}
+
+    trunk = L.Dense(5, **penalties())
+    heads = us.layers.PackedDense(2, 2, 4, first=True, last=True, **penalties())
+    model = PackedEnsemble(keras.Sequential([keras.Input((6,)), trunk, heads]))
+    model.compile(keras.optimizers.SGD(1.0), lambda y, predicted: 0 * predicted)
+    shared, _, own, _ = model.get_weights()
+    of_trunk = 0.1 * np.square(shared).sum() + 0.01 * np.abs(X @ shared).sum() / 24
+    of_heads = 0.1 * np.square(own).sum() + 0.01 * np.abs(X @ shared @ own).sum() / 24
+    close(model.train_on_batch(X, X[:, :2]), of_trunk + of_heads / 4)
+    signs = np.sign(X @ shared) + np.sign(X @ shared @ own) @ own.T / 4
+    gradient = 0.2 * shared + 0.01 * X.T @ signs / 24
+    close(model.get_weights()[0], shared - gradient)
+
+
 @pytest.mark.parametrize("reduction", ["sum_over_batch_size", "sum"])
 def test_padding_counts_in_neither_loss_nor_metrics(reduction):
     layers = [keras.Input((3,)), L.Embedding(5, 4, mask_zero=True), L.Dense(3, "softmax")]

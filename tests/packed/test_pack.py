@@ -87,6 +87,37 @@ def test_fixed_seeds_still_give_different_members():
     assert len({outputs[:, member].tobytes() for member in range(4)}) == 4
 
 
+def seeded_function(shape, dtype=None):
+    return keras.random.normal(shape, seed=1)
+
+
+@pytest.mark.parametrize("start", ["zeros", "identity", seeded_function])
+def test_members_that_would_always_agree_are_refused(start):
+    fixed = {"kernel_initializer": start}
+    recurrent = L.SimpleRNN(4, recurrent_initializer=start, **fixed)
+    for layers in (
+        [L.Dense(8, **fixed), L.BatchNormalization(), L.Dense(2, **fixed)],
+        [L.Reshape((2, 3)), recurrent, L.Dense(2, **fixed)],
+    ):
+        with pytest.raises(ValueError, match=r"all 4 are the same.*random initializer"):
+            pack(chain(*layers))
+    assert pack(chain(L.Dense(8), L.Dense(2, **fixed))).num_estimators == 4
+    assert pack(chain(L.Reshape((2, 3)), L.GRU(4), L.Dense(2, **fixed))).num_estimators == 4
+
+
+def test_a_trunk_or_a_layer_that_all_share_does_not_make_members_differ():
+    inputs, join, tied = keras.Input((6,)), us.layers.JoinMembers(4, axis=0), L.Dense(2)
+    trunk = L.Dense(8)(inputs)
+    for outputs in (
+        last(first=True, kernel_initializer="zeros")(trunk),
+        join([trunk] * 4),
+        join([tied(trunk) for _ in range(4)]),
+    ):
+        with pytest.raises(ValueError, match="look certain"):
+            PackedEnsemble(inputs, outputs)
+    assert PackedEnsemble(inputs, join([L.Dense(2)(trunk) for _ in range(4)])).num_estimators == 4
+
+
 def test_preprocessing_and_a_frozen_backbone_keep_their_state_and_are_shared():
     scaling = L.Normalization()
     scaling.adapt(X)
@@ -205,6 +236,8 @@ def test_a_network_built_by_hand_keeps_its_layers():
         (lambda: [first(), first(name="bad"), last()], "'bad'.*must not have first=True"),
         (lambda: [last(name="bad")], "'bad'.*first=True"),
         (lambda: [first(), last(), L.BatchNormalization(name="bad")], "'bad'.*before"),
+        (lambda: [first(), L.PReLU(alpha_constraint="max_norm", name="bad")], "'bad'.*constraint"),
+        (lambda: [first(activity_regularizer=ops.max, name="bad"), last()], "'bad'.*regularizer"),
         (lambda: [first()], "last=True"),
         (lambda: [first(), last(2)], "one value of num_estimators"),
         (lambda: [L.Dense(2)], "us.models.pack"),

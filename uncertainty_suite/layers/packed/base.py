@@ -6,6 +6,11 @@ import keras
 import numpy as np
 from keras import ops
 
+from uncertainty_suite.layers.packed.penalties import (
+    MemberConstraint,
+    MemberRegularizer,
+    ties_values,
+)
 from uncertainty_suite.support.checks import check_count
 
 Shape = tuple[int | None, ...]
@@ -103,6 +108,12 @@ class WeightedLayer(PackedLayer):
         """Add a weight whose last axis is initialised in `blocks`, by default one a member."""
         roles = {role: getattr(self, f"{name}_{role}") for role in _ROLES}
         roles["initializer"] = _in_blocks(roles["initializer"], blocks or self.num_estimators)
+        for role, by_member in (
+            ("regularizer", MemberRegularizer),
+            ("constraint", MemberConstraint),
+        ):
+            if ties_values(roles[role]):
+                roles[role] = by_member(roles[role], self.num_estimators)
         return self.add_weight(shape=shape, name=name, **roles, **kwargs)
 
     def get_config(self) -> dict[str, Any]:

@@ -4,13 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import keras
-import numpy as np
 from keras import ops
 
 from uncertainty_suite.network import backend
-
-_NARROW = 32  # channels; up to here a CPU's vectors have room for the zeros of `diagonal`
 
 
 @dataclass
@@ -19,6 +15,9 @@ class Grouped:
 
     `multiply` is a matrix product or a convolution, and `finish` treats each channel alone.
     A kernel has Keras's grouped layout, `(..., inputs of one group, all outputs)`.
+
+    No form has a block-diagonal kernel: its zeros, times one member's infinity, would give all
+    members NaN, which a fused ReLU turns into zeros on which they then agree.
     """
 
     multiply: Callable[[Any, Any], Any]
@@ -28,13 +27,10 @@ class Grouped:
 
     def __call__(self, x: Any, kernel: Any, bias: Any) -> Any:
         """Use the form that `benchmarks/packed_forms.py` found fastest for such a kernel."""
-        *window, inputs, outputs = kernel.shape
         if self.groups == 1:
             return self.native(x, kernel, bias)
-        if _groups_run_well():
-            return (self.native if window else self.batched)(x, kernel, bias)
-        if window and max(self.groups * inputs, outputs) <= _NARROW:
-            return self.diagonal(x, kernel, bias)
+        if backend.groups_run_well():
+            return (self.native if len(kernel.shape) > 2 else self.batched)(x, kernel, bias)
         return self.separate(x, kernel, bias)
 
     def native(self, x: Any, kernel: Any, bias: Any) -> Any:
@@ -47,13 +43,6 @@ class Grouped:
         parts = ops.split(x, self.groups, self.axis), ops.split(kernel, self.groups, -1), biases
         return ops.concatenate(list(map(self.native, *parts)), self.axis)
 
-    def diagonal(self, x: Any, kernel: Any, bias: Any) -> Any:
-        """One product with a block-diagonal kernel: more arithmetic, but no data is moved."""
-        *window, inputs, outputs = kernel.shape
-        owns = np.repeat(np.eye(self.groups, dtype=bool), outputs // self.groups, axis=1)[:, None]
-        blocks = ops.where(owns, ops.expand_dims(kernel, -3), 0)
-        return self.native(x, ops.reshape(blocks, (*window, self.groups * inputs, outputs)), bias)
-
     def batched(self, x: Any, kernel: Any, bias: Any) -> Any:
         """One batched matrix product, on the last axis."""
         inputs, outputs = kernel.shape
@@ -61,9 +50,3 @@ class Grouped:
         blocks = ops.swapaxes(ops.reshape(kernel, (inputs, self.groups, -1)), 0, 1)
         result = ops.swapaxes(ops.matmul(rows, blocks), 0, 1)
         return self.finish(ops.reshape(result, (*ops.shape(x)[:-1], outputs)), bias)
-
-
-def _groups_run_well() -> bool:
-    """On a CPU, XLA trains a grouped convolution very slowly, and Keras forces it on TensorFlow."""
-    name = keras.backend.backend()
-    return name == "torch" or (name == "jax" and backend.on_accelerator())

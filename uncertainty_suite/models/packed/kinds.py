@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from uncertainty_suite.layers.packed.penalties import ties_values
 from uncertainty_suite.layers.packed.weighted import is_elementwise
 from uncertainty_suite.models.packed.graph import Step, Value
 
@@ -68,6 +69,15 @@ def has_sized_constants(step: Step) -> bool:
         elif key in ("scale", "offset") or (key == "noise_shape" and set(option or ()) - {None, 1}):
             constants.append(option)
     return any(np.ndim(each) for each in constants if not isinstance(each, Value))
+
+
+def ties_channels(operation: Any, packed: bool) -> bool:
+    """Whether a regularizer or constraint would couple the members, if it saw them all.
+
+    A `packed` layer applies those of its weights member by member.
+    """
+    roles = "activity_regularizer" if packed else ("_regularizer", "_constraint")
+    return any(ties_values(rule) for key, rule in vars(operation).items() if key.endswith(roles))
 
 
 def keeps_channels_apart(step: Step, axis: int) -> bool:

@@ -15,6 +15,7 @@ from uncertainty_suite.layers.packed.members import repeat_rows
 from uncertainty_suite.models.atomic import SavesAtomically
 from uncertainty_suite.models.packed.graph import Graph
 from uncertainty_suite.models.packed.mean import MemberMean, rows_behind
+from uncertainty_suite.models.packed.ownership import Ownership
 from uncertainty_suite.models.packed.separation import count_members
 from uncertainty_suite.models.quantified import Chunk, Quantified, Request
 from uncertainty_suite.network import backend, internals
@@ -138,9 +139,9 @@ class PackedEnsemble(Quantified, SavesAtomically, internals.Functional):
         plain_loss = super().compute_loss
         losses = [plain_loss(x, y, batch, sample_weight, training) for batch in batches]
         loss = sum(losses[1:], losses[0]) / len(losses)
-        # Keras has added the penalties of all members, where their mean is due.
-        for penalty in self.losses:
-            loss = loss - (1 - 1 / members) * ops.cast(ops.sum(penalty), loss.dtype)
+        if penalties := self.losses:
+            for factor, penalty in self._ownership.corrections(penalties):
+                loss = loss + factor * ops.cast(ops.sum(penalty), loss.dtype)
         return loss
 
     def compute_metrics(self, x: Tree, y: Tree, y_pred: Tree, sample_weight: Tree = None) -> Any:
@@ -158,6 +159,10 @@ class PackedEnsemble(Quantified, SavesAtomically, internals.Functional):
             return own
 
         return tree.map_structure(take, outputs)
+
+    @functools.cached_property
+    def _ownership(self) -> Ownership:
+        return Ownership(Graph(self), self.num_estimators)
 
     def _means(self) -> list[MemberMean]:
         return [_maker(output) for output in self.outputs]
@@ -210,6 +215,7 @@ def _with_means(inputs: Any, outputs: Tree) -> tuple[Tree, Tree]:
     model = inputs if outputs is None else keras.Model(inputs, outputs, name="network")
     graph = Graph(model)
     members, functional = count_members(graph), internals.graph_of(model)
+    Ownership(graph, members).require_distinct_members()
     outputs = add_means(internals.graph_outputs(functional), members, graph.output_names)
     return internals.graph_inputs(functional), outputs
 

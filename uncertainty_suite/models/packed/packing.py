@@ -12,6 +12,7 @@ from uncertainty_suite.layers.packed.base import PackedLayer
 from uncertainty_suite.layers.packed.weighted import check_alpha
 from uncertainty_suite.models.packed.graph import Graph
 from uncertainty_suite.models.packed.model import PackedEnsemble, add_means
+from uncertainty_suite.models.packed.ownership import Ownership
 from uncertainty_suite.models.packed.plan import Plan
 from uncertainty_suite.models.packed.rebuild import Rebuild
 from uncertainty_suite.support import trees
@@ -64,6 +65,7 @@ def pack(
     outputs = add_means(built.outputs, members, graph.output_names)
     name = f"packed_{keras_model.name}"
     ensemble = PackedEnsemble(built.inputs, outputs, name, from_logits=from_logits)
+    Ownership(Graph(ensemble), members).require_distinct_members()
     ensemble.adopt_heads(trees.leaves(network.heads(keras_model)))
     return ensemble
 

@@ -87,7 +87,9 @@ class Plan:
                 self.ways[step] = Way.ONCE
                 continue
             self._refuse_if_unknown(step)
-            self.ways[step], width = self._choose(step)
+            way, width = self._choose(step)
+            tied = way is not Way.ON_ROWS and kinds.ties_channels(operation, way is Way.PACKED)
+            self.ways[step] = Way.APART if tied else way
             self.widths.update(dict.fromkeys(step.outputs, width))
             if kinds.kind(operation) in (*ATTENTION, *_ANY_WIDTH):  # later outputs are scores
                 self.widths.update(dict.fromkeys(step.outputs[1:], Width()))

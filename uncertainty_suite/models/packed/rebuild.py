@@ -137,8 +137,7 @@ class Rebuild:
         width = self.members * self.plan.member_size(plain, size)
         alpha = self.plan.alpha if width == widened(size, self.plan.alpha) else width / size
         first = plain not in self.plan.own
-        # Keras would average a penalty on the outputs over the members, unlike all others.
-        last = plain.activity_regularizer is None and all(
+        last = all(
             call.outputs[0] in self.plan.final
             for call in self.plan.graph.steps
             if call.operation is plain

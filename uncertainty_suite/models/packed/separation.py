@@ -20,6 +20,7 @@ class _Place:
 
 
 _SHARED, _ROWS = _Place(), _Place(axis=0)
+_ALONE = "Apply it to each member alone, between us.layers.SplitMembers and JoinMembers."
 
 
 def count_members(graph: Graph) -> int:
@@ -39,6 +40,9 @@ def count_members(graph: Graph) -> int:
             results = _after_packed(step, given)
         else:
             results = [_after_plain(step, given, value) for value in step.outputs]
+        in_channels = any(place.axis for place in results)  # axis 0 is that of the rows
+        if in_channels and kinds.ties_channels(step.operation, step.operation in layers):
+            raise _mixes(step, f"Its regularizer or constraint would see them all. {_ALONE}")
         places.update(zip(step.outputs, results, strict=True))
     for index, value in enumerate(tree.flatten(graph.outputs)):
         if places[value] != _ROWS:
@@ -95,7 +99,7 @@ def _after_plain(step: Step, given: list[_Place], output: Value) -> _Place:
 def _remedy(operation: Any) -> str:
     if (name := f"Packed{kinds.kind(operation)}") in packed.__all__:
         return f"Use us.layers.{name}."
-    return "Apply it to each member alone, between us.layers.SplitMembers and JoinMembers."
+    return _ALONE
 
 
 def _mixes(step: Step, remedy: str) -> ValueError:
