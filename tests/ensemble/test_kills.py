@@ -74,7 +74,7 @@ def script(tmp_path_factory):
 
     def hear(word):
         while (words := lines.get(timeout=300).split())[0] != word:
-            pass
+            assert words[0] != "stopped" or word == "parent", words
         return psutil.Process(int(words[1]))
 
     def order(name, count):
@@ -125,7 +125,7 @@ def test_a_second_writer_is_refused_and_ctrl_c_stops_workers(script, files):
 
 def test_kills_at_random_moments_leave_whole_members(script):
     rng, ensemble = np.random.default_rng(0), script.ensemble
-    cases = [("parent", 0), ("parent", 1), ("worker", 1), ("parent", 0)]
+    cases = [("parent", 0), ("parent", 1), ("worker", 1), ("parent", 0), ("parent", 0)]
     steps = np.array([0, 10_000])
     for number in range(int(os.environ.get("ENSEMBLE_KILLS", 3))):
         target, count = cases[number % len(cases)]
