@@ -2,7 +2,7 @@
 
     python examples/uci_mc_dropout.py --data-folder data
 
-It reads `uci/<name>.npz`, with the arrays `x`, `y`, `index_train` and `index_test` (one row for each
+It reads `uci/<name>.npz`, with the arrays `x`, `y`, `index_train` and `index_test` (a row for each
 split), and `published_tau`, `published_mc_rmse` and `published_ll` from the authors' repository.
 """
 

@@ -127,7 +127,7 @@ def trace_shapes(function: Callable[[Tree], Any], inputs: Tree) -> None:
 
 
 def stateless_writes() -> list[Any]:
-    """The values that variables, seed generators' among them, have in the current StatelessScope."""
+    """The values of variables, seed generators' among them, in the current StatelessScope."""
     return list(stateless_scope.get_stateless_scope().state_mapping.values())
 
 

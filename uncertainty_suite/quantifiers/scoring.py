@@ -81,7 +81,7 @@ class Scorer:
                 raise ValueError(
                     f"No dropout or noise reaches some outputs ({which}), so {quantifier.name!r} "
                     "would call them certain. Pass a dict with a quantifier for each output's key "
-                    "or position, and give the fixed ones a point quantifier such as 'pcs', or none."
+                    "or position, and give the fixed ones a point quantifier, or none."
                 )
 
     def calculate(self, heads: Tree, samples: Tree = None, point: Tree = None) -> list[Pair]:

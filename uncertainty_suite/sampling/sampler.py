@@ -9,8 +9,8 @@ import numpy as np
 from keras import ops
 
 from uncertainty_suite import network
+from uncertainty_suite.network import backend, internals
 from uncertainty_suite.network import inputs as network_inputs
-from uncertainty_suite.network import internals
 from uncertainty_suite.network.runner import (
     PROBE_ROWS,
     element_budget,
@@ -59,7 +59,7 @@ class Sampler:
     def survey(self, example: Tree) -> Survey:
         """Trace the shapes for inputs like `example`, a prepared batch."""
         key = size_class(example)
-        with self._lock:
+        with backend.weights_lock(self._model), self._lock:
             if key not in self._surveys:
                 self._surveys[key] = self._survey_all(example)
             return self._surveys[key]
@@ -139,7 +139,7 @@ class Sampler:
     def _survey_all(self, example: Tree) -> Survey:
         """Reach the dropout behind `if training:`, with as few layers in training mode as will do.
 
-        A layer whose training mode changes the model's outputs, as an auxiliary head does, stays off.
+        A layer stays off if that would change the model's outputs, as an auxiliary head does.
         """
         survey, outputs = self._survey(example, set())
         parents = self._custom_parents
