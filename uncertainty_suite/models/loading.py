@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from uncertainty_suite.layers.quantify import layer_of
 from uncertainty_suite.models.quantified import Quantified
 from uncertainty_suite.models.stochastic import stochastic_from_keras
 from uncertainty_suite.support.files import PathLike
@@ -16,7 +17,8 @@ def load_model(
 ) -> Any:
     """Load one of our models, or an ensemble's folder. A plain Keras model becomes stochastic.
 
-    The other arguments are those of `keras.saving.load_model`.
+    What `deploy.to_keras` made comes back as it is. The other arguments are those of
+    `keras.saving.load_model`.
     """
     path = Path(path)
     if path.is_dir() and not (path / "config.json").exists():  # Keras's own unzipped format
@@ -33,4 +35,5 @@ def load_model(
             "Copy or save it again."
         )
     model = keras.saving.load_model(path, custom_objects, **keras_arguments)
-    return model if isinstance(model, Quantified) else stochastic_from_keras(model)
+    is_ours = isinstance(model, Quantified) or layer_of(model) is not None
+    return model if is_ours else stochastic_from_keras(model)

@@ -47,18 +47,26 @@ class StochasticSequential(Stochastic, keras.Sequential):
 class StochasticFunctional(Stochastic, internals.Functional):
     """A `keras.Model(inputs, outputs)` that also answers `predict_quantified`.
 
-    Given a `stochastic_mode`, it samples only the layers that are bound to that mode.
+    Its arguments are `(inputs, outputs, stochastic_mode=None, name=None)`. Given a mode, it samples
+    only the layers that are bound to it.
     """
 
-    def __init__(
-        self, inputs: Tree, outputs: Tree, name: Any = None, *args: Any, **kwargs: Any
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # Every supported Keras saves the graph of a model that has exactly this signature.
+        self._initialise(*args, **kwargs)
+
+    def _initialise(
+        self,
+        inputs: Tree,
+        outputs: Tree,
+        stochastic_mode: StochasticMode | None = None,
+        name: str | None = None,
+        **kwargs: Any,
     ) -> None:
-        # Keras saves a model's graph only if its constructor names just these three parameters.
-        if isinstance(name, StochasticMode) or args:
-            kwargs["stochastic_mode"], name = name, args[0] if args else None
-        mode = as_mode(kwargs.pop("stochastic_mode", None))
+        if isinstance(stochastic_mode, str) and name is None:  # keras.Model(inputs, outputs, name)
+            stochastic_mode, name = None, stochastic_mode
         super().__init__(inputs, outputs, name=name, **kwargs)
-        self.selection = Selection(mode)
+        self.selection = Selection(as_mode(stochastic_mode))
 
 
 @register
