@@ -87,6 +87,12 @@ def test_only_a_saved_model_is_replaced(convnet, images, tmp_path):
     assert [each.name for each in tmp_path.iterdir()] == ["model"]
     with pytest.raises(FileExistsError, match="not a SavedModel"):
         export(served, tmp_path)
+    (tmp_path / "model" / "notes.txt").write_text("mine")
+    with pytest.raises(FileExistsError, match=r"notes\.txt"):
+        export(served, tmp_path / "model")
+    assert (tmp_path / "model" / "notes.txt").read_text() == "mine"
+    with pytest.raises(ValueError, match="own save"):
+        export(served, tmp_path / "model.keras")
     with pytest.raises(TypeError, match="to_keras"):
         export(convnet, tmp_path / "model.onnx")
     with pytest.raises(ValueError, match="Choose from: tf_saved_model, onnx, litert"):

@@ -95,6 +95,31 @@ def test_a_stored_file_gives_the_same_scores():
     np.testing.assert_allclose(scores, [0.04424, 0.02914, 0.01737, 0.02851], atol=1e-4)
 
 
+def test_our_loader_returns_it_as_it_is(run_python):
+    run_python(f"""
+        import uncertainty_suite as us
+        served = us.models.load_model({str(STORED / "served.keras")!r})
+        assert served.output_names == ["prediction", "score"]
+        assert not hasattr(served, "predict_quantified")
+    """)
+
+
+def test_an_output_without_noise_takes_only_a_point_quantifier(tmp_path):
+    x, row = np.eye(4, dtype="float32"), keras.Input((4,))
+    noisy = layers.Dense(3, "softmax", name="noisy")(layers.Dropout(0.3)(row))
+    model = us.models.StochasticFunctional(row, [noisy, layers.Dense(3, "softmax", name="b")(row)])
+    for wanted in ("mi", {"b": "mi"}):
+        with pytest.raises(ValueError, match="No dropout or noise reaches"):
+            to_keras(model, wanted)
+    wanted = {"noisy": "mi", "b": "pcs"}
+    to_keras(model, wanted, seed=0).save(tmp_path / "served.keras")
+    served = us.models.load_model(tmp_path / "served.keras")
+    found = {name: tuple(pair) for name, pair in served.predict(x, verbose=0).items()}
+    assert_same(found, model.predict_quantified(x, wanted, seed=0))
+    with pytest.raises(TypeError, match="converted already"):
+        to_keras(served, "std")
+
+
 def test_what_would_look_certain_is_refused(convnet, regressor, tmp_path):
     plain = keras.Sequential([keras.Input((2,)), layers.Dense(2, "softmax")])
     with pytest.raises(ValueError, match="Nothing in this model is random"):

@@ -11,7 +11,7 @@ import numpy as np
 
 from uncertainty_suite import network
 from uncertainty_suite.deploy import runtimes
-from uncertainty_suite.deploy.layer import Quantify, blank_row
+from uncertainty_suite.layers.quantify import blank_row, layer_of
 from uncertainty_suite.network import inputs, internals
 from uncertainty_suite.support import trees
 from uncertainty_suite.support.files import PARTIAL_PREFIX, PathLike, atomic_write
@@ -27,6 +27,7 @@ _BY_SUFFIX = {".onnx": "onnx", ".tflite": "litert"}
 _BY_BACKEND = {"tensorflow": tuple(_RUNTIMES), "jax": ("tf_saved_model",)}
 _ONNX_OPSET = 18  # the first with the bitwise operations that make the masks
 _CHECKED_ROWS = 8
+_SAVED_MODEL_PARTS = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
 
 
 def export(
@@ -48,12 +49,17 @@ def export(
         verify: Run the result in its own runtime, and refuse it if it does not agree with `model`.
         options: For `keras.Model.export`.
     """
-    layer = next((x for x in getattr(model, "layers", ()) if isinstance(x, Quantify)), None)
+    layer = layer_of(model)
     if layer is None:
         raise TypeError(
             f"Expected the result of us.deploy.to_keras(model, quantifier), got {model!r}."
         )
     path = Path(path)
+    if format is None and path.suffix.lower() in (".keras", ".h5"):
+        raise ValueError(
+            f"Expected a folder, an .onnx file or a .tflite file, got {path.name}. "
+            "For a .keras file, call the model's own save."
+        )
     chosen = format or _BY_SUFFIX.get(path.suffix.lower(), "tf_saved_model")
     format = lookup(chosen, {name: name for name in _RUNTIMES}, "format")
     if format not in _BY_BACKEND.get(keras.backend.backend(), ()):
@@ -116,9 +122,14 @@ def _close(theirs: np.ndarray, ours: np.ndarray) -> np.ndarray:
 @contextmanager
 def _atomic_folder(path: Path) -> Iterator[Path]:
     target = path.resolve()
-    replaceable = (target / "saved_model.pb").exists() or not any(target.glob("*"))
-    if target.is_file() or not replaceable:
+    found = {each.name for each in target.glob("*")}
+    if target.is_file() or (found and "saved_model.pb" not in found):
         raise FileExistsError(f"{path} exists and is not a SavedModel. Choose a new folder.")
+    if others := sorted(found - _SAVED_MODEL_PARTS):
+        raise FileExistsError(
+            f"{path} holds {others[:5]} beside a SavedModel, and replacing it would delete them. "
+            "Move them, or choose a new folder."
+        )
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=target.parent) as scratch:
         new, old = Path(scratch, "new"), Path(scratch, "old")

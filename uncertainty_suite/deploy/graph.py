@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from uncertainty_suite import models, network
-from uncertainty_suite.deploy.layer import Quantify, blank_row
+from uncertainty_suite.layers.quantify import Quantify, blank_row, layer_of
 from uncertainty_suite.models.quantified import DEFAULT_SAMPLES, Quantified
 from uncertainty_suite.network import inputs, internals
 from uncertainty_suite.quantifiers.scoring import Wanted
@@ -45,6 +45,8 @@ def to_keras(
             f"Expected a stochastic model, a packed ensemble or a Keras model, got "
             f"{type(model).__name__}. Of a LazyEnsemble, export each member's .keras file."
         )
+    if layer_of(model) is not None:
+        raise TypeError(f"{model.name!r} is converted already. Pass the model it was made from.")
     ours: Any = model if isinstance(model, Quantified) else models.stochastic_from_keras(model)
     inner = getattr(ours, "inner", ours)
     row = _first_row(inner, example)

@@ -43,7 +43,7 @@ class Quantify(keras.Layer):
         super().__init__(**({"autocast": False} | kwargs))
         self.model = model
         self.output_keys = list(quantifier) if isinstance(quantifier, Mapping) else []
-        self.scorer = Scorer(quantifier, as_confidence)
+        self.scorer = Scorer(quantifier, as_confidence, getattr(model, "output_names", ()))
         self.heads, self.row_shapes = heads, row_shapes
         self.num_samples, self.seed, self.as_confidence = num_samples, seed, as_confidence
         self._survey: Survey | None = None
@@ -97,6 +97,11 @@ class Quantify(keras.Layer):
         count = self.num_samples if self.scorer.needs_samples else 0
         key = _key_from(inputs) if self.seed is None else sampling.key_of(self.seed)
         return sampler.trace(inputs, key, count, self.scorer.needs_point, self._survey)
+
+
+def layer_of(model: Any) -> Quantify | None:
+    """The layer that does the work of what `deploy.to_keras` returned; None for anything else."""
+    return next((x for x in getattr(model, "layers", ()) if isinstance(x, Quantify)), None)
 
 
 def blank_row(shape: Any, dtype: str) -> np.ndarray:
