@@ -60,6 +60,88 @@ def test_the_judge_reads_a_model_as_its_samples(model, digits):
     np.testing.assert_allclose(found.loc[expected.index], expected, atol=1e-3)
 
 
+def shuffled(x, y, size=50):
+    """Batches in another order than that of `y`, with one-hot labels."""
+    for rows in np.array_split(np.random.default_rng(0).permutation(len(x)), len(x) // size):
+        yield x[rows], np.eye(10)[y[rows]]
+
+
+def test_labels_are_read_from_a_stream_in_its_own_order(model, digits):
+    x, y = digits.x_test, digits.y_test
+    in_order = [np.concatenate(part) for part in zip(*shuffled(x, y), strict=True)]
+    expected = us.metrics.judge(*in_order, model=model, **OPTIONS).table
+    found = us.metrics.judge(shuffled(x, y), model=model, **OPTIONS).table
+    np.testing.assert_allclose(found, expected, atol=1e-3)
+    with pytest.raises(ValueError, match="may shuffle"):
+        us.metrics.judge(shuffled(x, y), y, model=model, **OPTIONS)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        calibration.VectorScaler,
+        lambda **options: calibration.ConformalClassifier(0.3, "thr", **options),
+        lambda **options: calibration.Abstainer(max_error=0.99, **options),
+    ],
+    ids=["scaler", "conformal", "abstainer"],
+)
+def test_a_shuffling_data_set_fits_as_its_arrays_do(make, digits):
+    tf = pytest.importorskip("tensorflow")
+    model, x, y = network(), digits.x_test, digits.y_test
+    data = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(len(x), seed=0).batch(64)
+    expected = make(model=model).fit(x, y).predict(x)
+    found = make(model=model).fit(data).predict(x)
+    np.testing.assert_allclose(found, expected, atol=1e-3)
+    with pytest.raises(ValueError, match="may shuffle"):
+        make(model=model).fit(data, y)
+    with pytest.raises(ValueError, match="never ends"):
+        make(model=model).fit(data.repeat())
+    with pytest.raises(ValueError, match=r"got none|Pass labels"):
+        make(model=model).fit(data.map(lambda x, y: x))
+
+
+def test_a_plain_model_reads_batches_of_changing_length():
+    stack = [layers.GlobalMaxPooling1D(), layers.Dense(2, "softmax")]
+    model, rng = keras.Sequential([keras.Input((None, 1)), *stack]), np.random.default_rng(0)
+    batches = [(rng.normal(size=(8, n, 1)), rng.integers(2, size=8)) for n in (3, 3, 5)]
+    probs = np.concatenate([model.predict_on_batch(x) for x, _ in batches])
+    expected = us.metrics.judge(probs, np.concatenate([y for _, y in batches])).table
+    np.testing.assert_allclose(us.metrics.judge(iter(batches), model=model).table, expected)
+
+
+def test_targets_are_read_from_a_stream_of_single_rows(digits):
+    model = us.models.stochastic_from_keras(network(2, None))
+    x, y = digits.x_test[:30], digits.x_test[:30, 20:22]
+    conformal = calibration.ConformalRegressor(0.2, model=model, **OPTIONS)
+    expected = conformal.fit(x, y).factor_
+    np.testing.assert_allclose(conformal.fit(zip(x, y, strict=True)).factor_, expected, rtol=1e-4)
+
+
+@pytest.mark.core
+def test_further_training_is_noticed(digits, tmp_path):
+    plain, x, y = network(), digits.x_test[:64], digits.y_test[:64]
+    model = us.models.stochastic_from_keras(plain)
+    fitted = calibration.ConformalClassifier(model=model, **OPTIONS).fit(x, y)
+    fitted.save(tmp_path / "saved.h5")
+    loaded = calibration.load(tmp_path / "saved.h5", model)
+    plain.layers[0].trainable = False
+    assert loaded.predict(x).shape == (64, 10)  # freezing alone changes nothing
+    plain.compile("sgd", "sparse_categorical_crossentropy")
+    plain.train_on_batch(x, y)
+    for each in (fitted, loaded):
+        with pytest.raises(ValueError, match="weights have changed"):
+            each.predict(x)
+    assert fitted.fit(x, y).predict(x).shape == (64, 10)
+
+
+def test_a_plain_models_tokens_and_outputs_are_not_taken_for_samples():
+    tokens = keras.Input((5, 2))
+    probs, x = layers.Dense(3, "softmax")(tokens), np.ones((4, 5, 2))
+    for outputs, message in ((probs, "tokens or pixels"), ([probs, probs], "one output, got 2")):
+        with pytest.raises(ValueError, match=message):
+            calibration.Abstainer(coverage=0.5, model=keras.Model(tokens, outputs)).fit(x)
+
+
 @pytest.mark.core
 def test_a_regressor_gets_intervals(digits):
     model = us.models.stochastic_from_keras(network(1, None))

@@ -102,3 +102,20 @@ def test_arrays_need_no_keras(run_python):
         print("keras" in sys.modules)
     """)
     assert loaded == "False\n"
+
+
+def test_one_deviation_for_a_column_of_predictions_is_not_taken_for_an_interval():
+    class Pooled(us.quantifiers.Quantifier):
+        takes_samples, reads = True, "values"
+
+        def calculate(self, samples):
+            return samples.mean(axis=1), samples.std(axis=(1, 2))
+
+    samples = np.random.default_rng(0).normal(size=(50, 8, 1))
+    table = us.metrics.judge(samples, np.linspace(-1, 1, 50), [Pooled(), "std"]).table
+    np.testing.assert_allclose(*table.to_numpy())
+
+
+def test_quantifiers_that_read_the_same_probabilities_share_one_reliability_curve():
+    legend = us.plots.reliability_diagram(judge(SAMPLES, LABELS)).axes[0].get_legend()
+    assert [text.get_text().split(":")[0] for text in legend.texts] == ["max_softmax and 7 more"]

@@ -10,7 +10,9 @@ from numpy.typing import ArrayLike
 
 from uncertainty_suite import quantifiers
 from uncertainty_suite.calibration.base import Calibrator, check_classes
+from uncertainty_suite.calibration.ranks import share_rank
 from uncertainty_suite.metrics.inputs import as_column, as_flags, as_labels, as_targets, check_rows
+from uncertainty_suite.metrics.labelled import Labelled
 from uncertainty_suite.quantifiers.base import QuantifierLike
 from uncertainty_suite.support.checks import check_fraction
 
@@ -62,7 +64,11 @@ class Abstainer(Calibrator):
 
         `coverage` needs no labels.
         """
-        _, scores, wrong, probs = self._read(x, labels)
+        data = Labelled(x, labels)
+        predictions, scores, probs = self._read(data.x)
+        wrong = None
+        if data.has_labels:
+            wrong = self._wrong(predictions, probs, data.labels(len(scores)))
         self.fit_scores(scores, wrong)
         self.classes_ = None if probs is None else probs.shape[1]
         return self
@@ -93,10 +99,10 @@ class Abstainer(Calibrator):
                 "This threshold was fitted on scores of an unknown kind. Use accept_scores, or "
                 "name the quantifier that made them."
             )
-        predictions, scores, _, probs = self._read(x)
+        predictions, scores, probs = self._read(x)
         if probs is not None and self.classes_ is not None:
             check_classes(probs, self.classes_)
-        return predictions, self.accept_scores(scores)
+        return predictions, self._accept(scores)
 
     def accept(self, x: Any) -> np.ndarray:
         """Return True for each input that is accepted."""
@@ -105,13 +111,14 @@ class Abstainer(Calibrator):
     def accept_scores(self, scores: ArrayLike) -> np.ndarray:
         """`accept`, for scores like those of `fit_scores`."""
         self._require_fit()
+        return self._accept(scores)
+
+    def _accept(self, scores: ArrayLike) -> np.ndarray:
         values = as_column("scores", scores, infinite=True)
         return values <= values.dtype.type(self.threshold_)
 
-    def _read(
-        self, x: Any, labels: ArrayLike | None = None
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, np.ndarray | None]:
-        """The predictions, their scores, whether they are wrong, and any class probabilities."""
+    def _read(self, x: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        """The predictions, their scores, and any class probabilities."""
         if self.quantifier is None and self.model is None:
             x = self.read_outputs(x)
             if x.size == len(x):
@@ -121,24 +128,31 @@ class Abstainer(Calibrator):
                 )
         quantifier = quantifiers.get(self.quantifier or "max_softmax")
         if quantifier.reads == "probabilities":
-            classes, scores, probs = self.read_classes(x, [quantifier])[0]
-            wrong = None if labels is None else classes != as_labels(labels, probs)
-            return classes, scores, wrong, probs
+            return self.read_classes(x, [quantifier])[0]
         centre, scale, _ = self.read_spreads(x, [quantifier])[0]
-        elements = tuple(range(1, centre.ndim))
-        if labels is None or (self.tolerance is None and self.coverage is not None):
-            return centre, scale.max(axis=elements), None, None
+        return centre, _worst(scale), None
+
+    def _wrong(
+        self, predictions: np.ndarray, probs: np.ndarray | None, labels: np.ndarray
+    ) -> np.ndarray | None:
+        if probs is not None:
+            return predictions != as_labels(labels, probs)
+        if self.tolerance is None and self.coverage is not None:
+            return None
         if self.tolerance is None or not self.tolerance >= 0:
             raise ValueError(
                 "For regression, set tolerance to the largest error that counts as right, "
                 f"got {self.tolerance}."
             )
-        errors = abs(as_targets("labels", labels, centre) - centre)
-        return centre, scale.max(axis=elements), errors.max(axis=elements) > self.tolerance, None
+        return _worst(abs(as_targets("labels", labels, predictions) - predictions)) > self.tolerance
+
+
+def _worst(elements: np.ndarray) -> np.ndarray:
+    return elements.reshape(len(elements), -1).max(axis=1)
 
 
 def _threshold_for_share(scores: np.ndarray, share: float) -> float:
-    rank = min(math.ceil(round((len(scores) + 1) * share, 8)), len(scores))
+    rank = min(share_rank(len(scores), share), len(scores))
     threshold = np.partition(scores, rank - 1)[rank - 1]
     accepted = np.count_nonzero(scores <= threshold)
     if accepted - rank > 0.02 * len(scores):

@@ -1,6 +1,7 @@
 """What calibrators, conformal predictors and thresholds share: their state, and its file."""
 
-from dataclasses import dataclass, fields
+import math
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -15,6 +16,7 @@ from uncertainty_suite.support.names import lookup
 from uncertainty_suite.support.storage import load_state, save_state
 
 _KIND, _VERSION = "calibrator", 1
+_QUICK_TO_HASH = 2**14  # elements of a weight
 
 
 @dataclass(kw_only=True, eq=False)
@@ -22,6 +24,7 @@ class Calibrator(Reader):
     """Learns from held-out data. Parameters are fields, and what `fit` learns ends in `_`."""
 
     _classes: ClassVar[dict[str, type["Calibrator"]]] = {}
+    _stamp: str | None = field(default=None, init=False, repr=False)
 
     def __init_subclass__(cls) -> None:
         Calibrator._classes[cls.__name__] = cls
@@ -34,7 +37,7 @@ class Calibrator(Reader):
     def save(self, path: PathLike) -> None:
         """Write the parameters and what was learned, but not the model, to an HDF5 file."""
         self._require_fit()
-        parameters = {each.name: getattr(self, each.name) for each in fields(self)}
+        parameters = {each.name: getattr(self, each.name) for each in fields(self) if each.init}
         del parameters["model"]
         state = {"class": type(self).__name__, "parameters": parameters, "learned": self._learned()}
         if parameters.get("quantifier") is not None:
@@ -45,6 +48,7 @@ class Calibrator(Reader):
 
     def _fitted(self) -> Self:
         self.fingerprint_ = _fingerprint(self.model)
+        self._stamp = _fingerprint(self.model, quick=True)
         return self
 
     def _learned(self) -> dict[str, Any]:
@@ -54,6 +58,11 @@ class Calibrator(Reader):
         if not self._learned():
             raise RuntimeError(
                 f"This {type(self).__name__} is not fitted. Call fit with held-out data first."
+            )
+        if self._stamp is not None and _fingerprint(self.model, True) not in (None, self._stamp):
+            raise ValueError(
+                f"The model's weights have changed since this {type(self).__name__} was fitted, "
+                "so its promises no longer hold. Call fit again."
             )
 
 
@@ -81,16 +90,22 @@ def load(path: PathLike, model: Any = None, quantifier: QuantifierLike | None = 
             )
         parameters["quantifier"] = quantifier
     calibrator = lookup(state["class"], Calibrator._classes, _KIND)(**parameters, model=model)
-    vars(calibrator).update(state["learned"])
+    vars(calibrator).update(state["learned"], _stamp=_fingerprint(model, quick=True))
     return calibrator
 
 
-def _fingerprint(model: Any) -> str | None:
-    """A hash of the weights, in any order; None if there is no model that shows them."""
+def _fingerprint(model: Any, quick: bool = False) -> str | None:
+    """A hash of the weights, in any order; None if there is no model that shows them.
+
+    A `quick` one reads only the small weights, such as biases, which training changes too.
+    """
     if hasattr(model, "fingerprint"):
         return model.fingerprint()
     weights = getattr(model, "weights", None)
-    return None if weights is None else fingerprint.join(map(fingerprint.digest, weights))
+    if weights is None:
+        return None
+    small = [weight for weight in weights if quick and math.prod(weight.shape) <= _QUICK_TO_HASH]
+    return fingerprint.join(map(fingerprint.digest, small or weights))
 
 
 def check_classes(outputs: np.ndarray, fitted: int) -> np.ndarray:

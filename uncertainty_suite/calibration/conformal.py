@@ -14,7 +14,9 @@ from numpy.typing import ArrayLike
 from uncertainty_suite import quantifiers
 from uncertainty_suite.calibration.base import Calibrator, check_classes, row_chunks
 from uncertainty_suite.calibration.draws import draws_for, row_keys
+from uncertainty_suite.calibration.ranks import covering_rank
 from uncertainty_suite.metrics.inputs import as_labels, as_targets, pick
+from uncertainty_suite.metrics.labelled import Labelled
 from uncertainty_suite.quantifiers.base import QuantifierLike
 from uncertainty_suite.support.checks import check_count, check_fraction
 from uncertainty_suite.support.names import lookup
@@ -55,11 +57,12 @@ class ConformalClassifier(Calibrator):
         check_count("free_classes", self.free_classes, minimum=0)
         _check_size("penalty", self.penalty)
 
-    def fit(self, x: Any, labels: ArrayLike) -> Self:
+    def fit(self, x: Any, labels: ArrayLike | None = None) -> Self:
         """Learn from probabilities (or the model's inputs) that nothing else was fitted on."""
-        probs = self.read_probabilities(x)
-        truth = as_labels(labels, probs)
-        rank = _covering_rank(len(probs), self.alpha)
+        data = Labelled(x, labels)
+        probs = self.read_probabilities(data.x)
+        truth = as_labels(data.labels(len(probs)), probs)
+        rank = covering_rank(len(probs), self.alpha)
         if self.method == "thr":
             conformity = pick(truth, probs)
         else:
@@ -163,11 +166,12 @@ class ConformalRegressor(Calibrator):
                 "For classes, use ConformalClassifier."
             )
 
-    def fit(self, x: Any, targets: ArrayLike) -> Self:
+    def fit(self, x: Any, targets: ArrayLike | None = None) -> Self:
         """Learn from outputs (or the model's inputs) that nothing else was fitted on."""
-        centre, std = self._read(x)
-        errors = abs(as_targets("targets", targets, centre) - centre)
-        rank = _covering_rank(len(errors), self.alpha)
+        data = Labelled(x, targets)
+        centre, std = self._read(data.x)
+        errors = abs(as_targets("targets", data.labels(len(centre)), centre) - centre)
+        rank = covering_rank(len(errors), self.alpha)
         ratios = np.divide(errors, std, out=np.full_like(errors, np.inf), where=std > 0)
         factor = np.partition(ratios, rank - 1, axis=0)[rank - 1]
         if np.isinf(factor).any():
@@ -196,17 +200,6 @@ class ConformalRegressor(Calibrator):
     def _read(self, x: Any) -> tuple[np.ndarray, np.ndarray]:
         centre, std, _ = self.read_spreads(x, [quantifiers.get(self.quantifier)])[0]
         return centre.astype(np.float64), np.maximum(std, self.min_std, dtype=np.float64)
-
-
-def _covering_rank(inputs: int, alpha: float) -> int:
-    """The least k for which the k-th lowest score exceeds a new one with chance `1 − alpha`."""
-    rank = math.ceil(round((inputs + 1) * (1 - alpha), 8))
-    if rank > inputs:
-        raise ValueError(
-            f"alpha={alpha:g} needs at least {math.ceil(round(1 / alpha, 8)) - 1} calibration "
-            f"inputs, got {inputs}. Add data, or raise alpha."
-        )
-    return rank
 
 
 def _check_size(name: str, value: float) -> None:

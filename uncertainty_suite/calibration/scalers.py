@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from uncertainty_suite.calibration.base import Calibrator, check_classes, row_chunks
 from uncertainty_suite.calibration.temperature import fit_temperature, optimal_temperature
 from uncertainty_suite.metrics.inputs import as_labels
+from uncertainty_suite.metrics.labelled import Labelled
 from uncertainty_suite.quantifiers.arrays import softmax
 
 
@@ -21,14 +22,15 @@ class Scaler(Calibrator):
     logits if any lies outside [0, 1], and `predict` reads them as `fit` did.
     """
 
-    def fit(self, x: Any, labels: ArrayLike) -> Self:
+    def fit(self, x: Any, labels: ArrayLike | None = None) -> Self:
         """Learn from data that the model was not trained on."""
-        outputs = self._read(x)
+        data = Labelled(x, labels)
+        outputs = self._read(data.x)
         outside = bool(outputs.min() < 0 or outputs.max() > 1 + 1e-6)
         are_logits = outside if self.from_logits is None else self.from_logits
         are_logits = are_logits and not self.samples_model
         logits = self._logits(outputs, are_logits)
-        self._fit(logits, as_labels(labels, logits))
+        self._fit(logits, as_labels(data.labels(len(logits)), logits))
         self.classes_, self.on_logits_ = logits.shape[1], are_logits
         return self._fitted()
 

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from uncertainty_suite.metrics import classification, regression
-from uncertainty_suite.metrics.inputs import as_labels, as_numbers, as_targets
+from uncertainty_suite.metrics.inputs import as_labels, as_targets
+from uncertainty_suite.metrics.labelled import Labelled
 from uncertainty_suite.metrics.ranking import auroc
 from uncertainty_suite.metrics.reader import Classified, Reader, Spread
 from uncertainty_suite.metrics.selective import aurc
@@ -69,7 +70,7 @@ class Judgement:
 
 def judge(
     x: Any,
-    labels: ArrayLike,
+    labels: ArrayLike | None = None,
     quantifiers: QuantifierLike | Sequence[QuantifierLike] | None = None,
     *,
     model: Any = None,
@@ -89,7 +90,8 @@ def judge(
     Args:
         x: The inputs of `model`. Without a model: `(inputs, classes)` probabilities, samples of
             shape `(inputs, samples, ...)`, or the tuple `(mean, std)` of a regressor.
-        labels: Class indices, one-hot rows, or real targets, in the order of `x`.
+        labels: Class indices, one-hot rows, or real targets, in the order of `x`. Leave them
+            out if `x` is a data set of `(x, y)` batches.
         quantifiers: By default `"std"` if some label is not a whole number, and otherwise every
             built-in quantifier of classes that applies.
         bins: The number of bins of the calibration errors.
@@ -112,15 +114,17 @@ def judge(
         seed=seed,
         from_logits=from_logits,
     )
-    truth = as_numbers("labels", labels)
-    named = _by_name(_usual(x, truth, reader) if quantifiers is None else quantifiers)
+    data = Labelled(x, labels)
+    some = data.some_labels()
+    named = _by_name(_usual(x, some, reader) if quantifiers is None else quantifiers)
     chosen = list(named.values())
     if chosen[0].reads == "probabilities":
-        classified = reader.read_classes(x, chosen)
-        truth = as_labels(truth, classified[0].probs)
+        classified = reader.read_classes(data.x, chosen)
+        truth = as_labels(data.labels(len(classified[0].probs)), classified[0].probs)
         rows = _judge_classes(truth, classified, bins)
     else:
-        spreads = reader.read_spreads(x, chosen)
+        spreads = reader.read_spreads(data.x, chosen)
+        truth = data.labels(len(spreads[0].centre))
         rows = [_judge_spread(as_targets("labels", truth, s.centre), s, coverage) for s in spreads]
     table = pd.DataFrame([row for row, _ in rows], index=pd.Index(list(named), name="quantifier"))
     return Judgement(table, dict(zip(named, (found for _, found in rows), strict=True)), truth)

@@ -1,6 +1,6 @@
 """One way to get probabilities, scores and spreads, from arrays of outputs or from a model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 from uncertainty_suite.metrics.inputs import as_numbers, as_probabilities, as_spread
 from uncertainty_suite.quantifiers import Head, Quantifier, quantify
 from uncertainty_suite.quantifiers.arrays import Array
+from uncertainty_suite.support import trees
 
 
 class Classified(NamedTuple):
@@ -63,6 +64,8 @@ class Reader:
         kinds = sorted({each.takes_samples for each in quantifiers})
         pairs = self._quantify(x, [*map(_Probabilities, kinds), *quantifiers])
         probs = {kind: _one_distribution(pairs.pop(0)[1]) for kind in kinds}
+        if len(probs) == 2 and np.allclose(probs[False], probs[True], rtol=1e-5, atol=0):
+            probs[False] = probs[True]  # an ensemble's prediction is the mean of its samples
         return [
             Classified(predictions, scores, probs[each.takes_samples])
             for each, (predictions, scores) in zip(quantifiers, pairs, strict=True)
@@ -87,10 +90,10 @@ class Reader:
     def read_outputs(self, x: Any) -> np.ndarray:
         """The outputs as they are: `x` itself, or what `predict` makes of it."""
         if self.model is not None:
-            x = self.model.predict(x, batch_size=self.batch_size or 256, verbose=0)
-        elif hasattr(x, "predict") or hasattr(x, "predict_quantified"):
+            return self._predict(x)
+        if hasattr(x, "predict") or hasattr(x, "predict_quantified"):
             raise TypeError("Expected data, got a model. Pass its inputs here, and it as model=.")
-        elif isinstance(x, tuple) and len(x) == 2 and hasattr(x[0], "shape"):
+        if isinstance(x, tuple) and len(x) == 2 and hasattr(x[0], "shape"):
             raise TypeError(
                 "Expected a model's outputs, got a pair of arrays. Pass probabilities or samples "
                 "in place of (predictions, scores). An Abstainer takes scores in fit_scores."
@@ -105,6 +108,21 @@ class Reader:
         return as_probabilities(
             outputs, "For logits, pass from_logits=True; for a model's inputs, pass model=."
         )
+
+    def _predict(self, x: Any) -> np.ndarray:
+        if isinstance(x, Iterator):  # `predict` would expect the shapes of the first two batches
+            batches = (each[0] if isinstance(each, tuple) else each for each in x)
+            arrays = (trees.map_leaves(trees.to_numpy, batch) for batch in batches)
+            outputs = trees.join_rows(map(self.model.predict_on_batch, arrays))
+        else:
+            outputs = self.model.predict(x, batch_size=self.batch_size or 256, verbose=0)
+        if isinstance(outputs, list | tuple):
+            raise ValueError(
+                f"Expected a model with one output, got {len(outputs)}. Pass one output as an "
+                "array. For what to_keras made, pass the model that it was made from."
+            )
+        outputs = _single(outputs)
+        return _one_distribution(outputs) if outputs.ndim > 2 else outputs  # axis 1 is no sample
 
     def _quantify(self, x: Any, quantifiers: Sequence[Quantifier]) -> list[Any]:
         if self.samples_model:
@@ -171,7 +189,10 @@ def _one_distribution(probs: np.ndarray) -> np.ndarray:
 
 
 def _as_spread(name: str, predictions: np.ndarray, scores: np.ndarray) -> Spread:
-    if predictions.ndim > scores.ndim:
+    is_pairs = predictions.shape == (*scores.shape, 2)
+    if is_pairs and np.allclose(
+        predictions[..., 0] + scores, predictions[..., 1], atol=1e-3 * scores
+    ):
         return Spread(predictions.mean(axis=-1), scores / 2, is_interval=True)
     scale = as_spread(scores, predictions)
     return Spread(predictions, np.sqrt(scale) if name.endswith("variance") else scale)
