@@ -54,4 +54,3 @@ def __dir__() -> list[str]:
 
 if "keras" in sys.modules:  # registers our classes, so that Keras's own load_model finds them
     __getattr__("models")
-    __getattr__("deploy")

@@ -129,6 +129,11 @@ def test_the_spread_is_never_guessed():
         us.quantify(np.ones((1, 2, 2)), MeanVariance(0, std=2).total_std)
 
 
+def test_a_repr_tells_quantifiers_apart():
+    text = "MeanVariance(0, log_variance=1).interval(0.5)"
+    assert repr(eval(text)) == text
+
+
 def test_a_users_quantifier_can_have_a_name(monkeypatch):
     monkeypatch.setattr(us.quantifiers.base, "_REGISTRY", dict(us.quantifiers.base._REGISTRY))
 

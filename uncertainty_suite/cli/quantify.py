@@ -51,7 +51,13 @@ def run(args: argparse.Namespace) -> int:
     _check_output(args.output, paths)
     arrays = [_read(path, name, args) for name, path in zip(names, paths, strict=True)]
     in_order = arrays[0] if len(arrays) == 1 else arrays
-    pairs = _load(args.model).predict_quantified(
+    model = _load(args.model)
+    if not hasattr(model, "predict_quantified"):
+        raise ValueError(
+            f"{args.model} was made by deploy.to_keras and has its quantifiers built in. "
+            "Pass the model that it was made from."
+        )
+    pairs = model.predict_quantified(
         dict(zip(names, arrays, strict=True)) if any(names) else in_order,
         quantifiers,
         num_samples=args.num_samples,

@@ -113,7 +113,10 @@ class MeanVariance:
             reach = z * (noise + model) ** 0.5
             return namespace(mean).stack([mean - reach, mean + reach], axis=-1), 2 * reach
 
-        return _Moment(self, "interval", bounds)
+        return _Moment(self, "interval", bounds, arguments=f"({coverage})")
+
+    def __repr__(self) -> str:
+        return f"MeanVariance({self._mean!r}, {self._kind}={self._spread!r})"
 
     def moments(self, outputs: Any) -> tuple[Array, Array, Array]:
         """Return the mean, the noise variance and the model variance of sampled outputs."""
@@ -144,9 +147,10 @@ class _Moment(Quantifier):
         name: str,
         formula: Callable[[Array, Array, Array], tuple[Array, Array]],
         min_samples: int = 1,
+        arguments: str = "",
     ) -> None:
         self._head, self._name, self._formula = head, name, formula
-        self.min_samples = min_samples
+        self.min_samples, self._arguments = min_samples, arguments
 
     @property
     def aliases(self) -> tuple[str, ...]:
@@ -156,7 +160,7 @@ class _Moment(Quantifier):
         return self._formula(*self._head.moments(outputs))
 
     def __repr__(self) -> str:
-        return f"MeanVariance.{self._name}"
+        return f"{self._head!r}.{self._name}{self._arguments}"
 
 
 def _pick(outputs: Any, place: Any) -> Array:
