@@ -128,9 +128,10 @@ def test_regularizers_and_constraints_see_one_member_at_a_time():
 
 def test_a_plain_layer_whose_rule_would_tie_the_members_is_copied_for_each():
     normalise = L.BatchNormalization(gamma_constraint="unit_norm", name="norm")
-    model = small(normalise, L.Dense(8, activity_regularizer=ops.max, name="peak"), L.Dense(1))
+    spread = L.Dense(8, activity_regularizer="orthogonal_regularizer", name="spread")
+    model = small(normalise, spread, L.Dense(1))
     assert model.get_layer("norm_member3").gamma.shape == (4,)
-    assert model.get_layer("peak_member3").kernel.shape == (4, 4)
+    assert model.get_layer("spread_member3").kernel.shape == (4, 4)
 
 
 @pytest.mark.core

@@ -156,8 +156,10 @@ def test_dropout_acts_in_training_alone_unless_a_nested_call_forbids_it():
     assert np.array_equal(members(packed), members(packed))
     assert not np.allclose(members(packed, training=True), members(packed))
     inputs = keras.Input((6,))
-    packed = pack(keras.Model(inputs, L.Dense(2)(block(inputs, training=False))))
-    assert np.array_equal(members(packed, training=True), members(packed))
+    plain = keras.Model(inputs, L.Dense(2)(block(inputs, training=False)))
+    forbids = bool(ops.all(plain(X, training=True) == plain(X)))  # Keras 3.14 overrules the call
+    packed = pack(plain)
+    assert np.array_equal(members(packed, training=True), members(packed)) == forbids
 
 
 def test_a_custom_activation_sees_one_member_at_a_time():

@@ -51,10 +51,19 @@ class PackedEnsemble(Quantified, SavesAtomically, internals.Functional):
     (1, 4, 2)
     """
 
-    def __init__(
-        self, inputs: Any, outputs: Tree = None, name: str | None = None, **kwargs: Any
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # Every supported Keras saves the graph of a model that has exactly this signature.
+        self._initialise(*args, **kwargs)
+
+    def _initialise(
+        self,
+        inputs: Any,
+        outputs: Tree = None,
+        name: str | None = None,
+        *,
+        from_logits: bool = False,
+        **kwargs: Any,
     ) -> None:
-        from_logits = kwargs.pop("from_logits", False)
         if outputs is None or not all(
             isinstance(_maker(y), MemberMean) for y in tree.flatten(outputs)
         ):
