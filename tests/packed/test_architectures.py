@@ -57,7 +57,7 @@ def squeeze_and_excite(x, w):
     return L.Dense(1, name="out")(L.GlobalMaxPooling2D()(x))
 
 
-@reads(3, 6, 6)
+@reads(3, 7, 7)
 def channels_first(x, w):
     first = {"data_format": "channels_first"}
     x = L.BatchNormalization(1, name="norm")(L.Conv2D(w, 3, name="conv", **first)(x))

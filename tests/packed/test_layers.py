@@ -70,6 +70,14 @@ def test_each_member_is_a_plain_layer_on_its_own_channels(case, first, last):
     assert packed(keras.Input(batch_shape=x.shape)).shape == expected.shape
 
 
+def test_a_bias_goes_to_the_channels_of_an_image_that_is_as_wide_as_they_are_many():
+    x = np.zeros((1, 2, 3, 3), "float32")
+    layer = ours.PackedConv2D(3, 1, 2, 2, data_format="channels_first")
+    layer.build(x.shape)
+    bias = randomise(layer)[1]
+    close(run(layer, x)[0], np.broadcast_to(bias[:, None, None], (6, 3, 3)))
+
+
 def test_gamma_and_groups_split_each_member_as_a_grouped_convolution_does():
     x, plain = noise(2, 5, 16), layers.Conv1D(24, 3, groups=8)
     packed = ours.PackedConv1D(12, 3, alpha=2, num_estimators=2, gamma=2, groups=2)

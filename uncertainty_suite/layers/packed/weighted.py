@@ -123,7 +123,8 @@ class PackedProduct(WeightedLayer):
         def finish(x: Any, bias: Any) -> Any:
             if bias is not None:
                 space = len(self.window()) if self.axis == 1 else 0
-                x = ops.add(x, ops.reshape(bias, (1, -1, *[1] * space)) if space else bias)
+                # Keras 3.14's `add` puts a bias on the last axis whenever that has its length.
+                x = x + ops.reshape(bias, (1, -1, *[1] * space)) if space else ops.add(x, bias)
             return self.activation(x) if at_once else x
 
         product = Grouped(self.multiply, finish, self._groups, self.axis)
