@@ -26,15 +26,22 @@ def fingerprint(model: keras.Layer) -> str:
 
 
 def witnesses(model: keras.Layer) -> list[keras.Variable]:
-    """A few weights that are quick to read, from all depths and with the last two among them."""
+    """Each layer's smallest weight, which its training moves, and a few others from all depths."""
     layers = [model, *(layer for _, layer in network.walk(model))]
-    weights = [w for layer in layers for w in own_variables(layer)]  # freezing keeps this order
-    cheap = [weight for weight in weights if math.prod(weight.shape) <= _CHEAP] or weights[-1:]
-    stride = len(cheap) // _WITNESSES | 1  # odd, so that it meets kernels and biases alike
-    return cheap[:-2:stride] + cheap[-2:]
+    smallest, others = [], []
+    for layer in layers:
+        weights = sorted(own_variables(layer), key=_size)  # freezing keeps this order
+        smallest += weights[:1]
+        others += [weight for weight in weights[1:] if _size(weight) <= _CHEAP]
+    return smallest + others[:: -(len(others) // _WITNESSES + 1)]
 
 
 def stamp(weights: list[keras.Variable]) -> str:
     """A hash of some values of each weight, which training or pruning changes."""
-    values = [trees.to_numpy(weight.value).ravel() for weight in weights]
+    tensors = (w.value if _size(w) <= _CHEAP else w.value[..., 0] for w in weights)
+    values = [trees.to_numpy(tensor).ravel() for tensor in tensors]
     return digest(np.concatenate([[], *(v[:: len(v) // 512 | 1].astype(float) for v in values)]))
+
+
+def _size(weight: keras.Variable) -> int:
+    return math.prod(weight.shape)
