@@ -173,6 +173,22 @@ def test_pruning_a_kernel_or_replacing_the_head_is_noticed(reference):
             monitor.evaluate(reference.x_test)
 
 
+@pytest.mark.core
+def test_a_change_to_any_one_layer_is_noticed():
+    words = keras.layers.Embedding(70_000, 4)
+    dense = [keras.layers.Dense(4, use_bias=place % 3 > 0) for place in range(20)]
+    model = keras.Sequential([keras.Input((), dtype="int32"), words, *dense])
+    monitor, x = monitors.Energy(model), np.arange(20)
+    for layer in model.layers:
+        monitor.calibrate(x)
+        layer.set_weights([weight + 0.01 for weight in layer.get_weights()])
+        with pytest.raises(ValueError, match="weights have changed"):
+            monitor.evaluate(x)
+    monitor.calibrate(x)
+    model.trainable = False
+    assert monitor.evaluate(x).sum() <= 1
+
+
 def test_a_deep_copy_scores_alike(reference):
     monitor = monitors.MDS(reference.build()).fit(reference.x_train)
     twin = copy.deepcopy(monitor)
@@ -189,6 +205,20 @@ def test_blas_gets_its_threads_back_even_after_an_error(reference):
         with pytest.raises(KeyError):
             Broken(reference.model).get_scores(reference.x_test)
         assert threadpoolctl.threadpool_info() == before
+
+
+@pytest.mark.parametrize("theirs", [1, 3])
+def test_a_limit_that_another_thread_lifts_meanwhile_stays_lifted(reference, theirs):
+    class Overlapping(monitors.Monitor):
+        def score(self, logits):
+            limit.restore_original_limits()
+            return logits[:, 0]
+
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        limit = threadpoolctl.threadpool_limits(theirs, "blas")
+        Overlapping(reference.model).get_scores(reference.x_test)
+        libraries = threadpoolctl.ThreadpoolController().select(user_api="blas").info()
+        assert all(library["num_threads"] == 2 for library in libraries)
 
 
 def test_a_model_that_is_saved_and_loaded_is_the_same_model(reference, tmp_path):

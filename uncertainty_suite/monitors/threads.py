@@ -10,7 +10,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
@@ -19,33 +19,38 @@ T = TypeVar("T")
 
 
 class _Limit:
-    """The limit holds for the whole process, so it lasts until its last user is done."""
+    """The limit holds for the whole process, so it lasts until its last user is done.
+
+    Another thread may set or lift a limit of its own meanwhile. So only a count that was lowered
+    here, and is still 1, is put back.
+    """
 
     def __init__(self) -> None:
-        self._lock, self._restore = threading.Lock(), ExitStack()
-        self._users, self._threads = 0, 1
+        self._lock, self._users = threading.Lock(), 0
+        self._lowered: list[tuple[Any, int]] = []
 
     @functools.cached_property
-    def _blas(self) -> Any:
-        return ThreadpoolController().select(user_api="blas")
+    def _libraries(self) -> list[Any]:
+        return ThreadpoolController().select(user_api="blas").lib_controllers
 
     @contextmanager
     def __call__(self) -> Iterator[int]:
         """Hold BLAS to one thread, and yield how many it had."""
         with self._lock:
             if not self._users:
-                self._threads = max(
-                    (lib.num_threads for lib in self._blas.lib_controllers), default=1
-                )
-                self._restore.enter_context(self._blas.limit(limits=1))
+                counts = [(library, library.num_threads or 1) for library in self._libraries]
+                self._lowered = [(library, count) for library, count in counts if count > 1]
+                for library, _ in self._lowered:
+                    library.set_num_threads(1)
             self._users += 1
         try:
-            yield self._threads
+            yield max((count for _, count in self._lowered), default=1)
         finally:
             with self._lock:
                 self._users -= 1
-                if not self._users:
-                    self._restore.close()
+                for library, count in [] if self._users else self._lowered:
+                    if library.num_threads == 1:
+                        library.set_num_threads(count)
 
 
 one_blas_thread = _Limit()
