@@ -41,6 +41,13 @@ def test_a_plain_model_shares_a_pass_with_other_monitors_and_nan_alarms(referenc
     assert found[-1] == np.inf and both[0].name == "max_softmax"
 
 
+def test_settings_that_a_file_would_lose_are_refused(dropout, tmp_path):
+    monitor = QuantifierMonitor(dropout, quantifiers.PredictionInterval(0.5), threshold=1)
+    with pytest.raises(ValueError, match=r"'interval' does not give PredictionInterval\(0.5\)"):
+        monitor.save(tmp_path / "monitor.h5")
+    assert not any(tmp_path.iterdir())
+
+
 def test_an_ensemble(reference, tmp_path):
     def member(id_):
         model = reference.build()

@@ -10,6 +10,7 @@ from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.parameters import tunable
 from uncertainty_suite.support import trees
 from uncertainty_suite.support.checks import check_count
+from uncertainty_suite.support.files import PathLike
 
 
 class QuantifierMonitor(Monitor):
@@ -22,7 +23,7 @@ class QuantifierMonitor(Monitor):
     rows that arrive one at a time get independent samples, as the threshold assumes.
 
     Args:
-        quantifier: A name or a `Quantifier`. One of your own must be registered before `load`.
+        quantifier: A name or a `Quantifier`. One of your own must be registered to be saved.
         from_logits: As in `predict_quantified`.
     """
 
@@ -58,6 +59,15 @@ class QuantifierMonitor(Monitor):
             verbose=0,
         )
         return np.mean([s.reshape(len(s), -1).mean(axis=1) for s in trees.leaves(scores)], axis=0)
+
+    def save(self, path: PathLike) -> None:
+        if not quantifiers.is_named(self._formula):
+            raise ValueError(
+                f"A file holds only a quantifier's name, and {self.quantifier!r} does not give "
+                f"{self._formula!r}. Register a subclass with these settings by "
+                "us.quantifiers.register, or keep the threshold and pass it as threshold=."
+            )
+        super().save(path)
 
     def _settle(self) -> None:
         if self._formula is None or self.quantifier != self._formula.name:
