@@ -150,23 +150,55 @@ def test_each_row_left_out_in_turn_gives_at_most_the_rate(rows, rate):
 
 def test_too_few_rows_or_too_many_broken_ones_for_the_rate(reference):
     monitor = monitors.Energy(reference.model)
-    with pytest.raises(ValueError, match="at least 19 rows, got 18"):
+    with pytest.raises(ValueError, match=r"false_alarm_rate=0\.05 needs at least 19 .*got 18"):
         monitor.calibrate(reference.x_test[:18])
     with pytest.raises(ValueError, match="20 of 40 rows always raise an alarm"):
         monitor.calibrate(np.vstack([reference.x_test[:20], np.full((20, 64), np.nan)]))
     assert monitor.threshold is None
 
 
-@pytest.mark.parametrize("name", ["auto", "mds", "vim", "knn", "mahalanobis++", "gram", "box"])
-def test_distance_monitors_alarm_on_scaled_inputs_and_noise(reference, unseen, name):
-    normal = unseen[0]
-    monitor = monitors.get(name, reference.model).fit(reference.train).calibrate(normal)
-    energy = monitors.Energy(reference.model).calibrate(normal)
-    noise = np.random.default_rng(0).normal(0, 3, normal.shape)
-    assert energy.evaluate(10 * normal).mean() < 0.01 and energy.evaluate(noise).mean() < 0.5
-    assert monitor.evaluate(noise).mean() > 0.9
-    if name not in ("knn", "mahalanobis++"):  # they divide by the features' length
-        assert monitor.evaluate(10 * normal).mean() > (0.8 if name == "vim" else 0.99)
+@pytest.fixture(scope="module")
+def far_off(unseen):
+    """Ten times the digits, noise far beyond the range of their pixels, and noise inside it."""
+    normal, rng = unseen[0], np.random.default_rng(0)
+    return 10 * normal, rng.normal(0, 3, normal.shape), rng.random(normal.shape)
+
+
+@pytest.mark.parametrize(
+    "name, at_least",
+    [
+        ("auto", [0.99, 0.99, 0.99]),
+        ("mds", [0.99, 0.99, 0.99]),
+        ("mahalanobis++", [0.95, 0.99, 0.99]),
+        ("box", [0.99, 0.99, 0.95]),
+        ("vim", [0.85, 0.99, 0.95]),
+        ("gram", [0.99, 0.99, 0.85]),
+        ("knn", [0, 0.9, 0.5]),  # blind to scale, as the next test shows
+    ],
+)
+def test_distance_monitors_alarm_where_logits_grow_more_confident(
+    reference, unseen, far_off, name, at_least
+):
+    monitor = monitors.get(name, reference.model).fit(reference.train).calibrate(unseen[0])
+    energy = monitors.Energy(reference.model).calibrate(unseen[0])
+    for rows, share in zip(far_off, at_least, strict=True):
+        assert monitor.evaluate(rows).mean() >= share and energy.evaluate(rows).mean() < 0.05
+
+
+def test_features_of_length_one_hide_a_change_of_scale_that_auto_finds():
+    """Without biases, a network's features scale with its input."""
+    rng = np.random.default_rng(0)
+    layers = [keras.layers.Dense(16, "relu", use_bias=False), keras.layers.Dense(2, use_bias=False)]
+    model = keras.Sequential([keras.Input((8,)), *layers])
+    model.set_weights([rng.normal(size=(8, 16)), rng.normal(size=(16, 2))])
+    train, normal = np.split(rng.normal(size=(1000, 8)), [700])
+
+    def caught(name, rows):
+        return monitors.get(name, model).fit(train).calibrate(normal).evaluate(rows).mean()
+
+    for name in ("knn", "mahalanobis++"):
+        assert caught(name, 10 * normal) == pytest.approx(0.05, abs=0.005)
+    assert caught("auto", 10 * normal) > 0.99
 
 
 def test_all_monitors_share_one_pass_and_score_as_they_do_alone(reference):
@@ -195,6 +227,22 @@ def test_sequences_of_several_lengths():
         np.testing.assert_allclose(found[40:80], monitor.get_scores(batches[1]), rtol=1e-3)
 
 
+@pytest.mark.core
+def test_masked_padding_does_not_move_a_score():
+    layers = [keras.layers.Embedding(20, 8, mask_zero=True), keras.layers.Dense(8, "tanh")]
+    layers += [keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(3, "softmax")]
+    model = keras.Sequential([keras.Input((None,), dtype="int32"), *layers])
+    x = np.random.default_rng(0).integers(1, 20, (128, 4))
+    padded = np.pad(x, [(0, 0), (0, 5)])
+    team = monitors.fit_all([monitors.get(name, model) for name in ("auto", "gram")], x)
+    np.testing.assert_allclose(*(monitors.score_all(team, rows) for rows in (padded, x)), 0.01, 0.1)
+    words = layers[0].get_weights()[0][x]
+    padded[0], words[0] = 0, 0
+    for pool, wanted in [("max", words.max(1)), (moments, np.c_[words.mean(1), words.std(1)])]:
+        found = features.extract(model, padded, layer=0, pool=pool)
+        np.testing.assert_allclose(found, wanted, atol=1e-6)
+
+
 def test_auto_bounds_the_width_of_wide_layers():
     model = keras.Sequential([keras.Input((2, 1300)), keras.layers.Identity()])
     x = np.random.default_rng(0).normal(size=(3, 2, 1300))
@@ -214,6 +262,32 @@ def test_a_regressor_can_be_watched_by_distance():
     assert monitor.evaluate(x + 8).all()
     with pytest.raises(monitors.NotApplicable, match="regressor"):
         monitors.Energy(model).fit(x)
+
+
+def test_a_regressor_that_is_loaded_without_its_loss(tmp_path):
+    layers = [keras.Input((3,)), keras.layers.Dense(16, "relu"), keras.layers.Dense(2)]
+    model, x = keras.Sequential(layers), np.random.default_rng(0).normal(size=(200, 3))
+    model.compile("sgd", "mse")
+    model.save(tmp_path / "model.keras")
+    bare = keras.saving.load_model(tmp_path / "model.keras", compile=False)
+    team, loaded = monitors.fit_all([monitors.Auto(model), monitors.Gauss(model)], x), []
+    for monitor in team:
+        monitor.save(tmp_path / "monitor.h5")
+        loaded.append(monitors.load(tmp_path / "monitor.h5", bare))
+    np.testing.assert_allclose(loaded[0].get_scores(x), team[0].get_scores(x), rtol=1e-3)
+    with pytest.raises(ValueError, match=r"as a regressor.*compile=False"):
+        loaded[1].get_scores(x)
+    bare.compile("sgd", "mse")
+    np.testing.assert_array_equal(loaded[1].get_scores(x), team[1].get_scores(x))
+
+
+def test_compiling_with_from_logits_as_the_error_advises_helps():
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="ones")])
+    monitor, x = monitors.MSP(model), np.log([[3.0]])
+    with pytest.raises(monitors.NotApplicable, match="from_logits=True"):
+        monitor.get_scores(x)
+    model.compile("sgd", keras.losses.BinaryCrossentropy(from_logits=True))
+    assert monitor.get_scores(x) == pytest.approx([-0.75])
 
 
 @pytest.mark.core

@@ -1,5 +1,6 @@
 """Turn a layer's output into one row an input, inside the compiled pass."""
 
+import inspect
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ POOLS = ("mean", "max", "flat", "sample")
 
 
 def pooled(tensor: Any, pool: Pool, channels_first: bool) -> Any:
-    """`(rows, width)` in float32. The mean leaves out positions that Keras has masked."""
+    """`(rows, width)` in float32. Positions that Keras has masked are left out of a pooling."""
     mask = internals.get_mask(tensor)
     tensor, rows = ops.cast(tensor, "float32"), ops.shape(tensor)[0]
     if pool in ("flat", "sample") or len(tensor.shape) <= 2:
@@ -26,14 +27,26 @@ def pooled(tensor: Any, pool: Pool, channels_first: bool) -> Any:
     if channels_first:
         tensor = ops.moveaxis(tensor, 1, -1)
     maps = ops.reshape(tensor, (rows, -1, ops.shape(tensor)[-1]))
-    if callable(pool):
-        return pool(maps)
-    if pool == "max":
-        return ops.max(maps, axis=1)
+    function = pool if callable(pool) else {"mean": masked_mean, "max": _masked_max}[pool]
     if mask is None or len(mask.shape) != len(tensor.shape) - 1:
+        return function(maps)
+    mask = ops.reshape(ops.cast(mask, "bool"), (rows, -1, 1))
+    takes_mask = "mask" in inspect.signature(function).parameters
+    return function(ops.where(mask, maps, 0), **{"mask": mask} if takes_mask else {})
+
+
+def masked_mean(maps: Any, mask: Any = None) -> Any:
+    """The mean over those positions where the mask is True; 0 if there are none."""
+    if mask is None:
         return ops.mean(maps, axis=1)
-    weights = ops.reshape(ops.cast(mask, "float32"), (rows, -1, 1))
+    weights = ops.cast(mask, "float32")
     return ops.sum(maps * weights, axis=1) / ops.maximum(ops.sum(weights, axis=1), 1)
+
+
+def _masked_max(maps: Any, mask: Any = None) -> Any:
+    if mask is not None:
+        maps = ops.where(mask, maps, ops.min(maps, axis=1, keepdims=True))
+    return ops.max(maps, axis=1)
 
 
 def _sample(flat: Any, row_shape: Any) -> Any:

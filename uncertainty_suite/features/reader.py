@@ -76,18 +76,18 @@ class Reader:
         return two_sided(kernel), two_sided(bias)
 
     def open(self, x: Any, steps: int | None = None, batch_size: int | None = None) -> Source:
-        """Open `x` for this model, and study the model if it is new or its layers have changed."""
+        """Open `x` for this model, and study the model if it, its layers or its loss are new."""
         if not self.is_keras:
             return self.model._read(x, steps, batch_size)
         source = network.read(self.model, x, steps, batch_size)
         if source.example is not None:
             with backend.weights_lock(self.model), self._lock:
-                if self._marks != network.fingerprint(self.model):
+                if self._marks != self._mark():
                     network.ensure_built(self.model, source.example)
                     layout = study(self.model, cast(self.model, select(self.model, source.example)))
                     self.passes, self._layout = Passes(self.model, layout.channels_first), layout
                     self._witnesses = witnesses(self.model)
-                    self._marks = network.fingerprint(self.model)
+                    self._marks = self._mark()
         return source
 
     def check(self, signals: Iterable[Signal]) -> None:
@@ -138,6 +138,10 @@ class Reader:
             lambda forward, x: forward(x), taps, inputs, batch_size=batch_size
         )
         return dict(zip(taps, found, strict=True))
+
+    def _mark(self) -> list[Any]:
+        """The loss counts, since it tells logits from a regressor's outputs."""
+        return [*network.fingerprint(self.model), getattr(self.model, "loss", None)]
 
     def _taps(self, signal: Signal) -> list[Tap]:
         if isinstance(signal, Activation | Layers):

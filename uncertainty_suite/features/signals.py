@@ -7,10 +7,11 @@ from typing import Any
 LayerName = str | int
 """A layer's name, its path such as "backbone/conv", or its position in `model.layers`."""
 
-Pool = str | Callable[[Any], Any]
+Pool = str | Callable[..., Any]
 """How a map becomes a row: "mean", "max", "flat", "sample" (up to 1,024 of its values), or a
 function in `keras.ops` to `(rows, width)` from `(rows, positions, channels)`, or for a flat layer
-from `(rows, units)`."""
+from `(rows, units)`. Masked positions come as zeros, and a function with a parameter `mask=None`
+also gets the mask, as `(rows, positions, 1)`."""
 
 NAMED = {
     "logits": "the true logits, from before any softmax or sigmoid",

@@ -7,31 +7,34 @@ import numpy as np
 from keras import ops
 
 from uncertainty_suite.features import Layers, Signal
+from uncertainty_suite.features.pooling import masked_mean
 from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.mahalanobis import distance, fit_gaussians
 from uncertainty_suite.monitors.numerics import energy, held_out, unit
 
-_MAX_LAYERS = 8
 _MAX_CHANNELS = 512
 _RIDGE = 1e-3
 _KNOTS = 1000
 
 
-def moments(tensor: Any) -> Any:
+def moments(tensor: Any, mask: Any = None) -> Any:
     """Each channel's mean and standard deviation over positions; a flat layer as it is.
 
     Wide layers have neighbouring channels summed, which bounds the time and memory of a fit.
     """
     parts = [tensor]
     if len(tensor.shape) > 2:
-        mean = ops.mean(tensor, axis=1)
-        parts = [mean, ops.sqrt(ops.mean(ops.square(tensor - mean[:, None]), axis=1))]
+        mean = masked_mean(tensor, mask)
+        parts = [mean, ops.sqrt(masked_mean(ops.square(tensor - mean[:, None]), mask))]
     width, limit = tensor.shape[-1], 2 * _MAX_CHANNELS // len(parts)
     if width > limit:
         group = -(-width // limit)
         padded = [ops.pad(part, [(0, 0), (0, -width % group)]) for part in parts]
         parts = [ops.sum(ops.reshape(p, (-1, -(-width // group), group)), axis=2) for p in padded]
     return ops.concatenate(parts, axis=1)
+
+
+_LAYERS = Layers("all", moments, at_most=8)
 
 
 class Auto(Monitor):
@@ -51,11 +54,14 @@ class Auto(Monitor):
 
     @property
     def reads(self) -> Sequence[Signal]:
-        return Layers("all", moments, at_most=_MAX_LAYERS), *["logits"] * self._has_logits()
+        if self._fitted:  # a regressor that is loaded without its loss seems to have logits
+            return (_LAYERS, "logits") if len(self.tails_) == 3 else (_LAYERS,)
+        return self.learns_from[1:]
 
     @property
     def learns_from(self) -> Sequence[Signal]:
-        return "classes", *self.reads
+        has_logits = self.network.is_studied and self.network.layout.logits is not None
+        return "classes", _LAYERS, *["logits"] * has_logits
 
     def learn(self, classes: np.ndarray, layers: list[np.ndarray], *logits: np.ndarray) -> None:
         held = held_out(classes, 5, self.name)
@@ -72,11 +78,6 @@ class Auto(Monitor):
         patterns = [distance(unit(f), g) for f, g in zip(layers, self.patterns_, strict=True)]
         pattern = np.log(np.maximum(patterns, 1e-12)).mean(axis=0)
         return [distance(layers[0], self.size_), pattern, *(-energy(z) for z in logits)]
-
-    def _has_logits(self) -> bool:
-        if self.network.is_studied:
-            return self.network.layout.logits is not None
-        return self._fitted and len(self.tails_) == 3
 
 
 def _fit_tail(scores: np.ndarray) -> dict[str, Any]:

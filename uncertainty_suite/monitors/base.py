@@ -99,6 +99,7 @@ class Monitor(ABC):
         draft = copy.copy(self)
         if self._stamp is not None and (self._fitted or self._stamp != self.network.stamp()):
             draft._values["threshold"] = draft._stamp = None
+        draft._fitted = False
         draft._learn(train)
         vars(self).update(vars(draft))
         return self
@@ -236,6 +237,8 @@ class Monitor(ABC):
             is_narrow = all(array[0].size <= NARROW for array in trees.leaves(signals))
             with one_blas_thread() if is_narrow else nullcontext():
                 self.learn(*signals)
+            if "predicted" in self.reads:
+                self.model_classes_ = self.network.classes
             self._fitted, self._stamp = True, self.network.stamp()
             self._settle()
         if any(parameter.refit for parameter in self._declared().values()):
@@ -258,12 +261,21 @@ class Monitor(ABC):
                 f"The model's weights have changed since {self.name} was fitted or calibrated. "
                 "Call fit and calibrate again."
             )
+        classes = getattr(self, "model_classes_", None)
+        if classes and self.network.is_studied and classes != self.network.classes:
+            was = f"a classifier of {classes} classes" if classes > 1 else "a regressor"
+            raise ValueError(
+                f"{self.name} was fitted on this model as {was}, but its loss no longer says so. "
+                "Compile it with the loss that it had then, or load it without compile=False."
+            )
 
     def _score_block(self, block: Block) -> np.ndarray:
         scores = np.full(len(block), np.inf)
         valid, signals = block.finite(self.reads)
         if valid.any():
-            with np.errstate(over="ignore", invalid="ignore", divide="ignore"), one_blas_thread():
+            # Given the inputs, a monitor runs the network, whose back end may need BLAS's threads.
+            limit = nullcontext() if "inputs" in self.reads else one_blas_thread()
+            with np.errstate(over="ignore", invalid="ignore", divide="ignore"), limit:
                 found = np.asarray(self.score(*signals), dtype=float)
             if found.shape != (valid.sum(),):
                 raise ValueError(

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from uncertainty_suite.calibration.ranks import covering_rank
 from uncertainty_suite.support.checks import check_fraction
 
 
@@ -17,14 +18,7 @@ def threshold_at(scores: ArrayLike, false_alarm_rate: float = 0.05) -> float:
     """
     rate = check_fraction("false_alarm_rate", false_alarm_rate)
     scores = np.sort(np.asarray(scores, dtype=float))
-    spare = int(np.floor((len(scores) + 1) * rate + 1e-9))
-    if spare < 1:
-        needed = int(np.ceil(1 / rate - 1e-9)) - 1
-        raise ValueError(
-            f"A false-alarm rate of {rate:g} needs at least {needed} rows, "
-            f"got {len(scores)}. Calibrate on more rows, or allow a higher rate."
-        )
-    threshold = float(scores[-min(spare, len(scores))])
+    threshold = float(scores[covering_rank(len(scores), rate, "false_alarm_rate") - 1])
     if not np.isfinite(threshold):
         raise ValueError(
             f"{np.sum(~np.isfinite(scores))} of {len(scores)} rows always raise an alarm (they "
