@@ -2,6 +2,7 @@
 
     python benchmarks/monitors.py together alone --data-folder data --model-folder models
     python benchmarks/monitors.py memory
+    python benchmarks/monitors.py blind --data-folder data --model-folder models
 
 `--network` is the trained LeNet (84 features) or a perceptron (784-1024-512-10). Each peer gets
 ready tensors, at the batch size at which its plain pass is fastest.
@@ -167,11 +168,32 @@ def memory(args, folder):
     harness.print_table(header, rows)
 
 
+def blind(args, folder):
+    """The share of scaled images and of noise that each distance catches. Nothing is timed."""
+    import keras
+
+    import uncertainty_suite as us
+
+    model, data = keras.saving.load_model(folder / "model.keras"), np.load(folder / "data.npz")
+    normal, other, rng = data["test"][::2], data["test"][1::2], np.random.default_rng(0)
+    sets = [normal, 10 * other, rng.random(other.shape), rng.normal(size=other.shape)]
+    normal, *odd = (us.features.Activations(model, x) for x in sets)
+    names = ["auto", "gram", "rmd", "mahalanobis++", "knn", "mds", "box", "vim", "energy"]
+    team = {name: us.monitors.get(name, model) for name in names}
+    team["mds, all layers"] = us.monitors.MDS(model, layer_indices="all")
+    us.monitors.fit_all([*team.values()], data["x"], data["y"])
+    rows = [
+        [name, *(f"{100 * monitor.calibrate(normal).evaluate(x).mean():.0f}" for x in odd)]
+        for name, monitor in team.items()
+    ]
+    harness.print_table(["Percent caught", "Digits × 10", "Uniform noise", "Normal noise"], rows)
+
+
 def main():
     import networks
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", nargs="+", choices=["together", "alone", "memory"])
+    parser.add_argument("cases", nargs="+", choices=["together", "alone", "memory", "blind"])
     networks.add_folders(parser)
     parser.add_argument("--network", choices=["lenet", "perceptron"], default="lenet")
     parser.add_argument(
