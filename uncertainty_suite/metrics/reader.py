@@ -110,12 +110,16 @@ class Reader:
         )
 
     def _predict(self, x: Any) -> np.ndarray:
+        size = self.batch_size or 256
         if isinstance(x, Iterator):  # `predict` would expect the shapes of the first two batches
             batches = (each[0] if isinstance(each, tuple) else each for each in x)
-            arrays = (trees.map_leaves(trees.to_numpy, batch) for batch in batches)
-            outputs = trees.join_rows(map(self.model.predict_on_batch, arrays))
+            outputs = trees.join_rows(map(self._predict_batch, batches))
+        elif hasattr(x, "shape") and x.shape[0] and hasattr(self.model, "predict_on_batch"):
+            rows = x.iloc if hasattr(x, "iloc") else x  # `predict` takes 20 ms to start
+            batches = (rows[start : start + size] for start in range(0, x.shape[0], size))
+            outputs = trees.join_rows(map(self._predict_batch, batches))
         else:
-            outputs = self.model.predict(x, batch_size=self.batch_size or 256, verbose=0)
+            outputs = self.model.predict(x, batch_size=size, verbose=0)
         if isinstance(outputs, list | tuple):
             raise ValueError(
                 f"Expected a model with one output, got {len(outputs)}. Pass one output as an "
@@ -123,6 +127,11 @@ class Reader:
             )
         outputs = _single(outputs)
         return _one_distribution(outputs) if outputs.ndim > 2 else outputs  # axis 1 is no sample
+
+    def _predict_batch(self, batch: Any) -> Any:
+        """NaN for a row with NaN in its input, which a ReLU could otherwise swallow."""
+        batch = trees.map_leaves(trees.to_numpy, batch)
+        return trees.blank_rows(self.model.predict_on_batch(batch), ~trees.finite_rows(batch))
 
     def _quantify(self, x: Any, quantifiers: Sequence[Quantifier]) -> list[Any]:
         if self.samples_model:
