@@ -71,7 +71,7 @@ def ours(folder):
         def get_ID_val(self):
             return arrays["val"]
 
-        get_ID_test = get_ID_val  # never read
+        get_ID_test = get_ID_train  # never scored
 
         def get_OOD_val(self, name):
             return arrays["ood"]

@@ -139,7 +139,7 @@ def test_a_monitor_file_with_layers_by_position(command, model):
 def test_a_multi_objective_writes_the_pareto_table_and_plot(command):
     text = OPTIMISATION.replace("single", "multi").replace("ClassSubject", "ClassesSubject")
     Path("o.ini").write_text(text)
-    command("-d digits -m energy -op -oo o.ini")
+    assert "pixels from 0 to 1" in command("-d digits -m energy -op -oo o.ini")
     table = pd.read_csv("results.csv")
     assert list(table["weight-Noise/Gaussian"]) == [0, 0.5, 1]
     assert (table["result-id"] >= 0.8).all()
@@ -202,9 +202,37 @@ def test_setup_stores_a_set_with_its_foreign_classes(tmp_path, monkeypatch):
         ("-d digits -m energy --false-alarm-rate 5", "Write 5% as 0.05"),
         ("-d digits --ood a/test b/test", "the same name"),
         ("-d digits --ood fog.npz", "Found no data set 'fog.npz'"),
+        ("-d digits --ood fog.csv -o fog", "would overwrite fog.csv"),
+        ("-d digits --ood run-ood.csv -o run", "would overwrite run-ood.csv"),
         ("-d mine.py", "mine.py:MyData"),
     ],
 )
 def test_bad_flags_are_explained_and_write_nothing(command, flags, message):
     assert message in command(flags, status=2)
     assert [path.name for path in Path().iterdir()] == ["model.keras"]
+
+
+def test_a_data_set_with_no_base_and_an_objective_with_no_arguments(command, model, data):
+    Path("mine.py").write_text("""
+import uncertainty_suite as us
+digits = us.data.load_dataset("digits")
+
+class Data:
+    wanted = "Perturbation/Rotate"
+    def get_ID_train(self): return digits.get_ID_train()
+    def get_ID_val(self): return digits.get_ID_val().x
+    def get_ID_test(self): return digits.get_ID_test().x
+
+class UserObjective:
+    def __call__(self, monitor):
+        caught = monitor.evaluate(monitor.data.get_OOD_val(monitor.data.wanted))
+        return caught.mean() - monitor.evaluate(monitor.data.get_ID_val()).mean()
+""")
+    Path("o.ini").write_text(OPTIMISATION.replace("file =", "file = mine.py"))
+    command("-d mine.py:Data -m msp -op -oo o.ini -ed rotate -ec auroc")
+    monitor = monitors.load("results-monitor.h5", model)
+    normal, ood = map(
+        monitor.get_scores, (data.get_ID_val(), data.get_OOD_val("Perturbation/Rotate"))
+    )
+    gains = [np.mean(ood > t) - np.mean(normal > t) for t in [monitor.threshold, *normal]]
+    assert gains[0] == pytest.approx(max(gains))

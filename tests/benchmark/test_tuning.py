@@ -176,7 +176,8 @@ def test_a_mean_of_softmaxes_is_checked_and_attacked_without_logits(model, study
     x = keras.Input((8, 8))
     averaged = keras.Model(x, keras.layers.Average()([model(x), model(x)]))
     averaged.compile(loss="sparse_categorical_crossentropy")
-    attacked = Study(averaged, "digits").split("val", FGSM).x
+    with pytest.warns(UserWarning, match="pixels from 0 to 1"):
+        attacked = Study(averaged, "digits").split("val", FGSM).x
     assert np.isclose(attacked, study.split("val", FGSM).x).mean() > 0.999
 
 
@@ -186,7 +187,8 @@ def test_a_model_of_another_pixel_scale_is_not_fed_zero_to_one(classifier, model
     other = classifier(stated.get_ID_train().x, stated.get_ID_train().y)
     with pytest.raises(ValueError, match="--pixel-range"):
         Study(other, "digits")
-    assert Study(model, "digits").data.get_ID_val().x.max() == 1
+    with pytest.warns(UserWarning, match="pixels from 0 to 1, since no range was stated"):
+        assert Study(model, "digits").data.get_ID_val().x.max() == 1
 
 
 def test_unlabelled_pixels_need_a_stated_scale():
@@ -194,3 +196,37 @@ def test_unlabelled_pixels_need_a_stated_scale():
     x = np.zeros((50, 8, 8), "uint8")
     with pytest.raises(ValueError, match="no telling the pixels' scale"):
         Study(model, {"x_train": x, "x_test": x})
+
+
+@pytest.mark.parametrize(("own", "alarms"), [(None, 89), (0.1, 44)])
+def test_an_objective_without_a_rate_takes_that_of_the_call(model, data, study, own, alarms):
+    objective = Detection(NOISE, false_alarm_rate=own)
+    tuned = tuning.tune(monitors.get("msp", model), study, objective, false_alarm_rate=0.2)
+    assert tuned.monitor.evaluate(data.get_ID_val()).sum() == alarms
+
+
+def test_bounds_for_the_threshold_are_not_ignored(model, study):
+    bounds = {"threshold": tuning.FloatBounds(-1, 0)}
+    with pytest.raises(ValueError, match="threshold takes no bounds"):
+        tuning.tune(monitors.get("msp", model), study, parameters=bounds)
+
+
+def test_an_objective_that_loops_over_batches_runs_the_network_once_on_each(model, data, passes):
+    def accuracy(monitor):
+        parts = monitor.data.get_ID_val(), monitor.data.get_OOD_val(NOISE)
+        false, caught = (sum(monitor.evaluate(x).sum() for x, _ in part) for part in parts)
+        return caught - false
+
+    tuned = tuning.tune(monitors.get("energy", model), data, accuracy, RandomSearch(3))
+    assert sum(passes) == 3 * 449
+    assert tuned.value == accuracy(tuned.monitor)
+
+
+def test_an_objective_never_sees_test_rows_that_were_given_for_validation(model, data):
+    class Twice:
+        get_ID_train = data.get_ID_train
+        get_ID_val = get_ID_test = data.get_ID_test
+
+    study = Study(model, Twice())
+    seen, reported = ({x.tobytes() for x in study.given(part).x} for part in ("val", "test"))
+    assert (len(seen), len(reported), seen & reported) == (224, 224, set())

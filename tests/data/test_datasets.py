@@ -181,7 +181,7 @@ def test_all_classes_follow_the_pixel_range():
 
 def test_floats_pass_unchanged_and_must_agree_with_the_range():
     x = ARRAYS["x_test"].astype("float32")
-    np.testing.assert_array_equal(ArrayDataset(x, x, x).get_ID_test().x, x)
+    np.testing.assert_array_equal(ArrayDataset(x, x, x[::-1]).get_ID_test().x, x)
     with pytest.raises(ValueError, match="floats from 0 to 255, but the pixel range is 0 to 1"):
         ArrayDataset(x, x, pixel_range=(0, 1))
     with pytest.raises(ValueError, match="other holds floats"):
@@ -228,3 +228,41 @@ def test_a_stream_of_single_labelled_images():
     x, y = images(40)
     split = Split.read(zip(x, y, strict=True))
     assert_same({"x": split.x, "y": split.y}, {"x": x, "y": y})
+
+
+def test_validation_data_that_is_the_test_data_is_divided():
+    twice = load_dataset(ARRAYS | {"x_val": ARRAYS["x_test"].copy(), "y_val": ARRAYS["y_test"]})
+    for usecase in ("val", "test"):
+        expected = load_dataset(ARRAYS).held_back(usecase).x
+        np.testing.assert_array_equal(twice.held_back(usecase).x, expected)
+
+
+@pytest.mark.parametrize("kind", ["uint8", "int64"])
+def test_flat_pixels_do_not_reach_the_model_unscaled(kind):
+    flat = {key: ARRAYS[key].reshape(-1, 80).astype(kind) for key in ("x_train", "x_test")}
+    with pytest.raises(ValueError, match="--image-shape"):
+        load_dataset(flat)
+    with pytest.raises(ValueError, match="--image-shape"):
+        load_dataset({key: x // 16 for key, x in flat.items()}, pixel_range=(0, 1))
+    assert load_dataset(flat, image_shape=(8, 10)).get_ID_test().x.max() == 1
+    assert load_dataset(flat, tabular=True).get_ID_test().x.max() == 255
+
+
+def test_foreign_floats_up_to_one_are_not_taken_for_black_images():
+    data = load_dataset(ARRAYS, pixel_range=(0, 255), ood={"unit": ARRAYS["x_test"] / 255})
+    with pytest.raises(ValueError, match="unit holds floats from 0 to 1"):
+        data.get_OOD_val("unit")
+
+
+def test_a_users_class_may_keep_its_own_images_and_pixels():
+    class Mine(Dataset):
+        images = pixels = ARRAYS["x_test"] / 255
+
+        def get_ID_train(self):
+            return self.images[:20]
+
+        def get_ID_test(self):
+            return self.images[20:]
+
+    inverted = Mine().get_OOD_test("Perturbation/Invert").x
+    np.testing.assert_allclose(inverted, 1 - Mine().held_back("test").x, atol=1e-6)

@@ -3,6 +3,7 @@
 import ast
 import configparser
 import importlib.util
+import inspect
 import json
 import sys
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from uncertainty_suite.data.readers import plain_name
 from uncertainty_suite.support.files import PathLike
 from uncertainty_suite.support.names import lookup
 from uncertainty_suite.tuning import FloatBounds, IntegerBounds, UniqueList, named_objective
-from uncertainty_suite.tuning.objectives import FALSE_ALARM_RATE, NAMED_OBJECTIVES, Objective
+from uncertainty_suite.tuning.objectives import NAMED_OBJECTIVES, Objective
 from uncertainty_suite.tuning.searches import SEARCHES
 
 _OBJECTIVE = "Optimization.Objective"
@@ -131,7 +132,7 @@ def _spelt(name: str, known: Any) -> str:
 
 
 class OptimizationConfig:
-    """An optimisation INI. A user's objective is built as `UserObjective(config)`.
+    """An optimisation INI. A user's objective is built as `UserObjective(config)`, if it takes one.
 
     Attributes:
         additional_objective_info: The section `[Optimization.Objective.Specification]`.
@@ -167,11 +168,13 @@ class OptimizationConfig:
         given = {f.name: ini.number(section, f.name, type(f.default)) for f in fields(search)}
         self.search = search(**{key: value for key, value in given.items() if value is not None})
 
-    def objective(self, data: Any, false_alarm_rate: float = FALSE_ALARM_RATE) -> Objective:
+    def objective(self, data: Any) -> Objective:
         """The objective that the file describes, for this data set."""
         if self.file is not None:
             found = load_class(self.file, "UserObjective", self.function)
-            return found(self) if isinstance(found, type) else found
+            if not isinstance(found, type):
+                return found
+            return found(self) if inspect.signature(found).parameters else found()
         classes = lookup(self.function, NAMED_OBJECTIVES, "objective function").classes
         if self.multi_objective and classes == "first":
             raise ValueError(
@@ -179,7 +182,7 @@ class OptimizationConfig:
                 "OptimalForOODClasses or OptimalForOODClassesSubjectToFNR."
             )
         names = data.get_generated_ood_names() if classes == "generated" else self.ood_classes
-        return named_objective(self.function, names, self.tnr_minimum, false_alarm_rate)
+        return named_objective(self.function, names, self.tnr_minimum)
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,7 @@ class Lineup:
                 self._optional.update(registry.names())
                 yield from zip(registry.names(), registry.names(), strict=True)
             else:
-                yield "", template
+                yield template.strip().casefold() if isinstance(template, str) else "", template
 
 
 def _has(monitor: Monitor, key: str) -> bool:

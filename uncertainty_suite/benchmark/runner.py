@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from uncertainty_suite.tuning.objectives import FALSE_ALARM_RATE, Detection, Obj
 from uncertainty_suite.tuning.searches import RandomSearch, Search
 from uncertainty_suite.tuning.tuner import Searched
 
-_PICTURES = 6
+_PICTURES = 4
 
 _log = logging.getLogger(__name__)
 
@@ -60,9 +61,13 @@ def run(
         study.split("val", name)  # a bad file shows now, and not after the fitting
     tuning = not (search is None and objective is None and parameters is None)
     if tuning and objective is None:
-        objective = Detection(classes, false_alarm_rate=false_alarm_rate)
+        objective = Detection(classes)
     if isinstance(objective, Detection):
-        study.resolve(objective.ood_classes)
+        objective = replace(
+            objective,
+            ood_classes=study.resolve(objective.ood_classes),
+            false_alarm_rate=objective.false_alarm_rate or false_alarm_rate,
+        )
     lineup = Lineup(model, monitors, fixed, parameters)
     study.watch(lineup.monitors.values(), every_layer=lineup.searches_layers)
 
@@ -140,11 +145,11 @@ def _score(
         found = registry.score_all(list(monitors.values()), study.activations(usecase, ood))
         for name, values in zip(monitors, found, strict=True):
             scores[name][ood or ID] = values
-        if study.data.images and usecase == "test":
+        if study.data.image_dims and usecase == "test":
             x = study.split(usecase, ood).x
             shown = x[:: max(1, len(x) // _PICTURES)][:_PICTURES]
-            if shown[0].size == np.prod(study.data.images):
-                pictures[ood or ID] = study.data.pixels.to_unit(study.data.as_images(shown))
+            if shown[0].size == np.prod(study.data.image_dims):
+                pictures[ood or ID] = study.data.pixel_scale.to_unit(study.data.as_images(shown))
         if ood:
             study.release(usecase, ood)
             advance(1)
@@ -165,12 +170,7 @@ def _describe(study: Study, mistakes: np.ndarray | None) -> dict[str, str]:
         "Data": f"{data.name or type(data).__name__}, {validation:,} normal inputs for validation "
         f"and {test:,} for test (seed {data.seed})",
     }
-    if data.images:
-        origin = "as stated" if data.pixel_range is not None else "as the data holds them"
-        if getattr(data, "scaling_assumed", False):
-            origin = "since none was stated and no other usual scale fits the model clearly better"
-        setup["Pixels"] = f"{data.pixels}, {origin}"
-    return setup
+    return setup | {"Inputs": data.describe_inputs()}
 
 
 def _doubts(study: Study, mistakes: np.ndarray | None) -> list[str]:

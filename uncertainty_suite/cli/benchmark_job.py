@@ -1,6 +1,7 @@
 """What `uncertainty-suite benchmark` does with its flags."""
 
 import os
+import warnings
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from uncertainty_suite.data.datasets import Dataset
 from uncertainty_suite.data.loading import FOREIGN_CLASSES, load_dataset
 from uncertainty_suite.data.readers import DOWNLOADS, plain_name, store
 from uncertainty_suite.support.names import lookup
-from uncertainty_suite.tuning.inputs import image_shape
+from uncertainty_suite.tuning.inputs import AssumedScaling, image_shape
 
 _DATA_FLAGS = ("ood", "held_out", "pixel_range", "image_shape", "tabular", "max_rows")
 
@@ -40,15 +41,22 @@ def run(args: Namespace) -> None:
     config = args.optimization_objective and OptimizationConfig(args.optimization_objective)
     templates, fixed, searched = _read_monitors(args, tuned=bool(config or args.optimize))
     prefix = _prefix(args.output)
+    for _, source in map(_foreign_class, args.ood or ()):
+        if Path(source).expanduser().resolve() in _tables(prefix):
+            raise ValueError(
+                f"The results would overwrite {source}. Choose another prefix with -o."
+            )
     model = models.load_model(args.neural_network)
-    study = tuning.Study(model, _open_data(args, model))
+    data = _open_data(args, model)
+    with warnings.catch_warnings(action="ignore", category=AssumedScaling):  # it is printed
+        study = tuning.Study(model, data)
     sampled = _sampled_model(args, model)
     for name in args.quantifiers or ():
         templates.append(monitors.QuantifierMonitor(sampled, name, seed=args.seed))
 
     options: dict[str, Any] = {"false_alarm_rate": args.false_alarm_rate, "seed": args.seed}
     if config:
-        objective = config.objective(study.data, args.false_alarm_rate)
+        objective = config.objective(study.data)
         options |= {"objective": objective, "search": config.search}
         if config.multi_objective:
             lineup = Lineup(model, templates, fixed, searched)
@@ -91,6 +99,10 @@ def _prefix(output: str) -> Path:
     return prefix
 
 
+def _tables(prefix: Path) -> list[Path]:
+    return [Path(f"{prefix}{part}.csv").resolve() for part in ("", "-id", "-ood")]
+
+
 def _read_monitors(args: Namespace, tuned: bool) -> tuple[list[Any], dict[str, Any], Any]:
     """The monitors to build, the values to hold fixed, and the parameters to search."""
     fixed = parse_literal(args.parameters, dict, "--parameters") if args.parameters else {}
@@ -116,8 +128,9 @@ def _open_data(args: Namespace, model: Any) -> Dataset:
             flag = next(iter(options)).replace("_", "-")
             raise ValueError(f"--{flag} is for files and named sets. Set it in the class {name}.")
         data = load_class(file, name)()
-        if not isinstance(data, Dataset):
-            raise TypeError(f"Expected {name} to subclass uncertainty_suite.data.Dataset.")
+        if not hasattr(data, "get_ID_train"):
+            raise TypeError(f"Expected {name} to have get_ID_train() and get_ID_test().")
+        data = load_dataset(data)
         if data.seed == Dataset.seed:
             data.seed = args.seed
         return data
@@ -165,6 +178,7 @@ def _trade_off(
 ) -> None:
     study.watch(lineup.monitors.values(), every_layer=lineup.searches_layers)
     several = len(lineup.monitors) > 1
+    print(f"Inputs: {study.data.describe_inputs()}")
     for name, monitor in list(lineup.monitors.items()):
         with lineup.skipping(name):
             table = tuning.pareto(monitor, study, **lineup.settings(name), **options)
@@ -189,7 +203,7 @@ def _print(results: benchmark.Results) -> None:
     rows = results.table[results.table["monitor"] == results.recommended]
     print(_text(rows[["data", "AUROC", "AUPR", "FPR95", "TPR", "TNR"]]))
     values = ", ".join(
-        f"{name}={value:.6g}" if isinstance(value, float) else f"{name}={value}"
+        f"{name}={value:.9g}" if isinstance(value, float) else f"{name}={value}"
         for name, value in results.monitor.get_parameters().items()
         if value is not None
     )

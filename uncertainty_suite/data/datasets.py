@@ -35,6 +35,7 @@ class Dataset(ABC):
     tabular: bool = False
     seed: int = 42
     name: str = ""
+    scaling_assumed = False
 
     @abstractmethod
     def get_ID_train(self) -> Any:
@@ -63,7 +64,7 @@ class Dataset(ABC):
         x = self.held_back("val").x
         if not isinstance(x, np.ndarray) or x.dtype.kind not in "iuf":
             return []
-        return list(IMAGE_CLASSES if self.images else TABLE_CLASSES)
+        return list(IMAGE_CLASSES if self.image_dims else TABLE_CLASSES)
 
     def get_OOD_val(self, name: str) -> Any:
         """The part of an OOD class to tune on."""
@@ -82,12 +83,12 @@ class Dataset(ABC):
         return self._held_back[lookup(usecase, {"val": 0, "test": 1}, "use case")]
 
     @cached_property
-    def images(self) -> ImageShape | None:
+    def image_dims(self) -> ImageShape | None:
         """The `(height, width, channels)` of the inputs, if they are images."""
         return None if self.tabular else image_shape_of(self.held_back("val").x, self.image_shape)
 
     @cached_property
-    def pixels(self) -> PixelRange:
+    def pixel_scale(self) -> PixelRange:
         """What black and white are to the model."""
         if self.pixel_range is not None:
             return PixelRange.of(self.pixel_range)
@@ -95,7 +96,21 @@ class Dataset(ABC):
 
     def as_images(self, x: np.ndarray) -> np.ndarray:
         """Rows of this data set in the shape `(count, height, width, channels)`."""
-        return x.reshape(len(x), *(self.images or ()))
+        return x.reshape(len(x), *(self.image_dims or ()))
+
+    def describe_inputs(self) -> str:
+        """What reaches the model, in words."""
+        if not self.image_dims:
+            return "not images, and passed on as the data holds them"
+        origin = "as the data holds them" if self.pixel_range is None else "as stated"
+        if self.scaling_assumed:
+            origin = "since no range was stated and no other usual one fits it clearly better"
+        return f"pixels from {self.pixel_scale}, {origin}"
+
+    @property
+    def has_validation(self) -> bool:
+        """Whether `get_ID_val` gives rows of its own, so that the test data stays whole."""
+        return self._held_back is not vars(self).get("_halves")
 
     @cached_property
     def _halves(self) -> tuple[Split, Split]:
@@ -106,7 +121,11 @@ class Dataset(ABC):
         given = self.get_ID_val()
         if given is None or given is vars(self).get("_halves", [None])[0]:
             return self._halves
-        return Split.read(given), Split.read(self.get_ID_test())
+        validation, test = Split.read(given), Split.read(self.get_ID_test())
+        if validation.has_inputs_of(test):
+            self._halves = self._divide(test, "ID")
+            return self._halves
+        return validation, test
 
     def _divide(self, split: Split, name: str) -> tuple[Split, Split]:
         share = check_fraction("validation_split", self.validation_split)
@@ -118,14 +137,14 @@ class Dataset(ABC):
             return self.get_OOD_data_specific(name, usecase)
         normal = self.held_back(usecase)
         rng = np.random.default_rng(seed_for(self.seed, name, usecase))
-        if not self.images:
+        if not self.image_dims:
             return Split(self._disturb(name, normal.x, rng), normal.y)
         result = np.empty(normal.x.shape, "float32")
         step = max(1, _CHUNK_VALUES // normal.x[0].size)
         for start in range(0, len(normal), step):
             rows = slice(start, start + step)
-            unit = self.pixels.to_unit(self.as_images(normal.x[rows]))
-            corrupted = self.pixels.from_unit(IMAGE_CLASSES[name](unit, seed=rng))
+            unit = self.pixel_scale.to_unit(self.as_images(normal.x[rows]))
+            corrupted = self.pixel_scale.from_unit(IMAGE_CLASSES[name](unit, seed=rng))
             result[rows] = corrupted.reshape(result[rows].shape)
         return Split(result, normal.y)
 
@@ -136,3 +155,16 @@ class Dataset(ABC):
         if x.dtype.kind != "f":  # these may be categories or tokens, which have to stay valid
             result = result.round().clip(reference.min(axis=0), reference.max(axis=0))
         return np.asarray(result, x.dtype)
+
+
+class Adopted(Dataset):
+    """Gives what the base adds to an object that has a data set's methods but another base."""
+
+    def __init__(self, own: Any) -> None:
+        self.name = type(own).__name__
+        vars(self).update({key: getattr(own, key) for key in dir(own) if not key.startswith("_")})
+
+    def get_ID_train(self) -> Any:
+        raise TypeError(f"Expected {self.name} to have get_ID_train() and get_ID_test().")
+
+    get_ID_test = get_ID_train

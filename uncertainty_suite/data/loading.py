@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from uncertainty_suite.data.datasets import Dataset
+from uncertainty_suite.data.datasets import Adopted, Dataset
 from uncertainty_suite.data.images import ImageShape, image_shape_of, resize
 from uncertainty_suite.data.readers import plain_name, read_splits, stored_files, white_level
 from uncertainty_suite.data.splits import Split, seed_for
@@ -14,6 +14,7 @@ from uncertainty_suite.support.checks import check_count
 from uncertainty_suite.support.files import PathLike
 
 HELD_OUT = "UnseenObject/HeldOut"
+_FEWEST_PIXELS = 64
 
 FOREIGN_CLASSES = {
     "mnist": (
@@ -40,16 +41,19 @@ def load_dataset(
     two pairs that `keras.datasets` gives.
 
     `read_as` is the `(height, width, channels)` that image files are resized to; by default the
-    first one's. `options` are those of `ArrayDataset`. A `Dataset` is returned as it is.
+    first one's. `options` are those of `ArrayDataset`. A `Dataset` is returned as it is, and
+    any other object with its methods is made one.
 
     >>> data = load_dataset("digits", held_out=[9])
     >>> len(data.get_ID_val()), data.ood_names()[-2:]
     (403, ['Perturbation/Light', 'UnseenObject/HeldOut'])
     """
-    if isinstance(source, Dataset):
+    if hasattr(source, "get_ID_train"):
+        if isinstance(source, type):
+            raise TypeError(f"Expected a data set, got its class. Pass {source.__name__}().")
         if options:
             raise TypeError(f"A Dataset takes no further options, got {', '.join(options)}.")
-        return source
+        return source if isinstance(source, Dataset) else Adopted(source)
     if isinstance(source, tuple) and [type(part) for part in source] == [tuple, tuple]:
         return ArrayDataset(*source, data_folder=data_folder, **options)
     if isinstance(source, Mapping):
@@ -131,16 +135,17 @@ class ArrayDataset(Dataset):
         self._foreign: dict[str, dict[str, Split]] = {}
 
         splits = {"train": Split.read(train), "test": Split.read(test)}
-        if validation is None:
+        splits["val"] = splits["test"] if validation is None else Split.read(validation)
+        if validation is None or splits["val"].has_inputs_of(splits["test"]):
             splits["val"], splits["test"] = self._divide(splits["test"], "ID")
-        else:
-            splits["val"] = Split.read(validation)
-        self.images = None if tabular else image_shape_of(splits["test"].x, image_shape)
+        self.image_dims = None if tabular else image_shape_of(splits["test"].x, image_shape)
         self._kinds_agree(splits)
+        if not self.image_dims and not tabular:
+            self._check_table(splits["test"].x)
         self.scaling_assumed = pixel_range is None and self._is_stored(splits["test"].x)
         if self.scaling_assumed:
             self.pixel_range = (0, 1)
-        elif self.images and pixel_range is not None and not self._is_stored(splits["val"].x):
+        elif self.image_dims and pixel_range is not None and not self._is_stored(splits["val"].x):
             self._check_floats(self.as_images(splits["val"].x), name)
         self.kept_labels = self._hold_out(splits, list(held_out)) if len(held_out) else None
         self._splits = {key: self._prepare(split, key) for key, split in splits.items()}
@@ -170,13 +175,25 @@ class ArrayDataset(Dataset):
         return self._foreign[name][usecase]
 
     def _kinds_agree(self, splits: dict[str, Split]) -> None:
-        if self.images and len({self._is_stored(split.x) for split in splits.values()}) > 1:
+        if self.image_dims and len({self._is_stored(split.x) for split in splits.values()}) > 1:
             found = ", ".join(f"{key} is {split.x.dtype}" for key, split in splits.items())
             raise ValueError(f"Expected pixels of one scale in all splits, but {found}.")
 
+    def _check_table(self, x: Any) -> None:
+        """Refuse what may be flattened pixels, which would reach the model unscaled."""
+        if not isinstance(x, np.ndarray) or x.dtype.kind not in "iu" or not x.size:
+            return
+        like_pixels = x[0].size >= _FEWEST_PIXELS and x.min() >= 0 and x.max() == 255
+        if like_pixels or self.pixel_range is not None:
+            raise ValueError(
+                f"{self.name} seems to hold pixels, but rows of shape {x.shape[1:]} are not "
+                "(height, width, channels), so they would not be scaled. Give image_shape= "
+                "(--image-shape 28 28 1), or say tabular=True (--tabular)."
+            )
+
     def _is_stored(self, x: Any) -> bool:
         """Whether these are whole-numbered pixels, which have yet to be scaled."""
-        return bool(self.images) and x.dtype.kind in "iu" and 0 <= x.min() <= x.max() <= 255
+        return bool(self.image_dims) and x.dtype.kind in "iu" and 0 <= x.min() <= x.max() <= 255
 
     def _hold_out(self, splits: dict[str, Split], labels: list[Any]) -> np.ndarray:
         """Move these labels' rows out of `splits`, and return the labels that remain."""
@@ -203,12 +220,12 @@ class ArrayDataset(Dataset):
         if not self._is_stored(split.x):
             return split
         unit = self.as_images(split.x) / np.float32(self.white)
-        scaled = self.pixels.from_unit(unit.astype("float32", copy=False))
+        scaled = self.pixel_scale.from_unit(unit.astype("float32", copy=False))
         return Split(scaled.reshape(split.x.shape), split.y)
 
     def _read_foreign(self, name: str, source: Any) -> Split:
         if isinstance(source, str | os.PathLike):
-            arrays = read_splits(source, self.data_folder, self.images)
+            arrays = read_splits(source, self.data_folder, self.image_dims)
             source = next(arrays[key] for key in ("x_test", "x_val", "x_train") if key in arrays)
         split = Split(Split.read(source).x)
         if len(split) < 2:
@@ -217,31 +234,33 @@ class ArrayDataset(Dataset):
 
     def _fit(self, x: Any, name: str, white: int) -> Any:
         """Give foreign images this data set's size, channels and scale."""
-        if not self.images:
+        if not self.image_dims:
             return x
         row = self.held_back("val").x.shape[1:]
-        shape = self.images if x.shape[1:] in (row, (np.prod(row),)) else image_shape_of(x)
+        shape = self.image_dims if x.shape[1:] in (row, (np.prod(row),)) else image_shape_of(x)
         if shape is None:
             raise ValueError(f"Expected images in {name}, got rows of shape {x.shape[1:]}.")
         stored = self._is_stored(x)
         chunks = np.array_split(x.reshape(len(x), *shape), 1 + x.size // 2**24)
-        images = np.concatenate([resize(chunk.astype("float32"), self.images) for chunk in chunks])
+        images = np.concatenate(
+            [resize(chunk.astype("float32"), self.image_dims) for chunk in chunks]
+        )
         if stored:
-            images = self.pixels.from_unit(images / white)
-        elif (
-            np.nanmax(np.abs(images - self.pixels.black) / (self.pixels.white - self.pixels.black))
-            > 4
-        ):
-            self._check_floats(images, name)
+            images = self.pixel_scale.from_unit(images / white)
+        else:  # floats may stray from the range, but not be on another scale altogether
+            span = self.pixel_scale.white - self.pixel_scale.black
+            far_out = np.nanmax(np.abs(images - self.pixel_scale.black) / span) > 4
+            if far_out or (span.min() > 10 and 0 <= np.nanmin(x) < np.nanmax(x) <= 1):
+                self._check_floats(images, name)
         return images.reshape(len(x), *row)
 
     def _check_floats(self, images: np.ndarray, name: str) -> None:
-        black, white = self.pixels
+        black, white = self.pixel_scale
         low, high = np.nanmin(images), np.nanmax(images)
         slack = float(np.max(white - black)) / 10
         if low < black.min() - slack or high > white.max() + slack or high - low < slack:
             raise ValueError(
                 f"{name} holds floats from {low:.4g} to {high:.4g}, but the pixel range is "
-                f"{self.pixels}. Floats reach the model as they are: scale them yourself, or "
+                f"{self.pixel_scale}. Floats reach the model as they are: scale them yourself, or "
                 "store them as uint8 to have them scaled."
             )

@@ -52,6 +52,14 @@ class Split:
         """The rows at these indices, or where this mask is true."""
         return Split(trees.take_rows(self.x, rows), None if self.y is None else self.y[rows])
 
+    def has_inputs_of(self, other: "Split") -> bool:
+        """Whether the two hold the same inputs, in the same order."""
+        return all(
+            np.array_equal(own[rows], theirs[rows], own.dtype.kind == theirs.dtype.kind == "f")
+            for rows in (slice(1), slice(None))  # the first row usually settles it
+            for own, theirs in zip(trees.leaves(self.x), trees.leaves(other.x), strict=False)
+        )
+
     def divide(self, share: float, seed: Any) -> tuple["Split", "Split"]:
         """Draw `share` of the rows, and that share of each class. Return them and the others."""
         order = np.random.default_rng(seed).permutation(len(self))

@@ -1,9 +1,12 @@
 """What an objective sees: the monitor and its data set, with every score computed only once."""
 
+from collections.abc import MutableMapping
 from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from uncertainty_suite.features import Activations
 from uncertainty_suite.monitors import Monitor
 from uncertainty_suite.tuning.study import Study
 
@@ -49,7 +52,7 @@ class Candidate:
 
     def __init__(self, monitor: Monitor, study: Study) -> None:
         self._monitor, self._study = monitor, study
-        self._scores: dict[Any, np.ndarray] = {}
+        self._scores: MutableMapping[Activations, np.ndarray] = WeakKeyDictionary()
         self.data = ValidationData(study)
         self.threshold = monitor.threshold
 
@@ -59,16 +62,16 @@ class Candidate:
     def get_parameters(self) -> dict[str, Any]:
         return self._monitor.get_parameters() | {"threshold": self.threshold}
 
-    def get_scores(self, x: Any) -> np.ndarray:
-        part = self._study.part_of(x)
-        if part is None:
-            return self._monitor.get_scores(x)
-        if part not in self._scores:
-            self._scores[part] = self._monitor.get_scores(self._study.activations(*part))
-        return self._scores[part].copy()
+    def get_scores(self, x: Any, **options: Any) -> np.ndarray:
+        cache = self._study.activations_of(x)
+        if cache is None:
+            return self._monitor.get_scores(x, **options)
+        if cache not in self._scores:
+            self._scores[cache] = self._monitor.get_scores(cache)
+        return self._scores[cache].copy()
 
-    def evaluate(self, x: Any) -> np.ndarray:
-        return self.get_scores(x) > self.threshold
+    def evaluate(self, x: Any, **options: Any) -> np.ndarray:
+        return self.get_scores(x, **options) > self.threshold
 
     def normal_scores(self) -> np.ndarray:
         """The scores of the normal validation inputs."""

@@ -18,6 +18,10 @@ _CHECKED_ROWS = 500
 _ATTACKED_VALUES = 2**18
 
 
+class AssumedScaling(UserWarning):
+    """No pixel range was stated, so one was chosen."""
+
+
 def in_memory(data: Any) -> bool:
     """Whether a data set's split is arrays, and not a stream."""
     return isinstance(data, Split | tuple | np.ndarray)
@@ -122,7 +126,7 @@ def fgsm(
     direction[cache["predicted"] != normal.y] = 0
     attacked = np.array(normal.x, "float32")
     size = max(1, _ATTACKED_VALUES // attacked[0].size)
-    black, white = data.pixels
+    black, white = data.pixel_scale
     for start in range(0, len(attacked), size):
         batch = attacked[start : start + size]
         slope = extractor.gradient(batch, signal, direction[start : start + size])

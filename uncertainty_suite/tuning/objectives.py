@@ -36,16 +36,17 @@ class Detection:
         tnr_minimum: The percentage of normal validation inputs that must pass. The threshold is
             the lowest that meets it. A monitor that misses it scores TPR + TNR − 10.
         false_alarm_rate: Without a `tnr_minimum`, the threshold is held where fresh normal inputs
-            alarm at most at this rate, in expectation.
+            alarm at most at this rate, in expectation. None takes the rate of the call that tunes.
     """
 
     ood_classes: Sequence[str] | None = None
     weights: Sequence[float] | None = None
     tnr_minimum: float | None = None
-    false_alarm_rate: float = FALSE_ALARM_RATE
+    false_alarm_rate: float | None = None
 
     def __post_init__(self) -> None:
-        check_fraction("false_alarm_rate", self.false_alarm_rate)
+        if self.false_alarm_rate is not None:
+            check_fraction("false_alarm_rate", self.false_alarm_rate)
         if isinstance(self.ood_classes, str):
             object.__setattr__(self, "ood_classes", [self.ood_classes])
         if self.tnr_minimum is not None and not 1 < self.tnr_minimum <= 100:
@@ -66,7 +67,7 @@ class Detection:
         return self.value(self.rates(monitor))
 
     def __str__(self) -> str:
-        bound = f"{100 * self.false_alarm_rate:g}% false alarms"
+        bound = f"{100 * (self.false_alarm_rate or FALSE_ALARM_RATE):g}% false alarms"
         if self.tnr_minimum is not None:
             bound = f"a TNR of at least {self.tnr_minimum:g}%"
         return f"the share caught of {', '.join(self.ood_classes or ['all classes'])}, at {bound}"
@@ -113,10 +114,7 @@ NAMED_OBJECTIVES = {
 
 
 def named_objective(
-    name: str,
-    ood_classes: Sequence[str],
-    tnr_minimum: float | None = None,
-    false_alarm_rate: float = FALSE_ALARM_RATE,
+    name: str, ood_classes: Sequence[str], tnr_minimum: float | None = None
 ) -> Detection:
     """One of Monitizer's objectives. For the generated classes, list them as `ood_classes`.
 
@@ -129,7 +127,7 @@ def named_objective(
     if kind.bounded and tnr_minimum is None:
         raise ValueError(f"{name} needs a tnr_minimum, such as 95, but got none.")
     classes = list(ood_classes[:1] if kind.classes == "first" else ood_classes)
-    return Detection(classes, None, tnr_minimum if kind.bounded else None, false_alarm_rate)
+    return Detection(classes, None, tnr_minimum if kind.bounded else None)
 
 
 def held_threshold(normal: np.ndarray, false_alarm_rate: float, searching: bool) -> float:

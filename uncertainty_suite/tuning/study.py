@@ -1,6 +1,9 @@
 """A model with a data set, and the activations of each split, computed once."""
 
+import hashlib
 import logging
+import math
+import warnings
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
@@ -18,6 +21,8 @@ FGSM = "WrongPrediction/FGSM"
 
 Part = tuple[str, str | None]  # "train", "val" or "test", and an OOD class or None
 
+_MADE_VALUES = 2**26  # an objective may make new arrays at every call
+
 _log = logging.getLogger(__name__)
 
 
@@ -34,12 +39,15 @@ class Study:
         self.model, self.data = model, load_dataset(data, read_as=inputs.image_shape(model))
         self._given: dict[Part, Any] = {}
         self._activations: dict[Part, features.Activations] = {}
+        self._made: dict[Any, features.Activations] = {}
         self._watchers: list[Monitor] = []
         self._every_layer = False
         self._network = features.Extractor.of(model)
         self.classes = inputs.count_classes(self._network, self.data.held_back("val").x)
-        if getattr(self.data, "scaling_assumed", False):
+        if self.data.scaling_assumed:
             inputs.check_scaling(model, self.data, self.split("val"))
+            note = f"The model gets {self.data.describe_inputs()}. State it with pixel_range=."
+            warnings.warn(note, inputs.AssumedScaling, stacklevel=2)
 
     @classmethod
     def of(cls, model: Any, data: Any) -> "Study":
@@ -49,7 +57,7 @@ class Study:
     @cached_property
     def ood_names(self) -> list[str]:
         """The data set's OOD classes and, for a classifier of labelled images, FGSM."""
-        attack = self.classes and self.data.images and self.split("val").y is not None
+        attack = self.classes and self.data.image_dims and self.split("val").y is not None
         return list(dict.fromkeys(self.data.ood_names() + [FGSM] * bool(attack)))
 
     def resolve(self, names: Iterable[str] | None) -> list[str]:
@@ -66,15 +74,24 @@ class Study:
             self._given[part] = self._fetch(*part)
         return self._given[part]
 
-    def part_of(self, x: Any) -> Part | None:
-        """The part that `x` is, if it came from this study's data set."""
+    def activations_of(self, x: Any) -> features.Activations | None:
+        """The cache of what an objective scores: a part, or an array that it made, by content."""
         if x is self.data.held_back("val"):
-            return "val", None
+            return self.activations("val")
         for part, given in self._given.items():
             inner = given[0] if isinstance(given, tuple) else getattr(given, "x", given)
             if x is given or x is inner:
-                return part
-        return None
+                return self.activations(*part)
+        if not isinstance(x, np.ndarray) or x.dtype.kind not in "biuf":
+            return None
+        key = x.shape, x.dtype, hashlib.sha256(np.ascontiguousarray(x).data).digest()
+        if key not in self._made:
+            if sum(math.prod(shape) for shape, *_ in self._made) > _MADE_VALUES:
+                self._made.clear()
+            self._made[key] = features.Activations(
+                self.model, inputs.shaped_for(self.model, x.copy())
+            )
+        return self._made[key]
 
     def split(self, usecase: str, name: str | None = None) -> Split:
         """A part in memory, in the model's shape and with the model's class numbers."""
@@ -157,5 +174,5 @@ class Study:
             return (self.data.get_OOD_val if usecase == "val" else self.data.get_OOD_test)(name)
         if usecase == "train":
             return self.data.get_ID_train()
-        given = self.data.get_ID_val() if usecase == "val" else None
-        return self.data.held_back(usecase) if given is None else given
+        own = usecase == "val" and self.data.has_validation
+        return self.data.get_ID_val() if own else self.data.held_back(usecase)

@@ -56,7 +56,7 @@ def pareto(
     """
     study = Study.of(monitor.model, data)
     if isinstance(objective, list | tuple):
-        objective = Detection(objective, false_alarm_rate=false_alarm_rate)
+        objective = Detection(objective)
     if isinstance(objective, Detection):
         classes = study.resolve(objective.ood_classes)
         objective, count = replace(objective, ood_classes=classes, weights=None), len(classes)

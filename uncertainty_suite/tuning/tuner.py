@@ -77,8 +77,7 @@ def tune(
     """
     study = Study.of(monitor.model, data)
     tuner = Tuner(monitor, study, search, parameters, fixed, false_alarm_rate, seed)
-    objective = Detection(false_alarm_rate=false_alarm_rate) if objective is None else objective
-    return tuner.run(objective, verbose)
+    return tuner.run(Detection() if objective is None else objective, verbose)
 
 
 def with_bounds(parameters: Searched) -> dict[str, Any] | None:
@@ -111,6 +110,11 @@ class Tuner:
             monitor.set_parameters(fixed)
         self._given = monitor.threshold if fixed.keys() & THRESHOLD_NAMES else None
         parameters = with_bounds(parameters)
+        if parameters and any(map(parameters.get, THRESHOLD_NAMES)):
+            raise ValueError(
+                "The threshold takes no bounds, since the best one is read off the scores. Leave "
+                "them out, and steer it with tnr_minimum or false_alarm_rate, or hold it fixed."
+            )
         study.watch([monitor], every_layer=any(n in LAYER_PARAMETERS for n in parameters or ()))
         study.fit(monitor)
         if self._given is not None:
@@ -166,7 +170,8 @@ class Tuner:
         if (key := (_key(point), final)) not in self._rates:
             candidate = self._candidate(point)
             best = objective.best_threshold(candidate.normal_scores())
-            candidate.threshold = self._settle(candidate, best, objective.false_alarm_rate, final)
+            rate = objective.false_alarm_rate or self.false_alarm_rate
+            candidate.threshold = self._settle(candidate, best, rate, final)
             self._rates[key] = candidate.threshold, objective.rates(candidate)
         threshold, rates = self._rates[key]
         return threshold, objective.value(rates)
