@@ -4,13 +4,22 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 from scipy import stats
 from sklearn import metrics
 
-from uncertainty_suite import benchmark, monitors, plots
-from uncertainty_suite.benchmark.results import auroc_interval, rate_interval
+from uncertainty_suite import benchmark, features, monitors, plots
+from uncertainty_suite import metrics as own_metrics
+from uncertainty_suite.benchmark.intervals import (
+    aupr_interval,
+    auroc_interval,
+    fpr95_interval,
+    rate_interval,
+)
 from uncertainty_suite.data.loading import HELD_OUT, ArrayDataset, load_dataset
-from uncertainty_suite.tuning import RandomSearch
+from uncertainty_suite.plots.monitors import save_each_row
+from uncertainty_suite.tuning import Detection, RandomSearch
+from uncertainty_suite.tuning.study import FGSM
 
 NOISE, INVERT = "Noise/Gaussian", "Perturbation/Invert"
 AWKWARD = "=<b>50%</b> & $x_1$"
@@ -131,10 +140,13 @@ def test_monitizers_files(results, tmp_path):
     assert table.loc[NOISE, "Precision"] == pytest.approx(100 * caught / (caught + false))
     assert table.loc[NOISE, "TPR-confidence-min"] < table.loc[NOISE, "TPR"]
     assert np.isnan(table.loc["ID", "TPR"])
-    assert len(pd.read_csv(tmp_path / "O-collective.csv").groupby("monitor")) == 2
+    collective = pd.read_csv(tmp_path / "O-collective.csv", na_values="-").dropna(subset="AUROC")
+    assert list(collective["monitor"]) == list(results.table["monitor"])
+    assert list(collective["AUROC"]) == pytest.approx(list(results.table["AUROC"]))
+    assert list(collective["TPR"]) == pytest.approx(list(100 * results.table["TPR"]))
     latex = (tmp_path / "knn_O-ood.tex").read_text()
     assert f"& {100 * caught / 448:.2f} &" in latex
-    assert r"50\%" in latex
+    assert r"\textgreater{}50\%" in latex
     assert r"\& \$x\_1\$" in latex
 
 
@@ -149,3 +161,66 @@ def test_the_report_is_one_file_and_keeps_text_as_text(results, tmp_path):
     assert not re.search("<(script|i|u|em)>|<b>50%", page)
     assert "&lt;script&gt;" in page
     assert all(link.startswith("data:") for link in re.findall('(?:src|href)="(.*?)"', page))
+
+
+@pytest.mark.parametrize(("shift", "counts"), [(0, (200, 200)), (1.5, (400, 60)), (3.5, (60, 400))])
+def test_aupr_and_fpr95_intervals_hold_the_true_values(shift, counts):
+    rng = np.random.default_rng(0)
+    true = np.linspace(0, 1, 20001)[1:-1]
+    false = stats.norm.sf(stats.norm.isf(true, shift))
+    aupr = np.mean(counts[1] * true / (counts[1] * true + counts[0] * false))
+    fpr95 = stats.norm.sf(stats.norm.isf(0.95, shift))
+    labels, found = np.repeat([0, 1], counts), []
+    for _ in range(200):
+        scores = rng.normal(shift * labels)
+        groups = np.split(scores, counts[:1])
+        area, rate = own_metrics.aupr(labels, scores), own_metrics.fpr_at_tpr(labels, scores)
+        found.append(
+            [(area, *aupr_interval(area, *groups)), (rate, *fpr95_interval(rate, *groups))]
+        )
+    values, low, high = np.transpose(found, (2, 0, 1))
+    assert (((low <= [aupr, fpr95]) & (high >= [aupr, fpr95])).mean(axis=0) > 0.9).all()
+    assert ((high - low).mean(axis=0) < 6 * values.std(axis=0) + 3 / min(counts)).all()
+
+
+def test_an_objective_keeps_the_false_alarm_rate_of_the_call(model, data):
+    options = {"ood_classes": [NOISE], "objective": Detection([NOISE]), "false_alarm_rate": 0.01}
+    results = benchmark.run(model, data, "msp", **options)
+    assert results.monitor.evaluate(data.get_ID_val()).sum() == int(450 * 0.01) - 1
+    assert "at 1% false alarms" in results.setup["Set on validation data"]
+
+
+def test_spilled_activations_give_the_same_scores(model, data, monkeypatch):
+    def run():
+        names = ["auto", "vim", "gram", "odin"]
+        return benchmark.run(model, data, names, ood_classes=[NOISE, FGSM], search=RandomSearch(2))
+
+    caches = []
+
+    class Tight(features.Activations):
+        def __init__(self, *args):
+            super().__init__(*args, memory_mb=0)
+            caches.append(self)
+
+    expected = run()
+    monkeypatch.setattr(features, "Activations", Tight)
+    np.testing.assert_equal(run().scores, expected.scores)
+    assert len(caches) == 7
+    assert all(cache.bytes_on_disk for cache in caches)
+
+
+@pytest.mark.parametrize("plot", [plots.spider, plots.parallel_lines])
+def test_each_monitors_plot_is_the_one_drawn_for_it_alone(plot, tmp_path):
+    shares = pd.DataFrame([[0.9, 0.2, 0.4], [0.5, 1, 0.1]], ["a", "b"], ["ID", NOISE, INVERT])
+    save_each_row(plot, shares, [tmp_path / "a.png", tmp_path / "b.png"])
+    plot(shares[1:], path=tmp_path / "alone.png")
+    a, b, alone = (
+        np.asarray(Image.open(tmp_path / f"{name}.png").convert("L"), int)
+        for name in ("a", "b", "alone")
+    )
+    assert (abs(b - alone) > 24).sum() < (abs(a - alone) > 24).sum() / 5
+
+
+def test_a_monitor_keeps_the_name_that_it_was_asked_for_by(model, data):
+    results = benchmark.run(model, data, ["ash", "MSP", "msp"], ood_classes=[NOISE])
+    assert list(results.monitors) == ["ash", "msp"]

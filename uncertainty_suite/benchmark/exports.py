@@ -5,10 +5,15 @@ from pathlib import Path
 
 import pandas as pd
 
-from uncertainty_suite.benchmark.results import ID, Results, rate_interval
+from uncertainty_suite.benchmark.intervals import rate_interval
+from uncertainty_suite.benchmark.results import ID, Results
 from uncertainty_suite.data.tables import write_table
 from uncertainty_suite.plots import monitors as plots
 from uncertainty_suite.support.files import PathLike, atomic_write
+
+_SIGNS = str.maketrans(  # pandas leaves these, and LaTeX's default font prints them as others
+    {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
+)
 
 
 def write_files(
@@ -22,22 +27,25 @@ def write_files(
 
     Each monitor gets `O-auroc.csv` and, with `rates`, also `O-id.csv`, `O-ood.csv`, `O.csv` and
     two plots. With several monitors these names start with `<monitor>_`, and `O-collective.csv`
-    joins them. `latex` puts a `.tex` file beside each table. `intervals` adds their columns.
+    joins them, with the AUROC.
+    `latex` puts a `.tex` file beside each table. `intervals` adds their columns.
     """
-    written, main = [], {}
+    written, main, shares = [], {}, {}
+    owns = {name: prefix_for(prefix, name, len(results.monitors) > 1) for name in results.scores}
     for monitor, rows in results.table.groupby("monitor", sort=False):
-        own = prefix_for(prefix, monitor, len(results.monitors) > 1)
         tables = {"-auroc": _auroc(rows, intervals)}
         if rates:
             normal, ood = _normal_rates(rows, intervals), _ood_rates(rows, intervals)
             tables |= {"-id": normal, "-ood": ood, "": pd.concat([normal, ood])}
-            shares = {monitor: {ID: rows["TNR"].iloc[0], **rows.set_index("data")["TPR"]}}
-            for suffix, plot in (("spider", plots.spider), ("parallel-line", plots.parallel_lines)):
-                written.append(Path(f"{own}-{suffix}-plot.png"))
-                plot(pd.DataFrame(shares).T, path=written[-1])
+            shares[monitor] = {ID: rows["TNR"].iloc[0], **rows.set_index("data")["TPR"]}
         for suffix, table in tables.items():
-            written += write_csv(table, f"{own}{suffix}", latex)
-        main[monitor] = tables.get("", tables["-auroc"])
+            written += write_csv(table, f"{owns[monitor]}{suffix}", latex)
+        areas = tables["-auroc"]
+        main[monitor] = tables[""].merge(areas, "left", on="data") if rates else areas
+    for suffix, plot in (("spider", plots.spider), ("parallel-line", plots.parallel_lines)):
+        paths = [Path(f"{owns[monitor]}-{suffix}-plot.png") for monitor in shares]
+        plots.save_each_row(plot, pd.DataFrame(shares).T, paths)
+        written += paths
     if len(main) > 1:
         collective = pd.concat(main, names=["monitor"]).reset_index("monitor")
         written += write_csv(collective, f"{prefix}-collective", latex)
@@ -59,6 +67,7 @@ def write_csv(table: pd.DataFrame, stem: PathLike, latex: bool) -> list[Path]:
         return [csv]
     cells = table.map(lambda cell: str(cell) if isinstance(cell, list | dict) else cell)
     text = cells.to_latex(index=False, escape=True, float_format="%.2f", na_rep="-")
+    text = text.translate(_SIGNS)
     with atomic_write(tex) as partial:  # the end of a row would swallow a following [ or *
         partial.write_text(re.sub(r"(?m)^(?=[\[*])", "{}", text), encoding="utf-8")
     return [csv, tex]

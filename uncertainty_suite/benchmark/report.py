@@ -121,8 +121,9 @@ def _figure_uri(figure: Figure) -> str:
 
 def _strip_uri(images: np.ndarray) -> str:
     """Images in [0, 1], side by side."""
-    strip = np.hstack(list(images))
+    gap = max(1, images.shape[2] // 8)
+    strip = np.hstack(list(np.pad(images, [(0, 0), (0, 0), (0, gap), (0, 0)], constant_values=1)))
     pixels = strip[..., :3] if strip.shape[-1] >= 3 else strip[..., 0]
     picture = Image.fromarray((255 * pixels).round().astype("uint8"))
-    picture.thumbnail((64 * len(images), 64))
+    picture.thumbnail((72 * len(images), 64))
     return _png_uri(picture.save)

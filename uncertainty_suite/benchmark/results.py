@@ -1,6 +1,5 @@
 """What a benchmark found, with its confidence intervals."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,45 +10,16 @@ import numpy as np
 import pandas as pd
 
 from uncertainty_suite import metrics
+from uncertainty_suite.benchmark.intervals import (
+    aupr_interval,
+    auroc_interval,
+    fpr95_interval,
+    rate_interval,
+)
 from uncertainty_suite.monitors import Monitor
 from uncertainty_suite.support.files import PathLike
 
 ID = "ID"
-
-_Z = 1.96
-_ENOUGH = 10  # inputs on each side of a rate, for the normal approximation
-
-
-def rate_interval(count: int, total: int) -> tuple[float, float]:
-    """The 95% interval of a share: r ± 1.96·√(r(1 − r)/n), or the exact one near 0 and 1.
-
-    >>> [round(end, 3) for end in rate_interval(100, 100)]
-    [0.964, 1.0]
-    """
-    if min(count, total - count) >= _ENOUGH:
-        rate = count / total
-        half = _Z * math.sqrt(rate * (1 - rate) / total)
-        return rate - half, rate + half
-    from scipy.special import betaincinv  # Clopper and Pearson
-
-    low = betaincinv(count, total - count + 1, 0.025) if count else 0
-    high = betaincinv(count + 1, total - count, 0.975) if count < total else 1
-    return float(low), float(high)
-
-
-def auroc_interval(area: float, normal: int, ood: int) -> tuple[float, float]:
-    """The 95% interval of Hanley and McNeil (1982), for this many inputs of each kind.
-
-    That has no width at 0 and 1. But n draws may miss a share of 3/n that ranks the other way,
-    so the interval reaches at least that far.
-    """
-    variance = (
-        area * (1 - area)
-        + (normal - 1) * (area / (2 - area) - area**2)
-        + (ood - 1) * (2 * area**2 / (1 + area) - area**2)
-    ) / (normal * ood)
-    half, unseen = _Z * math.sqrt(max(variance, 0)), 3 / min(normal, ood)
-    return max(area - max(half, unseen * area), 0), min(area + max(half, unseen * (1 - area)), 1)
 
 
 def with_labels(normal: np.ndarray, ood: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -130,7 +100,7 @@ class Results:
 
     def __repr__(self) -> str:
         table = self.ranking.to_string(float_format="{:.3f}".format, index_names=False)
-        return f"{table}\nRecommended: {self.recommended} (threshold {self.monitor.threshold:.6g})"
+        return f"{table}\nRecommended: {self.recommended} (threshold {self.monitor.threshold:.9g})"
 
     def _row(self, monitor: str, name: str) -> dict[str, Any]:
         normal, ood = self.scores[monitor][ID], self.scores[monitor][name]
@@ -138,7 +108,7 @@ class Results:
         pair = with_labels(normal, ood)
         area = metrics.auroc(*pair)
         caught, passed = int((ood > threshold).sum()), int((normal <= threshold).sum())
-        row = {
+        row: dict[str, Any] = {
             "monitor": monitor,
             "data": name,
             "AUROC": area,
@@ -148,6 +118,8 @@ class Results:
             "TNR": passed / len(normal),
         }
         row["AUROC_low"], row["AUROC_high"] = auroc_interval(area, len(normal), len(ood))
+        row["AUPR_low"], row["AUPR_high"] = aupr_interval(row["AUPR"], normal, ood)
+        row["FPR95_low"], row["FPR95_high"] = fpr95_interval(row["FPR95"], normal, ood)
         row["TPR_low"], row["TPR_high"] = rate_interval(caught, len(ood))
         row["TNR_low"], row["TNR_high"] = rate_interval(passed, len(normal))
         return row | {"ID_inputs": len(normal), "OOD_inputs": len(ood)}

@@ -1,16 +1,18 @@
 """Plots of monitors' results and of their tuning."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
+from PIL import Image
 
 from uncertainty_suite.plots.canvas import finish, literal, new_figure
-from uncertainty_suite.support.files import PathLike
+from uncertainty_suite.support.files import PathLike, atomic_write
 
 __all__ = ["parallel_lines", "pareto_front", "score_ranges", "spider", "tuning_history"]
 
@@ -22,7 +24,7 @@ def spider(shares: pd.DataFrame, path: PathLike | None = None) -> Figure:
 
     The column `ID` is the share of normal inputs that pass; the others are shares caught.
     """
-    figure = new_figure(6.4, 5.2)
+    figure = new_figure(7.6, 5.2)
     axes: Any = figure.add_subplot(projection="polar")
     axes.set_theta_zero_location("N")
     axes.set_theta_direction(-1)
@@ -56,6 +58,37 @@ def parallel_lines(shares: pd.DataFrame, path: PathLike | None = None) -> Figure
     axes.spines[["top", "right"]].set_visible(False)
     _name_lines(figure, lines, shares.index)
     return finish(figure, path)
+
+
+def save_each_row(
+    plot: Callable[[pd.DataFrame], Figure], shares: pd.DataFrame, paths: Sequence[PathLike]
+) -> None:
+    """Save a PNG of `spider` or `parallel_lines` for each row. The axes are drawn only once."""
+    if not paths:
+        return
+    figure = plot(shares.iloc[:1])
+    canvas, axes, legend = FigureCanvasAgg(figure), figure.axes[0], figure.legends[0]
+    changing = [*axes.patches, *axes.lines, legend]
+    figure.draw_without_rendering()
+    figure.set_layout_engine("none")
+    for artist in changing:
+        artist.set_visible(False)
+    canvas.draw()
+    background = canvas.copy_from_bbox(figure.bbox)
+    places = np.asarray(axes.lines[0].get_xdata())
+    for name, row, path in zip(shares.index, shares.to_numpy(), paths, strict=True):
+        values = np.resize(row, len(places))  # a spider's outline ends where it began
+        axes.lines[0].set_ydata(values)
+        for area in axes.patches:
+            area.set(xy=np.column_stack([places, values]))
+        legend.get_texts()[0].set_text(literal(name))
+        canvas.restore_region(background)
+        for artist in changing:
+            artist.set_visible(True)
+            figure.draw_artist(artist)
+        with atomic_write(path) as partial:
+            picture = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
+            picture.save(partial, compress_level=1)
 
 
 def score_ranges(
@@ -111,7 +144,10 @@ def pareto_front(table: pd.DataFrame, path: PathLike | None = None) -> Figure:
         axis.set_label_text(f"{literal(name)} caught")
         axis.set_major_formatter(PercentFormatter(1))
     axes.set_title(f"Best results, by the weight of {literal(names[0])}", fontsize=10)
-    axes.margins(0.12)
+    low, high = axes.dataLim.get_points()
+    margin = np.maximum(0.12 * (high - low), 0.02)  # a closer view would magnify chance
+    xlim, ylim = np.clip([low - margin, high + margin], -0.02, 1.02).T
+    axes.set(xlim=xlim, ylim=ylim)
     axes.legend()
     return finish(figure, path)
 
