@@ -10,6 +10,7 @@ from pathlib import Path
 
 import harness
 import numpy as np
+from scipy import stats
 from scipy.signal import lfilter
 from sklearn.decomposition import PCA
 
@@ -77,6 +78,8 @@ QUIET = {
     "Sine, period about 40": lambda e: wave(40 + 3 * e[0]),
     "Sine, period 50, noise 0.3": lambda e: wave(50) + 0.3 * e,
     "Sine, period 500, noise 0.1": lambda e: wave(500) + 0.1 * e,
+    "Square wave, period about 70": lambda e: np.sign(wave(70 + e[0])) + 0.1 * e,
+    "AR(1), weight 0.9, shocks from t(3)": lambda e: ar(stats.t.ppf(stats.norm.cdf(e), 3), 0.9),
     "AR(1), weight 0.95, under noise of 3": lambda e: ar(e, 0.95) + 3 * np.roll(e, 1500),
     "Sine, period about 1,000": lambda e: wave(1000 + 30 * e[0]),
 }

@@ -27,6 +27,8 @@ QUIET = {
     "autoregressive": lambda noise: autoregressive(noise, 0.7),
     "sine": lambda noise: wave(40 + 5 * noise[0]),
     "noisy sine": lambda noise: wave(50) + 0.3 * noise,
+    "square wave": lambda noise: np.sign(wave(70 + noise[0])) + 0.1 * noise,
+    "trend": lambda noise: TIMES / 300 + noise,
 }
 CHANGES = {
     "mean": lambda noise, late: noise + 1.5 * late,
@@ -34,7 +36,8 @@ CHANGES = {
     "variance": lambda noise, late: noise * (1 + late),
     "amplitude": lambda noise, late: wave(50) * (1 + 2 * late) + 0.2 * noise,
     "frequency": lambda noise, late: wave(np.where(late, 20, 40)) + 0.2 * noise,
-    "autocorrelation": lambda noise, late: np.where(late, autoregressive(noise, 0.9), noise),
+    "autocorrelation": lambda noise, late: np.where(late, autoregressive(noise, 0.7), noise),
+    "mean under autocorrelation": lambda noise, late: autoregressive(noise, 0.8) + 5 * late,
 }
 
 
@@ -57,6 +60,21 @@ def test_each_change_is_found_once(kind, rng):
 def test_many_changes_do_not_hide_each_other(rng):
     locations = check(rng.normal(size=3000) + 4 * (TIMES // 250 % 2)).locations
     np.testing.assert_allclose(locations, np.arange(250, 3000, 250), atol=3)
+
+
+def test_jumps_within_a_window_are_each_found(rng):
+    starts = [500, 540, 610, 645, 740, 1800, 1860]
+    levels = np.array([0, 10, 2, 14, 5, -6, 4, -6])[np.searchsorted(starts, TIMES, "right")]
+    scores, threshold, locations = check(levels + rng.normal(size=3000))
+    assert locations == starts
+    assert (scores[starts] > threshold).all()
+
+
+def test_changes_all_along_a_short_series_do_not_raise_the_threshold(rng):
+    starts = [50, 95, 120, 175, 205, 260, 290, 345]
+    x = 8 * (np.searchsorted(starts, np.arange(400), "right") % 2) * np.linspace(1, 3, 400)
+    found = ConceptDriftCheckTimeSeries.for_length(400).concept_check(x + rng.normal(size=400))
+    assert found.locations == starts
 
 
 def test_the_threshold_is_the_fence_where_that_is_above_chance(rng):

@@ -31,13 +31,15 @@ class ConceptDriftCheckTimeSeries:
     An echo state network is driven through the series. Ridge read-outs of its state predict the
     next value. The score at a time is the likelihood ratio (as 2 log) of two read-outs, fitted on
     the windows before and after it, against one fitted on both. With no drift it is about 4.
+    Jumps of level within a window, and changes that take three windows to show, raise it too.
 
     Args:
-        window_size: From 10 to a third of the series. Changes under 1.5 windows apart may merge.
+        window_size: From 10 to a third of the series. Changes under 1.5 windows apart may merge,
+            unless they are sharp jumps.
         rolling_window: The length of a moving average of the score, from 1 to `window_size`.
         step: The distance between the times that are scored, from 1 to `window_size`.
-        threshold_index: The threshold is Q3 + `threshold_index` × IQR of the scores away from
-            abrupt changes, and never below what a stationary series reaches by chance.
+        threshold_index: The threshold is Q3 + `threshold_index` × IQR of the scores, and never
+            below what a stationary series reaches by chance. Abrupt changes do not raise it.
         need_label: Set the threshold from the known change points given to `concept_check`.
 
     Attributes:
