@@ -37,6 +37,7 @@ if __name__ == "__main__":
     networks.add_folders(parser)
     parser.add_argument("--severity", type=int, default=2)
     parser.add_argument("--runs", type=int, default=200, help="clean and drifted batches")
+    parser.add_argument("--reference", type=int, default=1000, help="test images to compare with")
     parser.add_argument("--plot", default="drift_cifar10.png")
     args = parser.parse_args()
 
@@ -46,7 +47,8 @@ if __name__ == "__main__":
     images = np.random.default_rng(0).permutation(
         networks.load("cifar10", args.data_folder)["x_test"]
     )
-    results = compare(model, images[:1000], images[1000:], args.severity, args.runs)
+    reference, clean = np.split(images, [args.reference])
+    results = compare(model, reference, clean, args.severity, args.runs)
     for name, (auc, _) in results.items():
         print(f"{name:<26} AUC {auc:.2f}")
     us.plots.drift_roc(results, args.plot)
