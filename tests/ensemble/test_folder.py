@@ -1,6 +1,5 @@
 """Nothing in the folder is lost, and nothing is read from it that is not whole."""
 
-import errno
 import json
 import shutil
 import zipfile
@@ -10,7 +9,9 @@ import keras
 import numpy as np
 import pytest
 
+from uncertainty_suite.cli import main
 from uncertainty_suite.models import EnsembleError, LazyEnsemble, load_model
+from uncertainty_suite.models.ensemble.store import Store
 
 STORED = Path(__file__).parent / "stored"
 
@@ -74,10 +75,19 @@ def test_a_lost_manifest_is_written_again(ensemble, counts):
     assert counts(LazyEnsemble(3, ensemble.model_save_path)) == [0, 0, 0]
 
 
-def test_a_newer_format_is_refused(ensemble):
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        ({"version": 2}, "Upgrade"),
+        ({"version": "1"}, "version is '1'"),
+        ({"num_models": None}, "num_models is None"),
+        ({"num_models": 2}, r"counts 2 members, but .*member-2\.keras is one more"),
+    ],
+)
+def test_an_edited_manifest_is_explained(ensemble, edit, message):
     path = ensemble.model_save_path / "ensemble.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
-    with pytest.raises(ValueError, match="Upgrade"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | edit))
+    with pytest.raises(ValueError, match=message):
         load_model(ensemble.model_save_path)
 
 
@@ -99,17 +109,40 @@ def test_a_damaged_member_is_named(ensemble, x, damage):
         assert error.value.failed == [1]
 
 
-def test_a_full_disk_leaves_the_old_member(ensemble, add_one, counts, monkeypatch):
-    write = Path.write_bytes
+@pytest.mark.parametrize("damage", ["missing", "flipped"])
+def test_the_command_names_a_damaged_member_in_one_line(ensemble, x, damage, tmp_path, capsys):
+    path = ensemble.model_save_path / "member-1.keras"
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.unlink()
+    if damage == "flipped":
+        path.write_bytes(content)
+    np.save(tmp_path / "x.npy", x)
+    assert main(["quantify", str(path.parent), str(tmp_path / "x.npy"), "-q", "var_ratio"]) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert "member-1.keras is" in line
+    assert "only the failed ones" not in line  # that would be a result from fewer members
 
-    def fill_up(path, content):
-        if not path.name.endswith("member-1.keras"):
-            return write(path, content)
-        write(path, content[:100])
-        raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(Path, "write_bytes", fill_up)
-    with pytest.raises(EnsembleError, match="No space left") as error:
+@pytest.mark.parametrize("room", [0, 5000])
+@pytest.mark.parametrize(("owner", "name"), [(keras.Model, "save"), (Store, "write")])
+def test_a_full_disk_leaves_the_old_member(
+    ensemble, add_one, counts, monkeypatch, owner, name, room
+):
+    """The system itself cuts the second member's file short: the scratch one, or the folder's."""
+    resource = pytest.importorskip("resource")
+    usual, write = resource.getrlimit(resource.RLIMIT_FSIZE), getattr(owner, name)
+    limits = iter([usual, (room, usual[1]), usual])
+
+    def limited(*args):
+        resource.setrlimit(resource.RLIMIT_FSIZE, next(limits))
+        try:
+            write(*args)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+
+    monkeypatch.setattr(owner, name, limited)
+    with pytest.raises(EnsembleError, match="File too large") as error:
         ensemble.modify(add_one)
     assert error.value.failed == [1]
     assert counts(ensemble) == [1, 0, 1]
@@ -158,6 +191,21 @@ def test_files_saved_by_keras_alone_are_members(tmp_path, classifier, by_keras, 
         classifier(id_)[0].save(tmp_path / f"member-{id_}.keras")
     adopted = LazyEnsemble(2, tmp_path)
     np.testing.assert_allclose(adopted.predict_samples(x), by_keras(adopted, x), atol=1e-6)
+
+
+def test_identical_files_saved_by_keras_alone_are_refused(tmp_path, x):
+    def save(id_, bias):
+        layer = keras.layers.Dense(2, "softmax", kernel_initializer="zeros")
+        model = keras.Sequential([keras.Input((64,)), layer])
+        layer.bias.assign(np.full(2, bias, "float32"))  # softmax hides it
+        model.save(tmp_path / f"member-{id_}.keras")
+
+    save(0, 0)
+    save(1, 0)
+    with pytest.raises(ValueError, match="All 2 members are identical"):
+        LazyEnsemble(2, tmp_path).predict_quantified(x, "var_ratio")
+    save(1, 1)
+    assert (LazyEnsemble(2, tmp_path).predict_quantified(x, "var_ratio")[1] == 0).all()
 
 
 def test_the_label_counts_changes(ensemble, add_one):

@@ -84,7 +84,8 @@ def test_each_member_and_each_fit_has_its_own_order(tmp_path, kind, monkeypatch)
     assert len(set(map(tuple, seen))) == 4
 
 
-def test_each_member_has_its_own_callbacks_and_files(ensemble, data, tmp_path):
+@pytest.mark.parametrize("kind", [list, keras.callbacks.CallbackList])
+def test_each_member_has_its_own_callbacks_and_files(ensemble, data, tmp_path, kind):
     stop = keras.callbacks.EarlyStopping("loss", min_delta=9, patience=1)
     callbacks = [
         stop,
@@ -94,7 +95,7 @@ def test_each_member_has_its_own_callbacks_and_files(ensemble, data, tmp_path):
         ),
         keras.callbacks.BackupAndRestore(str(tmp_path / "backup"), delete_checkpoint=False),
     ]
-    histories = ensemble.fit(*data, epochs=9, callbacks=callbacks, models=[0, 1])
+    histories = ensemble.fit(*data, epochs=9, callbacks=kind(callbacks), models=[0, 1])
     assert (stop.model, stop.best) == (None, None)
     for id_, history in enumerate(histories):
         assert history.epoch == [0, 1]

@@ -4,7 +4,6 @@ import os
 import signal
 import sys
 import threading
-import time
 import types
 
 import keras
@@ -12,6 +11,7 @@ import loky
 import numpy as np
 import pytest
 
+from uncertainty_suite.contexts import Context
 from uncertainty_suite.models import EnsembleError, LazyEnsemble
 from uncertainty_suite.models.ensemble import placement
 
@@ -100,20 +100,64 @@ def test_what_cannot_travel_is_explained_and_costs_no_training(ensemble, add_one
     assert counts(ensemble) == [1, 1, 1]
 
 
-def test_slow_members_move_to_workers_unless_they_cannot(ensemble, monkeypatch):
-    ensemble.run_model_free(int, 2, num_processes=2)
+@pytest.fixture
+def moves(ensemble, monkeypatch):
+    """Makes workers always seem to pay under the default, and lists the members sent to them."""
+    sent, in_workers = [], placement._in_workers
+
+    def record(job, pending, advance, count):
+        sent.append([id_ for id_, _ in pending])
+        return in_workers(job, pending, advance, count)
+
     ensemble.default_num_processes = None
-    assert set(ensemble.run_model_free(lambda i: os.getpid(), 9)) == {os.getpid()}
-    monkeypatch.setattr(placement, "_WARM_START_SECONDS", 0.01)
-    monkeypatch.setattr(placement, "_affordable", lambda: 2)
+    monkeypatch.setattr(placement, "_workers_that_pay", lambda context, left, *_: 2 * (left > 1))
+    monkeypatch.setattr(placement, "_in_workers", record)
+    return sent
+
+
+def test_workers_pay_only_for_slow_members_that_leave_cores_idle(monkeypatch):
+    monkeypatch.setattr(placement, "_affordable", lambda: 4)
+    monkeypatch.setattr(placement.loky, "cpu_count", lambda: 4)
     monkeypatch.setattr(placement.devices, "count_gpus", lambda: 0)
-    pids = ensemble.run_model_free(lambda i: time.sleep(0.1) or os.getpid())
-    assert [pid == os.getpid() for pid in pids] == [True, False, False]
-    lock = threading.Lock()
-    assert ensemble.run_model_free(lambda i: time.sleep(0.1) or lock.locked()) == [False] * 3
-    monkeypatch.setitem(sys.modules, "only_here", module := types.ModuleType("only_here"))
-    names = ensemble.run_model_free(lambda i: time.sleep(0.1) or module.__name__, 5)
-    assert names == ["only_here"] * 5
+    times = [(60, 60), (60, 240), (0.1, 0.1), (1, 1)]
+    assert [placement._workers_that_pay(Context(), 8, *each) for each in times] == [4, 0, 0, 0]
+    monkeypatch.setattr(placement.devices, "count_gpus", lambda: 1)
+    assert placement._workers_that_pay(Context(), 8, 60, 60) == 0
+
+
+def test_slow_members_move_to_workers_unless_they_cannot(ensemble, moves, x, by_keras, monkeypatch):
+    y, stop = np.arange(len(x)) % 10, keras.callbacks.EarlyStopping("loss")
+    assert [each.epoch for each in ensemble.fit(x, y, callbacks=[stop])] == [[0]] * 3
+    np.testing.assert_allclose(ensemble.predict_samples(x), by_keras(ensemble, x), atol=1e-6)
+    assert moves == [[1, 2]] * 2
+    monkeypatch.setitem(sys.modules, "only_here", types.ModuleType("only_here"))
+    sys.modules["only_here"].Kind = stop.kind = type("Kind", (), {"__module__": "only_here"})
+    assert [each.epoch for each in ensemble.fit(x, y, callbacks=[stop])] == [[0]] * 3
+    assert len(moves) == 3
+
+
+def test_the_default_keeps_the_side_effects_of_the_users_code(ensemble, moves, classifier, x):
+    seen, y = [], np.arange(len(x)) % 10
+
+    class Record(keras.callbacks.Callback):
+        def on_train_end(self, logs=None):
+            seen.append(None)
+
+    schedule = keras.callbacks.LearningRateScheduler(lambda _, rate: seen.append(rate) or rate)
+    for call in (
+        lambda: ensemble.create(lambda i: seen.append(i) or classifier(i), models=range(3)),
+        lambda: ensemble.modify(lambda i, model: (model, seen.append(i))),
+        lambda: ensemble.consume(lambda i, model: seen.append(i)),
+        lambda: ensemble.run_model_free(seen.append),
+        lambda: ensemble.quantify_predictions("std", lambda i, m: seen.append(i) or m(x)),
+        lambda: ensemble.fit(x, y, callbacks=[schedule]),
+        lambda: ensemble.fit(lambda i: seen.append(i) or (x, y)),
+        lambda: ensemble.fit(x, y, callbacks=lambda i: seen.append(i)),
+        lambda: ensemble.fit(x, y, callbacks=[Record()]),
+    ):
+        seen.clear()
+        call()
+        assert (len(seen), moves) == (3, [])
 
 
 def test_failed_and_killed_workers_do_not_stop_the_others(tmp_path, classifier):

@@ -30,10 +30,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return args.run(args)
     except (ValueError, TypeError, OSError) as error:
-        print(f"uncertainty-suite: error: {error}", file=sys.stderr)
-        return BAD_INPUT
+        return _refuse(str(error))
     except KeyboardInterrupt:
         return INTERRUPTED
-    except Exception:  # Python's own status would be 1, which `drift` gives for drift
+    except Exception as error:  # Python's own status would be 1, which `drift` gives for drift
+        errors = sys.modules.get("uncertainty_suite.models.ensemble.errors")  # it imports Keras
+        if errors and isinstance(error, errors.EnsembleError):
+            return _refuse(error.summary)
         traceback.print_exc()
         return CRASHED
+
+
+def _refuse(message: str) -> int:
+    print(f"uncertainty-suite: error: {message}", file=sys.stderr)
+    return BAD_INPUT

@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+import io
 import json
 import re
 import tempfile
@@ -9,12 +10,13 @@ import types
 import warnings
 import zipfile
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import h5py
 import keras
 
 from uncertainty_suite import network
@@ -105,6 +107,29 @@ def _load(path: Path, safe_mode: bool) -> keras.Model:
                 "with safe_mode=False."
             ) from error
         raise
+
+
+def have_equal_weights(members: Sequence[Member]) -> bool:
+    """Whether all hold the same weights. It builds no model."""
+    if len({member.fingerprint for member in members}) == 1:
+        return True
+    if all(member.labelled for member in members):
+        return False
+    first = _stored_weights(members[0])
+    return all(_stored_weights(member) == first for member in members[1:])
+
+
+def _stored_weights(member: Member) -> list[str]:
+    """A digest of each weight, without the layers' names and the state of training."""
+    digests = []
+
+    def visit(name: str, entry: Any) -> None:
+        if isinstance(entry, h5py.Dataset) and not name.startswith(("optimizer/", "metrics/")):
+            digests.append(digest(entry[...]))
+
+    with member.archive() as file, h5py.File(io.BytesIO(file.read(store.WEIGHTS))) as weights:
+        weights.visititems(visit)
+    return digests
 
 
 def swap_variables(model: keras.Model, archive: zipfile.ZipFile) -> bool:

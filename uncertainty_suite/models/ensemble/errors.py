@@ -26,6 +26,12 @@ class EnsembleError(RuntimeError):
         self.failed = list(self.tracebacks)
         self.results = dict(sorted((results or {}).items()))
 
+    @property
+    def summary(self) -> str:
+        """The message on one line, without the traceback that may follow it."""
+        first, *rest = (line.strip() for line in str(self).partition("\n\n")[0].split("\n"))
+        return " ".join([first, *(line.removesuffix(".") + "." for line in rest)])
+
 
 def itemize(reasons: Mapping[int, str]) -> str:
     """A line for each of the first few members."""

@@ -41,6 +41,7 @@ class LazyEnsemble(prediction.Predicting):
     - `models`: the ids of the members to use; all by default.
     - `num_processes`: 0 runs members in this process, and n in n warm workers. None starts here,
       and hands the remaining members to workers if the time that one takes shows that it pays.
+      It never moves a function or callback of yours, whose side effects a worker would lose.
     - `context`: a `contexts.Context` that prepares the workers.
     - `executor`: any `concurrent.futures.Executor`, to use in place of our workers.
     - `verbose`: "auto" shows a progress bar on long calls, 1 always and 0 never.
@@ -85,10 +86,16 @@ class LazyEnsemble(prediction.Predicting):
     @classmethod
     def load(cls, folder: PathLike, **options: Any) -> "LazyEnsemble":
         """Open an existing ensemble. `options` are the constructor's."""
-        if (manifest := Store(folder).manifest()) is None:
+        store = Store(folder)
+        if (manifest := store.manifest()) is None:
             raise FileNotFoundError(
                 f"Expected an ensemble's folder, but {folder} holds no ensemble.json. "
                 "LazyEnsemble(num_models, folder) starts one, and keeps any members that are there."
+            )
+        if uncounted := store.survey([manifest.num_models])[0]:
+            raise ValueError(
+                f"ensemble.json counts {manifest.num_models} members, but {uncounted[0].path} is "
+                "one more. Correct num_models there, or move the file out of the folder."
             )
         return cls(manifest.num_models, folder, **options)
 
@@ -239,13 +246,14 @@ class LazyEnsemble(prediction.Predicting):
         self._store.check_size(self.num_models)
         return self._store.members(ids)
 
-    def _runner(self, where: Where) -> running.Runner:
+    def _runner(self, where: Where, may_move: bool = True) -> running.Runner:
         if unknown := where.keys() - Where.__annotations__.keys():
             raise TypeError(
                 f"Unknown keyword {min(unknown)!r}. Those that say where members run are "
                 f"{', '.join(Where.__annotations__)}."
             )
-        placement = Placement.of(self.default_num_processes, **where)
+        default = self.default_num_processes
+        placement = Placement.of(default if may_move else default or 0, **where)
         settings = Settings.capture(self.custom_objects, self.safe_mode)
         seed = secrets.randbits(64) if self.seed is None else self.seed
         return running.Runner(placement, settings, seed, self._store, self.custom_objects)
@@ -259,7 +267,7 @@ class LazyEnsemble(prediction.Predicting):
         where: Where,
         steps: int = 1,
     ) -> dict[int, Any]:
-        runner = self._runner(where)
+        runner = self._runner(where, isinstance(task, training.Fit) and task.is_self_contained)
         with progress(title, steps * len(members), verbose) as advance:
             return runner.run(task, members, advance, steps)
 

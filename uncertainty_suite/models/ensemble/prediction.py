@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from uncertainty_suite.data import Source
-from uncertainty_suite.models.ensemble import residents
+from uncertainty_suite.models.ensemble import archive, residents
 from uncertainty_suite.models.ensemble.running import Runner
 from uncertainty_suite.models.ensemble.store import Member
 from uncertainty_suite.models.ensemble.tasks import Task
@@ -157,13 +157,12 @@ def _check_heads(members: Sequence[Member], heads: Sequence[Tree]) -> None:
 
 def refuse_identical(members: Sequence[Member], outputs: Sequence[Tree]) -> None:
     """Copies of one model always agree, which would read as certainty."""
-    if len(members) < 2 or len({member.fingerprint for member in members}) > 1:
-        return
-    if all(
+    agree = len(members) > 1 and all(
         np.allclose(first, other, equal_nan=True)
         for each in outputs[1:]
         for first, other in zip(trees.leaves(outputs[0]), trees.leaves(each), strict=True)
-    ):
+    )
+    if agree and archive.have_equal_weights(members):
         raise ValueError(
             f"All {len(members)} members are identical, so they would seem certain of every "
             "input. Create them again without fixing a seed in the create function (pass seed= "

@@ -13,7 +13,10 @@ from uncertainty_suite.models.ensemble.errors import EnsembleError, itemize
 from uncertainty_suite.models.ensemble.isolation import Settings
 from uncertainty_suite.models.ensemble.placement import Placement
 from uncertainty_suite.models.ensemble.store import UNBUILT, Member, Store
-from uncertainty_suite.models.ensemble.tasks import Job, Outcome, Task
+from uncertainty_suite.models.ensemble.tasks import Call, Job, Outcome, Task
+
+_RESULTS = "\nThe others finished; what they returned is in this error's .results."
+_KEPT = _RESULTS + " They are saved. To run only the failed ones again, pass models={ids}."
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Runner:
         failures: dict[int, Outcome] = {}
         notes: dict[str, list[int]] = defaultdict(list)
         shown: Counter[int] = Counter()
+        advice = _RESULTS if isinstance(task, Call) else ""
 
         def move(id_: int, count: int) -> None:
             shown[id_] += count
@@ -53,6 +57,7 @@ class Runner:
                 if outcome.content is not None:
                     try:
                         self.store.write(id_, outcome.content)
+                        advice = _KEPT
                     except OSError as error:
                         outcome = Outcome.failure(error)
                 if outcome.reason is None:
@@ -68,19 +73,18 @@ class Runner:
         for note, ids in notes.items():
             warn(f"{_name(sorted(ids))}: {note}")
         if failures:
-            raise _error(failures, results)
+            raise _error(failures, results, advice)
         return dict(sorted(results.items()))
 
 
-def _error(failures: Mapping[int, Outcome], results: Mapping[int, Any]) -> EnsembleError:
+def _error(
+    failures: Mapping[int, Outcome], results: Mapping[int, Any], advice: str
+) -> EnsembleError:
     ids = sorted(failures)
     reasons = {id_: str(outcome.reason) for id_, outcome in failures.items()}
     message = f"{len(ids)} of {len(ids) + len(results)} members failed:\n{itemize(reasons)}"
     if results:
-        message += (
-            "\nThe others finished and are kept; what they returned is in this error's .results. "
-            f"To run only the failed ones again, pass models={ids}."
-        )
+        message += advice.format(ids=ids)
     if (first := failures[ids[0]].traceback) != reasons[ids[0]]:
         lines = "\n".join(line[:500] for line in first.splitlines())  # Keras quotes whole inputs
         message += f"\n\nIn member {ids[0]}:\n{lines}"

@@ -37,7 +37,8 @@ class Member:
     Attributes:
         stamp: Changes whenever the file does.
         revision: How often the member has been changed since it was created.
-        fingerprint: Equal for members with equal weights.
+        fingerprint: Equal only for members with equal weights.
+        labelled: False if Keras alone saved the file. Equal weights may then differ in fingerprint.
         content: The file's bytes, for a worker that cannot see the folder.
     """
 
@@ -47,6 +48,7 @@ class Member:
     stamp: tuple[int, ...]
     revision: int
     fingerprint: str
+    labelled: bool
     content: bytes | None = field(default=None, repr=False, compare=False)
 
     def with_content(self) -> "Member":
@@ -101,6 +103,8 @@ class Store:
             entries = json.loads(path.read_bytes())
             if entries["format"] != FORMAT:
                 raise ValueError(f"its format is {entries['format']!r}")
+            if type(entries["version"]) is not int:
+                raise ValueError(f"version is {entries['version']!r}")
             if entries["version"] <= VERSION:
                 count, seed = entries["num_models"], entries["seed"]
                 if type(count) is not int or count < 1:
@@ -111,10 +115,11 @@ class Store:
         except FileNotFoundError:
             return None
         except (ValueError, KeyError, TypeError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise ValueError(
-                f"{path} is not an ensemble's manifest, or is damaged ({error!r}). If it is "
-                "damaged, delete it: LazyEnsemble(num_models, folder) writes it again and keeps "
-                "the members. Otherwise choose another folder."
+                f"{path} is not an ensemble's manifest, or is damaged ({cause}). If it is "
+                "damaged, mend or delete it: LazyEnsemble(num_models, folder, seed=...) writes it "
+                "again and keeps the members. Otherwise choose another folder."
             ) from error
         raise ValueError(
             f"{path} has format version {entries['version']}, but this release reads up to "
@@ -220,10 +225,11 @@ class Store:
         with self.path(id_).open("rb") as file, zipfile.ZipFile(file) as archive:
             status = os.fstat(file.fileno())
             checksum = archive.getinfo(WEIGHTS).CRC
-            # A file that Keras alone has saved carries no label.
             label = re.fullmatch(rb"revision=(\d+) weights=(\w+)", archive.comment)
         revision, fingerprint = (int(label[1]), label[2].decode()) if label else (0, str(checksum))
-        return Member(id_, self.path(id_), status.st_size, _stamp(status), revision, fingerprint)
+        return Member(
+            id_, self.path(id_), status.st_size, _stamp(status), revision, fingerprint, bool(label)
+        )
 
 
 def label(path: Path, revision: int, fingerprint: str) -> None:

@@ -18,6 +18,7 @@ from uncertainty_suite.models.ensemble.tasks import Outcome, Turn
 _REUSE_BYTES = 2**26  # larger members train for so long that compiling does not count
 _STEPS_AT_ONCE = 64
 _SMALL_STEP = 2**20  # weights, and numbers in a batch times 32: Ctrl-C must wait for all the steps
+_DATA = ("x", "y", "sample_weight", "validation_data")
 _BATCH_HOOKS = [
     f"on_{phase}batch_{edge}" for phase in ("", "train_", "test_") for edge in ("begin", "end")
 ]
@@ -46,13 +47,25 @@ class Fit:
                     f"that makes one for each member: {name}=lambda member: my_generator()."
                 )
         if not _is_factory(callbacks := arguments.get("callbacks")):
-            arguments["callbacks"] = [*map(_without_model, keras.tree.flatten(callbacks or []))]
+            arguments["callbacks"] = [*map(_without_model, _listed(callbacks))]
         verbose = arguments.pop("verbose", "auto")
         return cls(arguments), verbose
 
     @property
     def epochs(self) -> int:
         return max(1, self.arguments.get("epochs", 1) - self.arguments.get("initial_epoch", 0))
+
+    @property
+    def is_self_contained(self) -> bool:
+        """Whether it holds only arrays and Keras's own code, so that a copy does all the same."""
+        data = (self.arguments.get(name) for name in _DATA)
+        callbacks = self.arguments["callbacks"]
+        return (
+            shuffling.arrays_in(*data) is not None
+            and not _is_factory(callbacks)
+            and all(map(_is_stock, callbacks))
+            and not any(isinstance(c, keras.callbacks.LearningRateScheduler) for c in callbacks)
+        )
 
     def __call__(self, turn: Turn) -> Outcome:
         keras.utils.set_random_seed(turn.seed)
@@ -102,6 +115,12 @@ def _is_factory(value: Any) -> bool:
     return callable(value) and not hasattr(value, "__getitem__") and not isinstance(value, Callback)
 
 
+def _listed(callbacks: Any) -> list[Any]:
+    if isinstance(callbacks, keras.callbacks.CallbackList):
+        callbacks = callbacks.callbacks
+    return keras.tree.flatten(callbacks or [])
+
+
 def _is_stock(callback: Callback) -> bool:
     is_lambda = isinstance(callback, keras.callbacks.LambdaCallback)
     return type(callback).__module__.startswith("keras.") and not is_lambda
@@ -118,7 +137,7 @@ def _without_model(callback: Callback) -> Callback:
 def _for_member(shared: Mapping[str, Any], id_: int) -> dict[str, Any]:
     """Call the arguments that are functions of the member's id, and copy the callbacks."""
     arguments = dict(shared)
-    for name in ("x", "y", "sample_weight", "validation_data"):
+    for name in _DATA:
         if _is_factory(shared.get(name)):
             arguments[name] = shared[name](id_)
     if _is_factory(shared.get("x")) and shared.get("y") is None and type(arguments["x"]) is tuple:
@@ -126,7 +145,7 @@ def _for_member(shared: Mapping[str, Any], id_: int) -> dict[str, Any]:
         named = zip(("x", "y", "sample_weight"), parts, strict=True)
         arguments |= {name: part for name, part in named if part is not None}
     if _is_factory(shared["callbacks"]):
-        arguments["callbacks"] = keras.tree.flatten(shared["callbacks"](id_) or [])
+        arguments["callbacks"] = _listed(shared["callbacks"](id_))
         return arguments
     try:
         arguments["callbacks"] = copy.deepcopy(shared["callbacks"])
