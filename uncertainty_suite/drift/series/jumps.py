@@ -41,7 +41,7 @@ def jump_scores(values: np.ndarray, window: int, above: float) -> np.ndarray:
     scores = (2 * side - 3) * np.log(of_one / np.maximum(spread - step**2, least))
     is_peak = (scores > above) & (scores == ndimage.maximum_filter1d(scores, 2 * side + 1))
     is_peak &= (clock >= window) & (clock <= len(values) - window)
-    for time in np.flatnonzero(is_peak):
+    for time in np.flatnonzero(is_peak).tolist():
         is_peak[time] = not _repeats(step, time, window)
     return np.where(is_peak, scores, 0)
 

@@ -105,7 +105,8 @@ class Scan:
         reach = wide + _WIDER * self._blur
         explained = ndimage.maximum_filter1d(close > self.chance_level, 2 * reach + 1)
         self._of_wide = self._far.breaks(rolling, self.chance_level, ~explained)
-        self.scores = np.maximum(close, self._of_wide)
+        widened = ndimage.maximum_filter1d(self._jumps, rolling)  # so that a plot shows them
+        self.scores = np.max([self._of_windows, widened, self._of_wide], axis=0)
 
     @property
     def chance_level(self) -> float:
