@@ -17,7 +17,7 @@ import numpy as np
 import sampling
 import workloads
 
-NETWORKS = {"mnist": (workloads.block_convnet, 8), "cifar10": (workloads.vgg, 30)}  # and epochs
+NETWORKS = {"mnist": (workloads.block_convnet, 3), "cifar10": (workloads.vgg, 8)}  # and epochs
 TIMED = {"mnist": 1000, "cifar10": 256}
 TOLERANCES = {"pred_entropy": 0.1, "var_ratio": 0.05}
 TARGET, AUROC_MARGIN = 3, 0.005

@@ -85,7 +85,7 @@ class Floor:
 
 
 def features(make, x, folder):
-    """Yield each feature's name, a function that prepares its call, and the floors that it needs."""
+    """Yield the name of each feature, a function that prepares its call, and its floors."""
     shape, trunk, head = make()
     model = keras.Sequential([keras.Input(shape), *trunk, *head])
     labels = model.predict(x, 256, verbose=0).argmax(axis=1)

@@ -20,7 +20,7 @@ def run(args: argparse.Namespace) -> int:
     import uncertainty_suite as us
 
     args.output.mkdir(parents=True, exist_ok=True)
-    data = us.data.load_dataset("digits")
+    data = us.data.load_dataset("digits", pixel_range=(0, 1))
     train, test = data.get_ID_train(), data.get_ID_test()
     print(f"Training a small network with dropout on {len(train.y)} handwritten digits...")
     model = _train(train.x, train.y)
