@@ -123,7 +123,7 @@ def test_several_inputs_and_outputs(tmp_path, x):
 def test_blocks_batches_and_streams_change_nothing(ensemble, x, seed, monkeypatch):
     expected, rng = ensemble.predict_samples(x), np.random.default_rng(seed)
     monkeypatch.setattr(prediction, "_BLOCK_BYTES", (1, int(rng.integers(300, 3000))))
-    monkeypatch.setattr(prediction, "_CHUNK_ELEMENTS", int(rng.integers(1, 200)))
+    monkeypatch.setattr(prediction, "CHUNK_ELEMENTS", int(rng.integers(1, 200)))
     monkeypatch.setattr(residents, "_WEIGHT_BYTES", 12_000)
     residents.forget()
     inputs = [x, iter(x), iter(np.array_split(x, 7)), x.tolist()][seed]

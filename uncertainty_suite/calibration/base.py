@@ -9,7 +9,7 @@ import numpy as np
 from uncertainty_suite import quantifiers
 from uncertainty_suite.metrics.reader import Reader
 from uncertainty_suite.quantifiers.base import QuantifierLike
-from uncertainty_suite.support import fingerprint
+from uncertainty_suite.support import fingerprint, trees
 from uncertainty_suite.support.checks import check_count
 from uncertainty_suite.support.files import PathLike
 from uncertainty_suite.support.names import lookup
@@ -120,5 +120,4 @@ def check_classes(outputs: np.ndarray, fitted: int) -> np.ndarray:
 
 def row_chunks(outputs: np.ndarray) -> list[slice]:
     """Split the rows into parts whose temporaries stay in the processor's cache."""
-    step = max(64, 2**16 // outputs.shape[1])
-    return [slice(start, start + step) for start in range(0, len(outputs), step)]
+    return trees.row_slices(len(outputs), max(64, 2**16 // outputs.shape[1]))

@@ -9,10 +9,11 @@ import numpy as np
 from uncertainty_suite.data.corruptions import IMAGE_CLASSES, TABLE_CLASSES
 from uncertainty_suite.data.images import ImageShape, PixelRange, image_shape_of
 from uncertainty_suite.data.splits import Split, seed_for
+from uncertainty_suite.support import trees
 from uncertainty_suite.support.checks import check_fraction
 from uncertainty_suite.support.names import lookup
 
-_CHUNK_VALUES = 2**22  # corrupting this many at a time keeps the temporaries small
+_CHUNK_ELEMENTS = 2**22  # corrupting this many at a time keeps the temporaries small
 
 
 class Dataset(ABC):
@@ -140,9 +141,7 @@ class Dataset(ABC):
         if not self.image_dims:
             return Split(self._disturb(name, normal.x, rng), normal.y)
         result = np.empty(normal.x.shape, "float32")
-        step = max(1, _CHUNK_VALUES // normal.x[0].size)
-        for start in range(0, len(normal), step):
-            rows = slice(start, start + step)
+        for rows in trees.slices_within(normal.x, _CHUNK_ELEMENTS):
             unit = self.pixel_scale.to_unit(self.as_images(normal.x[rows]))
             corrupted = self.pixel_scale.from_unit(IMAGE_CLASSES[name](unit, seed=rng))
             result[rows] = corrupted.reshape(result[rows].shape)

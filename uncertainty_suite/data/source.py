@@ -17,6 +17,9 @@ from uncertainty_suite.support.trees import Tree
 Shape = tuple[int | None, ...]
 Labelled = tuple[Tree, Tree]
 
+KERAS_BATCH_SIZE = 32
+"""The rows of a step in Keras, when no `batch_size` is given."""
+
 
 class Source:
     """An input, read chunk by chunk. A stream can be read once, arrays any number of times.
@@ -40,7 +43,7 @@ class Source:
         x: Any,
         steps: int | None = None,
         shapes: Tree = None,
-        rows_per_step: int = 32,
+        rows_per_step: int = KERAS_BATCH_SIZE,
     ) -> None:
         if steps is not None:
             check_count("steps", steps)
@@ -251,8 +254,8 @@ def _rebatch(pairs: Iterable[Labelled], size: int) -> Iterator[Labelled]:
             rows += trees.count_rows(pair)
             if rows >= size:
                 joined, whole = trees.join_rows(held), rows - rows % size
-                for start in range(0, whole, size):
-                    yield trees.take_rows(joined, slice(start, start + size))
+                for part in trees.row_slices(whole, size):
+                    yield trees.take_rows(joined, part)
                 held, rows = [trees.take_rows(joined, slice(whole, None))], rows - whole
         if rows:
             yield trees.join_rows(held)

@@ -45,8 +45,8 @@ class Split:
         return f"Split({len(self)} {'unlabelled' if self.y is None else 'labelled'} inputs)"
 
     def __iter__(self) -> Iterator[tuple[Tree, Any]]:
-        for start in range(0, len(self), _BATCH_ROWS):
-            yield trees.take_rows((self.x, self.y), slice(start, start + _BATCH_ROWS))
+        for rows in trees.row_slices(len(self), _BATCH_ROWS):
+            yield trees.take_rows((self.x, self.y), rows)
 
     def take(self, rows: np.ndarray) -> "Split":
         """The rows at these indices, or where this mask is true."""

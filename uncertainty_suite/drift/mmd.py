@@ -11,6 +11,7 @@ from uncertainty_suite.drift.kernels import Kernel, Points, get_kernel
 from uncertainty_suite.drift.samples import Sample
 from uncertainty_suite.support.checks import check_count
 from uncertainty_suite.support.progress import progress
+from uncertainty_suite.support.trees import row_slices
 
 MOST_ROWS = 250_000
 _DOUBLE_PRECISION_ROWS = 1024
@@ -143,5 +144,5 @@ def kernel_sums(points: Points, kernel: Kernel, vectors: np.ndarray) -> tuple[np
 def _sums_within(points: Points, kernel: Kernel, groups: np.ndarray) -> np.ndarray:
     size = groups.shape[1]
     at_once = max(1, _VALUES_AT_ONCE // (size * max(size, points.left.shape[1])))
-    chunks = (points.take(groups[at : at + at_once]) for at in range(0, len(groups), at_once))
+    chunks = (points.take(groups[part]) for part in row_slices(len(groups), at_once))
     return np.concatenate([2 * np.triu(kernel(c.squares(c)), 1).sum(axis=(1, 2)) for c in chunks])

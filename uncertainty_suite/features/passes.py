@@ -63,15 +63,15 @@ class Passes:
         rows = trees.count_rows(inputs)
         size = min(batch_size or self.batch_size(inputs), 1 << max(rows - 1, 0).bit_length())
 
-        def one(start: int) -> Tree:
-            batch = trees.take_rows((inputs, *per_row), slice(start, start + size))
+        def one(part: slice) -> Tree:
+            batch = trees.take_rows((inputs, *per_row), part)
             count = trees.count_rows(batch)
             if per_row:
                 batch = trees.map_leaves(lambda array: pad_rows(array, size), batch)
             found = runner(*batch, *map(np.float32, scalars), pad_to=size)
             return trees.take_rows(found, slice(count))
 
-        return trees.join_rows(map(one, range(0, max(rows, 1), size)), rows)
+        return trees.join_rows(map(one, trees.row_slices(max(rows, 1), size)), rows)
 
     def _compile(self, function: Callable[..., Tree], taps: Sequence[Tap]) -> network.Runner:
         tapped = Tapped(self._model, [tap.point for tap in taps if tap.point])

@@ -116,7 +116,7 @@ class Reader:
             outputs = trees.join_rows(map(self._predict_batch, batches))
         elif hasattr(x, "shape") and x.shape[0] and hasattr(self.model, "predict_on_batch"):
             rows = x.iloc if hasattr(x, "iloc") else x  # `predict` takes 20 ms to start
-            batches = (rows[start : start + size] for start in range(0, x.shape[0], size))
+            batches = (rows[part] for part in trees.row_slices(x.shape[0], size))
             outputs = trees.join_rows(map(self._predict_batch, batches))
         else:
             outputs = self.model.predict(x, batch_size=size, verbose=0)

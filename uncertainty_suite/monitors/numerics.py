@@ -6,6 +6,7 @@ import numpy as np
 
 from uncertainty_suite.features import NotApplicable
 from uncertainty_suite.monitors.threads import over_rows
+from uncertainty_suite.support.trees import row_slices
 
 NARROW = 1024
 """Up to this width, factorising a covariance gains little from BLAS's own threads."""
@@ -64,8 +65,7 @@ def scatter(
         return offsets.T @ offsets
 
     if width > NARROW:  # a sum for each thread would take too much memory
-        sums = (part_of(slice(start, start + 2048)) for start in range(0, len(rows), 2048))
-        return sum(sums, np.zeros(())) / len(rows)
+        return sum(map(part_of, row_slices(len(rows), 2048)), np.zeros(())) / len(rows)
     return sum(over_rows(part_of, len(rows), 2048), np.zeros(())) / len(rows)
 
 

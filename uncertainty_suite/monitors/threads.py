@@ -15,6 +15,8 @@ from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
 
+from uncertainty_suite.support.trees import row_slices
+
 T = TypeVar("T")
 
 
@@ -58,7 +60,7 @@ one_blas_thread = _Limit()
 
 def over_rows(function: Callable[[slice], T], rows: int, step: int) -> Iterator[T]:
     """Yield `function(part)`, in order, for consecutive slices of `step` rows."""
-    parts = [slice(start, start + step) for start in range(0, rows, step)]
+    parts = row_slices(rows, step)
     if len(parts) < 2:
         yield from map(function, parts)
         return

@@ -6,13 +6,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from uncertainty_suite.data.source import Source, fits
+from uncertainty_suite.data.source import KERAS_BATCH_SIZE, Source, fits
 from uncertainty_suite.network import internals
 from uncertainty_suite.network.views import walk
 from uncertainty_suite.support import trees
 from uncertainty_suite.support.trees import Tree
-
-_KERAS_BATCH_SIZE = 32
 
 
 def read(
@@ -21,7 +19,7 @@ def read(
     """Open `x` as a `Source` for `model`. `batch_size` only says how many rows make a step."""
     if isinstance(x, Source):
         return x
-    return Source(x, steps, row_shapes(model), batch_size or _KERAS_BATCH_SIZE)
+    return Source(x, steps, row_shapes(model), batch_size or KERAS_BATCH_SIZE)
 
 
 def row_shapes(model: keras.Layer) -> Tree:

@@ -69,10 +69,10 @@ def score(
     step = math.ceil(largest.shape[axis] * CHUNK_ELEMENTS / largest.size)
     stripes = [
         whole(
-            None if samples is None else samples[:, :, start : start + step],
-            None if point is None else point[:, start : start + step],
+            None if samples is None else samples[:, :, stripe],
+            None if point is None else point[:, stripe],
         )
-        for start in range(0, largest.shape[axis], step)
+        for stripe in trees.row_slices(largest.shape[axis], step)
     ]
     return trees.map_leaves(lambda *parts: np.concatenate(parts, axis=1), *stripes)
 

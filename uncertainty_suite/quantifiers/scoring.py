@@ -211,17 +211,14 @@ def quantify(
     for leaf in trees.leaves(outputs):
         sampled = _is_sampled(scorer, leaf.shape, sampled)
     heads = trees.map_leaves(lambda _: Head.UNKNOWN.told(from_logits, multi_label), outputs)
-    rows = trees.count_rows(outputs)
-    step = max(
-        1, rows * output.CHUNK_ELEMENTS // max(1, sum(x.size for x in trees.leaves(outputs)))
-    )
 
-    def score(start: int) -> list[Pair]:
-        chunk = trees.take_rows(outputs, slice(start, start + step))
+    def score(rows: slice) -> list[Pair]:
+        chunk = trees.take_rows(outputs, rows)
         samples, point = (chunk, None) if sampled else (None, chunk)
-        return scorer.score(heads, samples, point, first_row=start)
+        return scorer.score(heads, samples, point, first_row=rows.start)
 
-    pairs = trees.join_rows(map(score, range(0, max(rows, 1), step)), rows)
+    chunks = trees.slices_within(outputs, output.CHUNK_ELEMENTS)
+    pairs = trees.join_rows(map(score, chunks), trees.count_rows(outputs))
     return scorer.arrange(pairs, return_alias_dict)
 
 

@@ -37,6 +37,17 @@ def take_rows(tree: Tree, rows: Any) -> Tree:
     return map_leaves(lambda leaf: leaf[rows], tree)
 
 
+def row_slices(rows: int, size: int) -> list[slice]:
+    """Consecutive slices of `size` rows that cover `rows`. The last may reach past the end."""
+    return [slice(start, start + size) for start in range(0, rows, size)]
+
+
+def slices_within(tree: Tree, elements: int) -> list[slice]:
+    """Slices of the rows that hold about so many `elements` each. No rows give one slice."""
+    rows, total = count_rows(tree), sum(leaf.size for leaf in leaves(tree))
+    return row_slices(max(rows, 1), max(1, rows * elements // max(1, total)))
+
+
 def finite_rows(tree: Tree) -> np.ndarray:
     """One bool for each row: whether it is free of NaN and infinity in every array.
 

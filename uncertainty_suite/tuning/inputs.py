@@ -11,11 +11,12 @@ from uncertainty_suite import features, network
 from uncertainty_suite.data.images import PixelRange
 from uncertainty_suite.data.source import fits
 from uncertainty_suite.data.splits import Split
+from uncertainty_suite.support import trees
 
 FGSM_STEP = 0.1
 
 _CHECKED_ROWS = 500
-_ATTACKED_VALUES = 2**18
+_ATTACKED_ELEMENTS = 2**18
 
 
 class AssumedScaling(UserWarning):
@@ -125,11 +126,10 @@ def fgsm(
         direction = -1.0 * truth if extractor.layout.units > 1 else 1 - 2.0 * truth[:, 1:]
     direction[cache["predicted"] != normal.y] = 0
     attacked = np.array(normal.x, "float32")
-    size = max(1, _ATTACKED_VALUES // attacked[0].size)
     black, white = data.pixel_scale
-    for start in range(0, len(attacked), size):
-        batch = attacked[start : start + size]
-        slope = extractor.gradient(batch, signal, direction[start : start + size])
+    for rows in trees.slices_within(attacked, _ATTACKED_ELEMENTS):
+        batch = attacked[rows]
+        slope = extractor.gradient(batch, signal, direction[rows])
         sign, images = data.as_images(np.sign(slope)), data.as_images(batch)
         moved = (images + FGSM_STEP * (white - black) * sign).clip(black, white)
         np.copyto(images, moved, where=np.abs(sign) == 1)

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from uncertainty_suite.data import Source
+from uncertainty_suite.data.source import KERAS_BATCH_SIZE
 from uncertainty_suite.models.ensemble import archive, residents
 from uncertainty_suite.models.ensemble.running import Runner
 from uncertainty_suite.models.ensemble.store import Member
 from uncertainty_suite.models.ensemble.tasks import Task
 from uncertainty_suite.models.quantified import Chunk, Quantified, Request
+from uncertainty_suite.quantifiers.output import CHUNK_ELEMENTS
 from uncertainty_suite.support import trees
 from uncertainty_suite.support.progress import Verbosity, progress
 from uncertainty_suite.support.trees import Tree
@@ -19,7 +21,6 @@ from uncertainty_suite.support.trees import Tree
 # Each member is swapped in once for a block of inputs, so large members are worth large blocks.
 _BLOCK_BYTES = (2**25, 2**30)
 _BLOCK_TO_MEMBER = 8
-_CHUNK_ELEMENTS = 2**18
 
 
 class Predicting(Quantified):
@@ -71,7 +72,7 @@ class Predicting(Quantified):
             )
         known = isinstance(x, np.ndarray)  # only a stream may lack the batch axis
         shapes = None if known else self._ask_first(residents.row_shapes, **options)
-        return Source(x, steps, shapes, batch_size or 32)
+        return Source(x, steps, shapes, batch_size or KERAS_BATCH_SIZE)
 
     def _heads(self, source: Source, **options: Any) -> Tree:
         return self._ask_first(residents.Heads(source.example), **options)
@@ -123,10 +124,7 @@ class Predicting(Quantified):
 
 
 def _stacked(valid: np.ndarray, outputs: Sequence[Tree]) -> Iterator[Chunk]:
-    rows = len(valid)
-    step = max(1, rows * _CHUNK_ELEMENTS // max(1, sum(x.size for x in trees.leaves(outputs))))
-    for start in range(0, max(rows, 1), step):
-        part = slice(start, start + step)
+    for part in trees.slices_within(outputs, CHUNK_ELEMENTS):
         yield Chunk(valid[part], stack(trees.take_rows(outputs, part)))
 
 

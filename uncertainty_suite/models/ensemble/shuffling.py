@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from uncertainty_suite.data.source import KERAS_BATCH_SIZE
 from uncertainty_suite.support import trees
 
 _COPY_BYTES = 2**28  # larger arrays are shuffled batch by batch, not in a copy
@@ -36,7 +37,7 @@ def in_own_order(arguments: Mapping[str, Any], generator: np.random.Generator) -
         sum(leaf.nbytes for leaf in leaves) > _COPY_BYTES and training > 0
     ):
         parts = keras.utils.pack_x_y_sample_weight(**data)
-        size = arguments.get("batch_size") or 32
+        size = arguments.get("batch_size") or KERAS_BATCH_SIZE
         changes = dict.fromkeys(data) | {"shuffle": False, "validation_split": 0.0}
         if training < rows:
             changes["validation_data"] = trees.take_rows(parts, slice(training, None))

@@ -12,6 +12,7 @@ import keras
 import numpy as np
 from keras.callbacks import Callback
 
+from uncertainty_suite.data.source import KERAS_BATCH_SIZE
 from uncertainty_suite.models.ensemble import archive, shuffling, tasks
 from uncertainty_suite.models.ensemble.tasks import Outcome, Turn
 
@@ -193,7 +194,7 @@ def _may_join_steps(arguments: Mapping[str, Any]) -> bool:
         for hook in _BATCH_HOOKS
     )
     numbers = sum(math.prod(n or 1 for n in leaf.shape[1:]) for leaf in inputs)
-    small = 32 * numbers * (arguments.get("batch_size") or 32) <= _SMALL_STEP
+    small = 32 * numbers * (arguments.get("batch_size") or KERAS_BATCH_SIZE) <= _SMALL_STEP
     counted = arguments.get("steps_per_epoch") or arguments.get("validation_steps")
     return small and not (watched or counted)
 
