@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from uncertainty_suite.support import trees
+from uncertainty_suite.support import streams, trees
 from uncertainty_suite.support.checks import check_count
 from uncertainty_suite.support.trees import Tree
 
@@ -51,7 +51,7 @@ class Source:
         self._stream: Iterator[Labelled] | None = None
         self._arrays = None
         self._consumed = False
-        if _is_stream(x):
+        if streams.is_stream(x):
             stream = _open_stream(x, steps, shapes, rows_per_step)
             first = next(stream, None)
             self._stream = stream if first is None else itertools.chain([first], stream)
@@ -89,27 +89,11 @@ class Source:
         )
 
 
-def _is_array(x: Any) -> bool:
-    return hasattr(x, "shape") and not _is_py_dataset(x)
-
-
-def _is_py_dataset(x: Any) -> bool:
-    return hasattr(type(x), "num_batches") and hasattr(x, "__getitem__")
-
-
-def _is_stream(x: Any) -> bool:
-    if _is_py_dataset(x):
-        return True
-    return isinstance(x, Iterable) and not (
-        _is_array(x) or isinstance(x, Mapping | list | tuple | str | bytes)
-    )
-
-
 def _holds_arrays(x: Any) -> bool:
     """Whether a list is one array for each input of a model, and not the rows of one array."""
     if isinstance(x, list | tuple):
         return any(map(_holds_arrays, x[:2]))
-    return isinstance(x, Mapping) or (_is_array(x) and len(x.shape) > 0)
+    return isinstance(x, Mapping) or (streams.is_array(x) and len(x.shape) > 0)
 
 
 def _as_arrays(x: Any) -> Tree:
@@ -123,7 +107,7 @@ def _as_arrays(x: Any) -> Tree:
         return parts if isinstance(x, list) else tuple(parts)
     if hasattr(x, "nested_row_splits"):
         raise TypeError("Expected dense inputs, got a ragged tensor. Pad it with .to_tensor().")
-    if not _is_array(x) or len(x.shape) == 0:
+    if not streams.is_array(x) or len(x.shape) == 0:
         hint = " Load the file first." if isinstance(x, str | os.PathLike) else ""
         raise TypeError(
             "Expected arrays with one row for each input, a data set or a generator, "
@@ -146,11 +130,9 @@ def _common_rows(arrays: Tree) -> int:
 
 def _open_stream(x: Any, steps: int | None, shapes: Tree, rows_per_step: int) -> Iterator[Labelled]:
     """Yield batches `(x, y)`, where `y()` reads the labels, which most callers never need."""
-    is_tf_data = hasattr(x, "element_spec") and hasattr(x, "cardinality")
-    endless = x.cardinality() == -1 if is_tf_data else _is_py_dataset(x) and x.num_batches is None
-    if endless and steps is None:
+    if steps is None and streams.is_endless(x):
         raise ValueError("This data set never ends. Pass steps=, the number of batches to read.")
-    elements = _py_dataset_batches(x) if _is_py_dataset(x) else iter(x)
+    elements = _py_dataset_batches(x) if streams.is_py_dataset(x) else iter(x)
     first = next(elements, None)
     if first is None:
         return
@@ -160,7 +142,7 @@ def _open_stream(x: Any, steps: int | None, shapes: Tree, rows_per_step: int) ->
     single = (one_label and shapes is None) or _is_single_row(_copy(inputs), shapes)
     if single and steps is not None:
         steps *= rows_per_step
-    if single and is_tf_data and _has_fixed_shapes(x):  # far faster than a row at a time
+    if single and streams.is_tf_data(x) and _has_fixed_shapes(x):  # far faster than a row at a time
         elements, single, steps = iter(x.take(steps or -1).batch(256)), False, None
 
     def read(part: Any) -> Tree:

@@ -1,13 +1,14 @@
 """Inputs and their labels, which are given beside them or lie inside a stream of batches."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from uncertainty_suite.metrics.inputs import as_numbers
+from uncertainty_suite.support import streams
 from uncertainty_suite.support.trees import to_numpy
 
 
@@ -22,9 +23,11 @@ class Labelled:
         self._given = None if labels is None else as_numbers("labels", labels)
         self._seen: list[np.ndarray] = []
         self.x = x
-        is_whole = hasattr(x, "shape") or isinstance(x, Mapping | list | tuple | str)
-        if isinstance(x, Iterable) and not is_whole:
-            _refuse_endless(x)
+        if streams.is_stream(x):
+            if streams.is_endless(x):
+                raise ValueError(
+                    "This data set never ends. Pass a finite part, such as data.take(steps)."
+                )
             elements = map(self._note, x)
             self.x = itertools.chain(list(itertools.islice(elements, 1)), elements)
 
@@ -64,12 +67,6 @@ class Labelled:
         if y is not None and not isinstance(y, Mapping | tuple):
             self._seen.append(np.array(to_numpy(y), ndmin=1))  # its buffer may be filled again
         return parts
-
-
-def _refuse_endless(stream: Any) -> None:
-    repeats = hasattr(stream, "cardinality") and stream.cardinality() == -1
-    if repeats or getattr(stream, "num_batches", 0) is None:
-        raise ValueError("This data set never ends. Pass a finite part, such as data.take(steps).")
 
 
 def _contradict(given: np.ndarray, inside: np.ndarray) -> bool:
