@@ -13,7 +13,7 @@ from typing import Any
 
 from uncertainty_suite.data.readers import plain_name
 from uncertainty_suite.support.files import PathLike
-from uncertainty_suite.support.names import lookup
+from uncertainty_suite.support.names import lookup, spelling
 from uncertainty_suite.tuning import FloatBounds, IntegerBounds, UniqueList, named_objective
 from uncertainty_suite.tuning.objectives import NAMED_OBJECTIVES, Objective
 from uncertainty_suite.tuning.searches import SEARCHES
@@ -102,7 +102,7 @@ class _Ini:
         for section in self.parser.sections():
             keys = lookup(section, self._layout, f"section in {self.path}:")
             for key in self.parser[section] if section != open_section else ():
-                lookup(key, dict.fromkeys(keys), f"key in [{section}] of {self.path}:")
+                spelling(key, keys, f"key in [{section}] of {self.path}:")
 
     def text(self, section: str, key: str, required: bool = False) -> str:
         value = self.parser.get(section, key, fallback="").translate(_QUOTES).strip()

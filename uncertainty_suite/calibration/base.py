@@ -10,7 +10,7 @@ from uncertainty_suite import quantifiers
 from uncertainty_suite.metrics.reader import Reader
 from uncertainty_suite.quantifiers.base import QuantifierLike
 from uncertainty_suite.support import fingerprint, trees
-from uncertainty_suite.support.checks import check_count
+from uncertainty_suite.support.checks import check_seed
 from uncertainty_suite.support.files import PathLike
 from uncertainty_suite.support.names import lookup
 from uncertainty_suite.support.storage import load_state, save_state
@@ -31,8 +31,7 @@ class Calibrator(Reader):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.seed is not None:
-            check_count("seed", self.seed, minimum=0)
+        check_seed(self.seed)
 
     def save(self, path: PathLike) -> None:
         """Write the parameters and what was learned, but not the model, to an HDF5 file."""

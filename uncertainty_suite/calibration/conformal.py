@@ -4,7 +4,6 @@ The guarantee is on average over calibration sets and new inputs that are drawn 
 nothing of one particular input, or of data that has drifted.
 """
 
-import math
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -18,7 +17,7 @@ from uncertainty_suite.calibration.ranks import covering_rank
 from uncertainty_suite.metrics.inputs import as_labels, as_targets, pick
 from uncertainty_suite.metrics.labelled import Labelled
 from uncertainty_suite.quantifiers.base import QuantifierLike
-from uncertainty_suite.support.checks import check_count, check_fraction
+from uncertainty_suite.support.checks import check_count, check_fraction, check_number
 from uncertainty_suite.support.names import lookup
 
 _FEW_CLASSES = 32
@@ -55,7 +54,7 @@ class ConformalClassifier(Calibrator):
         check_fraction("alpha", self.alpha)
         self.method = lookup(self.method, _METHODS, "conformal method")
         check_count("free_classes", self.free_classes, minimum=0)
-        _check_size("penalty", self.penalty)
+        check_number("penalty", self.penalty, low=0)
 
     def fit(self, x: Any, labels: ArrayLike | None = None) -> Self:
         """Learn from probabilities (or the model's inputs) that nothing else was fitted on."""
@@ -159,7 +158,7 @@ class ConformalRegressor(Calibrator):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_fraction("alpha", self.alpha)
-        _check_size("min_std", self.min_std)
+        check_number("min_std", self.min_std, low=0)
         if quantifiers.get(self.quantifier).reads == "probabilities":
             raise ValueError(
                 f"Expected a quantifier of regression, such as 'std', got {self.quantifier!r}. "
@@ -200,11 +199,6 @@ class ConformalRegressor(Calibrator):
     def _read(self, x: Any) -> tuple[np.ndarray, np.ndarray]:
         centre, std, _ = self.read_spreads(x, [quantifiers.get(self.quantifier)])[0]
         return centre.astype(np.float64), np.maximum(std, self.min_std, dtype=np.float64)
-
-
-def _check_size(name: str, value: float) -> None:
-    if not 0 <= value < math.inf:
-        raise ValueError(f"{name} must be a finite number of at least 0, got {value!r}.")
 
 
 def _order(values: np.ndarray) -> Literal["C", "F"]:

@@ -11,7 +11,7 @@ from uncertainty_suite.data.images import ImageShape, PixelRange, image_shape_of
 from uncertainty_suite.data.splits import Split, seed_for
 from uncertainty_suite.support import trees
 from uncertainty_suite.support.checks import check_fraction
-from uncertainty_suite.support.names import lookup
+from uncertainty_suite.support.names import lookup, spelling
 
 _CHUNK_ELEMENTS = 2**22  # corrupting this many at a time keeps the temporaries small
 
@@ -133,7 +133,7 @@ class Dataset(ABC):
         return split.divide(share, seed_for(self.seed, name))
 
     def _ood(self, name: str, usecase: str) -> Any:
-        name = lookup(name, {known: known for known in self.ood_names()}, "OOD class")
+        name = spelling(name, self.ood_names(), "OOD class")
         if name not in self.get_generated_ood_names():
             return self.get_OOD_data_specific(name, usecase)
         normal = self.held_back(usecase)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from uncertainty_suite.support.files import PathLike
-from uncertainty_suite.support.names import lookup
+from uncertainty_suite.support.names import spelling
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
 
@@ -68,7 +68,7 @@ def _choose(path: Path, names: Sequence[str], key: str | None) -> str:
     if not names:
         raise ValueError(f"Expected an array in {path}, but it holds none.")
     if key is not None:
-        return lookup(key, {name: name for name in names}, f"array in {path.name}:")
+        return spelling(key, names, f"array in {path.name}:")
     if len(names) > 1:
         raise ValueError(f"{path} holds several arrays: {', '.join(names)}. Give one as the key.")
     return names[0]

@@ -15,7 +15,7 @@ from uncertainty_suite.layers.quantify import blank_row, layer_of
 from uncertainty_suite.network import inputs, internals
 from uncertainty_suite.support import trees
 from uncertainty_suite.support.files import PARTIAL_PREFIX, PathLike, atomic_write
-from uncertainty_suite.support.names import lookup
+from uncertainty_suite.support.names import spelling
 from uncertainty_suite.support.trees import Tree
 
 _RUNTIMES = {
@@ -61,7 +61,7 @@ def export(
             "For a .keras file, call the model's own save."
         )
     chosen = format or _BY_SUFFIX.get(path.suffix.lower(), "tf_saved_model")
-    format = lookup(chosen, {name: name for name in _RUNTIMES}, "format")
+    format = spelling(chosen, _RUNTIMES, "format")
     if format not in _BY_BACKEND.get(keras.backend.backend(), ()):
         raise ValueError(
             f"Keras cannot export this model as {format} on {keras.backend.backend()}. Save it as "

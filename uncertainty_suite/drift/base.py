@@ -3,7 +3,6 @@
 import math
 import secrets
 import warnings
-import zlib
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,11 +10,12 @@ import numpy as np
 import pandas as pd
 
 from uncertainty_suite.data import cells
+from uncertainty_suite.data.splits import seed_for
 from uncertainty_suite.drift import samples
 from uncertainty_suite.drift.embedding import Reduction
 from uncertainty_suite.drift.extractors import as_extractor, stamp
 from uncertainty_suite.drift.samples import Sample
-from uncertainty_suite.support.checks import check_count, check_fraction
+from uncertainty_suite.support.checks import check_fraction, check_seed
 from uncertainty_suite.support.files import PathLike
 
 
@@ -58,8 +58,7 @@ class Detector:
 
     def __post_init__(self) -> None:
         self._extractor = as_extractor(self.feature_extractor)
-        if self.seed is not None:
-            check_count("seed", self.seed, minimum=0)
+        check_seed(self.seed)
         if self.reducer is not None and not all(
             hasattr(self.reducer, method) for method in ("fit", "transform")
         ):
@@ -130,7 +129,7 @@ class Detector:
         """What a saved detector needs besides its settings and the reference's features."""
 
     def _rng(self, purpose: str) -> np.random.Generator:
-        return np.random.default_rng([self._seed, zlib.crc32(purpose.encode())])
+        return np.random.default_rng(seed_for(self._seed, purpose))
 
     def _check_fitted(self) -> None:
         if not hasattr(self, "reference_"):

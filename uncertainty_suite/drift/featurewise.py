@@ -13,9 +13,9 @@ import scipy
 
 from uncertainty_suite.drift.base import BatchDetector, DriftResult
 from uncertainty_suite.drift.samples import Sample
-from uncertainty_suite.support.names import lookup
+from uncertainty_suite.support.names import spelling
 
-_CORRECTIONS = {"bonferroni": "bonferroni", "fdr": "fdr"}
+_CORRECTIONS = ("bonferroni", "fdr")
 _LEAST_EXPECTED = 5
 _ENOUGH_HITS = 30
 
@@ -77,7 +77,7 @@ class KSDriftDetector(BatchDetector):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.correction = lookup(self.correction, _CORRECTIONS, "correction")
+        self.correction = spelling(self.correction, _CORRECTIONS, "correction")
 
     def test(self, batch: Any) -> FeatureDriftResult:
         """Test whether `batch`, of two rows or more, has drifted from the reference, and where."""

@@ -12,7 +12,7 @@ from uncertainty_suite.quantifiers import Head, Scorer
 from uncertainty_suite.quantifiers.scoring import Wanted
 from uncertainty_suite.quantifiers.stopping import StoppingRule
 from uncertainty_suite.support import trees
-from uncertainty_suite.support.checks import check_count
+from uncertainty_suite.support.checks import check_count, check_seed
 from uncertainty_suite.support.progress import Verbosity, progress
 from uncertainty_suite.support.trees import Tree
 
@@ -44,8 +44,7 @@ class Request:
         check_count("num_samples", self.num_samples)
         if self.batch_size is not None:
             check_count("batch_size", self.batch_size)
-        if self.seed is not None:
-            check_count("seed", self.seed, minimum=0)
+        check_seed(self.seed)
 
 
 class Chunk(NamedTuple):

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from uncertainty_suite.monitors.bounds import Bounds, LayerSubset, UniqueList
+from uncertainty_suite.support.checks import check_number
 
 Check = Callable[[str, Any], Any]
 """Takes a parameter's name and value, and returns the value to keep or raises an error."""
@@ -68,18 +69,7 @@ def tunable(
 
 def number(low: float = -math.inf, high: float = math.inf, *, above: bool = False) -> Check:
     """The check for a finite number from `low` (or strictly `above` it) to `high`."""
-    limits = [f"{'above' if above else 'at least'} {low:g}"] if low > -math.inf else []
-    limits += [f"at most {high:g}"] if high < math.inf else []
-    wanted = ", ".join(["a finite number", *limits])
-
-    def check(name: str, value: Any) -> Any:
-        if isinstance(value, bool) or not isinstance(value, Real):
-            raise TypeError(f"{name} must be {wanted}, got {value!r}.")
-        if not (math.isfinite(value) and low <= float(value) <= high) or (above and value == low):
-            raise ValueError(f"{name} must be {wanted}, got {value!r}.")
-        return value
-
-    return check
+    return lambda name, value: check_number(name, value, low, high, above=above)
 
 
 positive = number(0, above=True)

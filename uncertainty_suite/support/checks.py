@@ -1,6 +1,8 @@
 """Checks of the scalar arguments that recur across the library."""
 
+import math
 from numbers import Integral, Real
+from typing import Any
 
 
 def check_count(name: str, value: object, minimum: int = 1) -> int:
@@ -21,3 +23,22 @@ def check_fraction(name: str, value: object) -> float:
             f"{name} must lie strictly between 0 and 1, got {value}. Write 5% as 0.05."
         )
     return float(value)
+
+
+def check_number(
+    name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, above: bool = False
+) -> Any:
+    """Return `value`, if it is a finite number from `low` (or strictly `above` it) to `high`."""
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    is_within = is_number and math.isfinite(value) and low <= float(value) <= high
+    if is_within and not (above and value == low):
+        return value
+    limits = [f"{'above' if above else 'at least'} {low:g}"] if low > -math.inf else []
+    limits += [f"at most {high:g}"] if high < math.inf else []
+    wanted = ", ".join(["a finite number", *limits])
+    raise (ValueError if is_number else TypeError)(f"{name} must be {wanted}, got {value!r}.")
+
+
+def check_seed(seed: object) -> int | None:
+    """Return `seed` as an int, if it is a whole number of at least 0. None stays None."""
+    return None if seed is None else check_count("seed", seed, minimum=0)

@@ -1,7 +1,7 @@
 """Look things up by the names that users type."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -20,3 +20,8 @@ def lookup(name: str, table: Mapping[str, T], what: str) -> T:
     close = difflib.get_close_matches(wanted, folded, n=1)
     hint = f" Did you mean {folded[close[0]]!r}?" if close else ""
     raise ValueError(f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(table)}.")
+
+
+def spelling(name: str, names: Iterable[str], what: str) -> str:
+    """Return the one of `names` that `name` stands for, as `lookup` finds it."""
+    return lookup(name, {each: each for each in names}, what)

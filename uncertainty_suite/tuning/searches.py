@@ -9,7 +9,7 @@ import numpy as np
 
 from uncertainty_suite.monitors import Monitor
 from uncertainty_suite.monitors.bounds import FloatBounds, IntegerBounds, LayerSubset, ListOfBounds
-from uncertainty_suite.support.checks import check_count
+from uncertainty_suite.support.checks import check_count, check_number
 
 Parameters = dict[str, Any]
 Value = Callable[[Parameters], float]
@@ -124,8 +124,7 @@ class GradientSearch(Search):
 
     def __post_init__(self) -> None:
         check_count("episodes", self.episodes)
-        if not 0 < self.learning_rate < math.inf:
-            raise ValueError(f"learning_rate must be above 0, got {self.learning_rate}.")
+        check_number("learning_rate", self.learning_rate, low=0, above=True)
 
     def accepts(self, bounds: Any) -> bool:
         return isinstance(bounds, FloatBounds | IntegerBounds)

@@ -14,7 +14,7 @@ from uncertainty_suite import features, monitors
 from uncertainty_suite.data.loading import load_dataset
 from uncertainty_suite.data.splits import Split
 from uncertainty_suite.monitors import Monitor
-from uncertainty_suite.support.names import lookup
+from uncertainty_suite.support.names import spelling
 from uncertainty_suite.tuning import inputs
 
 FGSM = "WrongPrediction/FGSM"
@@ -164,7 +164,7 @@ class Study:
         if name in self.ood_names:
             return name
         tight = "/".join(word.strip() for word in str(name).split("/"))
-        return lookup(tight, {known: known for known in self.ood_names}, "OOD class")
+        return spelling(tight, self.ood_names, "OOD class")
 
     def _fetch(self, usecase: str, name: str | None) -> Any:
         if name == FGSM and name not in self.data.ood_names():

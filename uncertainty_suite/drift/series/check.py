@@ -1,7 +1,6 @@
 """Concept drift in time series."""
 
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -10,7 +9,7 @@ import pandas as pd
 from uncertainty_suite.data import cells
 from uncertainty_suite.drift import samples
 from uncertainty_suite.drift.series.scan import Peak, Scan
-from uncertainty_suite.support.checks import check_count
+from uncertainty_suite.support.checks import check_count, check_number
 
 SHORTEST_WINDOW = 10
 _MOST_WORK = 2 * 10**9
@@ -65,10 +64,7 @@ class ConceptDriftCheckTimeSeries:
                     f"{name} must be at most the window_size of {self.window_size}, got "
                     f"{getattr(self, name)}."
                 )
-        if not isinstance(self.threshold_index, Real):
-            raise TypeError(f"threshold_index must be a number, got {self.threshold_index!r}.")
-        if not 0 <= self.threshold_index < np.inf:
-            raise ValueError(f"threshold_index must be 0 or more, got {self.threshold_index}.")
+        check_number("threshold_index", self.threshold_index, low=0)
 
     @classmethod
     def for_length(cls, length: int, window_size: int | None = None, **settings: Any) -> Self:

@@ -17,7 +17,7 @@ from uncertainty_suite.models.ensemble.pool import POOL
 from uncertainty_suite.models.ensemble.store import Member, Store
 from uncertainty_suite.quantifiers import Scorer, quantify
 from uncertainty_suite.quantifiers.scoring import Wanted, as_outputs
-from uncertainty_suite.support.checks import check_count
+from uncertainty_suite.support.checks import check_count, check_seed
 from uncertainty_suite.support.files import PathLike
 from uncertainty_suite.support.fingerprint import join
 from uncertainty_suite.support.progress import Verbosity, progress
@@ -79,7 +79,7 @@ class LazyEnsemble(prediction.Predicting):
         self.custom_objects = dict(custom_objects or {})
         self.safe_mode = safe_mode
         self._store = Store(model_save_path)
-        seed = None if seed is None else check_count("seed", seed, minimum=0)
+        seed = check_seed(seed)
         stored = self._store.open(self.num_models, seed, delete_existing)
         self.seed = stored.seed if seed is None else seed
 
