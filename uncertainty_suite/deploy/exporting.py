@@ -94,7 +94,7 @@ def _made_up(declared: Tree, row_shapes: list[list[int]]) -> Tree:
 
 def _few_rows(model: keras.Model, example: Any) -> Tree:
     batch = next(iter(network.read(model, example).batches(_CHECKED_ROWS)))
-    return inputs.cast(model, inputs.select(model, batch))
+    return inputs.prepare(model, batch)
 
 
 def _verify(format: str, path: Path, feed: runtimes.Arrays, expected: runtimes.Arrays) -> None:

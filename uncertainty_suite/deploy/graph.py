@@ -77,7 +77,7 @@ def to_keras(
 
 def _first_row(model: keras.Model, example: Any) -> Tree:
     if example is not None:
-        batch = inputs.cast(model, inputs.select(model, network.read(model, example).example))
+        batch = inputs.prepare(model, network.read(model, example).example)
         return trees.take_rows(batch, slice(1))
     if (graph := internals.graph_of(model)) is None:
         raise ValueError(

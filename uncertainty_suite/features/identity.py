@@ -27,9 +27,8 @@ def fingerprint(model: keras.Layer) -> str:
 
 def witnesses(model: keras.Layer) -> list[keras.Variable]:
     """Each layer's smallest weight, which its training moves, and a few others from all depths."""
-    layers = [model, *(layer for _, layer in network.walk(model))]
     smallest, others = [], []
-    for layer in layers:
+    for layer in network.all_layers(model):
         weights = sorted(own_variables(layer), key=_size)  # freezing keeps this order
         smallest += weights[:1]
         others += [weight for weight in weights[1:] if _size(weight) <= _CHEAP]

@@ -15,6 +15,8 @@ from scipy.special import expit, log_softmax, logsumexp
 from uncertainty_suite import network
 from uncertainty_suite.features.pooling import pooled
 from uncertainty_suite.features.taps import OUTPUT, Point, Tapped, layers_of
+from uncertainty_suite.network.inputs import pad_rows, without_nan
+from uncertainty_suite.network.outputs import loss_name
 from uncertainty_suite.quantifiers import Head
 from uncertainty_suite.support import trees
 from uncertainty_suite.support.trees import Tree
@@ -90,10 +92,10 @@ def kernel_and_bias(head: keras.Layer) -> tuple[np.ndarray, np.ndarray]:
 
 def _probe(example: np.ndarray) -> Any:
     """The example's row, and two random ones in case it is blank or not finite."""
-    rows = network.inputs.pad_rows(example[:1], _ROWS).copy()
+    rows = pad_rows(example[:1], _ROWS).copy()
     if rows.dtype.kind == "f":
         rows[1:] = np.random.default_rng(0).random(rows[1:].shape)
-        rows = np.nan_to_num(rows, posinf=0, neginf=0)
+        rows = without_nan(rows)
     return keras.ops.convert_to_tensor(rows)
 
 
@@ -143,8 +145,7 @@ def _find_logits(layout: Layout, probe: _Probe, model: keras.Model, declared: He
         "The model's probabilities are not the softmax of any layer's values, so it has no logits "
         "to read. Apply the softmax directly to a layer's output."
     )
-    loss = getattr(model, "loss", None)
-    loss = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
+    loss = loss_name(getattr(model, "loss", None))
     if (
         units > 1
         and outputs.min(initial=0) >= 0
@@ -155,9 +156,7 @@ def _find_logits(layout: Layout, probe: _Probe, model: keras.Model, declared: He
         layout.link = "log_softmax"
     elif declared is Head.SIGMOID:
         layout.link = "sigmoid"
-    elif declared is Head.SIGMOID_LOGITS or (
-        units > 1 and not loss.lower().startswith(_REGRESSION)
-    ):
+    elif declared is Head.SIGMOID_LOGITS or (units > 1 and not loss.startswith(_REGRESSION)):
         layout.link, layout.logits = "logits", OUTPUT
     else:
         layout.lack = (

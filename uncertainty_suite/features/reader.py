@@ -16,7 +16,7 @@ from uncertainty_suite.features.pooling import POOLS
 from uncertainty_suite.features.signals import NAMED, Activation, Layers, NotApplicable, Signal
 from uncertainty_suite.features.taps import OUTPUT, Point, find
 from uncertainty_suite.network import backend
-from uncertainty_suite.network.inputs import cast, select
+from uncertainty_suite.network.inputs import prepare
 from uncertainty_suite.support.trees import Tree
 
 _NARROW = 2048
@@ -82,12 +82,12 @@ class Reader:
         source = network.read(self.model, x, steps, batch_size)
         if source.example is not None:
             with backend.weights_lock(self.model), self._lock:
-                if self._marks != self._mark():
+                if self._marks != self._current_marks():
                     network.ensure_built(self.model, source.example)
-                    layout = study(self.model, cast(self.model, select(self.model, source.example)))
+                    layout = study(self.model, prepare(self.model, source.example))
                     self.passes, self._layout = Passes(self.model, layout.channels_first), layout
                     self._witnesses = witnesses(self.model)
-                    self._marks = self._mark()
+                    self._marks = self._current_marks()
         return source
 
     def check(self, signals: Iterable[Signal]) -> None:
@@ -139,9 +139,9 @@ class Reader:
         )
         return dict(zip(taps, found, strict=True))
 
-    def _mark(self) -> list[Any]:
+    def _current_marks(self) -> list[Any]:
         """The loss counts, since it tells logits from a regressor's outputs."""
-        return [*network.fingerprint(self.model), getattr(self.model, "loss", None)]
+        return [*network.view_marks(self.model), getattr(self.model, "loss", None)]
 
     def _taps(self, signal: Signal) -> list[Tap]:
         if isinstance(signal, Activation | Layers):

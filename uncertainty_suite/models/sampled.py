@@ -77,7 +77,7 @@ class Stochastic(Quantified, SavesAtomically):
 
     def _prepare(self, example: Tree) -> _Prepared:
         def marks() -> list[Any]:
-            return [self.selection, *network.fingerprint(self._network())]
+            return [self.selection, *network.view_marks(self._network())]
 
         with backend.weights_lock(self._network()):
             internals.reclaim_weights(self)  # a callback may be sampling during `fit`

@@ -12,7 +12,7 @@ import numpy as np
 import optree
 
 from uncertainty_suite.network import internals
-from uncertainty_suite.network.views import walk
+from uncertainty_suite.network.views import all_layers
 from uncertainty_suite.support import trees
 from uncertainty_suite.support.trees import Tree
 
@@ -136,7 +136,7 @@ class _TensorFlowProgram(Program):
 
     def __init__(self, function: Callable[..., Tree], model: keras.Layer) -> None:
         super().__init__(function, model)
-        self._supports_jit = model.supports_jit and all(x.supports_jit for _, x in walk(model))
+        self._supports_jit = all(layer.supports_jit for layer in all_layers(model))
         self._xla_refused = False
         self._seen: dict[Any, list[tuple[int | None, ...]]] = {}
         self._graphs = functools.lru_cache(_KEPT_PROGRAMS)(self._trace)

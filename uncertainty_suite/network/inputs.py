@@ -8,7 +8,7 @@ import numpy as np
 
 from uncertainty_suite.data.source import KERAS_BATCH_SIZE, Source, fits
 from uncertainty_suite.network import internals
-from uncertainty_suite.network.views import walk
+from uncertainty_suite.network.views import all_layers
 from uncertainty_suite.support import trees
 from uncertainty_suite.support.trees import Tree
 
@@ -80,6 +80,11 @@ def cast(model: keras.Layer, inputs: Tree) -> Tree:
     )
 
 
+def prepare(model: keras.Layer, batch: Tree) -> Tree:
+    """The batch in the structure and types that the model takes."""
+    return cast(model, select(model, batch))
+
+
 def symbolic(inputs: Tree, rows: int) -> Tree:
     """Symbolic tensors with the types and row shapes of `inputs`."""
 
@@ -92,8 +97,8 @@ def symbolic(inputs: Tree, rows: int) -> Tree:
 
 def ensure_built(model: keras.Layer, example: Tree) -> None:
     """Create the weights that `predict` would create on its first call."""
-    if not (model.built and all(layer.built for _, layer in walk(model))):
-        inputs = cast(model, select(model, example))
+    if not (all(layer.built for layer in all_layers(model))):
+        inputs = prepare(model, example)
         model(trees.map_leaves(lambda array: pad_rows(array, 1), inputs), training=False)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from uncertainty_suite.network import inputs, internals
-from uncertainty_suite.network.views import override, view
+from uncertainty_suite.network.views import observed_view
 from uncertainty_suite.quantifiers import Head
 from uncertainty_suite.support import trees
 from uncertainty_suite.support.trees import Tree
@@ -67,6 +67,12 @@ def head_of_operation(operation: Any) -> Head:
     return Head.LINEAR if hasattr(keras.activations, name) else Head.UNKNOWN
 
 
+def loss_name(loss: Any) -> str:
+    """The name of a loss that is given as a string, a function or an object, in lower case."""
+    name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
+    return name.lower()
+
+
 def _activation(operation: Any) -> str:
     """The name of the function that an operation applies last; "" if there is no telling."""
     if isinstance(operation, keras.layers.RNN) or not callable(
@@ -85,18 +91,11 @@ def _trace_heads(model: keras.Model, example: Tree) -> Tree:
     made_by: dict[int, tuple[Any, Head]] = {}
     found = []
 
-    def record(layer: keras.Layer, copy: keras.Layer) -> None:
-        call = copy.call
-
-        def recorded(*args: Any, **kwargs: Any) -> Tree:
-            outputs = call(*args, **kwargs)
-            made_by.setdefault(id(outputs), (outputs, head_of_operation(layer)))
-            return outputs
-
-        override(copy, call=recorded)
+    def record(layer: keras.Layer, outputs: Tree) -> None:
+        made_by.setdefault(id(outputs), (outputs, head_of_operation(layer)))
 
     def run(tensors: Tree) -> None:
-        outputs = view(model, record)(tensors)
+        outputs = observed_view(model, record)(tensors)
         unknown = (None, Head.UNKNOWN)
         found.append(trees.map_leaves(lambda x: made_by.get(id(x), unknown)[1], outputs))
 
@@ -119,8 +118,7 @@ def _losses(model: keras.Model, outputs: Tree) -> list[Any]:
 def _with_loss(head: Head, loss: Any, last_axis: int) -> Head:
     if head in (Head.SOFTMAX, Head.SIGMOID):
         return head
-    name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
-    binary = name.lower().startswith(("binary", "bce"))
+    binary = loss_name(loss).startswith(("binary", "bce"))
     settings = loss.get_config() if isinstance(loss, keras.Loss) else getattr(loss, "keywords", {})
     if settings.get("from_logits") or getattr(loss, "from_logits", False):
         if binary:

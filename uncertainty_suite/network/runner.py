@@ -9,7 +9,7 @@ import numpy as np
 
 from uncertainty_suite.data import Source
 from uncertainty_suite.network import backend, inputs, internals
-from uncertainty_suite.network.views import override, view
+from uncertainty_suite.network.views import observed_view, view
 from uncertainty_suite.support import trees
 from uncertainty_suite.support.trees import Tree
 
@@ -96,7 +96,7 @@ class Runner:
 
     def prepare(self, batch: Tree) -> Tree:
         """The batch in the structure and types that the model takes."""
-        return inputs.cast(self._model, inputs.select(self._model, batch))
+        return inputs.prepare(self._model, batch)
 
     def batch_size(self, source: Source) -> int:
         """How many rows of `source` to take at a time for one plain pass of the model."""
@@ -111,18 +111,8 @@ class Runner:
     def _measure(self, example: Tree) -> float:
         probe = inputs.symbolic(example, PROBE_ROWS)
         widths = [widest(probe)]
-
-        def record(_: keras.Layer, copy: keras.Layer) -> None:
-            call = copy.call
-
-            def measured(*args: Any, **kwargs: Any) -> Tree:
-                outputs = call(*args, **kwargs)
-                widths.append(widest(outputs))
-                return outputs
-
-            override(copy, call=measured)
-
-        internals.trace_shapes(view(self._model, record), probe)
+        measured = observed_view(self._model, lambda _, outputs: widths.append(widest(outputs)))
+        internals.trace_shapes(measured, probe)
         return max(widths)
 
 

@@ -29,6 +29,11 @@ def walk(model: keras.Layer) -> Iterator[tuple[str, keras.Layer]]:
     return below(model, "")
 
 
+def all_layers(model: keras.Layer) -> list[keras.Layer]:
+    """`model` itself, then the layers that `walk` yields."""
+    return [model, *(layer for _, layer in walk(model))]
+
+
 def view(model: keras.Layer, customise: Customise | None = None) -> keras.Layer:
     """Return a copy of `model` that shares its weights and always runs in inference mode.
 
@@ -62,12 +67,28 @@ def view(model: keras.Layer, customise: Customise | None = None) -> keras.Layer:
 
     root = copy_of(model)
     if customise is not None:
-        for layer in (model, *(layer for _, layer in walk(model))):
+        for layer in all_layers(model):
             customise(layer, copy_of(layer))
     return root
 
 
 _CONTAINERS = (keras.Layer, list, tuple, dict)
+
+
+def observed_view(model: keras.Layer, observe: Callable[[keras.Layer, Any], None]) -> keras.Layer:
+    """A view that calls `observe(layer, outputs)` after each call of the model or of a layer."""
+
+    def customise(layer: keras.Layer, copy: keras.Layer) -> None:
+        call = copy.call
+
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            outputs = call(*args, **kwargs)
+            observe(layer, outputs)
+            return outputs
+
+        override(copy, call=observed)
+
+    return view(model, customise)
 
 
 def override(copy: keras.Layer, **attributes: Any) -> None:
@@ -91,14 +112,14 @@ def pin_training(copy: keras.Layer, training: Callable[[], bool]) -> None:
     override(copy, call=pinned)
 
 
-def fingerprint(model: keras.Layer) -> list[Any]:
-    """A value that changes when a view of `model` goes stale.
+def view_marks(model: keras.Layer) -> list[Any]:
+    """Values that change when a view of `model` goes stale.
 
     That is when a layer, a weight or a public attribute is replaced: a rate that was set, or the
     statistics and tables that `adapt` leaves. New values of weights do not count.
     """
     marks: list[Any] = []
-    for layer in (model, *(layer for _, layer in walk(model))):
+    for layer in all_layers(model):
         marks += (id(layer), *map(id, internals.own_variables(layer)))
         ignored = _TRAINER_STATE if isinstance(layer, keras.Model) else {"training"}
         marks += (

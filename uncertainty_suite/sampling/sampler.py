@@ -30,7 +30,7 @@ _MOST_BUDGETS = 4  # in one activation; past this, the samples of an input take 
 class Sampler:
     """Runs a built model with its random layers on, through a view that shares its weights.
 
-    It goes stale when the model's layers or their settings change (`network.fingerprint`).
+    It goes stale when the model's layers or their settings change (`network.view_marks`).
 
     Attributes:
         layers: The layers that are sampled, by path.

@@ -76,16 +76,18 @@ def sampled_layers(model: keras.Layer, selection: Selection) -> dict[str, keras.
     excluded: set[int] = set()
     owners = [(model, selection)] + [
         (layer, layer.selection)
-        for layer in _subtree(model)
+        for layer in network.all_layers(model)
         if isinstance(getattr(layer, "selection", None), Selection)
     ]
     for owner, choice in owners:
         included.update(id(_at(owner, position)) for position in choice.include)
         for position in choice.exclude:
-            excluded.update(map(id, _subtree(_at(owner, position))))
+            excluded.update(map(id, network.all_layers(_at(owner, position))))
         if choice.mode is not None:
             unbound = (
-                x for x in _subtree(owner) if getattr(x, "stochastic_mode", None) != choice.mode
+                x
+                for x in network.all_layers(owner)
+                if getattr(x, "stochastic_mode", None) != choice.mode
             )
             excluded.update(id(x) for x in unbound if id(x) not in included)
     return {
@@ -113,10 +115,6 @@ def _is_random(layer: keras.Layer) -> bool:
         return layer.dropout > 0
     draws_in_inference_too = "training" not in inspect.signature(layer.call).parameters
     return draws_in_inference_too and bool(internals.seed_generators(layer))
-
-
-def _subtree(layer: keras.Layer) -> list[keras.Layer]:
-    return [layer, *(inner for _, inner in network.walk(layer))]
 
 
 def _at(layer: keras.Layer, position: Position) -> keras.Layer:

@@ -180,7 +180,7 @@ def constants(model: keras.Model) -> str:
     `Normalization` does. Swapping variables under compiled code would not reach those.
     """
     frozen: list[Any] = []
-    for layer in (model, *(layer for _, layer in network.walk(model))):
+    for layer in network.all_layers(model):
         if not _STATE_IS_IN_VARIABLES.match(type(layer).load_own_variables.__module__):
             entries: dict[str, Any] = {}
             layer.save_own_variables(entries)

@@ -61,9 +61,7 @@ def _changed(config: Any, changes: dict[str, Any], member: int | None) -> Any:
 
 
 def _layers(operation: Any) -> list[Any]:
-    if not kinds.is_layer(operation):
-        return []
-    return [operation, *(layer for _, layer in network.walk(operation))]
+    return network.all_layers(operation) if kinds.is_layer(operation) else []
 
 
 def _own_classes(operation: Any) -> Any:

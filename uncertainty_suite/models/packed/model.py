@@ -19,6 +19,7 @@ from uncertainty_suite.models.packed.ownership import Ownership
 from uncertainty_suite.models.packed.separation import count_members
 from uncertainty_suite.models.quantified import Chunk, Quantified, Request
 from uncertainty_suite.network import backend, internals
+from uncertainty_suite.network.outputs import loss_name
 from uncertainty_suite.quantifiers import Head
 from uncertainty_suite.support import trees
 from uncertainty_suite.support.trees import Tree
@@ -189,7 +190,7 @@ class PackedEnsemble(Quantified, SavesAtomically, internals.Functional):
 
     def _runner(self) -> network.Runner:
         with backend.weights_lock(self):
-            marks, cached = network.fingerprint(self), vars(self).get("_cached")
+            marks, cached = network.view_marks(self), vars(self).get("_cached")
             if cached is None or cached.marks != marks:
                 cached = _Cached(marks, network.Runner(self, network.view(self).member_outputs))
                 network.override(self, _cached=cached)  # past Keras's tracking: it is never saved
@@ -234,9 +235,8 @@ def _is_mean_over_rows(loss: Any) -> bool:
     if loss is None:
         return True
     loss = keras.losses.get(loss) if isinstance(loss, str) else loss
-    name = getattr(loss, "__name__", type(loss).__name__).lower()
     return (
         getattr(loss, "__module__", "").startswith("keras.src.losses")
-        and not name.startswith(("dice", "tversky", "circle", "lossfunction"))
+        and not loss_name(loss).startswith(("dice", "tversky", "circle", "lossfunction"))
         and getattr(loss, "reduction", "mean") in ("mean", "sum_over_batch_size")
     )
