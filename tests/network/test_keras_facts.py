@@ -92,3 +92,20 @@ def test_layer_state_is_where_we_read_it(model):
     assert internals.compile_arguments(model) is None
     model.compile("sgd", "mse")
     assert internals.compile_arguments(model)["loss"] == "mse"
+
+
+def test_kerass_own_code_is_known_by_its_module():
+    class Own(layers.Dense):
+        pass
+
+    assert internals.is_built_in(layers.Dense)
+    assert not internals.is_built_in(Own)
+    assert internals.is_built_in(keras.losses.get("mse"), "losses")
+    assert internals.is_built_in(keras.losses.Huber(), "losses")
+    assert not internals.is_built_in(layers.Dense, "losses")
+
+
+def test_a_layer_that_derives_state_when_loaded_is_told_from_a_plain_one():
+    for layer in (layers.Dense(1), layers.Conv2D(1, 1), layers.BatchNormalization()):
+        assert internals.loads_only_variables(layer)
+    assert not internals.loads_only_variables(layers.Normalization())

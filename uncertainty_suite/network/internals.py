@@ -1,6 +1,7 @@
 """All that we use of Keras's private API. `tests/network/test_keras_facts.py` pins each use."""
 
 import copy
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,6 +20,8 @@ get_mask: Callable[[Any], Any] = masking.get_keras_mask
 set_mask: Callable[[Any, Any], None] = masking.set_keras_mask
 get_tensor_attr: Callable[[Any, str], Any] = tensor_attributes.get_tensor_attr
 set_tensor_attr: Callable[[Any, str, Any], None] = tensor_attributes.set_tensor_attr
+
+_PLAIN_LOADERS = re.compile(r"keras\.src\.layers\.(layer|core|convolutional)\b")
 
 
 def children(layer: keras.Layer) -> list[keras.Layer]:
@@ -77,6 +80,16 @@ def producer(tensor: keras.KerasTensor) -> tuple[Any, int, list[keras.KerasTenso
     """The operation that made a symbolic tensor, which of its outputs it is, and its inputs."""
     operation, node, index = tensor._keras_history
     return operation, index, operation._inbound_nodes[node].input_tensors
+
+
+def is_built_in(code: Any, package: str = "") -> bool:
+    """Whether a class or function is Keras's own; if given, from a `package` such as "losses"."""
+    return getattr(code, "__module__", "").startswith(f"keras.src.{package}")
+
+
+def loads_only_variables(layer: keras.Layer) -> bool:
+    """Whether loading a layer is known to assign its variables, and to derive nothing from them."""
+    return _PLAIN_LOADERS.match(type(layer).load_own_variables.__module__) is not None
 
 
 def compile_arguments(model: keras.Model) -> dict[str, Any] | None:

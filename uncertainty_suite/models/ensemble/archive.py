@@ -27,7 +27,6 @@ from uncertainty_suite.network import internals
 from uncertainty_suite.support.fingerprint import digest, join
 
 _TRUSTED = ("keras", "uncertainty_suite")
-_STATE_IS_IN_VARIABLES = re.compile(r"keras\.src\.layers\.(layer|core|convolutional)\b")
 
 
 @dataclass(frozen=True)
@@ -181,7 +180,7 @@ def constants(model: keras.Model) -> str:
     """
     frozen: list[Any] = []
     for layer in network.all_layers(model):
-        if not _STATE_IS_IN_VARIABLES.match(type(layer).load_own_variables.__module__):
+        if not internals.loads_only_variables(layer):
             entries: dict[str, Any] = {}
             layer.save_own_variables(entries)
             frozen += entries.values()

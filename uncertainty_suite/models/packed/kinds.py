@@ -9,6 +9,7 @@ import numpy as np
 from uncertainty_suite.layers.packed.penalties import ties_values
 from uncertainty_suite.layers.packed.weighted import is_elementwise
 from uncertainty_suite.models.packed.graph import Step, Value
+from uncertainty_suite.network import internals
 
 # A layer's class, or a function's in `keras.ops`, by name.
 _ELEMENTWISE = re.compile(
@@ -32,7 +33,7 @@ _FOREIGN = {"Lambda", "TFSMLayer", "JaxLayer", "FlaxLayer", "TorchModuleWrapper"
 def kind(operation: Any) -> str:
     """The class name of one of Keras's operations or ours, and "" for the user's own code."""
     cls = type(operation)
-    known = cls.__module__.startswith(("keras.src.", "uncertainty_suite.layers."))
+    known = internals.is_built_in(cls) or cls.__module__.startswith("uncertainty_suite.layers.")
     return cls.__name__ if known and cls.__name__ not in _FOREIGN else ""
 
 

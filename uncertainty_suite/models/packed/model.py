@@ -236,7 +236,7 @@ def _is_mean_over_rows(loss: Any) -> bool:
         return True
     loss = keras.losses.get(loss) if isinstance(loss, str) else loss
     return (
-        getattr(loss, "__module__", "").startswith("keras.src.losses")
+        internals.is_built_in(loss, "losses")
         and not loss_name(loss).startswith(("dice", "tversky", "circle", "lossfunction"))
         and getattr(loss, "reduction", "mean") in ("mean", "sum_over_batch_size")
     )
