@@ -20,6 +20,7 @@ from uncertainty_suite.benchmark.lineup import Lineup
 from uncertainty_suite.data.datasets import Dataset
 from uncertainty_suite.data.loading import FOREIGN_CLASSES, load_dataset
 from uncertainty_suite.data.readers import DOWNLOADS, plain_name, store
+from uncertainty_suite.models.stochastic import as_quantified
 from uncertainty_suite.support.names import lookup
 from uncertainty_suite.tuning.inputs import AssumedScaling, image_shape
 
@@ -157,8 +158,7 @@ def _sampled_model(args: Namespace, model: Any) -> Any:
         raise ValueError("--ensemble needs quantifiers, such as -q mutual_information.")
     if args.ensemble:
         return models.load_model(args.ensemble)
-    ready = hasattr(model, "predict_quantified") or not args.quantifiers
-    return model if ready else models.stochastic_from_keras(model)
+    return as_quantified(model) if args.quantifiers else model
 
 
 def _choose_classes(args: Namespace, names: list[str]) -> list[str]:

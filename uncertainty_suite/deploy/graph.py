@@ -5,9 +5,10 @@ from typing import Any
 
 import keras
 
-from uncertainty_suite import models, network
+from uncertainty_suite import network
 from uncertainty_suite.layers.quantify import Quantify, blank_row, layer_of
-from uncertainty_suite.models.quantified import DEFAULT_SAMPLES, Quantified
+from uncertainty_suite.models.quantified import DEFAULT_SAMPLES
+from uncertainty_suite.models.stochastic import as_quantified
 from uncertainty_suite.network import inputs, internals
 from uncertainty_suite.quantifiers.scoring import Wanted
 from uncertainty_suite.support import trees
@@ -47,7 +48,7 @@ def to_keras(
         )
     if layer_of(model) is not None:
         raise TypeError(f"{model.name!r} is converted already. Pass the model it was made from.")
-    ours: Any = model if isinstance(model, Quantified) else models.stochastic_from_keras(model)
+    ours = as_quantified(model)
     inner = getattr(ours, "inner", ours)
     row = _first_row(inner, example)
     options = {"from_logits": from_logits, "multi_label": multi_label, "seed": seed}

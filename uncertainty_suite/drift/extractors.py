@@ -70,12 +70,12 @@ class UncertaintyFeatures:
     """
 
     def __init__(self, model: Any, quantifier: Any = "softmax_entropy", **options: Any) -> None:
-        from uncertainty_suite import features, models, quantifiers
+        from uncertainty_suite import features, quantifiers
+        from uncertainty_suite.models.stochastic import as_quantified
 
         self.model = model
         self._extractor = features.Extractor.of(model)
-        is_ours = hasattr(model, "predict_quantified")
-        self._quantified = model if is_ours else models.stochastic_from_keras(model)
+        self._quantified = as_quantified(model)
         listed = quantifier if isinstance(quantifier, list | tuple) else [quantifier]
         self._quantifiers = [quantifiers.get(each) for each in listed]
         self._seed = options.pop("seed", None) or 0

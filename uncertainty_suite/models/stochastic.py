@@ -157,3 +157,8 @@ def stochastic_from_keras(
     find = functools.partial(sampling.positions, model._network())
     model.selection = Selection(None, find(include), find(exclude))
     return model
+
+
+def as_quantified(model: Any) -> Any:
+    """`model` itself if it answers `predict_quantified`, and otherwise a stochastic form of it."""
+    return model if hasattr(model, "predict_quantified") else stochastic_from_keras(model)

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from uncertainty_suite import models, quantifiers
+from uncertainty_suite import quantifiers
+from uncertainty_suite.models.stochastic import as_quantified
 from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.parameters import tunable
 from uncertainty_suite.support import trees
@@ -36,8 +37,7 @@ class QuantifierMonitor(Monitor):
     def __init__(self, model: Any, quantifier: Any = "pred_entropy", **parameters: Any) -> None:
         self._formula: Any = None
         super().__init__(model, quantifier=quantifier, **parameters)
-        is_plain = not hasattr(model, "predict_quantified")
-        self._sampled = models.stochastic_from_keras(model) if is_plain else model
+        self._sampled = as_quantified(model)
 
     @property
     def name(self) -> str:
