@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from uncertainty_suite import benchmark, metrics, models, monitors, plots, tuning
+from uncertainty_suite import benchmark, metrics, monitors, plots, tuning
 from uncertainty_suite.benchmark.configs import (
     MonitorConfig,
     OptimizationConfig,
@@ -17,6 +17,7 @@ from uncertainty_suite.benchmark.configs import (
 )
 from uncertainty_suite.benchmark.exports import prefix_for, write_csv
 from uncertainty_suite.benchmark.lineup import Lineup
+from uncertainty_suite.cli.arguments import name_and_file, open_model
 from uncertainty_suite.data.datasets import Dataset
 from uncertainty_suite.data.loading import FOREIGN_CLASSES, load_dataset
 from uncertainty_suite.data.readers import DOWNLOADS, plain_name, store
@@ -47,7 +48,7 @@ def run(args: Namespace) -> None:
             raise ValueError(
                 f"The results would overwrite {source}. Choose another prefix with -o."
             )
-    model = models.load_model(args.neural_network)
+    model = open_model(args.neural_network)
     data = _open_data(args, model)
     with warnings.catch_warnings(action="ignore", category=AssumedScaling):  # it is printed
         study = tuning.Study(model, data)
@@ -145,8 +146,7 @@ def _open_data(args: Namespace, model: Any) -> Dataset:
 
 
 def _foreign_class(text: str) -> tuple[str, str]:
-    name, equals, source = text.partition("=")
-    return (name, source) if equals and not Path(text).exists() else (Path(text).stem, text)
+    return name_and_file(text, default_name=Path(text).stem)
 
 
 def _labels(text: str) -> list[int | str]:
@@ -157,7 +157,7 @@ def _sampled_model(args: Namespace, model: Any) -> Any:
     if args.ensemble and not args.quantifiers:
         raise ValueError("--ensemble needs quantifiers, such as -q mutual_information.")
     if args.ensemble:
-        return models.load_model(args.ensemble)
+        return open_model(args.ensemble)
     return as_quantified(model) if args.quantifiers else model
 
 

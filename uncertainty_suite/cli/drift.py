@@ -5,6 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from uncertainty_suite.cli.arguments import open_model
+
 NO_DRIFT, DRIFT = 0, 1
 
 _STATUS = "Exit status: 0 no drift, 1 drift, 2 bad input."
@@ -173,9 +175,7 @@ def _extractor(args: argparse.Namespace) -> Any:
 
     if args.model is None:
         return drift.UntrainedEncoder(seed=args.seed) if args.encoder else None
-    from uncertainty_suite.models import load_model
-
-    return drift.ModelFeatures(load_model(args.model, compile=False), args.layer)
+    return drift.ModelFeatures(open_model(args.model, compile=False), args.layer)
 
 
 def _reducer(components: int | None) -> Any:

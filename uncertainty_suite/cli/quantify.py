@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from uncertainty_suite.cli.arguments import MissingCode, name_and_file, open_model
+
 _MOST_COLUMNS = 16_384  # what a spreadsheet can open
 _SUFFIXES = (".csv", ".tsv", ".npz")
 
@@ -51,7 +53,10 @@ def run(args: argparse.Namespace) -> int:
     _check_output(args.output, paths)
     arrays = [_read(path, name, args) for name, path in zip(names, paths, strict=True)]
     in_order = arrays[0] if len(arrays) == 1 else arrays
-    model = _load(args.model)
+    try:
+        model = open_model(args.model)
+    except MissingCode:  # perhaps only a custom loss or metric, which predicting can do without
+        model = open_model(args.model, compile=False)
     if not hasattr(model, "predict_quantified"):
         raise ValueError(
             f"{args.model} was made by deploy.to_keras and has its quantifiers built in. "
@@ -78,24 +83,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _name_and_path(word: str) -> tuple[str, Path]:
-    name, equals, path = word.partition("=")
-    return (name, Path(path)) if equals and not Path(word).exists() else ("", Path(word))
-
-
-def _load(path: Path) -> Any:
-    from uncertainty_suite.models import load_model
-
-    try:
-        return load_model(path)
-    except TypeError:  # a custom loss or metric, which predicting can do without
-        try:
-            return load_model(path, compile=False)
-        except TypeError as error:
-            cause = str(error).rpartition("Exception encountered: ")[2].partition(". ")[0]
-            raise ValueError(
-                f"{path} needs code that this command does not have ({cause[:200]}). "
-                "Load it in Python, with us.models.load_model(path, custom_objects)."
-            ) from error
+    name, file = name_and_file(word)
+    return name, Path(file)
 
 
 def _check_output(output: Path | None, data: Sequence[Path]) -> None:

@@ -24,6 +24,7 @@ def load_model(
     if path.is_dir() and not (path / "config.json").exists():  # Keras's own unzipped format
         from uncertainty_suite.models.ensemble import LazyEnsemble
 
+        keras_arguments.pop("compile", None)  # opening a folder loads no member
         return LazyEnsemble.load(path, custom_objects=custom_objects, **keras_arguments)
     if not path.exists():
         raise FileNotFoundError(

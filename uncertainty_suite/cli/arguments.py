@@ -1,0 +1,30 @@
+"""The arguments that several commands take: a model's file, and `NAME=FILE`."""
+
+from pathlib import Path
+from typing import Any
+
+from uncertainty_suite.support.files import PathLike
+
+
+class MissingCode(ValueError):
+    """A saved model needs a class or function of its author's."""
+
+
+def open_model(path: PathLike, compile: bool = True) -> Any:
+    """`models.load_model`, with one line in place of Keras's dump of what it cannot build."""
+    from uncertainty_suite.models import load_model
+
+    try:
+        return load_model(path, compile=compile)
+    except TypeError as error:
+        cause = str(error).rpartition("Exception encountered: ")[2].partition(". ")[0]
+        raise MissingCode(
+            f"{path} needs code that this command does not have ({cause[:200]}). "
+            "Load it in Python, with us.models.load_model(path, custom_objects)."
+        ) from error
+
+
+def name_and_file(word: str, default_name: str = "") -> tuple[str, str]:
+    """Split `NAME=FILE`. The name of a file that exists is never split."""
+    name, equals, file = word.partition("=")
+    return (name, file) if equals and not Path(word).exists() else (default_name, word)
