@@ -2,7 +2,7 @@ import keras
 import numpy as np
 import pytest
 
-from uncertainty_suite import drift
+from uncertainty_suite import drift, models
 
 
 @pytest.fixture
@@ -51,6 +51,34 @@ def test_drift_in_uncertainty(model, digits):
     detector = drift.KSDriftDetector(extractor).fit(digits.x_train[:300])
     assert not detector.test(digits.x_test[:100]).is_drift
     assert detector.test(5 * digits.x_test[:100]).is_drift
+
+
+def test_an_ensemble_that_has_changed_is_refused(digits, tmp_path):
+    def create(member):
+        return keras.Sequential([keras.Input((64,)), keras.layers.Dense(3, "softmax")]), None
+
+    def double(member, model):
+        model.set_weights([2 * weight for weight in model.get_weights()])
+        return model, None
+
+    ensemble = models.LazyEnsemble(2, tmp_path / "members", default_num_processes=0, seed=0)
+    ensemble.create(create)
+    extractor, batch = drift.UncertaintyFeatures(ensemble), digits.x_test[:50]
+    detector = drift.KSDriftDetector(extractor).fit(digits.x_train[:100])
+    detector.save(tmp_path / "ks.h5")
+    assert drift.load(tmp_path / "ks.h5", extractor).test(batch) == detector.test(batch)
+    ensemble.modify(double, models=[1])
+    with pytest.raises(ValueError, match="changed since fit"):
+        detector.test(batch)
+    with pytest.raises(ValueError, match="other weights"):
+        drift.load(tmp_path / "ks.h5", extractor)
+
+
+def test_inputs_in_a_tuple_seed_their_samples_as_those_in_a_list(model, digits):
+    inputs = [keras.Input((64,)), keras.Input((64,))]
+    extractor = drift.UncertaintyFeatures(keras.Model(inputs, model(sum(inputs))), "mi")
+    pair = digits.x_test[:5], digits.x_test[5:10]
+    np.testing.assert_array_equal(extractor(pair), extractor(list(pair)))
 
 
 def test_a_model_reads_streams_and_single_rows(model, digits):

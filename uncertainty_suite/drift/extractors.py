@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from uncertainty_suite.data import Source
-from uncertainty_suite.support import trees
+from uncertainty_suite.support import streams, trees
 
 
 class ModelFeatures:
@@ -83,7 +83,8 @@ class UncertaintyFeatures:
 
     def __call__(self, x: Any) -> np.ndarray:
         # With one seed for all calls, every row of a stream would meet the same dropout masks.
-        first = Source(x).example if hasattr(x, "shape") or isinstance(x, dict | list) else []
+        in_memory = streams.is_array(x) or isinstance(x, dict | list | tuple)
+        first = Source(x).example if in_memory else []
         arrays = [leaf for leaf in trees.leaves(first) if leaf.dtype != object]
         seed = zlib.crc32(b"".join(leaf.tobytes() for leaf in arrays), self._seed) % 2**31
         found = self._quantified.predict_quantified(
@@ -113,23 +114,24 @@ def as_extractor(extractor: Any) -> Any:
 
 def stamp(extractor: Any) -> str:
     """A quick hash that changes when the extractor's model is trained."""
-    return extractor._extractor.stamp() if _reads_keras(extractor) else ""
+    return extractor._extractor.stamp() if _reads_a_model(extractor) else ""
 
 
 def describe(extractor: Any) -> list[str] | None:
     """The extractor's kind and the hash of its model, to recognise it when loading."""
-    if not isinstance(extractor, ModelFeatures | UncertaintyFeatures):
+    if not _reads_a_model(extractor):
         return None if extractor is None else ["a function", ""]
     from uncertainty_suite import features
 
+    model = extractor.model
     return [
         str(extractor),
-        features.fingerprint(extractor.model) if _reads_keras(extractor) else "",
+        features.fingerprint(model) if _is_layer(model) else model.fingerprint(),
     ]
 
 
-def _reads_keras(extractor: Any) -> bool:
-    return isinstance(extractor, ModelFeatures | UncertaintyFeatures) and _is_layer(extractor.model)
+def _reads_a_model(extractor: Any) -> bool:
+    return isinstance(extractor, ModelFeatures | UncertaintyFeatures)
 
 
 def _is_layer(x: Any) -> bool:
