@@ -140,7 +140,7 @@ class OptimizationConfig:
 
     def __init__(self, path: PathLike) -> None:
         ini = _Ini(path, _OPTIMIZATION_KEYS)
-        self._config = ini.parser
+        self._config = ini.parser  # objectives written for Monitizer read it by this name
         file = ini.text(_OBJECTIVE, "file")
         self.file = ini.file(file) if file else None
         if not file:

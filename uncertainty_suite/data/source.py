@@ -15,7 +15,7 @@ from uncertainty_suite.support.checks import check_count
 from uncertainty_suite.support.trees import Tree
 
 Shape = tuple[int | None, ...]
-Labelled = tuple[Tree, Tree]
+Pair = tuple[Tree, Tree]  # inputs, and their labels or None
 
 KERAS_BATCH_SIZE = 32
 """The rows of a step in Keras, when no `batch_size` is given."""
@@ -48,7 +48,7 @@ class Source:
         if steps is not None:
             check_count("steps", steps)
         self.rows: int | None = None
-        self._stream: Iterator[Labelled] | None = None
+        self._stream: Iterator[Pair] | None = None
         self._arrays = None
         self._consumed = False
         if streams.is_stream(x):
@@ -67,11 +67,11 @@ class Source:
         """Yield the inputs, `size` rows at a time. Empty arrays give one empty batch."""
         return (x for x, _ in self._pairs(size, labels=False))
 
-    def labelled(self, size: int) -> Iterator[Labelled]:
+    def labelled(self, size: int) -> Iterator[Pair]:
         """Yield `(x, y)`, where `y` is None unless the stream has labels."""
         return self._pairs(size, labels=True)
 
-    def _pairs(self, size: int, labels: bool) -> Iterator[Labelled]:
+    def _pairs(self, size: int, labels: bool) -> Iterator[Pair]:
         check_count("batch_size", size)
         if self._stream is None:
             rows = self.rows or 0
@@ -128,7 +128,7 @@ def _common_rows(arrays: Tree) -> int:
     return lengths[0]
 
 
-def _open_stream(x: Any, steps: int | None, shapes: Tree, rows_per_step: int) -> Iterator[Labelled]:
+def _open_stream(x: Any, steps: int | None, shapes: Tree, rows_per_step: int) -> Iterator[Pair]:
     """Yield batches `(x, y)`, where `y()` reads the labels, which most callers never need."""
     if steps is None and streams.is_endless(x):
         raise ValueError("This data set never ends. Pass steps=, the number of batches to read.")
@@ -226,10 +226,10 @@ def fits(shape: Shape, declared: Shape, loose: bool = True) -> bool:
     )
 
 
-def _rebatch(pairs: Iterable[Labelled], size: int) -> Iterator[Labelled]:
+def _rebatch(pairs: Iterable[Pair], size: int) -> Iterator[Pair]:
     """Cut and join batches to `size` rows. A change of shape ends a batch early."""
     for _, run in itertools.groupby(pairs, lambda p: [x.shape[1:] for x in trees.leaves(p)]):
-        held: list[Labelled] = []
+        held: list[Pair] = []
         rows = 0
         for pair in run:
             held.append(pair)

@@ -7,9 +7,9 @@ import keras
 
 from uncertainty_suite import network
 from uncertainty_suite.layers.quantify import Quantify, blank_row, layer_of
-from uncertainty_suite.models.quantified import DEFAULT_SAMPLES
 from uncertainty_suite.models.stochastic import as_quantified
 from uncertainty_suite.network import inputs, internals
+from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES
 from uncertainty_suite.quantifiers.scoring import Wanted
 from uncertainty_suite.support import trees
 from uncertainty_suite.support.trees import Tree

@@ -17,8 +17,6 @@ from uncertainty_suite.sampling.passes import Survey
 from uncertainty_suite.support import trees
 from uncertainty_suite.support.trees import Tree
 
-_LARGEST = float(np.finfo(np.float32).max)
-
 
 @register
 class Quantify(keras.Layer):
@@ -136,7 +134,7 @@ def _at_least_single(x: Array) -> Array:
 def _finite_rows(tree: Tree, known: Array = None) -> Array:
     """Narrow `known` to the rows free of NaN and infinity. None stands for all rows."""
     for x in filter(_is_float, trees.leaves(tree)):
-        finite = ops.less_equal(ops.abs(_at_least_single(x)), _LARGEST)
+        finite = ops.less_equal(ops.abs(_at_least_single(x)), trees.FLOAT32_MAX)
         if len(x.shape) > 1:
             finite = ops.all(finite, axis=tuple(range(1, len(x.shape))))
         known = finite if known is None else ops.logical_and(known, finite)

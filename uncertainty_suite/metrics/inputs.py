@@ -3,9 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from uncertainty_suite.quantifiers.heads import SUM_TOLERANCE
 from uncertainty_suite.support.trees import to_numpy
-
-_ROUNDING = 0.02  # how far from 1 a row may sum: half precision and rounded files get this far
 
 
 def as_numbers(name: str, values: ArrayLike, infinite: bool = False) -> np.ndarray:
@@ -109,7 +108,7 @@ def as_probabilities(probs: ArrayLike, remedy: str = "Apply a softmax first.") -
         return np.hstack([(1 - array).clip(0), array])
     totals = np.einsum("nc->n", array)
     row = abs(totals - 1).argmax()
-    if abs(totals[row] - 1) > _ROUNDING:
+    if abs(totals[row] - 1) > SUM_TOLERANCE:
         raise ValueError(
             f"Expected the probabilities of classes that exclude each other, but row {row} sums "
             f"to {totals[row]:.3g}. With independent sigmoid units, pass one column at a time."

@@ -15,7 +15,7 @@ from uncertainty_suite.metrics.ranking import auroc
 from uncertainty_suite.metrics.reader import Classified, Reader, Spread
 from uncertainty_suite.metrics.selective import aurc
 from uncertainty_suite.quantifiers import Quantifier, get
-from uncertainty_suite.quantifiers.base import QuantifierLike
+from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES, QuantifierLike
 from uncertainty_suite.support.checks import check_count, check_fraction
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ def judge(
     model: Any = None,
     bins: int = 15,
     coverage: float = 0.9,
-    num_samples: int = 64,
+    num_samples: int = DEFAULT_SAMPLES,
     batch_size: int | None = None,
     seed: int | None = None,
     from_logits: bool | None = None,

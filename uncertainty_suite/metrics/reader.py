@@ -9,6 +9,7 @@ import numpy as np
 from uncertainty_suite.metrics.inputs import as_numbers, as_probabilities, as_spread
 from uncertainty_suite.quantifiers import Head, Quantifier, quantify
 from uncertainty_suite.quantifiers.arrays import Array
+from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES
 from uncertainty_suite.support import trees
 
 
@@ -39,7 +40,7 @@ class Reader:
     """
 
     model: Any = field(default=None, repr=False)
-    num_samples: int = field(default=64, repr=False)
+    num_samples: int = field(default=DEFAULT_SAMPLES, repr=False)
     batch_size: int | None = field(default=None, repr=False)
     seed: int | None = field(default=None, repr=False)
     from_logits: bool | None = field(default=None, repr=False)

@@ -9,14 +9,13 @@ import numpy as np
 from uncertainty_suite import network
 from uncertainty_suite.data import Source
 from uncertainty_suite.quantifiers import Head, Scorer
+from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES
 from uncertainty_suite.quantifiers.scoring import Wanted
 from uncertainty_suite.quantifiers.stopping import StoppingRule
 from uncertainty_suite.support import trees
 from uncertainty_suite.support.checks import check_count, check_seed
 from uncertainty_suite.support.progress import Verbosity, progress
 from uncertainty_suite.support.trees import Tree
-
-DEFAULT_SAMPLES = 64
 
 
 @dataclass(frozen=True)

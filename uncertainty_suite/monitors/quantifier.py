@@ -9,6 +9,7 @@ from uncertainty_suite import quantifiers
 from uncertainty_suite.models.stochastic import as_quantified
 from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.parameters import tunable
+from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES
 from uncertainty_suite.support import trees
 from uncertainty_suite.support.checks import check_count
 from uncertainty_suite.support.files import PathLike
@@ -30,7 +31,7 @@ class QuantifierMonitor(Monitor):
 
     reads = ("inputs",)
     quantifier: str = tunable("pred_entropy")
-    num_samples: int = tunable(64, check=check_count)
+    num_samples: int = tunable(DEFAULT_SAMPLES, check=check_count)
     seed: int = tunable(0, check=lambda name, value: check_count(name, value, 0))
     from_logits: bool | None = tunable(None)
 

@@ -8,6 +8,9 @@ from typing import Literal, TypeVar
 from uncertainty_suite.quantifiers.arrays import Array
 from uncertainty_suite.support.names import lookup
 
+DEFAULT_SAMPLES = 64
+"""How many samples of each input are drawn, unless `num_samples` says otherwise."""
+
 
 class Quantifier(ABC):
     """A formula from a model's outputs to a prediction and a score.

@@ -6,7 +6,9 @@ import numpy as np
 
 from uncertainty_suite.quantifiers.arrays import Array, namespace, softmax
 
-_TOLERANCE = 0.02  # wide enough for a softmax that was computed in bfloat16
+SUM_TOLERANCE = 0.02
+"""How far from 1 probabilities may sum: half precision and rounded files get this far."""
+
 _CLASSES_LAST = "Move the classes to the last axis, with a Permute layer at the end of the model."
 _REMEDY = (
     "If the outputs are logits, pass from_logits=True. If each unit is a sigmoid of its own, pass "
@@ -85,7 +87,7 @@ class Head(Enum):
         if self._is_unitwise(outputs):
             return
         totals = outputs.sum(axis=-1)
-        wrong = np.abs(totals - 1) > _TOLERANCE
+        wrong = np.abs(totals - 1) > SUM_TOLERANCE
         if wrong.any():
             at = tuple(np.argwhere(wrong)[0])
             raise ValueError(

@@ -9,7 +9,7 @@ import optree
 Tree = Any
 """An array, or nested lists, tuples and dicts of arrays."""
 
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def leaves(tree: Tree) -> list[Any]:
@@ -58,7 +58,7 @@ def finite_rows(tree: Tree) -> np.ndarray:
         if leaf.dtype == object:  # text, in which anything else is a gap
             elements = is_text(leaf)
         elif leaf.dtype.kind in "fV":  # V is bfloat16
-            elements = np.abs(leaf) <= _FLOAT32_MAX if leaf.itemsize > 4 else np.isfinite(leaf)
+            elements = np.abs(leaf) <= FLOAT32_MAX if leaf.itemsize > 4 else np.isfinite(leaf)
         else:
             continue
         if not elements.all():
