@@ -97,7 +97,7 @@ def symbolic(inputs: Tree, rows: int) -> Tree:
 
 def ensure_built(model: keras.Layer, example: Tree) -> None:
     """Create the weights that `predict` would create on its first call."""
-    if not (all(layer.built for layer in all_layers(model))):
+    if not all(layer.built for layer in all_layers(model)):
         inputs = prepare(model, example)
         model(trees.map_leaves(lambda array: pad_rows(array, 1), inputs), training=False)
 
