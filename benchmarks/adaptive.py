@@ -53,10 +53,10 @@ def wizard(name, file):
     plain.set_weights(weights)
     model = sampling.as_wizard(plain)
 
-    def call(size, x):
+    def call(size):
         model.predict_quantified(x, "var_ratio", sample_size=64, batch_size=size, verbose=0)
 
-    return sampling.best(partial(call, x=x), (128, 512), x)["warm"]
+    return sampling.best(call, (128, 512))["warm"]
 
 
 def compare(name, data_folder, model_folder, only):

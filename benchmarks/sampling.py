@@ -54,12 +54,12 @@ def wizard(name, batch_size=None):
     plain, x = make(keras, name)
     model = as_wizard(plain)
 
-    def call(size, x=x):
+    def call(size):
         model.predict_quantified(x, "var_ratio", sample_size=SAMPLES, batch_size=size, verbose=0)
 
     if batch_size:
         return harness.seconds(lambda: call(int(batch_size)))
-    return best(call, (32,) if len(x) == 1 else (128, 512, 2048, 8192), x)
+    return best(call, (32,) if len(x) == 1 else (128, 512, 2048, 8192))
 
 
 def loop(name, scale=1):
@@ -79,19 +79,19 @@ def loop(name, scale=1):
 
     compiled = functools.cache(functools.partial(compile_by_hand, keras, model, votes))
 
-    def call(setting, x=x):
+    def call(setting):
         size, xla = setting
         parts = [compiled(xla)(x[i : i + size]) for i in range(0, len(x), size)]
         shares = np.concatenate([ops.convert_to_numpy(part) for part in parts])
         return shares.argmax(axis=1), 1 - shares.max(axis=1)
 
     sizes = (4, 16, 64, 256) if scale == 1 else (len(x) // 4, len(x) // 16, len(x) // 64)
-    fastest = best(
-        call, [(size, False) for size in sorted({min(n, len(x)) or 1 for n in sizes})], x
-    )
+    sizes = sorted({min(size, len(x)) or 1 for size in sizes})
+    fastest = best(call, [(size, False) for size in sizes])
     if keras.backend.backend() != "tensorflow":
         return fastest
-    return min(fastest, best(call, [(fastest["setting"][0], True)], x), key=lambda r: r["warm"])
+    with_xla = best(call, [(size, True) for size in sizes[-3:]])
+    return min(fastest, with_xla, key=lambda result: result["warm"])
 
 
 def compile_by_hand(keras, model, function, xla):
@@ -120,15 +120,13 @@ def compile_by_hand(keras, model, function, xla):
     return call
 
 
-def best(call, settings, x):
-    """Try each setting on a quarter of the inputs, and time the best on all of them."""
-    part = x[: max(1, len(x) // 4)]
-    if len(settings) > 1:
-        settings = [min(settings, key=lambda s: harness.warm_seconds(lambda: call(s, part), 1))]
-    once = harness.warm_seconds(lambda: call(settings[0]), 1)
-    if once < 1:
-        once = harness.warm_seconds(lambda: call(settings[0]), 9 if once < 0.1 else 3)
-    return {"setting": settings[0], "warm": once}
+def best(call, settings):
+    """Try each setting, and time the best more carefully."""
+    tried = {s: harness.warm_seconds(functools.partial(call, s), 1) for s in settings}
+    setting = min(tried, key=tried.get)
+    if (warm := tried[setting]) < 1:
+        warm = harness.warm_seconds(lambda: call(setting), 9 if warm < 0.1 else 3)
+    return {"setting": setting, "warm": warm}
 
 
 def compare_on_gpu(name):

@@ -205,15 +205,15 @@ _NOT_FOR_XLA = {
 
 
 def fused(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Mark a chain of element-wise operations that should run as one loop, compiler allowing."""
+    """Mark many small operations that should be compiled into one, even where the rest is not."""
 
     @functools.wraps(function)
-    def choose(*args: Any) -> Any:
+    def choose(*args: Any, **kwargs: Any) -> Any:
         if not getattr(_tracing, "fuse", False):
-            return function(*args)
+            return function(*args, **kwargs)
         import tensorflow as tf
 
-        loop = tf.function(lambda: function(*args), jit_compile=True, autograph=False)
+        loop = tf.function(lambda: function(*args, **kwargs), jit_compile=True, autograph=False)
         return loop.get_concrete_function()()
 
     return choose

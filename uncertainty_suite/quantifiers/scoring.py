@@ -106,6 +106,19 @@ class Scorer:
         """
         if samples is not None:
             self.check_sample_count(trees.leaves(samples)[0].shape[1])
+
+        def piece(rows: slice) -> list[Pair]:
+            drawn, plain, usable = trees.take_rows((samples, point, valid), rows)
+            return self._score(heads, drawn, plain, usable, first_row + rows.start)
+
+        pieces = trees.slices_within((samples, point), output.CHUNK_ELEMENTS)
+        if len(pieces) == 1:
+            return self._score(heads, samples, point, valid, first_row)
+        return trees.join_rows(map(piece, pieces), trees.count_rows((samples, point)))
+
+    def _score(
+        self, heads: Tree, samples: Tree, point: Tree, valid: np.ndarray | None, first_row: int
+    ) -> list[Pair]:
         unknown = ~trees.finite_rows((samples, point))
         if valid is not None:
             unknown |= ~valid
@@ -211,15 +224,8 @@ def quantify(
     for leaf in trees.leaves(outputs):
         sampled = _is_sampled(scorer, leaf.shape, sampled)
     heads = trees.map_leaves(lambda _: Head.UNKNOWN.told(from_logits, multi_label), outputs)
-
-    def score(rows: slice) -> list[Pair]:
-        chunk = trees.take_rows(outputs, rows)
-        samples, point = (chunk, None) if sampled else (None, chunk)
-        return scorer.score(heads, samples, point, first_row=rows.start)
-
-    chunks = trees.slices_within(outputs, output.CHUNK_ELEMENTS)
-    pairs = trees.join_rows(map(score, chunks), trees.count_rows(outputs))
-    return scorer.arrange(pairs, return_alias_dict)
+    samples, point = (outputs, None) if sampled else (None, outputs)
+    return scorer.arrange(scorer.score(heads, samples, point), return_alias_dict)
 
 
 def as_outputs(outputs: Any) -> Tree:

@@ -116,7 +116,10 @@ class Pass:
         if tensors and all(id(x) in self._origins for x in tensors) and self._can_share(layer):
             args, kwargs = _map_tensors(lambda x: self._origins[id(x)][0], (args, kwargs))
             return self._repeat(self._run_once(layer, call, args, kwargs))
-        return self._measured(call(*args, **kwargs))
+        outputs = call(*args, **kwargs)
+        if self.surveying and isinstance(layer, keras.layers.RNN):
+            self._measured(_all_steps(tensors[0], keras.tree.flatten(outputs)[0]))
+        return self._measured(outputs)
 
     def _call(self, operation: Any, /, *args: Any, **kwargs: Any) -> Tree:
         graph = internals.graph_of(operation)
@@ -185,6 +188,12 @@ class Pass:
 
 def _map_tensors(function: Callable[[Tensor], Any], values: Tree) -> Tree:
     return keras.tree.map_structure(lambda x: function(x) if ops.is_tensor(x) else x, values)
+
+
+def _all_steps(sequences: Tensor, outputs: Tensor) -> keras.KerasTensor:
+    """What a recurrent layer works through, even if it returns only its last step."""
+    width = max(sequences.shape[-1] or 0, outputs.shape[-1] or 0)
+    return keras.KerasTensor((*tuple(sequences.shape)[:-1], width))
 
 
 def _has_probe_rows(value: Any) -> bool:

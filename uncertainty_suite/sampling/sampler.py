@@ -24,6 +24,7 @@ from uncertainty_suite.sampling.selection import Selection, is_recurrent_cell, s
 from uncertainty_suite.support import trees
 from uncertainty_suite.support.trees import Tree
 
+_BUILT_IN_RNNS = (keras.layers.LSTM, keras.layers.GRU, keras.layers.SimpleRNN)
 _MOST_BUDGETS = 4  # in one activation; past this, the samples of an input take several passes
 
 
@@ -221,6 +222,8 @@ class Sampler:
             self._custom_parents[id(layer)] = {id(x) for _, x in network.walk(layer)}
             switching.open_if_needed(layer, copy, running)
         call = copy.call
+        if type(layer) in _BUILT_IN_RNNS and not backend.on_accelerator():  # which has cuDNN
+            call = backend.fused(call)
         network.override(copy, call=lambda *a, **k: self._pass.intercept(layer, call, *a, **k))
 
 
