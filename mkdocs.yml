@@ -36,3 +36,8 @@ plugins:
           options:
             heading_level: 3
             show_source: false
+            extensions: [docs/fence_doctests.py]
+            docstring_options:  # arguments with one meaning share a line
+              warn_unknown_params: false
+              warn_missing_types: false
+exclude_docs: "*.py"
