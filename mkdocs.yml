@@ -40,4 +40,6 @@ plugins:
             docstring_options:  # arguments with one meaning share a line
               warn_unknown_params: false
               warn_missing_types: false
+              returns_multiple_items: false
+              returns_named_value: false
 exclude_docs: "*.py"
