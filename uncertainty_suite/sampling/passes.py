@@ -135,8 +135,14 @@ class Pass:
     def _apply(self, owner: Any, function: Callable[..., Tree], args: Any, kwargs: Any) -> Tree:
         values = keras.tree.flatten((args, kwargs))
         if not self._can_share(owner) or any(isinstance(x, _Sampled) for x in values):
-            args, kwargs = self._repeat((args, kwargs))
-            return _map_tensors(_Sampled, self._measured(function(*args, **kwargs)))
+
+            def on_each_sample() -> Tree:
+                repeated, named = self._repeat((args, kwargs))
+                return function(*repeated, **named)
+
+            if self._samples > 1 and _is_first_dropout(owner, values):
+                on_each_sample = backend.fused(on_each_sample)  # the repeat is then never stored
+            return _map_tensors(_Sampled, self._measured(on_each_sample()))
         key = (id(owner), *kwargs, *(id(x.tensor if isinstance(x, _Once) else x) for x in values))
         if key not in self._done:  # the values are kept so that their ids stay theirs
             self._done[key] = values, self._run_once(owner, function, args, kwargs)
@@ -188,6 +194,12 @@ class Pass:
 
 def _map_tensors(function: Callable[[Tensor], Any], values: Tree) -> Tree:
     return keras.tree.map_structure(lambda x: function(x) if ops.is_tensor(x) else x, values)
+
+
+def _is_first_dropout(layer: Any, values: list[Any]) -> bool:
+    """Whether this is Keras's Dropout on a shared tensor that has no mask to hand on."""
+    plain = getattr(type(layer), "call", None) is keras.layers.Dropout.call
+    return plain and isinstance(values[0], _Once) and internals.get_mask(values[0].tensor) is None
 
 
 def _all_steps(sequences: Tensor, outputs: Tensor) -> keras.KerasTensor:
