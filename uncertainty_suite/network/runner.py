@@ -20,8 +20,8 @@ PROBE_ROWS = 83
 def element_budget() -> int:
     """How many elements the widest activation of a pass may have.
 
-    On a CPU the best size is set by the caches, and is far below what memory allows. On a GPU, a
-    convolution's workspace can be hundreds of times its activation.
+    On a CPU the best size is set by the caches, and is far below what memory allows. On a GPU,
+    the compiler's temporary memory can be hundreds of times the widest activation.
     """
     return 2**25 if backend.on_accelerator() else 2**22
 
