@@ -1,10 +1,11 @@
-"""Time each feature beside its floor: the forward passes that it cannot avoid.
+"""Time each feature beside its floor: the passes of the network that it cannot avoid.
 
-    python benchmarks/overheads.py [separable] [gated] [--only FEATURE ...]
+    python benchmarks/overheads.py [separable] [gated] [tokens] [commands] [--only FEATURE ...]
 
-A floor is a compiled call of the plain network, with or without XLA, at its best batch size.
-Sampling needs the trunk once and the head once for each sample. For a data set, the floor
-includes reading it. Each cell is our time over the floor's, on TensorFlow.
+Each cell is our time over the floor's, on TensorFlow. A pass is a compiled call of the plain
+network, with or without XLA, at its best batch size. For a data set the floor includes reading it,
+for a first call tracing the network once, and for a command starting Keras and loading the model.
+`--only` keeps the rows whose names contain one of its words.
 """
 
 import argparse
@@ -15,169 +16,148 @@ import tempfile
 from pathlib import Path
 
 import harness
-import keras
 import numpy as np
-import tensorflow as tf
-from keras import layers
+from overheads_features import ARRAYS, COLUMNS, SAMPLES, Catalogue
+from overheads_floors import USUAL, median_of, warm
+from overheads_networks import NETWORKS, Network
 
-import uncertainty_suite as us
+from uncertainty_suite import monitors
 
-SAMPLES, MEMBERS, CLASSES, USUAL = 32, 3, 6, 1000
-COMPILED_BY_FIT = {"energy monitor", "auto monitor", "KS drift", "conformal sets"}
-PLAIN_SCRIPT = """
-import sys, keras, numpy
-model = keras.saving.load_model(sys.argv[1])
-numpy.savetxt(sys.argv[3], model.predict(numpy.load(sys.argv[2]), 256, verbose=0).max(axis=1))
-"""
-
-
-def separable():
-    """An image network. Like the next, it returns its input shape, trunk and head."""
-    trunk = [layers.Conv2D(12, 3, 2, activation="relu")]
-    for filters in (24, 48):
-        trunk += [layers.SeparableConv2D(filters, 3, 2), layers.BatchNormalization(), layers.ReLU()]
-    head = [layers.Dropout(0.2), layers.Dense(48, "relu"), layers.Dense(CLASSES, "softmax")]
-    return (40, 40, 3), [*trunk, layers.GlobalAveragePooling2D()], head
+FEEDS = {
+    "1 row": (1, "arrays"),
+    "1,000": (USUAL, "arrays"),
+    "10,000": (10 * USUAL, "arrays"),
+    "`tf.data`": (USUAL, "tf.data"),
+    "`PyDataset`": (USUAL, "PyDataset"),
+}
+SMALL = 100
+LOADING = "import sys, keras; keras.saving.load_model(sys.argv[1])"
 
 
-def gated():
-    trunk = [layers.GRU(48), layers.Dense(96, "gelu")]
-    head = [layers.Dropout(0.1), layers.Dense(96, "gelu"), layers.Dense(CLASSES, "softmax")]
-    return (24, 8), trunk, head
+def least(passes, rows):
+    return sum(times * floor.seconds(rows) for floor, times in passes.items())
 
 
-class Batches(keras.utils.PyDataset):
-    def __init__(self, x):
-        super().__init__()
-        self.x = x
+def first_call(feature, fed):
+    """From a model that has never run to the first result, with whatever must be fitted first."""
 
-    def __len__(self):
-        return -(-len(self.x) // 32)
+    def measure():
+        model = feature.model()
+        return harness.seconds(lambda: feature.start(model)(fed))
 
-    def __getitem__(self, index):
-        return (self.x[32 * index : 32 * index + 32],)
-
-
-def whole(make):
-    shape, trunk, head = make()
-    return keras.Sequential([keras.Input(shape), *trunk, *head])
+    floor = least(feature.passes, USUAL) + least(feature.to_start or {}, USUAL)
+    return median_of(measure, 0) / (floor + sum(each.start for each in feature.passes))
 
 
-class Floor:
-    """The seconds that a network needs for some rows, on its first call and at best."""
-
-    def __init__(self, network, repeats=1):
-        self._network, self._repeats = network, repeats
-        self._calls = [
-            tf.function(lambda x: network(x, training=False), jit_compile=xla)
-            for xla in (False, True)
-        ]
-        self.cold = harness.seconds(self._job(self._calls[0], USUAL, 250))
-        self.warm = functools.cache(self._warm)
-
-    def _warm(self, rows):
-        jobs = [self._job(call, rows, size) for call in self._calls for size in (250, 1000)]
-        return min(harness.warm_seconds(job, 2 if rows > 1 else 21) for job in jobs)
-
-    def _job(self, call, rows, size):
-        x = np.ones((rows * self._repeats, *self._network.input_shape[1:]), "float32")
-        return lambda: [call(x[i : i + size]).numpy() for i in range(0, len(x), size)]
+def later_call(feature, call, network, column):
+    """Our time over the floor's, and our time."""
+    rows, interface = FEEDS[column]
+    fed = network.fed(rows, interface)
+    reading = 0 if interface == "arrays" else warm(lambda: list(fed.x))
+    floor = least(feature.passes, rows) + feature.readings * reading
+    seconds = warm(lambda: call(fed))
+    return seconds / floor, seconds
 
 
-def features(make, x, folder):
-    """Yield the name of each feature, a function that prepares its call, and its floors."""
-    shape, trunk, head = make()
-    model = keras.Sequential([keras.Input(shape), *trunk, *head])
-    labels = model.predict(x, 256, verbose=0).argmax(axis=1)
-    one = [Floor(model)]
-    top = keras.Sequential([keras.Input(trunk[-1].output.shape[1:]), *head])
-    sampling = [Floor(keras.Sequential([keras.Input(shape), *trunk])), Floor(top, SAMPLES)]
-
-    def quantified(model, quantifier):
-        return lambda x: model.predict_quantified(x, quantifier, SAMPLES, verbose=0)
-
-    def fresh():
-        return us.models.stochastic_from_keras(model)
-
-    def ensemble():
-        members = us.models.LazyEnsemble(MEMBERS, folder / "ensemble", seed=0)
-        members.create(lambda _: (whole(make), None), num_processes=0)
-        return quantified(members, "mi")
-
-    def monitor(name):
-        return us.monitors.get(name, model).fit(x, labels).calibrate(x).evaluate
-
-    def drift():
-        return us.drift.KSDriftDetector(us.drift.ModelFeatures(model)).fit(x).test
-
-    def conformal():
-        return us.calibration.ConformalClassifier(model=model).fit(x, labels).predict
-
-    packed = us.models.pack(model)
-    yield "point quantifier", lambda: quantified(fresh(), "pcs"), one
-    yield "sampling quantifier", lambda: quantified(fresh(), "mi"), sampling
-    yield (
-        "predict_samples",
-        lambda: functools.partial(fresh().predict_samples, num_samples=SAMPLES),
-        sampling,
-    )
-    yield "lazy ensemble", ensemble, one * MEMBERS
-    yield "packed ensemble", lambda: quantified(packed, "mi"), [Floor(packed)]
-    yield "energy monitor", lambda: monitor("energy"), one
-    yield "auto monitor", lambda: monitor("auto"), one
-    yield "KS drift", drift, one
-    yield "conformal sets", conformal, one
+def cell(column, ratio, seconds, *notes):
+    notes += (f"{1000 * seconds:.2f} ms",) * (column == "1 row")
+    return f"{ratio:.1f}" + (f" ({', '.join(notes)})" if notes else "")
 
 
-def ratios(name, prepare, floors, x):
-    call = prepare()
-    cold = harness.seconds(lambda: call(x[:USUAL])) / sum(floor.cold for floor in set(floors))
-    cold = "" if name in COMPILED_BY_FIT else cold
-
-    def ratio(rows, wrap=None):
-        data = wrap(x[:rows]) if wrap else x[:rows]
-        reading = harness.warm_seconds(lambda: list(data)) if wrap else 0
-        least = sum(floor.warm(rows) for floor in floors) + reading
-        return harness.warm_seconds(lambda: call(data), 3 if rows > 1 else 21) / least
-
-    def batched(rows):
-        return tf.data.Dataset.from_tensor_slices(rows).batch(32)
-
-    single = "" if name == "KS drift" else ratio(1)
-    return [cold, single, ratio(USUAL), ratio(len(x)), ratio(USUAL, batched), ratio(USUAL, Batches)]
+def cells(feature, catalogue):
+    call = feature.start(feature.model())
+    call(catalogue.usual)  # also imports what the feature needs
+    found = {
+        column: cell(column, *later_call(feature, call, catalogue.network, column))
+        for column in feature.columns[1:]
+    }
+    return found | {COLUMNS[0]: f"{first_call(feature, catalogue.usual):.1f}"}
 
 
-def command_line(make, x, folder):
-    """The whole command over a Keras script that loads, predicts and writes."""
-    files = [str(folder / name) for name in ("model.keras", "x.npy", "scores.csv")]
-    whole(make).save(files[0])
-    np.save(files[1], x)
-    ours = ["-m", "uncertainty_suite", "quantify", *files[:2], "-q", "mi", "-o", files[2]]
-    run = functools.partial(subprocess.run, check=True, capture_output=True)
-    times = [
-        harness.seconds(functools.partial(run, [sys.executable, *words]))
-        for words in (ours, ["-c", PLAIN_SCRIPT, *files])
-    ]
-    return times[0] / times[1]
+def worst_cells(feature_of, names, catalogue):
+    """For arrays of each size, the monitor that is farthest from its floor."""
+    network, features = catalogue.network, {name: feature_of(name) for name in names}
+    calls = {name: feature.start(catalogue.model) for name, feature in features.items()}
+    for call in calls.values():
+        call(catalogue.usual)
+
+    def worst(column):
+        fed = network.fed(*FEEDS[column])
+
+        def ratio(name):
+            job = functools.partial(calls[name], fed)
+            seconds = harness.seconds(job) if fed.rows > USUAL else warm(job, 0.02)
+            return seconds / least(features[name].passes, fed.rows)
+
+        name = max(names, key=ratio)
+        return cell(column, *later_call(features[name], calls[name], network, column), name)
+
+    return {column: worst(column) for column in ARRAYS[1:] if column in features[names[0]].columns}
 
 
-def rows_for(make, only):
-    x = np.random.default_rng(0).random((10 * USUAL, *make()[0]), dtype="float32")
-    with tempfile.TemporaryDirectory() as folder:
-        for name, prepare, floors in features(make, x[:USUAL], Path(folder)):
-            if not only or name in only:
-                yield [make.__name__, name, *ratios(name, prepare, floors, x)]
-        if not only:
-            ratio = command_line(make, x, Path(folder))
-            yield [make.__name__, "`quantify` command", "", "", "", ratio, "", ""]
+def feature_rows(catalogue):
+    """Yield each row's name, and a function that measures its cells."""
+    for feature in catalogue:
+        yield feature.name, functools.partial(cells, feature, catalogue)
+    held = [monitors.get(name, catalogue.model) for name in monitors.names()]
+    names = [m.name for m in held if m.name != "odin" or catalogue.has_gradient]
+    learning = [m.name for m in held if m.needs_fit]
+    worst = functools.partial(worst_cells, catalogue=catalogue)
+    yield "worst monitor, fit", functools.partial(worst, catalogue.monitor_fit, learning)
+    yield "worst monitor", functools.partial(worst, catalogue.monitor, names)
+
+
+def command_rows(catalogue):
+    """The same for whole commands. Those that need several rows get `SMALL` in place of one."""
+    folder = catalogue.folder
+    catalogue.model.save(folder / "model.keras")
+
+    def run(*words):
+        job = functools.partial(subprocess.run, cwd=folder, check=True, capture_output=True)
+        return harness.seconds(lambda: job([sys.executable, *words]))
+
+    @functools.cache
+    def loading():
+        return median_of(lambda: run("-c", LOADING, "model.keras"), 10)
+
+    def measure(words, passes, fewest):
+        found = {}
+        for column, rows in zip(ARRAYS[1:], (fewest, USUAL, 10 * USUAL), strict=True):
+            x, y, _ = catalogue.network.fed(rows)
+            np.save(folder / "x.npy", x)
+            np.savez(folder / "data.npz", x_train=x, y_train=y, x_test=x, y_test=y)
+            seconds = run("-m", "uncertainty_suite", *words.split())
+            floor = loading() + least(passes, rows) + sum(each.start for each in passes)
+            notes = [f"{rows} rows"] * (rows == SMALL) + [f"{seconds:.1f} s"]
+            found[column] = f"{seconds / floor:.1f} ({', '.join(notes)})"
+        return found
+
+    for words, passes, fewest in (
+        (f"quantify model.keras x.npy -q mi -n {SAMPLES} -o scores.csv", catalogue.sampling, 1),
+        ("drift compare x.npy x.npy --model model.keras", {catalogue.forward: 2}, SMALL),
+        (
+            "benchmark -nn model.keras -d data.npz --ood x.npy",
+            catalogue.benchmark_passes("all"),
+            SMALL,
+        ),
+    ):
+        yield f"`{words.split()[0]}` command", functools.partial(measure, words, passes, fewest)
+
+
+def table(names, only):
+    for name in names:
+        network = Network("separable" if name == "commands" else name, 10 * USUAL)
+        with tempfile.TemporaryDirectory() as folder:
+            rows = command_rows if name == "commands" else feature_rows
+            for feature, measure in rows(Catalogue(network, Path(folder))):
+                if not only or any(word in feature for word in only):
+                    found = measure()
+                    yield [network.name, feature, *(found.get(column, "") for column in COLUMNS)]
 
 
 if __name__ == "__main__":
-    networks = {make.__name__: make for make in (separable, gated)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", default=list(networks))
+    parser.add_argument("names", nargs="*", default=[*NETWORKS, "commands"])
     parser.add_argument("--only", nargs="+", metavar="FEATURE")
     args = parser.parse_args()
-    sizes = ["First call", "1 row", "1,000", "10,000", "`tf.data`", "`PyDataset`"]
-    table = (row for name in args.names for row in rows_for(networks[name], args.only))
-    harness.print_table(["Network", "Feature", *sizes], table)
+    harness.print_table(["Network", "Feature", *COLUMNS], table(args.names, args.only))
