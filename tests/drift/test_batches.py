@@ -173,3 +173,11 @@ def test_work_on_arrays_does_not_import_keras(run_python):
         print({"keras", "tensorflow"} & set(sys.modules))
     """
     assert run_python(code).strip() == "set()"
+
+
+@each_detector
+def test_a_table_may_come_in_chunks_or_as_an_array(make, customers):
+    old, new = (customers(rows)[["income", "active"]] for rows in (100, 50))
+    expected = make(seed=0).fit(old).test(new)
+    detector = make(seed=0).fit(iter([old[:60], old[60:]]))
+    assert detector.test(new.iloc[:, ::-1]) == detector.test(new.to_numpy(float)) == expected

@@ -1,5 +1,6 @@
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 
 from uncertainty_suite import drift, models
@@ -102,3 +103,81 @@ def test_the_encoder_fits_any_shape(shape, rng):
     assert encoder(x).shape == (120, 6)
     np.testing.assert_allclose(encoder(x[3:4]), encoder(x)[3:4], atol=1e-4)
     assert drift.KSDriftDetector(encoder).fit(x[:60]).test(x[60:] + 0.5).is_drift
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("kind", ["features", "uncertainty", "encoder"])
+def test_repeated_inputs_are_no_drift_in_batches_of_any_size(kind, model, digits, rng):
+    extractor = {
+        "features": drift.ModelFeatures(model),
+        "uncertainty": drift.UncertaintyFeatures(model),
+        "encoder": drift.UntrainedEncoder(),
+    }[kind]
+    rows = digits.x_test[[0, 0, 0, 1, 2]]
+    detector = drift.KSDriftDetector(extractor).fit(np.tile(rows, (400, 1)))
+    assert [detector.score(np.tile(rows, (times, 1))) for times in (1, 3, 20)] == [0, 0, 0]
+
+
+def test_rounding_is_no_drift_but_a_small_shift_is(rng):
+    def rounds_by_batch_size(x):
+        return x * np.float32(1 + 5e-7 * (len(x) < 100))
+
+    rows = np.float32([[1e5, 2e5, 1]] * 4 + [[3e5, 2e5, 0]])
+    x, ks = np.tile(rows, (40, 1)), drift.KSDriftDetector(rounds_by_batch_size)
+    assert ks.fit(x).score(x[:50]) == 0
+    assert ks.test(x[:50] * np.float32([1, 1, 1.01])).moved == [2]
+    online = drift.OnlineMMDDriftDetector(500, 10, rounds_by_batch_size, seed=0).fit(x)
+    assert not any(online.update(row).is_drift for row in x[:50])
+
+
+def test_the_encoder_takes_only_the_shape_that_it_was_built_for(rng):
+    x, encoder = rng.random((100, 8, 8)), drift.UntrainedEncoder()
+    for reference in (x, list(x), iter(np.split(x, 4))):
+        detector = drift.KSDriftDetector(encoder).fit(reference)
+        assert detector.score(x[:, None]) == detector.score(x)
+        with pytest.raises(ValueError, match=r"shape \(8, 8\).*\(100, 64\)"):
+            detector.test(x.reshape(100, 64))
+    with pytest.raises(ValueError, match=r"one row of shape \(8, 8\).*\(2, 8, 8\)"):
+        drift.OnlineMMDDriftDetector(20, 5, encoder).fit(x).update(x[:2])
+
+
+def test_a_function_gets_the_batches_of_a_stream(rng):
+    x = rng.random((3000, 4))
+    batches = ((part, np.zeros(100)) for part in np.split(x, 30))
+    found = drift.KSDriftDetector(lambda batch: batch[:, :2]).fit(batches).reference_.numbers
+    np.testing.assert_array_equal(found, x[:, :2])
+    with pytest.raises(ValueError, match="one array from feature_extractor, got 2"):
+        drift.KSDriftDetector(lambda batch: [batch, batch]).fit(x)
+
+
+def test_the_entries_of_a_row_are_never_taken_for_rows(rng):
+    data_set = pytest.importorskip("tensorflow").data.Dataset.from_tensor_slices
+    x, y, detector = rng.random((60, 3)), np.arange(60) % 2, drift.KSDriftDetector()
+    for rows in (data_set(x), data_set((x, np.eye(2)[y])), iter(x), iter(x.tolist())):
+        with pytest.raises(ValueError, match=r"shape \(3,\), which could be rows or batches"):
+            detector.fit(rows)
+    for rows in (data_set(x).batch(7), data_set((x, y)), data_set((x, y)).batch(6, True)):
+        np.testing.assert_array_equal(detector.fit(rows).reference_.numbers, x)
+    assert detector.score(data_set(x)) == detector.score(iter(x)) == 0
+
+
+@pytest.mark.core
+def test_a_row_of_several_inputs_may_hold_plain_lists(rng):
+    inputs = {name: keras.Input((2,), name=name) for name in "ab"}
+    x = {name: rng.random((50, 2)) for name in inputs}
+    model = keras.Model(inputs, inputs["a"] - inputs["b"])
+    found = []
+    for convert in (np.array, list):
+        detector = drift.OnlineMMDDriftDetector(20, 5, model, seed=0).fit(x)
+        found.append([detector.update({k: convert(x[k][i]) for k in x}) for i in range(5)])
+    assert found[0] == found[1]
+
+
+def test_an_experiment_holds_its_extractor_to_the_reference(model, digits):
+    table = pd.DataFrame(digits.x_test)
+    experiment = drift.DriftDetectionExperiment(drift.KSDriftDetector(), model).post_training(table)
+    expected = experiment.evaluate(table, table, 10)[0]
+    assert experiment.evaluate(table, table.iloc[:, ::-1], 10)[0] == expected
+    model.set_weights([2 * weight for weight in model.get_weights()])
+    with pytest.raises(ValueError, match=r"changed since fit.*post_training"):
+        experiment.evaluate(table, table)

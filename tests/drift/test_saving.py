@@ -3,7 +3,9 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
+from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, MinMaxScaler
@@ -60,3 +62,44 @@ def test_a_stored_file_of_version_1_opens():
     stored = drift.load(Path(__file__).parent / "stored" / "mmd.h5").test(rows[40:])
     assert (stored.statistic, stored.p_value) == pytest.approx((fresh.statistic, fresh.p_value))
     assert stored.statistic == pytest.approx(-0.0285484262)
+
+
+def test_columns_with_several_levels_are_kept(customers, tmp_path):
+    old, new = (pd.concat({"shop": customers(rows)}, axis=1) for rows in (80, 30))
+    detector = drift.KSDriftDetector(categorical=[("shop", "age")]).fit(old)
+    detector.save(tmp_path / "ks.h5")
+    loaded = drift.load(tmp_path / "ks.h5")
+    assert loaded.test(new) == loaded.fit(old).test(new) == detector.test(new)
+
+
+def test_what_load_is_given_is_never_ignored(rng, tmp_path):
+    x, path = rng.normal(size=(60, 3)), tmp_path / "ks.h5"
+    detector = drift.KSDriftDetector(drift.UntrainedEncoder(), PCA(2)).fit(x)
+    detector.save(path)
+    assert drift.load(path, drift.UntrainedEncoder(), PCA(2)).test(x) == detector.test(x)
+    for other in ({"feature_extractor": np.abs}, {"reducer": PCA(3)}):
+        with pytest.raises(ValueError, match=f"fitted with {next(iter(other))}="):
+            drift.load(path, **other)
+
+
+def test_a_reducer_that_passes_on_tables_can_be_loaded(customers, tmp_path):
+    steps = (
+        make_column_transformer((MinMaxScaler(), [name])) for name in ("age", "minmaxscaler__age")
+    )
+    reducer, x = make_pipeline(*steps).set_output(transform="pandas"), customers(60)
+    detector = drift.KSDriftDetector(reducer=reducer).fit(x)
+    detector.save(tmp_path / "ks.h5")
+    assert drift.load(tmp_path / "ks.h5", reducer=reducer).test(x) == detector.test(x)
+
+
+def test_a_stream_with_another_reducer_gets_its_own_threshold(rng, tmp_path):
+    x = rng.normal(size=(200, 3))
+    saved, expected = (
+        drift.OnlineMMDDriftDetector(30, 5, reducer=FunctionTransformer(each), seed=0).fit(x)
+        for each in (np.exp, np.tanh)
+    )
+    saved.update(x[0])
+    saved.save(tmp_path / "stream.h5")
+    with pytest.warns(UserWarning, match="threshold is set anew"):
+        loaded = drift.load(tmp_path / "stream.h5", reducer=expected.reducer)
+    assert list(map(loaded.update, x[:9])) == list(map(expected.update, x[:9]))

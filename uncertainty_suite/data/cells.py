@@ -72,7 +72,12 @@ def as_numbers(frame: pd.DataFrame) -> np.ndarray:
                 f"Expected numbers in column {name!r}, but row {position} (counting from 0) holds "
                 f"{column.iloc[position]!r}. Correct the cell, or leave the column out."
             )
-    return frame.to_numpy(dtype=float, na_value=np.nan)
+    try:
+        return frame.to_numpy(dtype=float, na_value=np.nan)
+    except ValueError as error:
+        raise ValueError(
+            f"Expected numbers, got text with a comma or a sign ({error}). Convert it first."
+        ) from error
 
 
 def holds_dates(column: pd.Series) -> bool:

@@ -1,20 +1,22 @@
-"""What every detector shares: reading rows, extracting and reducing features, seeds and saving."""
+"""What every detector shares: the reference's features, their reduction, seeds and saving."""
 
 import math
 import secrets
 import warnings
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from uncertainty_suite.data import cells
 from uncertainty_suite.data.splits import seed_for
 from uncertainty_suite.drift import samples
 from uncertainty_suite.drift.embedding import Reduction
-from uncertainty_suite.drift.extractors import as_extractor, stamp
+from uncertainty_suite.drift.extractors import as_extractor
+from uncertainty_suite.drift.intake import Intake
 from uncertainty_suite.drift.samples import Sample
+from uncertainty_suite.drift.ties import Ties
 from uncertainty_suite.support.checks import check_fraction, check_seed
 from uncertainty_suite.support.files import PathLike
 
@@ -26,14 +28,6 @@ class DriftResult:
     statistic: float
     p_value: float
     is_drift: bool
-
-
-@dataclass(frozen=True)
-class Layout:
-    """What the reference's rows looked like. `shape` is None for a stream or several arrays."""
-
-    shape: list[int] | None
-    columns: list[Any] | None
 
 
 class Detector:
@@ -55,6 +49,8 @@ class Detector:
     reducer: Any
     seed: int | None
     categorical: tuple[Any, ...]
+    reference_: Sample
+    _steps: list[Callable[[Sample], Sample]]
 
     def __post_init__(self) -> None:
         self._extractor = as_extractor(self.feature_extractor)
@@ -66,7 +62,8 @@ class Detector:
                 f"reducer must have fit and transform, as PCA(2) has, got {self.reducer!r}."
             )
         names = self.categorical
-        self.categorical = (names,) if isinstance(names, str) else tuple(names)
+        is_one = isinstance(names, str) or not isinstance(names, Iterable)
+        self.categorical = (names,) if is_one else tuple(names)
 
     def fit(self, reference: Any) -> Self:
         """Keep the features of `reference`: an array, a DataFrame, or any input of a Keras model.
@@ -74,20 +71,14 @@ class Detector:
         With a trained model as the extractor, use rows that it was not trained on.
         """
         self.__post_init__()
-        x = self._loaded(reference)
-        is_table = isinstance(x, pd.DataFrame)
-        if is_table and not x.columns.is_unique:
-            raise ValueError(f"Expected distinct column names, got {list(x)}. Rename the repeats.")
-        if self.categorical and not is_table:
+        intake, features = Intake.fit(self._extractor, reference)
+        if self.categorical and intake.columns is None:
             raise TypeError("categorical names columns of a DataFrame, but the reference is none.")
-        shape = list(x.shape[1:]) if is_table or isinstance(x, np.ndarray) else None
-        layout = Layout(shape, x.columns.tolist() if is_table else None)
-        features = self._extract(x, "the reference")
-        if not isinstance(features, Sample):
-            categorical = samples.categorical_columns(features, self.categorical)
-            features = samples.from_table(features, categorical, "the reference")
+        is_table = isinstance(features, pd.DataFrame)
+        categorical = samples.categorical_columns(features, self.categorical) if is_table else []
+        features = self._as_sample(features, categorical, "the reference")
         own = Sample(features.numbers.copy(), features.labels, features.names)
-        self._learn(own, layout, secrets.randbits(63) if self.seed is None else int(self.seed))
+        self._learn(own, intake, secrets.randbits(63) if self.seed is None else int(self.seed))
         return self
 
     def save(self, path: PathLike) -> None:
@@ -97,7 +88,7 @@ class Detector:
         self._check_fitted()
         saving.save(self, path)
 
-    def _learn(self, features: Sample, layout: Layout, seed: int, state: Any = None) -> None:
+    def _learn(self, features: Sample, intake: Intake, seed: int, state: Any = None) -> None:
         """Fit on the features, for `fit` and for loading. On failure the old fit is kept."""
         needed = self._least_reference() * (1 if self.reducer is None else 2)
         if len(features) < needed or not features.width:
@@ -107,17 +98,25 @@ class Detector:
             )
         before = vars(self).copy()
         try:
-            self._features, self._layout, self._seed = features, layout, seed
-            self._stamp = stamp(self._extractor)
-            self._reduction, self.reference_ = None, features
+            self._features, self._intake, self._seed = features, intake, seed
+            self._steps, self.reference_ = [], features
+            self._flags = samples.flag_columns(features)
+            if intake.extractor is not None:
+                self._add_step(Ties.fit(features))
             if self.reducer is not None:
-                rest, spent = np.array_split(self._rng("split").permutation(len(features)), 2)
-                self._reduction = Reduction(self.reducer, features.take(spent), seed)
-                self.reference_ = self._reduction(features.take(rest))
+                order = self._rng("split").permutation(len(features))
+                self.reference_, spent = map(self.reference_.take, np.array_split(order, 2))
+                self._add_step(Reduction(self.reducer, spent, seed))
+                self._add_step(Ties.fit(self.reference_))
             self._prepare(state)
         except BaseException:
             self.__dict__ = before
             raise
+
+    def _add_step(self, step: Callable[[Sample], Sample]) -> None:
+        """Apply a step to the reference, and from now on to all new rows."""
+        self._steps.append(step)
+        self.reference_ = step(self.reference_)
 
     def _least_reference(self) -> int:
         return 2
@@ -134,64 +133,32 @@ class Detector:
     def _check_fitted(self) -> None:
         if not hasattr(self, "reference_"):
             raise ValueError("The detector has no reference yet. Call fit(reference) first.")
-        if stamp(self._extractor) != self._stamp:
-            raise ValueError(
-                "The model's weights have changed since fit, so its features would differ with no "
-                "drift in the data. Call fit(reference) again."
-            )
+        self._intake.check_model("fit(reference)")
 
     def _features_of(self, x: Any, what: str, least: int = 1) -> Sample:
         """The features of new rows, reduced as the reference's were."""
-        x = self._loaded(x)
+        x = self._intake.opened(x)
         if isinstance(x, np.ndarray | pd.DataFrame):
             _check_rows(len(x), least, what)
-        features = self._extract(self._like_reference(x, what), what)
-        if not isinstance(features, Sample):
-            features = samples.from_table(features, self._features.categorical, what)
+        features = self._as_sample(self._intake(x, what), self._features.categorical, what)
         _check_rows(len(features), least, what)
         if features.width != self._features.width:
             raise ValueError(
                 f"Expected {self._features.width} features in {what}, as in the reference, got "
                 f"{features.width}. Prepare both in the same way."
             )
-        return features if self._reduction is None else self._reduction(features)
+        for flag in self._flags:  # booleans turn into numbers when a table becomes an array
+            column = features.labels[:, flag]
+            column[column == "0"], column[column == "1"] = "False", "True"
+        for step in self._steps:
+            features = step(features)
+        return features
 
-    def _loaded(self, x: Any) -> Any:
-        if isinstance(x, pd.Series):
-            return x.to_frame()
-        if isinstance(x, pd.DataFrame) or self.feature_extractor is not None:
-            return x
-        return samples.as_array(x)
-
-    def _like_reference(self, x: Any, what: str) -> Any:
-        shape, columns = self._layout.shape, self._layout.columns
-        if isinstance(x, pd.DataFrame):
-            if columns is not None:
-                return samples.aligned(x, columns, what)
-            x = cells.as_numbers(x)
-        if not isinstance(x, np.ndarray) or shape is None:
-            return x
-        # A model may take inputs of many sizes. It checks them itself.
-        is_free = self.feature_extractor is not None and columns is None and len(shape) > 1
-        if not is_free and _squeezed(x.shape[1:]) != _squeezed(shape):
-            raise ValueError(
-                f"Expected rows of shape {tuple(shape)} in {what}, as in the reference, got an "
-                f"array of shape {x.shape}. Pass at least 2 rows with the reference's features."
-            )
-        return (
-            x if columns is None else pd.DataFrame(x.reshape(len(x), len(columns)), None, columns)
-        )
-
-    def _extract(self, x: Any, what: str) -> Sample | pd.DataFrame:
-        if self._extractor is not None:
-            if isinstance(x, np.ndarray) and x.dtype.kind == "f" and x.ndim:
-                samples.finite_numbers(x, what)
-            elif isinstance(x, pd.DataFrame):
-                samples.from_table(x.select_dtypes("number"), [], what)
-            x, what = self._extractor(x), f"the features of {what}"
-        if isinstance(x, pd.DataFrame):
-            return x
-        return Sample.of(samples.finite_numbers(samples.as_array(x), what))
+    def _as_sample(self, features: Any, categorical: list[Any], what: str) -> Sample:
+        what = what if self._extractor is None else f"the features of {what}"
+        if isinstance(features, pd.DataFrame):
+            return samples.from_table(features, categorical, what)
+        return Sample.of(samples.finite_numbers(samples.as_array(features), what))
 
 
 class BatchDetector(Detector):
@@ -242,7 +209,3 @@ def _check_rows(count: int, least: int, what: str) -> None:
             f"A test needs at least {least} rows in {what}, got {count}. Collect more rows, or "
             "feed them one at a time to OnlineMMDDriftDetector."
         )
-
-
-def _squeezed(shape: Any) -> list[int]:
-    return [length for length in shape if length != 1]

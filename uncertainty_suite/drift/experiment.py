@@ -8,6 +8,7 @@ import pandas as pd
 from uncertainty_suite import metrics
 from uncertainty_suite.drift.base import BatchDetector
 from uncertainty_suite.drift.extractors import as_extractor
+from uncertainty_suite.drift.intake import Intake
 from uncertainty_suite.drift.samples import Sample
 from uncertainty_suite.support.checks import check_count
 from uncertainty_suite.support.progress import progress
@@ -50,12 +51,18 @@ class DriftDetectionExperiment:
         self.ood_ratio = ood_ratio
         self.sample_size = check_count("sample_size", sample_size, minimum=2)
         self.seed = detector.seed if seed is None else check_count("seed", seed, minimum=0)
-        self._extractor = as_extractor(feature_extractor) or (lambda x: x)
+        self._extractor = as_extractor(feature_extractor)
+        self._intake: Intake | None = None  # of the experiment's own extractor, once it has run
         self._drifted_rows()
 
     def post_training(self, x_train: Any) -> Self:
         """Fit the detector on the features of the reference."""
-        self.detector.fit(self._extractor(x_train))
+        if self._extractor is None:
+            self.detector.fit(x_train)
+        else:
+            intake, features = Intake.fit(self._extractor, x_train)
+            self.detector.fit(features)
+            self._intake = intake
         return self
 
     def evaluate(
@@ -65,6 +72,9 @@ class DriftDetectionExperiment:
         check_count("num_runs", num_runs)
         if not hasattr(self.detector, "reference_"):
             raise ValueError("The experiment has no reference yet. Call post_training(x) first.")
+        if self._intake is not None:
+            self._intake.check_model("post_training(x)")
+        self.detector._check_fitted()
         rng = np.random.default_rng(self.seed)
         swapped = self._drifted_rows()
         clean = self._draw(x_id, "x_id", self.sample_size, num_runs, rng)
@@ -88,20 +98,22 @@ class DriftDetectionExperiment:
             )
         return int(rows)
 
+    def _features_of(self, x: Any, what: str) -> Sample:
+        own = x if self._extractor is None else (self._intake or Intake(self._extractor))(x, what)
+        return self.detector._features_of(own, what)
+
     def _draw(
         self, x: Any, what: str, size: int, runs: int, rng: np.random.Generator
     ) -> list[Sample]:
         """Random batches of features. Of an array, only the rows that are drawn are extracted."""
-        self.detector._check_fitted()
         features = None
         if not isinstance(x, np.ndarray | pd.DataFrame) or len(x) <= size * runs:
-            features = self.detector._features_of(self._extractor(x), what)
+            features = self._features_of(x, what)
         count = len(x if features is None else features)
         if count < size:
             raise ValueError(f"A batch needs {size} rows of {what}, got {count}. Pass more rows.")
         batches = np.array([rng.choice(count, size, replace=False) for _ in range(runs)])
         if features is None:
             used, batches = np.unique(batches, return_inverse=True)
-            rows = self._extractor(getattr(x, "iloc", x)[used])
-            features = self.detector._features_of(rows, f"the rows drawn from {what}")
+            features = self._features_of(getattr(x, "iloc", x)[used], f"the rows drawn from {what}")
         return [features.take(batch) for batch in batches.reshape(runs, size)]

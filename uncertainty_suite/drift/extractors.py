@@ -114,23 +114,18 @@ def as_extractor(extractor: Any) -> Any:
 
 def stamp(extractor: Any) -> str:
     """A quick hash that changes when the extractor's model is trained."""
-    return extractor._extractor.stamp() if _reads_a_model(extractor) else ""
+    return extractor._extractor.stamp() if reads_a_model(extractor) else ""
 
 
 def describe(extractor: Any) -> list[str] | None:
     """The extractor's kind and the hash of its model, to recognise it when loading."""
-    if not _reads_a_model(extractor):
+    if not reads_a_model(extractor):
         return None if extractor is None else ["a function", ""]
-    from uncertainty_suite import features
-
-    model = extractor.model
-    return [
-        str(extractor),
-        features.fingerprint(model) if _is_layer(model) else model.fingerprint(),
-    ]
+    return [str(extractor), extractor._extractor.fingerprint()]
 
 
-def _reads_a_model(extractor: Any) -> bool:
+def reads_a_model(extractor: Any) -> bool:
+    """Whether an extractor runs a model that we know of."""
     return isinstance(extractor, ModelFeatures | UncertaintyFeatures)
 
 

@@ -1,24 +1,23 @@
 """MMD on a sliding window, with a threshold set by the expected time to a false alarm."""
 
-from collections.abc import Mapping
+import warnings
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 
 from uncertainty_suite.drift.base import Detector
 from uncertainty_suite.drift.embedding import Embedding
 from uncertainty_suite.drift.kernels import Kernel, Points, get_kernel
 from uncertainty_suite.drift.mmd import check_size, kernel_sums
 from uncertainty_suite.drift.run_lengths import threshold_for
-from uncertainty_suite.support import trees
 from uncertainty_suite.support.checks import check_count
 
 _MOST_WORK = 10**7
 _LARGEST_WINDOW = 1000
 _SIMULATED_ROWS = 3000
+_SAME_BASELINE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,7 @@ class OnlineMMDDriftDetector(Detector):
         call `reset` to start afresh.
         """
         self._check_fitted()
-        sample = self._features_of(self._as_batch(row), "the row")
+        sample = self._features_of(self._intake.as_batch(row), "the row")
         if len(sample) != 1:
             raise ValueError(f"update takes one row, got {len(sample)}. Call it for each row.")
         return self._push(self._embedding(sample))
@@ -112,12 +111,18 @@ class OnlineMMDDriftDetector(Detector):
         self._points = Points.of(self._embedding(self.reference_))
         self._kernel = get_kernel(self.kernel).scaled_to(self._points, rng)
         self.reset()
-        if state is not None:
-            self.threshold_, self._baseline, self._time, *arrays = state
-            self._rows, self._likeness, self._pairs = arrays
-            return
         row_sums, _ = kernel_sums(self._points, self._kernel, np.empty((count, 0)))
         self._baseline = float(row_sums.sum() / (count * (count - 1)))
+        if state is not None:
+            self.threshold_, baseline, time, *window = state
+            if abs(baseline - self._baseline) < _SAME_BASELINE:
+                self._time, (self._rows, self._likeness, self._pairs) = time, window
+                return
+            warnings.warn(
+                "The reference's features are not those that were saved, as after a change of "
+                "reducer. The threshold is set anew, and the window starts empty.",
+                stacklevel=4,
+            )
         rows = rng.permutation(count)[: max(_SIMULATED_ROWS, self._least_reference())]
         some = self._points.take(rows)
         gram = self._kernel(some.squares(some))
@@ -126,26 +131,6 @@ class OnlineMMDDriftDetector(Detector):
     def _state(self) -> Any:
         window = [self._rows, self._likeness, self._pairs]
         return [self.threshold_, self._baseline, self._time, *window]
-
-    def _as_batch(self, row: Any) -> Any:
-        columns, shape = self._layout.columns, self._layout.shape
-        if isinstance(row, pd.DataFrame):
-            return row
-        if columns is not None and isinstance(row, Mapping | pd.Series):
-            return pd.DataFrame([dict(row)])
-        if columns is not None and np.size(np.array(row, object)) == len(columns):
-            return pd.DataFrame([np.array(row, object).ravel().tolist()], columns=columns)
-        if shape is None:
-            return trees.map_leaves(lambda leaf: trees.to_numpy(leaf)[None], row)
-        array = trees.to_numpy(row)
-        if list(array.shape) == [1, *shape]:
-            return array
-        if array.size != np.prod(shape) and self.feature_extractor is None:
-            raise ValueError(
-                f"update takes one row of shape {tuple(shape)}, as in the reference, got shape "
-                f"{array.shape}. Call it for each row."
-            )
-        return array[None]
 
     def _push(self, row: np.ndarray) -> StreamResult:
         """Replace the oldest row. The statistic is the mean of the centred kernel over pairs."""

@@ -66,7 +66,13 @@ def as_array(x: Any) -> np.ndarray:
     if np.ma.isMaskedArray(x):
         return np.ma.filled(x.astype(float), np.nan)
     if isinstance(x, list | tuple):
-        return np.asarray([trees.to_numpy(row) for row in x])
+        rows = [trees.to_numpy(row) for row in x]
+        if len(shapes := {row.shape for row in rows}) > 1:
+            raise ValueError(
+                f"Expected rows of one shape, got {sorted(shapes)[:3]}. Pass the inputs alone, "
+                "without labels, and pad them to one size."
+            )
+        return np.asarray(rows)
     batches = list(Source(x).batches(_ROWS_AT_ONCE))
     if not all(isinstance(batch, np.ndarray) for batch in batches):
         raise TypeError(
@@ -113,6 +119,11 @@ def categorical_columns(frame: pd.DataFrame, declared: Sequence[Hashable]) -> li
     if unknown:
         raise ValueError(f"categorical names {unknown}, but the columns are {list(frame)}.")
     return [name for name in frame if name in declared or _is_categorical(frame[name])]
+
+
+def flag_columns(sample: Sample) -> list[int]:
+    """Which columns of `labels` came from booleans."""
+    return [i for i, column in enumerate(sample.labels.T) if set(column) <= {"False", "True"}]
 
 
 def aligned(frame: pd.DataFrame, names: Sequence[Any], what: str) -> pd.DataFrame:

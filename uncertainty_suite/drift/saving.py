@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from uncertainty_suite.drift.base import Detector, Layout
+from uncertainty_suite.drift.base import Detector
 from uncertainty_suite.drift.encoder import UntrainedEncoder
 from uncertainty_suite.drift.extractors import as_extractor, describe
 from uncertainty_suite.drift.featurewise import KSDriftDetector
+from uncertainty_suite.drift.intake import Intake
 from uncertainty_suite.drift.kernels import KERNELS, get_kernel
 from uncertainty_suite.drift.mmd import KernelMMDDriftDetector
 from uncertainty_suite.drift.online import OnlineMMDDriftDetector
@@ -46,15 +47,15 @@ def save(detector: Any, path: PathLike) -> None:
         stored_reducer = _encode(reducer)
     except _NotStorable:
         stored_reducer = type(reducer).__name__
-    features = detector._features
+    features, intake = detector._features, detector._intake
     state = {
         "class": type(detector).__name__,
         "settings": settings,
         "encoder": asdict(extractor) if type(extractor) is UntrainedEncoder else None,
-        "extractor": describe(detector._extractor),
+        "extractor": describe(intake.extractor),
         "reducer": stored_reducer,
         "features": [features.numbers, features.labels, features.names],
-        "layout": asdict(detector._layout),
+        "layout": {"shape": intake.shape, "columns": intake.columns},
         "seed": detector._seed,
         "state": detector._state(),
     }
@@ -68,28 +69,45 @@ def load(path: PathLike, feature_extractor: Any = None, reducer: Any = None) -> 
         feature_extractor: The one that it was fitted with, unless that was an `UntrainedEncoder`.
             A model with other weights is refused.
         reducer: The one that it was made with, if that holds code: a class from outside
-            scikit-learn, a function, or a `FrozenEstimator`.
+            scikit-learn, a function, a `FrozenEstimator`, or a call of `set_output`.
     """
     state = load_state(path, _KIND, _VERSION)
     if state["encoder"] is not None:
-        feature_extractor = UntrainedEncoder(**state["encoder"])
+        encoder = UntrainedEncoder(**state["encoder"])
+        feature_extractor = _stored(encoder, feature_extractor, "feature_extractor")
     _check_extractor(state["extractor"], describe(as_extractor(feature_extractor)))
     if not isinstance(state["reducer"], str):
-        reducer = _decode(state["reducer"])
+        reducer = _stored(_decode(state["reducer"]), reducer, "reducer")
     elif type(reducer).__name__ != state["reducer"]:
         raise ValueError(
-            f"This detector's reducer, a {state['reducer']}, holds code, which is never saved. "
-            f"Pass it again as load(path, reducer=...), got {reducer!r}."
+            f"This detector's reducer, a {state['reducer']}, holds code or other things that are "
+            f"never saved. Pass it again as load(path, reducer=...), got {reducer!r}."
         )
-    settings = state["settings"]
+    settings = state["settings"] | {"categorical": _names(state["settings"]["categorical"])}
     if "kernel" in settings:
         name, parameters = settings["kernel"]
         settings["kernel"] = lookup(name, KERNELS, "kernel")(**parameters)
     kind = lookup(state["class"], _DETECTORS, "detector")
     detector: Detector = kind(feature_extractor=feature_extractor, reducer=reducer, **settings)
-    features, layout = Sample(*state["features"]), Layout(**state["layout"])
-    detector._learn(features, layout, state["seed"], state["state"])
+    (numbers, labels, names), rows = state["features"], state["layout"]
+    intake = Intake(detector._extractor, rows["shape"], _names(rows["columns"])).stamped()
+    detector._learn(Sample(numbers, labels, _names(names)), intake, state["seed"], state["state"])
     return detector
+
+
+def _stored(stored: Any, given: Any, name: str) -> Any:
+    """What the file holds, unless the caller expects something else."""
+    if given is not None and repr(given) != repr(stored):
+        raise ValueError(
+            f"This detector was fitted with {name}={stored!r}, got {given}. Leave {name} out, or "
+            "fit a new detector."
+        )
+    return stored
+
+
+def _names(names: list[Any] | None) -> Any:
+    """Column names from JSON, which has turned the tuples of a MultiIndex into lists."""
+    return names and [tuple(name) if isinstance(name, list) else name for name in names]
 
 
 def _require_ours(instance: object, kinds: dict[str, Any]) -> None:
@@ -124,6 +142,8 @@ def _encode(value: Any) -> Any:
     if isinstance(value, type) and issubclass(value, np.number):
         return {"dtype": np.dtype(value).name}
     if not hasattr(value, "get_params") or isinstance(value, type):
+        raise _NotStorable
+    if getattr(value, "_sklearn_output_config", None):  # set_output, which no parameter shows
         raise _NotStorable
     package = ".".join(type(value).__module__.split(".")[:2])
     parameters = value.get_params(deep=False)

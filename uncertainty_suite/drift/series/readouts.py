@@ -20,10 +20,10 @@ _SLOW_DISCOUNT = 0.85
 _LEVEL_FREEDOM, _SPREAD_FREEDOM = 20, 10
 
 
-class Split(NamedTuple):
+class Cut(NamedTuple):
     """The best place to cut a stretch, and whether a cut explains it better than a smooth curve."""
 
-    cut: int
+    time: int
     abrupt: bool
 
 
@@ -91,7 +91,7 @@ def readout_scores(chains: np.ndarray, positions: np.ndarray, window: int) -> np
     return np.array(scores)
 
 
-def best_split(chains: np.ndarray, readout: int) -> Split:
+def best_cut(chains: np.ndarray, readout: int) -> Cut:
     """Find where two of a read-out, one on each side, make a stretch most likely."""
     rows = chains[readout] if readout < len(chains) else chains[0, :, -1:]
     count = len(rows)
@@ -101,7 +101,7 @@ def best_split(chains: np.ndarray, readout: int) -> Split:
     cuts = np.arange(margin, count - margin + 1)
     costs = _cost(grams[cuts - 1], cuts) + _cost(grams[-1] - grams[cuts - 1], count - cuts)
     smooth = np.column_stack([np.vander(np.linspace(-1, 1, count), 4)[:, :-1], design])
-    return Split(int(cuts[costs.argmin()]), bool(costs.min() < _cost(smooth.T @ smooth, count)))
+    return Cut(int(cuts[costs.argmin()]), bool(costs.min() < _cost(smooth.T @ smooth, count)))
 
 
 def _over_pairs(

@@ -54,19 +54,19 @@ class _Sweep:
         scores = self.scores(rolling) * _WIDE_DISCOUNT
         kept = np.zeros(self._length)
         for (run,) in ndimage.find_objects(ndimage.label(among & (scores > above))[0]):
-            if self.split(run.start + int(scores[run].argmax())).abrupt:
+            if self.cut(run.start + int(scores[run].argmax())).abrupt:
                 kept[run] = scores[run]
         return kept
 
-    def split(self, time: int) -> readouts.Split:
+    def cut(self, time: int) -> readouts.Cut:
         """Where the read-out that scores highest at a time would cut its two windows."""
         at = round((time - self.positions[0]) / self._step)
         found = np.array([scores[:, at] for scores in self._found])
         channel, readout = np.unravel_index(found.argmax(), found.shape)
         start = time - self.window
         rows = self._reservoir.rows(self._channels[channel], start, time + self.window)
-        cut, abrupt = readouts.best_split(rows[: found.shape[1] - 1], int(readout))
-        return readouts.Split(start + cut, abrupt)
+        cut, abrupt = readouts.best_cut(rows[: found.shape[1] - 1], int(readout))
+        return readouts.Cut(start + cut, abrupt)
 
 
 class Scan:
@@ -131,7 +131,7 @@ class Scan:
             if not free[time]:
                 continue
             sweep = self._far if self._of_wide[time] > self._of_windows[time] else self._near
-            location, abrupt = sweep.split(time)
+            location, abrupt = sweep.cut(time)
             if not taken[max(0, location - window // 2) : location + window // 2].any():
                 found.append(Peak(location, float(scores[time]), abrupt))
                 taken[location] = True
