@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from uncertainty_suite.data.datasets import Dataset
+from uncertainty_suite.data.images import PixelRange
 from uncertainty_suite.data.loading import HELD_OUT, ArrayDataset, load_dataset
 from uncertainty_suite.data.readers import read_splits, store
 from uncertainty_suite.data.splits import Split
@@ -266,3 +267,22 @@ def test_a_users_class_may_keep_its_own_images_and_pixels():
 
     inverted = Mine().get_OOD_test("Perturbation/Invert").x
     np.testing.assert_allclose(inverted, 1 - Mine().held_back("test").x, atol=1e-6)
+
+
+@pytest.mark.parametrize("gap", [0.0, np.nan, np.inf, -np.inf])
+def test_the_measured_range_is_that_of_each_channels_finite_pixels(gap):
+    x = np.random.default_rng(0).normal(size=(20, 5, 6, 3)).astype("float32") * [1, 2, 3]
+    black, white = x[1:].min(axis=(0, 1, 2)), x[1:].max(axis=(0, 1, 2))
+    x[0] = gap
+    scale = PixelRange.measure(x)
+    np.testing.assert_allclose(scale, [black, white], rtol=1e-6)
+    np.testing.assert_allclose(scale.to_unit(x[1:]), (x[1:] - black) / (white - black), atol=1e-6)
+    np.testing.assert_allclose(scale.from_unit(scale.to_unit(x[1:])), x[1:], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["Noise/Gaussian", "Noise/SaltAndPepper"])
+def test_noise_does_not_depend_on_how_many_images_are_made_at_a_time(name, monkeypatch):
+    pair = images(40, (9, 9))
+    whole = ArrayDataset(pair, pair).get_OOD_test(name).x
+    monkeypatch.setattr("uncertainty_suite.data.datasets._CHUNK_ELEMENTS", 3 * 81)
+    np.testing.assert_array_equal(ArrayDataset(pair, pair).get_OOD_test(name).x, whole)

@@ -13,7 +13,7 @@ from uncertainty_suite.support import trees
 from uncertainty_suite.support.checks import check_fraction
 from uncertainty_suite.support.names import lookup, spelling
 
-_CHUNK_ELEMENTS = 2**22  # corrupting this many at a time keeps the temporaries small
+_CHUNK_ELEMENTS = 2**18  # corrupting this many at a time keeps the temporaries in the cache
 
 
 class Dataset(ABC):

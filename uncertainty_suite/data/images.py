@@ -32,25 +32,44 @@ class PixelRange(NamedTuple):
     @classmethod
     def measure(cls, images: np.ndarray) -> "PixelRange":
         """(0, 1) if that holds these images, or else each channel's extremes."""
-        valid = np.ma.masked_invalid(images, copy=False)
-        black, white = (end(axis=(0, 1, 2)).filled(0) for end in (valid.min, valid.max))
+        black, white = extremes(images)
         if black.min() >= 0 and white.max() <= 1:
             return cls.of((0, 1))
         return cls.of((black, np.where(white > black, white, black + 1.0)))
 
     def to_unit(self, images: np.ndarray) -> np.ndarray:
         """Map to [0, 1]. What lies outside is clipped, and NaN becomes black."""
-        return np.fmin(np.fmax((images - self.black) / (self.white - self.black), 0), 1)
+        if not self._is_unit():
+            black, span = self._for_each_pixel(images)
+            images = (images - black) / span
+        unit = np.fmax(images, np.float32(0))
+        return np.fmin(unit, 1, out=unit)
 
     def from_unit(self, images: np.ndarray) -> np.ndarray:
         """Map from [0, 1]."""
-        if not self.black.any() and (self.white == 1).all():
+        if self._is_unit():
             return images
-        return images * (self.white - self.black) + self.black
+        black, span = self._for_each_pixel(images)
+        return images * span + black
 
     def __str__(self) -> str:
         ends = (",".join(dict.fromkeys(f"{value:.4g}" for value in end.flat)) for end in self)
         return " to ".join(ends)
+
+    def _is_unit(self) -> bool:
+        return not self.black.any() and bool((self.white == 1).all())
+
+    def _for_each_pixel(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Black and the span to white. NumPy is slow to broadcast along a few channels."""
+        ones = np.ones(images.shape[1:], "float32")
+        return self.black * ones, (self.white - self.black) * ones
+
+
+def extremes(images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each channel's least and greatest finite value, or 0 if it has none."""
+    ends = np.stack([images.min(axis=0), images.max(axis=0)])  # far faster than all axes at once
+    valid = np.ma.masked_invalid(ends if np.isfinite(ends).all() else images, copy=False)
+    return valid.min(axis=(0, 1, 2)).filled(0), valid.max(axis=(0, 1, 2)).filled(0)
 
 
 def image_shape_of(x: Any, stated: Any = None) -> ImageShape | None:

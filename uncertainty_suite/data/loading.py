@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from uncertainty_suite.data.datasets import Adopted, Dataset
-from uncertainty_suite.data.images import ImageShape, image_shape_of, resize
+from uncertainty_suite.data.images import ImageShape, extremes, image_shape_of, resize
 from uncertainty_suite.data.readers import plain_name, read_splits, stored_files, white_level
 from uncertainty_suite.data.splits import Split, seed_for
+from uncertainty_suite.support import trees
 from uncertainty_suite.support.checks import check_count
 from uncertainty_suite.support.files import PathLike
 
@@ -241,15 +242,15 @@ class ArrayDataset(Dataset):
         if shape is None:
             raise ValueError(f"Expected images in {name}, got rows of shape {x.shape[1:]}.")
         stored = self._is_stored(x)
-        chunks = np.array_split(x.reshape(len(x), *shape), 1 + x.size // 2**24)
-        images = np.concatenate(
-            [resize(chunk.astype("float32"), self.image_dims) for chunk in chunks]
-        )
+        images = x.reshape(len(x), *shape)
+        if (shape, x.dtype) != (self.image_dims, "float32"):
+            chunks = (images[rows].astype("float32") for rows in trees.slices_within(x, 2**20))
+            images = trees.join_rows((resize(chunk, self.image_dims) for chunk in chunks), len(x))
         if stored:
             images = self.pixel_scale.from_unit(images / white)
         else:  # floats may stray from the range, but not be on another scale altogether
-            span = self.pixel_scale.white - self.pixel_scale.black
-            far_out = np.nanmax(np.abs(images - self.pixel_scale.black) / span) > 4
+            black, span = self.pixel_scale.black, self.pixel_scale.white - self.pixel_scale.black
+            far_out = np.max(np.abs(np.array(extremes(images)) - black) / span) > 4
             if far_out or (span.min() > 10 and 0 <= np.nanmin(x) < np.nanmax(x) <= 1):
                 self._check_floats(images, name)
         return images.reshape(len(x), *row)

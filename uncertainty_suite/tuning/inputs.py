@@ -16,7 +16,7 @@ from uncertainty_suite.support import trees
 FGSM_STEP = 0.1
 
 _CHECKED_ROWS = 500
-_ATTACKED_ELEMENTS = 2**18
+_ATTACKED_ELEMENTS = 2**22
 
 
 class AssumedScaling(UserWarning):
