@@ -99,12 +99,10 @@ def feature_rows(catalogue):
     """Yield each row's name, and a function that measures its cells."""
     for feature in catalogue:
         yield feature.name, functools.partial(cells, feature, catalogue)
-    held = [monitors.get(name, catalogue.model) for name in monitors.names()]
-    names = [m.name for m in held if m.name != "odin" or catalogue.has_gradient]
-    learning = [m.name for m in held if m.needs_fit]
+    learning = [name for name in monitors.names() if monitors.get(name, catalogue.model).needs_fit]
     worst = functools.partial(worst_cells, catalogue=catalogue)
     yield "worst monitor, fit", functools.partial(worst, catalogue.monitor_fit, learning)
-    yield "worst monitor", functools.partial(worst, catalogue.monitor, names)
+    yield "worst monitor", functools.partial(worst, catalogue.monitor, monitors.names())
 
 
 def command_rows(catalogue):

@@ -51,7 +51,6 @@ class Catalogue:
         self.gradient = floors.gradient(network, self.model)
         self.once = {self.forward: 1}
         self.sampling = {floors.sampling(network, self.model, SAMPLES): 1}
-        self.has_gradient = not isinstance(network.x, dict)
 
     def __iter__(self):
         groups = self.sampled, self.ensembles, self.watching, self.deciding, self.drifting
@@ -104,7 +103,7 @@ class Catalogue:
             return _on_x(monitors.QuantifierMonitor(model, "mi", num_samples=SAMPLES).get_scores)
 
         yield from map(self.monitor_fit, ("knn", "auto"))
-        yield from map(self.monitor, ("energy", "knn", "auto", *["odin"] * self.has_gradient))
+        yield from map(self.monitor, ("energy", "knn", "auto", "odin"))
         yield Feature("QuantifierMonitor", self.new, sampled, self.sampling)
 
     def monitor_fit(self, name):
@@ -194,7 +193,7 @@ class Catalogue:
         share = 1 if names == "all" else 0.5
         scored = 1 + share * len(study.ood_names)
         attacked = share * bool(study.data.image_dims)
-        by_odin = scored * (names == "all" and self.has_gradient)
+        by_odin = scored * (names == "all")
         return +Counter({self.forward: 1 + scored, self.gradient: attacked + by_odin})
 
     def _fit(self, name, kind):

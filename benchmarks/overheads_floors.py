@@ -29,7 +29,7 @@ def warm(job, budget=0.06):
 class Floor:
     """The least time for `step(x, y)` over a network's rows: with XLA or not, in any of `sizes`."""
 
-    def __init__(self, network, step, sizes=(125, 250, 1000)):
+    def __init__(self, network, step, sizes=(125, 250, 500, 1000)):
         self._data, self._step, self._sizes = (network.x, network.y), step, sizes
         self._program = functools.cache(self._compile)
         self._setting = functools.cache(self._best_setting)
@@ -48,12 +48,14 @@ class Floor:
         return warm(self._job(*self._setting(min(rows, USUAL)), rows), 0.3)
 
     def _best_setting(self, rows):
-        def row_time(setting):
-            tried = min(rows, 4 * setting[1])
-            return warm(self._job(*setting, tried), 0.02) / tried
+        @functools.cache
+        def row_time(xla, size):
+            tried = min(rows, 4 * size)
+            return warm(self._job(self._program(xla), size, tried), 0.03) / tried
 
-        sizes = {min(size, rows) for size in self._sizes}
-        return min(((self._program(xla), n) for xla in (False, True) for n in sizes), key=row_time)
+        sizes = [min(size, rows) for size in self._sizes]
+        xla = min((False, True), key=lambda xla: row_time(xla, sizes[0]))
+        return self._program(xla), min(sizes, key=lambda size: row_time(xla, size))
 
     def _compile(self, xla):
         specs = tree_map(lambda a: tf.TensorSpec((None, *a.shape[1:]), a.dtype), self._data)
