@@ -7,6 +7,7 @@ import keras
 
 from uncertainty_suite import network
 from uncertainty_suite.layers.quantify import Quantify, blank_row, layer_of
+from uncertainty_suite.models.quantified import heads_of
 from uncertainty_suite.models.stochastic import as_quantified
 from uncertainty_suite.network import inputs, internals
 from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES
@@ -53,7 +54,7 @@ def to_keras(
     row = _first_row(inner, example)
     options = {"from_logits": from_logits, "multi_label": multi_label, "seed": seed}
     ours.predict_quantified(row, quantifier, num_samples, **options)  # for all its checks
-    heads = trees.leaves(ours._heads(network.read(inner, row)))
+    heads = trees.leaves(heads_of(ours, row))
     layer = Quantify(
         ours,
         quantifier,

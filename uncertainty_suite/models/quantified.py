@@ -1,6 +1,6 @@
 """`predict_quantified` and `predict_samples`, for every kind of model."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from uncertainty_suite.quantifiers.scoring import Wanted
 from uncertainty_suite.quantifiers.stopping import StoppingRule
 from uncertainty_suite.support import trees
 from uncertainty_suite.support.checks import check_count, check_seed
-from uncertainty_suite.support.progress import Verbosity, progress
+from uncertainty_suite.support.progress import Advance, Verbosity, progress
 from uncertainty_suite.support.trees import Tree
 
 
@@ -35,7 +35,6 @@ class Request:
     num_samples: int = DEFAULT_SAMPLES
     batch_size: int | None = None
     seed: int | None = None
-    verbose: Verbosity = "auto"
     handles_nan: bool = False
     first_samples: int | None = None
 
@@ -62,10 +61,27 @@ class Chunk(NamedTuple):
     more: Callable[[np.ndarray, range], Tree] | None = None
 
 
+class Answer(NamedTuple):
+    """What a model has ready for one call.
+
+    Attributes:
+        heads: A `Head` for each output, in their structure. It may be None unless `scoring`.
+        chunks: Yields the outputs for all rows, in order, and moves the progress bar that it is
+            given. No rows give one empty chunk.
+        fixed: The positions, among the flattened outputs, of those whose samples cannot differ.
+        steps_per_row: How far each row moves the bar.
+    """
+
+    heads: Tree
+    chunks: Callable[[Advance], Iterator[Chunk]]
+    fixed: Collection[int] = ()
+    steps_per_row: int = 1
+
+
 class Quantified:
     """The methods that stochastic models and both kinds of ensemble share.
 
-    A kind of model supplies `_chunks` and `_heads`.
+    A kind of model supplies `_answer`.
     """
 
     _can_stop_early = False
@@ -120,14 +136,7 @@ class Quantified:
         scorer = Scorer(quantifier, as_confidence, getattr(self, "output_names", ()))
         count = _sample_count(num_samples, sample_size)
         request = Request(
-            scorer.needs_point,
-            scorer.needs_samples,
-            True,
-            count,
-            batch_size,
-            seed,
-            verbose,
-            handles_nan,
+            scorer.needs_point, scorer.needs_samples, True, count, batch_size, seed, handles_nan
         )
         if tolerance is not None and not self._can_stop_early:
             raise ValueError("An ensemble always asks all its members. Leave tolerance out.")
@@ -138,9 +147,10 @@ class Quantified:
         if source.example is None:
             empty = [(np.empty(0, int), np.empty(0, np.float32)) for _ in scorer.quantifiers]
             return scorer.arrange(empty, return_alias_dict)
-        heads = _told(self._heads(source, **options), from_logits, multi_label)
-        if scorer.needs_samples and count > 1:
-            scorer.refuse_fixed(heads, self._fixed_outputs(source))
+        answer = self._answer(source, request, **options)
+        heads = _told(answer.heads, from_logits, multi_label)
+        if answer.fixed:
+            scorer.refuse_fixed(heads, set(answer.fixed))
 
         def score(chunk: Chunk, first_row: int) -> Tree:
             valid = None if handles_nan else chunk.valid
@@ -148,7 +158,7 @@ class Quantified:
                 return rule.score(heads, chunk.samples, chunk.point, valid, first_row, chunk.more)
             return scorer.score(heads, chunk.samples, chunk.point, valid, first_row)
 
-        return scorer.arrange(self._gather(source, request, options, score), return_alias_dict)
+        return scorer.arrange(gather(answer, score, source, verbose), return_alias_dict)
 
     def predict_samples(
         self,
@@ -168,7 +178,7 @@ class Quantified:
         The arguments are those of `predict_quantified`. An input with NaN or infinity gives NaN.
         """
         count = _sample_count(num_samples, sample_size)
-        request = Request(False, True, False, count, batch_size, seed, verbose, handles_nan)
+        request = Request(False, True, False, count, batch_size, seed, handles_nan)
         source = self._read(x, steps, batch_size, **options)
         if source.example is None:
             return np.empty((0, count), np.float32)
@@ -176,41 +186,41 @@ class Quantified:
         def keep(chunk: Chunk, first_row: int) -> Tree:
             return chunk.samples if handles_nan else trees.blank_rows(chunk.samples, ~chunk.valid)
 
-        return self._gather(source, request, options, keep)
-
-    def _chunks(self, source: Source, request: Request, **options: Any) -> Iterator[Chunk]:
-        """Yield the outputs for all of `source`, in order. No rows give one empty chunk."""
-        raise NotImplementedError
-
-    def _heads(self, source: Source, **options: Any) -> Tree:
-        """Return a `Head` for each output, in the order of the outputs."""
-        raise NotImplementedError
-
-    def _fixed_outputs(self, source: Source) -> set[int]:
-        """The positions, among the flattened outputs, of those whose samples cannot differ."""
-        return set()
+        return gather(self._answer(source, request, **options), keep, source, verbose)
 
     def _read(self, x: Any, steps: int | None, batch_size: int | None, **options: Any) -> Source:
-        return network.read(self, x, steps, batch_size)
+        if options:
+            raise TypeError(f"{type(self).__name__} does not take the arguments {list(options)}.")
+        return network.read(self._network(), x, steps, batch_size)
 
-    def _gather(
-        self,
-        source: Source,
-        request: Request,
-        options: dict[str, Any],
-        reduce: Callable[[Chunk, int], Tree],
-    ) -> Tree:
-        def results(advance: Callable[[int], None]) -> Iterator[Tree]:
-            done = 0
-            for chunk in self._chunks(source, request, **options):
-                rows = len(chunk.valid)
-                yield reduce(chunk, done)
-                del chunk  # frees the samples before the next ones are drawn
-                done += rows
-                advance(rows)
+    def _network(self) -> Any:
+        """The Keras model that is run."""
+        return self
 
-        with progress("Predicting", source.rows, request.verbose) as advance:
-            return trees.join_rows(results(advance), source.rows)
+    def _answer(self, source: Source, request: Request, **options: Any) -> Answer:
+        raise NotImplementedError
+
+
+def heads_of(model: Quantified, x: Any) -> Tree:
+    """What `predict_quantified(x, ...)` takes each output of the model to mean."""
+    return model._answer(model._read(x, None, None), Request(point=True, samples=False)).heads
+
+
+def gather(
+    answer: Answer, reduce: Callable[[Chunk, int], Tree], source: Source, verbose: Verbosity
+) -> Tree:
+    """Join `reduce(chunk, its first row)` over the chunks of an answer."""
+
+    def results(advance: Advance) -> Iterator[Tree]:
+        done = 0
+        for chunk in answer.chunks(advance):
+            yield reduce(chunk, done)
+            done += len(chunk.valid)
+            del chunk  # frees the samples before the next ones are drawn
+
+    total = None if source.rows is None else source.rows * answer.steps_per_row
+    with progress("Predicting", total, verbose) as advance:
+        return trees.join_rows(results(advance), source.rows)
 
 
 def _sample_count(num_samples: int, sample_size: int | None) -> int:

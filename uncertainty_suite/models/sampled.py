@@ -11,11 +11,12 @@ import numpy as np
 from uncertainty_suite import network, sampling
 from uncertainty_suite.data import Source
 from uncertainty_suite.models.atomic import SavesAtomically
-from uncertainty_suite.models.quantified import Chunk, Quantified, Request
+from uncertainty_suite.models.quantified import Answer, Chunk, Quantified, Request
 from uncertainty_suite.network import backend, internals
 from uncertainty_suite.network.runner import rows_within_budget
 from uncertainty_suite.sampling import Sampler, Selection
 from uncertainty_suite.support import trees
+from uncertainty_suite.support.progress import Advance
 from uncertainty_suite.support.trees import Tree
 
 
@@ -71,10 +72,6 @@ class Stochastic(Quantified, SavesAtomically):
         """The engine behind `predict_samples`, for batches like `example`."""
         return self._prepare(example).sampler
 
-    def _network(self) -> keras.Model:
-        """The model that is run."""
-        return self
-
     def _prepare(self, example: Tree) -> _Prepared:
         def marks() -> list[Any]:
             return [self.selection, *network.view_marks(self._network())]
@@ -88,54 +85,53 @@ class Stochastic(Quantified, SavesAtomically):
                 vars(self)["_prepared"] = prepared  # past Keras's tracking, so it is never saved
             return prepared
 
-    def _read(self, x: Any, steps: int | None, batch_size: int | None, **options: Any) -> Source:
-        if options:
-            raise TypeError(f"A stochastic model does not take the arguments {list(options)}.")
-        return network.read(self._network(), x, steps, batch_size)
-
-    def _heads(self, source: Source, **options: Any) -> Tree:
-        prepared = self._prepare(source.example)
-        if prepared.heads is None:
-            with backend.weights_lock(self._network()):
-                prepared.heads = network.layer_heads(self._network(), source.example)
-        return network.with_losses(self, network.with_losses(self._network(), prepared.heads))
-
-    def _fixed_outputs(self, source: Source) -> set[int]:
-        sampler = self.sampler(source.example)
+    def _answer(self, source: Source, request: Request, **options: Any) -> Answer:
+        inner, prepared = self._network(), self._prepare(source.example)
+        sampler, heads, fixed = prepared.sampler, None, set[int]()
         example = sampler.runner.prepare(source.example)
-        sampler.require_noise(example)
-        return sampler.survey(example).fixed_outputs
-
-    def _chunks(self, source: Source, request: Request, **options: Any) -> Iterator[Chunk]:
-        sampler = self.sampler(source.example)
-        example = sampler.runner.prepare(source.example)
-        count = request.num_samples if request.samples else 0
-        if not request.scoring:
+        if request.scoring:
+            if prepared.heads is None:
+                with backend.weights_lock(inner):
+                    prepared.heads = network.layer_heads(inner, source.example)
+            heads = network.with_losses(self, network.with_losses(inner, prepared.heads))
+        if request.samples and (request.num_samples > 1 or not request.scoring):
             sampler.require_noise(example)
-        step = request.first_samples or count
-        size = request.batch_size or sampler.batch_size(example, step)
-        key = sampling.key_of(request.seed)
+            fixed = sampler.survey(example).fixed_outputs
+        return Answer(heads, functools.partial(_chunks, sampler, example, source, request), fixed)
 
-        def draw(batch: Tree, rows: np.ndarray, chosen: np.ndarray, samples: range) -> Tree:
-            parts = np.split(chosen, range(size, len(chosen), size))
-            return trees.join_rows(
-                sampler.draw(trees.take_rows(batch, at), key, rows[at], samples)[0] for at in parts
-            )
 
-        # When inputs drop out as they settle, a longer chunk keeps the later batches full.
+def _chunks(
+    sampler: Sampler, example: Tree, source: Source, request: Request, advance: Advance
+) -> Iterator[Chunk]:
+    count = request.num_samples if request.samples else 0
+    step = request.first_samples or count
+    if step < count and (survey := sampler.survey(example)).once_work > step * survey.sample_work:
+        step = count  # each round would repeat the shared work, which is most of it
+    size = request.batch_size or sampler.batch_size(example, step)
+    key = sampling.key_of(request.seed)
+
+    def draw(batch: Tree, rows: np.ndarray, chosen: np.ndarray, samples: range) -> Tree:
+        parts = np.split(chosen, range(size, len(chosen), size))
+        return trees.join_rows(
+            sampler.draw(trees.take_rows(batch, at), key, rows[at], samples)[0] for at in parts
+        )
+
+    length = size
+    if step < count:  # as inputs settle and drop out, a longer chunk keeps the later batches full
         held = rows_within_budget(sampler.survey(example).output_width * count)
-        length = size if step == count else max(size, min(held, 32 * size))
-        first_row = 0
-        for batch, valid, pad_to in sampler.runner.batches(source, length, request.handles_nan):
-            rows = np.arange(first_row, first_row + len(valid))
-            first_row += len(valid)
-            first = range(count if step == count else 0)
-            samples, point = None, None
-            if first or request.point:
-                samples, point = sampler.draw(batch, key, rows, first, request.point, pad_to)
-            if step == count:
-                yield Chunk(valid, samples, point)
-            else:
-                more = functools.partial(draw, batch, rows)
-                yield Chunk(valid, more(np.arange(len(valid)), range(step)), point, more)
-            del samples  # frees them before the next ones are drawn
+        length = max(size, min(held, 32 * size))
+    first_row = 0
+    for batch, valid, pad_to in sampler.runner.batches(source, length, request.handles_nan):
+        rows = np.arange(first_row, first_row + len(valid))
+        first_row += len(valid)
+        first = range(count if step == count else 0)
+        samples, point = None, None
+        if first or request.point:
+            samples, point = sampler.draw(batch, key, rows, first, request.point, pad_to)
+        if step == count:
+            yield Chunk(valid, samples, point)
+        else:
+            more = functools.partial(draw, batch, rows)
+            yield Chunk(valid, more(np.arange(len(valid)), range(step)), point, more)
+        del samples  # frees them before the next ones are drawn
+        advance(len(valid))

@@ -52,6 +52,14 @@ def weights_lock(model: keras.Layer) -> AbstractContextManager[Any]:
     return _locks.setdefault(model, threading.RLock()) if _NAME == "jax" else nullcontext()
 
 
+def assign(variable: keras.Variable, value: np.ndarray) -> None:
+    """`variable.assign(value)` for a value of its shape and type, at a fifth of the cost."""
+    if _NAME == "tensorflow":
+        variable.value.assign(value, read_value=False)
+    else:
+        variable.assign(value)
+
+
 def compile_function(function: Callable[..., Tree], model: keras.Layer) -> "Program":
     """Compile a function that calls views of `model`, in the best way for the back end."""
     kinds = {"tensorflow": _TensorFlowProgram, "jax": _JaxProgram, "torch": _TorchProgram}

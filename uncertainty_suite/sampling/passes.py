@@ -1,7 +1,9 @@
 """One pass through a model, in which what no random layer feeds is computed once for each input."""
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import keras
@@ -13,6 +15,8 @@ from uncertainty_suite.sampling.noise import RowKeys, Tensor
 from uncertainty_suite.support import trees
 from uncertainty_suite.support.trees import Tree
 
+_ELEMENT_WORK = 16  # writing an element takes about as long as so many multiplications in a product
+
 
 @dataclass
 class Survey:
@@ -22,6 +26,8 @@ class Survey:
         once_width: Elements for each input in the widest activation that all samples share.
         sample_width: The same for the activations that each sample has for itself.
         output_width: The same for the outputs.
+        once_work: Roughly the multiplications for each input that all samples share.
+        sample_work: The same for the work of each sample.
         drawn: The ids of the sampled layers that did draw noise.
         fixed_outputs: The positions, among the flattened outputs, of those that no noise reaches.
         batch_noise: Whether some noise may be common to a whole batch, as noise on weights is.
@@ -34,6 +40,8 @@ class Survey:
     once_width: float = 0
     sample_width: float = 0
     output_width: float = 0
+    once_work: float = 0
+    sample_work: float = 0
     drawn: set[int] = field(default_factory=set)
     fixed_outputs: set[int] = field(default_factory=set)
     batch_noise: bool = False
@@ -112,14 +120,30 @@ class Pass:
         A subclassed model is fed repeated rows. Where it hands them straight to a layer that is not
         random, that layer can still run once, and the compiler drops the repeat that nobody reads.
         """
+        if self.surveying:
+            call = partial(self._surveyed, layer, call)
         tensors = [x for x in keras.tree.flatten((args, kwargs)) if ops.is_tensor(x)]
         if tensors and all(id(x) in self._origins for x in tensors) and self._can_share(layer):
             args, kwargs = _map_tensors(lambda x: self._origins[id(x)][0], (args, kwargs))
             return self._repeat(self._run_once(layer, call, args, kwargs))
-        outputs = call(*args, **kwargs)
-        if self.surveying and isinstance(layer, keras.layers.RNN):
-            self._measured(_all_steps(tensors[0], keras.tree.flatten(outputs)[0]))
-        return self._measured(outputs)
+        return call(*args, **kwargs)
+
+    def _surveyed(
+        self, layer: keras.Layer, call: Callable[..., Tree], /, *args: Any, **kwargs: Any
+    ) -> Tree:
+        computed = outputs = self._measured(call(*args, **kwargs))
+        weights = internals.own_variables(layer)
+        if isinstance(layer, keras.layers.RNN):
+            sequences = next(filter(ops.is_tensor, keras.tree.flatten((args, kwargs))))
+            computed = self._measured(_all_steps(sequences, keras.tree.flatten(outputs)[0]))
+            weights = layer.weights
+        fan_in = sum(math.prod(w.shape[:-1]) for w in weights if w.name.endswith("kernel"))
+        work = widest(computed) * (fan_in + _ELEMENT_WORK)
+        if self._sharing:
+            self.survey.once_work += work
+        else:
+            self.survey.sample_work += work
+        return outputs
 
     def _call(self, operation: Any, /, *args: Any, **kwargs: Any) -> Tree:
         graph = internals.graph_of(operation)

@@ -164,7 +164,7 @@ class Sampler:
         shapes = []
 
         def probe(inputs: Tree) -> None:
-            keys = RowKeys.of(ops.zeros(2, "int32"), _first_rows(inputs), 0, 1)
+            keys = RowKeys(*[ops.zeros(PROBE_ROWS, "int32")] * 2)
             outputs = self._sample(self._start(survey, surveying=True), inputs, keys, 1)
             shapes.append(trees.map_leaves(lambda x: str(x.shape), outputs))
 

@@ -84,9 +84,11 @@ def _draw(layer: keras.Layer, current: Pass, add_noise: Formula, x: Tensor) -> T
     if current.keys is None:
         return x
     x, keys, survey = ops.convert_to_tensor(x), current.next_keys(layer), current.survey
-    if current.surveying and (x.shape[0] or 0) % PROBE_ROWS:
-        survey.batch_noise = True
-        survey.rowless.add(id(layer))
+    if current.surveying:
+        if (x.shape[0] or 0) % PROBE_ROWS:
+            survey.batch_noise = True
+            survey.rowless.add(id(layer))
+        return ops.negative(x)  # a new tensor of that shape, which is far quicker to trace
     if id(layer) in survey.rowless:
         keys = noise.RowKeys(keys.first[:1], keys.second[:1])
     return add_noise(x, keys)

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 Verbosity = int | str
+Advance = Callable[[int], None]
+"""Moves a progress bar by so many steps."""
 
 _QUIET_SECONDS = 2.0
 
 
 @contextmanager
-def progress(
-    description: str, total: int | None, verbose: Verbosity = "auto"
-) -> Iterator[Callable[[int], None]]:
+def progress(description: str, total: int | None, verbose: Verbosity = "auto") -> Iterator[Advance]:
     """Yield `advance(count)`, which moves a bar on standard error.
 
     With `verbose="auto"` the bar appears once the job has run for two seconds and has work left.

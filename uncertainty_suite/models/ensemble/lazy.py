@@ -246,7 +246,7 @@ class LazyEnsemble(prediction.Predicting):
         self._store.check_size(self.num_models)
         return self._store.members(ids)
 
-    def _runner(self, where: Where, may_move: bool = True) -> running.Runner:
+    def _dispatcher(self, where: Where, may_move: bool = True) -> running.Dispatcher:
         if unknown := where.keys() - Where.__annotations__.keys():
             raise TypeError(
                 f"Unknown keyword {min(unknown)!r}. Those that say where members run are "
@@ -256,7 +256,7 @@ class LazyEnsemble(prediction.Predicting):
         placement = Placement.of(default if may_move else default or 0, **where)
         settings = Settings.capture(self.custom_objects, self.safe_mode)
         seed = secrets.randbits(64) if self.seed is None else self.seed
-        return running.Runner(placement, settings, seed, self._store, self.custom_objects)
+        return running.Dispatcher(placement, settings, seed, self._store, self.custom_objects)
 
     def _run(
         self,
@@ -267,9 +267,11 @@ class LazyEnsemble(prediction.Predicting):
         where: Where,
         steps: int = 1,
     ) -> dict[int, Any]:
-        runner = self._runner(where, isinstance(task, training.Fit) and task.is_self_contained)
+        dispatcher = self._dispatcher(
+            where, isinstance(task, training.Fit) and task.is_self_contained
+        )
         with progress(title, steps * len(members), verbose) as advance:
-            return runner.run(task, members, advance, steps)
+            return dispatcher.run(task, members, advance, steps)
 
     def _run_on(self, title: str, task: tasks.Task, members: Sequence[Member], *rest: Any) -> list:
         return list(self._run(title, task, {each.id: each for each in members}, *rest).values())

@@ -22,10 +22,11 @@ from uncertainty_suite.models.ensemble.pool import POOL
 from uncertainty_suite.models.ensemble.store import Member
 from uncertainty_suite.models.ensemble.tasks import Job, Outcome
 from uncertainty_suite.support.checks import check_count
+from uncertainty_suite.support.progress import Advance
 
 Pending = deque[tuple[int, Member | None]]
 Outcomes = Generator[tuple[int, Outcome], None, None]
-Advance = Callable[[int, int], None]
+AdvanceMember = Callable[[int, int], None]
 """Is told a member's id and how many steps it has just made."""
 
 _COLD_START_SECONDS = 8.0
@@ -76,7 +77,7 @@ class Placement:
         count = num_processes or room or default or (_affordable() if cpu_only else 1)
         return cls(count, context, None)
 
-    def run(self, job: Job, pending: Pending, advance: Advance) -> Outcomes:
+    def run(self, job: Job, pending: Pending, advance: AdvanceMember) -> Outcomes:
         """Yield each member's outcome as it comes. Closing the generator stops the work."""
         if self.executor is not None:
             return _on_executor(job, pending, advance, self.executor, self.num_processes)
@@ -99,7 +100,7 @@ def _check_executor(executor: Any, context: Any, num_processes: int | None) -> N
         )
 
 
-def _in_caller(job: Job, pending: Pending, advance: Advance, may_move: bool) -> Outcomes:
+def _in_caller(job: Job, pending: Pending, advance: AdvanceMember, may_move: bool) -> Outcomes:
     """Work through the members, and hand the rest to workers once that is seen to pay."""
     while pending:
         id_, member = pending.popleft()
@@ -113,7 +114,9 @@ def _in_caller(job: Job, pending: Pending, advance: Advance, may_move: bool) -> 
             yield from _in_workers_if_possible(job, pending, advance, count)
 
 
-def _in_workers_if_possible(job: Job, pending: Pending, advance: Advance, count: int) -> Outcomes:
+def _in_workers_if_possible(
+    job: Job, pending: Pending, advance: AdvanceMember, count: int
+) -> Outcomes:
     """Nobody asked for workers, so the members that cannot reach them stay in `pending`."""
     left = dict(pending)
     moved = _in_workers(job, pending, advance, count)
@@ -147,7 +150,7 @@ def _affordable() -> int:
     return max(1, min(loky.cpu_count(), fit))
 
 
-def _in_workers(job: Job, pending: Pending, advance: Advance, count: int) -> Outcomes:
+def _in_workers(job: Job, pending: Pending, advance: AdvanceMember, count: int) -> Outcomes:
     slots = pool.slots(job.context, count)
     busy: dict[pool.Slot, int] = {}
     with shipping.packed_in(POOL.scratch, job) as parcel, POOL.lend(slots) as workers:
@@ -180,7 +183,7 @@ def _in_workers(job: Job, pending: Pending, advance: Advance, count: int) -> Out
                 POOL.stop(workers.pop(slot))
 
 
-def _hear(worker: process.Worker, advance: Callable[[int], None]) -> Outcome | None:
+def _hear(worker: process.Worker, advance: Advance) -> Outcome | None:
     """Pass on a worker's progress, and return its outcome once it has one."""
     advance(0)
     try:
@@ -196,7 +199,11 @@ def _hear(worker: process.Worker, advance: Callable[[int], None]) -> Outcome | N
 
 
 def _on_executor(
-    job: Job, pending: Pending, advance: Advance, executor: futures.Executor, limit: int | None
+    job: Job,
+    pending: Pending,
+    advance: AdvanceMember,
+    executor: futures.Executor,
+    limit: int | None,
 ) -> Outcomes:
     """Send each member's file with its task, so that the workers need not see the folder."""
     threads = isinstance(executor, futures.ThreadPoolExecutor)

@@ -1,7 +1,7 @@
 """The caller's side of predicting. It builds no model, so it leaves the GPUs to the workers."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,13 +9,13 @@ import numpy as np
 from uncertainty_suite.data import Source
 from uncertainty_suite.data.source import KERAS_BATCH_SIZE
 from uncertainty_suite.models.ensemble import archive, residents
-from uncertainty_suite.models.ensemble.running import Runner
+from uncertainty_suite.models.ensemble.running import Dispatcher
 from uncertainty_suite.models.ensemble.store import Member
 from uncertainty_suite.models.ensemble.tasks import Task
-from uncertainty_suite.models.quantified import Chunk, Quantified, Request
+from uncertainty_suite.models.quantified import Answer, Chunk, Quantified, Request, gather
 from uncertainty_suite.quantifiers.output import CHUNK_ELEMENTS
 from uncertainty_suite.support import trees
-from uncertainty_suite.support.progress import Verbosity, progress
+from uncertainty_suite.support.progress import Advance, Verbosity
 from uncertainty_suite.support.trees import Tree
 
 # Each member is swapped in once for a block of inputs, so large members are worth large blocks.
@@ -24,7 +24,7 @@ _BLOCK_TO_MEMBER = 8
 
 
 class Predicting(Quantified):
-    """The predictions of an ensemble, which supplies `_members` and `_runner`."""
+    """The predictions of an ensemble, which supplies `_members` and `_dispatcher`."""
 
     def predict(
         self,
@@ -37,9 +37,7 @@ class Predicting(Quantified):
         **options: Any,
     ) -> Any:
         """Return the mean of the members' outputs. The arguments are `predict_quantified`'s."""
-        request = Request(
-            True, False, False, batch_size=batch_size, verbose=verbose, handles_nan=handles_nan
-        )
+        request = Request(True, False, False, batch_size=batch_size, handles_nan=handles_nan)
         source = self._read(x, steps, batch_size, **options)
         if source.example is None:
             return np.empty(0, np.float32)
@@ -48,82 +46,84 @@ class Predicting(Quantified):
             means = trees.map_leaves(lambda leaf: leaf.mean(axis=1), chunk.samples)
             return means if handles_nan else trees.blank_rows(means, ~chunk.valid)
 
-        return self._gather(source, request, options, average)
+        return gather(self._answer(source, request, **options), average, source, verbose)
 
     def _members(self, models: Iterable[int] | None) -> list[Member]:
         raise NotImplementedError
 
-    def _runner(self, where: Any) -> Runner:
+    def _dispatcher(self, where: Any) -> Dispatcher:
         raise NotImplementedError
 
-    def _ask_first(self, task: Task, models: Iterable[int] | None = None, **where: Any) -> Any:
-        members, runner = self._members(models), self._runner(where)
-        # Asking one member for each worker starts them all together.
-        count = 1 if runner.placement.executor else runner.placement.num_processes or 1
-        answer = runner.run(task, {each.id: each for each in members[:count]})[members[0].id]
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
-
-    def _read(self, x: Any, steps: int | None, batch_size: int | None, **options: Any) -> Source:
-        if isinstance(options.get("models"), Iterator):
+    def _choose(
+        self, models: Iterable[int] | None = None, **where: Any
+    ) -> tuple[list[Member], Dispatcher]:
+        if isinstance(models, Iterator):
             raise TypeError(
                 "models must be a list of members' ids such as [0, 2], not an iterator."
             )
+        return self._members(models), self._dispatcher(where)
+
+    def _read(self, x: Any, steps: int | None, batch_size: int | None, **options: Any) -> Source:
         known = isinstance(x, np.ndarray)  # only a stream may lack the batch axis
-        shapes = None if known else self._ask_first(residents.row_shapes, **options)
+        shapes = None if known else _ask_first(residents.row_shapes, *self._choose(**options))
         return Source(x, steps, shapes, batch_size or KERAS_BATCH_SIZE)
 
-    def _heads(self, source: Source, **options: Any) -> Tree:
-        return self._ask_first(residents.Heads(source.example), **options)
+    def _answer(self, source: Source, request: Request, **options: Any) -> Answer:
+        members, dispatcher = self._choose(**options)
+        heads = _ask_first(residents.Heads(source.example), members, dispatcher)
+        chunks = partial(_chunks, members, dispatcher, source, request)
+        return Answer(heads, chunks, steps_per_row=len(members))
 
-    def _gather(
-        self, source: Source, request: Request, options: dict[str, Any], reduce: Any
-    ) -> Tree:
-        """Show one bar that moves with each member; the rows are all done at about one time."""
-        where = dict(options)
-        members = self._members(where.pop("models", None))
-        if not request.scoring:
-            self._heads(source, **options)  # refuses inputs of the wrong shape
-        total = None if source.rows is None else source.rows * len(members)
-        with progress("Predicting", total, request.verbose) as advance:
-            call = {"members": members, "runner": self._runner(where), "advance": advance}
-            return super()._gather(source, replace(request, verbose=0), call, reduce)
 
-    def _chunks(self, source: Source, request: Request, **options: Any) -> Iterator[Chunk]:
-        members, runner, advance = options["members"], options["runner"], options["advance"]
-        least, most = _BLOCK_BYTES
-        budget = min(most, max(least, _BLOCK_TO_MEMBER * members[0].size))
-        rows = max(1, 4 * budget // max(1, sum(x.nbytes for x in trees.leaves(source.example))))
-        if request.batch_size:
-            rows = max(1, rows // request.batch_size) * request.batch_size
-        checks = request.samples and request.scoring
+def _ask_first(task: Task, members: Sequence[Member], dispatcher: Dispatcher) -> Any:
+    # Asking one member for each worker starts them all together.
+    count = 1 if dispatcher.placement.executor else dispatcher.placement.num_processes or 1
+    reply = dispatcher.run(task, {each.id: each for each in members[:count]})[members[0].id]
+    if isinstance(reply, Exception):
+        raise reply
+    return reply
 
-        def run(inputs: Tree) -> list[residents.Part]:
-            share = budget // len(members)
-            task = residents.Predict(inputs, request.batch_size, request.handles_nan, share)
-            by_id = {each.id: each for each in members}
-            parts = runner.run(task, by_id, advance, 0, lambda part: advance(len(part.valid)))
-            return list(parts.values())
 
-        for block in source.batches(rows):
-            while True:
-                heads, valid, outputs = zip(*run(trees.take_rows(block, slice(rows))), strict=True)
-                _check_heads(members, heads)
-                done = min(map(len, valid))
-                valid, outputs = trees.take_rows((valid, outputs), slice(done))
-                check_shapes(members, outputs)
-                if checks:
-                    refuse_identical(members, outputs)
-                    checks = False
-                yield from _stacked(np.all(valid, axis=0), outputs)
-                del outputs
-                if done == trees.count_rows(block):
-                    break
-                block, rows = trees.take_rows(block, slice(done, None)), done
+def _chunks(
+    members: Sequence[Member],
+    dispatcher: Dispatcher,
+    source: Source,
+    request: Request,
+    advance: Advance,
+) -> Iterator[Chunk]:
+    least, most = _BLOCK_BYTES
+    budget = min(most, max(least, _BLOCK_TO_MEMBER * members[0].size))
+    rows = max(1, 4 * budget // max(1, sum(x.nbytes for x in trees.leaves(source.example))))
+    if request.batch_size:
+        rows = max(1, rows // request.batch_size) * request.batch_size
+    checks = request.samples and request.scoring
+
+    def run(inputs: Tree) -> list[residents.Part]:
+        share = budget // len(members)
+        task = residents.Predict(inputs, request.batch_size, request.handles_nan, share)
+        by_id = {each.id: each for each in members}
+        parts = dispatcher.run(task, by_id, advance, 0, lambda part: advance(len(part.valid)))
+        return list(parts.values())
+
+    for block in source.batches(rows):
+        while True:
+            heads, valid, outputs = zip(*run(trees.take_rows(block, slice(rows))), strict=True)
+            _check_heads(members, heads)
+            done = min(map(len, valid))
+            valid, outputs = trees.take_rows((valid, outputs), slice(done))
+            check_shapes(members, outputs)
+            if checks:
+                refuse_identical(members, outputs)
+                checks = False
+            yield from _stacked(np.all(valid, axis=0), outputs)
+            del outputs
+            if done == trees.count_rows(block):
+                break
+            block, rows = trees.take_rows(block, slice(done, None)), done
 
 
 def _stacked(valid: np.ndarray, outputs: Sequence[Tree]) -> Iterator[Chunk]:
+    """A few rows at a time, since stacking a whole block would double its memory."""
     for part in trees.slices_within(outputs, CHUNK_ELEMENTS):
         yield Chunk(valid[part], stack(trees.take_rows(outputs, part)))
 

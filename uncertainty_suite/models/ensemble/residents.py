@@ -10,6 +10,7 @@ from uncertainty_suite import network
 from uncertainty_suite.data import Source
 from uncertainty_suite.models.ensemble import archive, tasks
 from uncertainty_suite.models.ensemble.tasks import Outcome, Turn
+from uncertainty_suite.network import backend
 from uncertainty_suite.support import trees
 from uncertainty_suite.support.trees import Tree
 
@@ -94,7 +95,7 @@ def _move_in(resident: _Resident, turn: Turn, kept: _Weights | None) -> bool:
             swapped = archive.swap_variables(resident.model, file)
         return swapped and archive.constants(resident.model) == resident.constants
     for variable, value in zip(resident.model.weights, kept.values, strict=True):
-        variable.assign(value)
+        backend.assign(variable, value)
     return kept.constants == resident.constants
 
 

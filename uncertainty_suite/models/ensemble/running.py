@@ -14,13 +14,14 @@ from uncertainty_suite.models.ensemble.isolation import Settings
 from uncertainty_suite.models.ensemble.placement import Placement
 from uncertainty_suite.models.ensemble.store import UNBUILT, Member, Store
 from uncertainty_suite.models.ensemble.tasks import Call, Job, Outcome, Task
+from uncertainty_suite.support.progress import Advance
 
 _RESULTS = "\nThe others finished; what they returned is in this error's .results."
 _KEPT = _RESULTS + " They are saved. To run only the failed ones again, pass models={ids}."
 
 
 @dataclass(frozen=True)
-class Runner:
+class Dispatcher:
     """Runs the tasks of one call. What new members need to load is added to `custom_objects`."""
 
     placement: Placement
@@ -33,7 +34,7 @@ class Runner:
         self,
         task: Task,
         members: Mapping[int, Member | None],
-        advance: Callable[[int], None] = lambda count: None,
+        advance: Advance = lambda count: None,
         steps: int = 1,
         on_result: Callable[[Any], None] = lambda result: None,
     ) -> dict[int, Any]:

@@ -13,6 +13,7 @@ import keras
 from uncertainty_suite.contexts import Context
 from uncertainty_suite.models.ensemble import archive, isolation, shipping
 from uncertainty_suite.models.ensemble.store import Member
+from uncertainty_suite.support.progress import Advance
 
 _GARBAGE_BYTES = 2**25
 _MODEL_OVERHEAD_BYTES = 2**21  # its layers and traced graphs
@@ -29,7 +30,7 @@ class Turn:
     member: Member | None
     seed: int
     safe_mode: bool
-    advance: Callable[[int], None]
+    advance: Advance
 
     @property
     def stored(self) -> Member:
@@ -77,7 +78,7 @@ class Job:
     context: Context
 
 
-def perform(job: Job, id_: int, member: Member | None, advance: Callable[[int], None]) -> Outcome:
+def perform(job: Job, id_: int, member: Member | None, advance: Advance) -> Outcome:
     """Run the task on one member. A failure is an outcome too."""
     seed = isolation.member_seed(job.seed, id_, 0 if member is None else member.revision + 1)
     try:
@@ -94,7 +95,7 @@ def perform_elsewhere(
     job: shipping.Parcel,
     id_: int,
     member: Member | None,
-    advance: Callable[[int], None] = lambda count: None,
+    advance: Advance = lambda count: None,
 ) -> Outcome:
     """`perform` in another process. The outcome can be pickled; `unpack` makes it whole."""
     try:

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from keras.callbacks import Callback
 from uncertainty_suite.data.source import KERAS_BATCH_SIZE
 from uncertainty_suite.models.ensemble import archive, shuffling, tasks
 from uncertainty_suite.models.ensemble.tasks import Outcome, Turn
+from uncertainty_suite.support.progress import Advance
 
 _REUSE_BYTES = 2**26  # larger members train for so long that compiling does not count
 _STEPS_AT_ONCE = 64
@@ -104,7 +105,7 @@ class Fit:
 
 
 class _Epochs(Callback):
-    def __init__(self, advance: Callable[[int], None]) -> None:
+    def __init__(self, advance: Advance) -> None:
         super().__init__()
         self._advance = advance
 

@@ -17,11 +17,12 @@ from uncertainty_suite.models.packed.graph import Graph
 from uncertainty_suite.models.packed.mean import MemberMean, rows_behind
 from uncertainty_suite.models.packed.ownership import Ownership
 from uncertainty_suite.models.packed.separation import count_members
-from uncertainty_suite.models.quantified import Chunk, Quantified, Request
+from uncertainty_suite.models.quantified import Answer, Chunk, Quantified, Request
 from uncertainty_suite.network import backend, internals
 from uncertainty_suite.network.outputs import loss_name
 from uncertainty_suite.quantifiers import Head
 from uncertainty_suite.support import trees
+from uncertainty_suite.support.progress import Advance
 from uncertainty_suite.support.trees import Tree
 
 _SUFFIX = "_ensemble"
@@ -177,16 +178,15 @@ class PackedEnsemble(Quantified, SavesAtomically, internals.Functional):
     def _means(self) -> list[MemberMean]:
         return [_maker(output) for output in self.outputs]
 
-    def _heads(self, source: Source, **options: Any) -> Tree:
-        return self.member_heads()
+    def _answer(self, source: Source, request: Request, **options: Any) -> Answer:
+        def chunks(advance: Advance) -> Iterator[Chunk]:
+            runner = self._runner()
+            size = request.batch_size or runner.batch_size(source)
+            for batch, valid, pad_to in runner.batches(source, size, request.handles_nan):
+                yield Chunk(valid, runner(batch, pad_to=pad_to))
+                advance(len(valid))
 
-    def _chunks(self, source: Source, request: Request, **options: Any) -> Iterator[Chunk]:
-        if options:
-            raise TypeError(f"A PackedEnsemble does not take the arguments {list(options)}.")
-        runner = self._runner()
-        size = request.batch_size or runner.batch_size(source)
-        for batch, valid, pad_to in runner.batches(source, size, request.handles_nan):
-            yield Chunk(valid, runner(batch, pad_to=pad_to))
+        return Answer(self.member_heads(), chunks)
 
     def _runner(self) -> network.Runner:
         with backend.weights_lock(self):
