@@ -3,7 +3,8 @@
     python benchmarks/adaptive.py mnist cifar10 --data-folder data --model-folder models
 
 The networks are trained on first use. Times are for the first `TIMED` test images at up to 64
-samples, beside uncertainty-wizard with the same weights. The AUROC is over all test images.
+samples, beside uncertainty-wizard with the same weights. The AUROC is over all test images, and is
+the mean over three seeds.
 """
 
 import argparse
@@ -19,7 +20,7 @@ import workloads
 
 NETWORKS = {"mnist": (workloads.block_convnet, 3), "cifar10": (workloads.vgg, 8)}  # and epochs
 TIMED = {"mnist": 1000, "cifar10": 256}
-TOLERANCES = {"pred_entropy": 0.1, "var_ratio": 0.05}
+QUANTIFIERS, TOLERANCE, SEEDS = ("pred_entropy", "var_ratio"), 0.1, (10, 11, 12)
 TARGET, AUROC_MARGIN = 3, 0.005
 
 
@@ -70,19 +71,23 @@ def compare(name, data_folder, model_folder, only):
         with tempfile.TemporaryDirectory() as folder:
             np.savez(file := Path(folder) / "job.npz", *plain.get_weights(), x[: TIMED[name]])
             peer = harness.run(__file__, name, "--wizard", file, python=harness.wizard_python())
-    for quantifier, tolerance in TOLERANCES.items():
-        call = partial(model.predict_quantified, quantifier=quantifier, verbose=0)
-        row = [name, quantifier, tolerance, *[""] * 6]
+    call = partial(model.predict_quantified, verbose=0)
+
+    def auroc(found, doubt):
+        return us.metrics.auroc(found != y, doubt)
+
+    if only != "time":
+        full = np.mean([[auroc(*p) for p in call(x, QUANTIFIERS, seed=s)] for s in SEEDS], axis=0)
+    for index, quantifier in enumerate(QUANTIFIERS):
+        adaptive = partial(call, quantifier=quantifier, tolerance=TOLERANCE)
+        row = [name, quantifier, *[""] * 6]
         if only != "quality":
-            ours = harness.warm_seconds(
-                partial(call, x[: TIMED[name]], tolerance=tolerance, seed=0), 1
-            )
-            row[3:6] = ours, peer, harness.verdict(peer / ours, TARGET)
+            ours = harness.warm_seconds(partial(adaptive, x[: TIMED[name]], seed=0))
+            row[2:5] = ours, peer, harness.verdict(peer / ours, TARGET)
         if only != "time":
-            results = (call(x, tolerance=each, seed=0) for each in (tolerance, None))
-            early, full = (us.metrics.auroc(found != y, doubt) for found, doubt in results)
-            missed = ", missed" if full - early > AUROC_MARGIN else ""
-            row[6:] = f"{early:.4f}", f"{full:.4f}", f"{early - full:+.4f}{missed}"
+            early = np.mean([auroc(*adaptive(x, seed=seed)) for seed in SEEDS])
+            missed = ", missed" if full[index] - early > AUROC_MARGIN else ""
+            row[5:] = f"{early:.4f}", f"{full[index]:.4f}", f"{early - full[index]:+.4f}{missed}"
         yield row
 
 
@@ -97,7 +102,7 @@ if __name__ == "__main__":
     if args.wizard:
         harness.answer(wizard(*args.names, args.wizard))
     else:
-        header = ["Data", "Quantifier", "Tolerance", "Ours (s)", "uncertainty-wizard (s)", "Ratio"]
+        header = ["Data", "Quantifier", "Ours (s)", "uncertainty-wizard (s)", "Ratio"]
         rows = (compare(n, args.data_folder, args.model_folder, args.only) for n in args.names)
         harness.print_table(
             [*header, "AUROC", "With all samples", "Difference"], (r for each in rows for r in each)

@@ -39,6 +39,35 @@ def test_a_narrow_unanimous_vote_is_not_taken_for_certainty(build):
     assert scores.mean() == pytest.approx(0.1, abs=0.01)
 
 
+@pytest.mark.parametrize("as_confidence", [None, True])
+def test_undrawn_votes_are_filled_in_with_their_chance(build, as_confidence):
+    model = build((2,), layers.GaussianNoise(1.0), layers.Activation("sigmoid"))
+    chances = np.array([0.03, 0.2])  # of a vote for class 0, in each of two units
+    x = np.tile(stats.norm.isf(chances), (2000, 1))
+    _, scores = model.predict_quantified(x, "vr", 64, None, as_confidence, seed=0, tolerance=0.2)
+    scores = -scores if as_confidence else scores
+    assert (scores > 0).all() and (scores <= 0.5).all()  # of eight votes, 78% are unanimous
+    np.testing.assert_allclose(scores.mean(axis=0), chances + 0.02, atol=0.02)  # errs towards doubt
+    counted = model.predict_quantified(x, "vr", 8, seed=0)[1]
+    assert (np.square(scores - chances).mean(0) < np.square(counted - chances).mean(0)).all()
+
+
+@pytest.mark.parametrize("as_confidence", [None, True])
+def test_inputs_that_never_settle_get_the_full_result(build, as_confidence):
+    model = build((1,), layers.GaussianNoise(1.0), layers.Activation("sigmoid"))
+    x, options = np.linspace(-1, 1, 30)[:, None], {"as_confidence": as_confidence, "seed": 0}
+    early = model.predict_quantified(x, ["vr", "pe"], tolerance=1e-6, **options)
+    np.testing.assert_allclose(early, model.predict_quantified(x, ["vr", "pe"], **options), 1e-5)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(("trunk", "count"), [(4, 8), (256, 64)])
+def test_all_samples_are_drawn_where_rounds_would_cost_more(build, rows, trunk, count):
+    shared = [layers.Dense(trunk), layers.Dense(4)]
+    model = build((6,), *shared, layers.GaussianNoise(0.01), layers.Dense(1))
+    assert (model.predict_quantified(rows(5, 6), Count(), tolerance=1.0)[0] == count).all()
+
+
 def test_rare_noise_is_waited_for(build):
     scores = build((1,), layers.Dropout(0.1)).predict_quantified(
         np.ones((200, 1)), "std", seed=0, tolerance=0.01

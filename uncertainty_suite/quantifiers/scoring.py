@@ -1,5 +1,6 @@
 """From a model's raw outputs to the results of the quantifiers that a user asked for."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -52,13 +53,11 @@ class Scorer:
         self.needs_samples = any(each.takes_samples for each in self.quantifiers)
         self.needs_point = not all(each.takes_samples for each in self.quantifiers)
 
-    def replacing(self, change: Callable[[Quantifier], Quantifier]) -> "Scorer":
-        """A scorer of the same outputs, with each sampling quantifier changed and no other."""
-        tasks = [task for task in self._tasks if task.quantifier.takes_samples]
-        scorer = Scorer([change(task.quantifier) for task in tasks], None, self._output_names)
-        scorer._tasks = [
-            new._replace(output=old.output) for new, old in zip(scorer._tasks, tasks, strict=True)
-        ]
+    def replacing(self, change: Callable[[Quantifier], Quantifier | None]) -> "Scorer":
+        """A scorer of the same outputs with each quantifier changed, or left out for None."""
+        scorer = copy.copy(self)
+        scorer._tasks = [_Task(new, key) for old, key in self._tasks if (new := change(old))]
+        scorer.quantifiers = [task.quantifier for task in scorer._tasks]
         return scorer
 
     def check_sample_count(self, count: int) -> None:

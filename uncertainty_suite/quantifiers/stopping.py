@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from uncertainty_suite.quantifiers.arrays import is_top
+from uncertainty_suite.quantifiers.arrays import Array
 from uncertainty_suite.quantifiers.base import Quantifier
 from uncertainty_suite.quantifiers.classification import VariationRatio
 from uncertainty_suite.quantifiers.scoring import Pair, Scorer
@@ -28,10 +28,13 @@ class StoppingRule:
                 f"tolerance must be a number above 0, such as 0.05, got {tolerance!r}. "
                 "Leave it out to draw all samples."
             )
-        self._scorer, self._tolerance, self._most = scorer, tolerance, most
+        self._tolerance, self._most = tolerance, most
+        self._scorer = scorer.replacing(lambda q: _ExpectedVotes(most) if _counts_votes(q) else q)
         self.first_samples = None
         if scorer.needs_samples:
-            self._errors = scorer.replacing(_StandardError)
+            self._errors = scorer.replacing(
+                lambda q: _StandardError(q) if q.takes_samples else None
+            )
             least = max(each.min_samples for each in self._errors.quantifiers)
             first = _ROUND * math.ceil(least / _ROUND)
             self.first_samples = first if first < most else None
@@ -53,7 +56,7 @@ class StoppingRule:
             unsettled = np.zeros(len(active), bool)
             for _, errors in self._errors.score(heads, samples, None, valid[active]):
                 for error in trees.leaves(errors):  # NaN will stay NaN, and so has settled
-                    worst = error.max(axis=tuple(range(1, error.ndim)))
+                    worst = np.abs(error).max(axis=tuple(range(1, error.ndim)))
                     unsettled |= worst > self._tolerance
             unsettled |= _all_alike(samples) & valid[active]  # rare noise has yet to show
             active = active[unsettled]
@@ -90,7 +93,7 @@ class _StandardError(Quantifier):
         self.min_samples = math.ceil(quantifier.min_samples * _ROUND / (_ROUND - 1))
 
     def calculate(self, samples: Tree) -> Pair:
-        if isinstance(self._quantifier, VariationRatio):
+        if _counts_votes(self._quantifier):
             error = _vote_error(samples)
             return error, error
         group = np.arange(trees.leaves(samples)[0].shape[1]) % _ROUND
@@ -100,19 +103,48 @@ class _StandardError(Quantifier):
         return error, error
 
 
-def _vote_error(probs: np.ndarray) -> np.ndarray:
-    """The binomial error of a share of votes.
+def _counts_votes(quantifier: Quantifier) -> bool:
+    return type(quantifier) is VariationRatio
 
-    A few unanimous votes would give 0 however narrowly they were won. So the chance of dissent is
-    also predicted from the winning margins, as log-odds with Student's distribution.
+
+class _ExpectedVotes(VariationRatio):
+    """The variation ratio to expect of `most` samples, given the first few.
+
+    Counting those alone would give 0 to every input whose dissent is rare.
     """
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+
+    def calculate(self, probs: Array) -> tuple[Array, Array]:
+        vote, seen = super().calculate(probs)
+        if not (undrawn := 1 - probs.shape[1] / self._most):
+            return vote, seen
+        winner = _mark(vote, probs)
+        bound = 2 * np.where(winner, 0, probs).sum(axis=-1).mean(axis=1)  # Markov's inequality
+        chance = np.minimum(_chance_of_dissent(probs, winner), bound)
+        expected = np.minimum(seen + undrawn * (chance - seen), 1 - 1 / probs.shape[-1])
+        return vote, expected.astype(seen.dtype)
+
+
+def _vote_error(probs: np.ndarray) -> np.ndarray:
+    """The binomial error of a share of votes, which is above 0 if all were won narrowly."""
+    vote, seen = VariationRatio().calculate(probs)
+    dissent = np.minimum(np.maximum(_chance_of_dissent(probs, _mark(vote, probs)), seen), 0.5)
+    return np.sqrt(dissent * (1 - dissent) / probs.shape[1])
+
+
+def _mark(vote: np.ndarray, probs: np.ndarray) -> np.ndarray:
+    """Which of the entries of `probs` belong to the class that won the vote."""
+    return vote[:, None, ..., None] == np.arange(probs.shape[-1])
+
+
+def _chance_of_dissent(probs: np.ndarray, winner: np.ndarray) -> np.ndarray:
+    """That the next sample votes otherwise, by Student's distribution of the winning log-odds."""
     from scipy.special import stdtr
 
     count = probs.shape[1]
-    winner = is_top(probs.mean(axis=1, keepdims=True))
     odds = np.log(np.maximum(probs, 1e-37))
     margins = np.where(winner, odds, -np.inf).max(-1) - np.where(winner, -np.inf, odds).max(-1)
     spread = margins.std(axis=1, ddof=1) * math.sqrt(1 + 1 / count)
-    predicted = stdtr(count - 1, -margins.mean(axis=1) / np.maximum(spread, 1e-12))
-    dissent = np.minimum(np.maximum(predicted, (margins < 0).mean(axis=1)), 0.5)
-    return np.sqrt(dissent * (1 - dissent) / count)
+    return stdtr(count - 1, -margins.mean(axis=1) / np.maximum(spread, 1e-12))
