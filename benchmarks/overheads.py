@@ -18,7 +18,7 @@ from pathlib import Path
 import harness
 import numpy as np
 from overheads_features import ARRAYS, COLUMNS, SAMPLES, Catalogue
-from overheads_floors import USUAL, median_of, warm
+from overheads_floors import USUAL, median_of, reading, warm
 from overheads_networks import NETWORKS, Network
 
 from uncertainty_suite import monitors
@@ -53,9 +53,8 @@ def later_call(feature, call, network, column):
     """Our time over the floor's, and our time."""
     rows, interface = FEEDS[column]
     fed = network.fed(rows, interface)
-    reading = 0 if interface == "arrays" else warm(lambda: list(fed.x))
-    floor = least(feature.passes, rows) + feature.readings * reading
-    seconds = warm(lambda: call(fed))
+    floor = least(feature.passes, rows) + feature.readings * reading(network, interface)
+    seconds = warm(lambda: call(fed), 0.1, long=2)
     return seconds / floor, seconds
 
 
@@ -116,7 +115,7 @@ def command_rows(catalogue):
 
     @functools.cache
     def loading():
-        return median_of(lambda: run("-c", LOADING, "model.keras"), 10)
+        return median_of(lambda: run("-c", LOADING, "model.keras"), 12)
 
     def measure(words, passes, fewest):
         found = {}

@@ -1,6 +1,7 @@
 """The floors of overheads.py: passes of a plain network, compiled by hand on TensorFlow."""
 
 import functools
+import math
 import statistics
 
 import harness
@@ -20,10 +21,17 @@ def median_of(measure, budget):
     return statistics.median(times)
 
 
-def warm(job, budget=0.06):
-    """The usual time of `job`. The first call is left out, unless it takes over a second."""
+def warm(job, budget=0.3, long=math.inf):
+    """The usual time of `job`. The first call is left out, unless it is too `long` to repeat."""
     first = harness.seconds(job)
-    return first if first > 1 else median_of(lambda: harness.seconds(job), budget)
+    return first if first > long else median_of(lambda: harness.seconds(job), budget)
+
+
+@functools.cache
+def reading(network, interface):
+    """The time to go through the usual rows as a data set."""
+    fed = network.fed(USUAL, interface)
+    return 0 if interface == "arrays" else warm(lambda: list(fed.x))
 
 
 class Floor:
@@ -45,7 +53,7 @@ class Floor:
         return median_of(first, 0)
 
     def _seconds(self, rows):
-        return warm(self._job(*self._setting(min(rows, USUAL)), rows), 0.3)
+        return warm(self._job(*self._setting(min(rows, USUAL)), rows))
 
     def _best_setting(self, rows):
         @functools.cache
