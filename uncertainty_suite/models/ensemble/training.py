@@ -15,7 +15,7 @@ from keras.callbacks import Callback
 from uncertainty_suite.data.source import KERAS_BATCH_SIZE
 from uncertainty_suite.models.ensemble import archive, shuffling, tasks
 from uncertainty_suite.models.ensemble.tasks import Outcome, Turn
-from uncertainty_suite.support.progress import Advance
+from uncertainty_suite.network import internals
 
 _REUSE_BYTES = 2**26  # larger members train for so long that compiling does not count
 _STEPS_AT_ONCE = 64
@@ -70,7 +70,8 @@ class Fit:
         )
 
     def __call__(self, turn: Turn) -> Outcome:
-        keras.utils.set_random_seed(turn.seed)
+        if not self.is_self_contained:
+            keras.utils.set_random_seed(turn.seed)
         arguments = _for_member(self.arguments, turn.id)
         callbacks = arguments["callbacks"]
         generator = np.random.default_rng(turn.seed)
@@ -83,17 +84,21 @@ class Fit:
                 archive.swap_variables(model, file) and archive.constants(model) == constants
             ):
                 model = None
+        reseed = keras.utils.set_random_seed
+        if model is not None and self.is_self_contained:
+            reseed = internals.seed_tensorflow
         if model is None:
+            reseed(turn.seed)
             model = tasks.load(turn)
             if key[-1] and _gains_from_joined_steps(model):
                 model.steps_per_execution = _STEPS_AT_ONCE
         if not model.compiled:
             raise ValueError("It is not compiled. Call model.compile(...) in the create function.")
         was_built = model.built
-        keras.utils.set_random_seed(turn.seed)  # whether or not loading has drawn numbers
+        reseed(turn.seed)  # whether or not loading has drawn numbers
         others = _seed_layers(model, generator)
         arguments |= shuffling.in_own_order(arguments, generator)
-        arguments["callbacks"] = [*callbacks, _Epochs(turn.advance)]
+        arguments["callbacks"] = [*callbacks, _Epochs(turn)]
         history = model.fit(**arguments, verbose=0)
         # Code of the user's may keep state outside variables, which the next member must not get.
         stock = not design.custom and all(map(_is_stock, callbacks))
@@ -105,12 +110,16 @@ class Fit:
 
 
 class _Epochs(Callback):
-    def __init__(self, advance: Advance) -> None:
+    def __init__(self, turn: Turn) -> None:
         super().__init__()
-        self._advance = advance
+        self._turn = turn
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        # Only a new model has had a trial batch, for which Keras 3.14 draws from NumPy.
+        np.random.seed(self._turn.seed)  # noqa: NPY002
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._advance(1)
+        self._turn.advance(1)
 
 
 def _is_factory(value: Any) -> bool:
