@@ -63,24 +63,30 @@ class Source:
                 self.rows = min(self.rows, steps * rows_per_step)
             self.example = self._slice(0, min(1, self.rows))
 
-    def batches(self, size: int) -> Iterator[Tree]:
-        """Yield the inputs, `size` rows at a time. Empty arrays give one empty batch."""
+    def batches(self, size: int | None) -> Iterator[Tree]:
+        """Yield the inputs, `size` rows at a time. Empty arrays give one empty batch.
+
+        With None, a stream's batches stay as they come, and arrays are one batch.
+        """
         return (x for x, _ in self._pairs(size, labels=False))
 
-    def labelled(self, size: int) -> Iterator[Pair]:
+    def labelled(self, size: int | None) -> Iterator[Pair]:
         """Yield `(x, y)`, where `y` is None unless the stream has labels."""
         return self._pairs(size, labels=True)
 
-    def _pairs(self, size: int, labels: bool) -> Iterator[Pair]:
-        check_count("batch_size", size)
+    def _pairs(self, size: int | None, labels: bool) -> Iterator[Pair]:
+        if size is not None:
+            check_count("batch_size", size)
         if self._stream is None:
             rows = self.rows or 0
+            size = size or max(rows, 1)
             starts = range(0, max(rows, 1), size)
             return ((self._slice(start, min(start + size, rows)), None) for start in starts)
         if self._consumed:
             raise RuntimeError("This stream has been read already. Make a new Source.")
         self._consumed = True
-        return _rebatch(((x, y() if labels else None) for x, y in self._stream), size)
+        pairs = ((x, y() if labels else None) for x, y in self._stream)
+        return pairs if size is None else _rebatch(pairs, size)
 
     def _slice(self, start: int, stop: int) -> Tree:
         return trees.map_leaves(
