@@ -197,7 +197,9 @@ def test_a_deep_copy_scores_alike(reference):
 
 def test_blas_gets_its_threads_back_even_after_an_error(reference):
     class Broken(monitors.Monitor):
-        def score(self, logits):
+        reads = ("features",)
+
+        def score(self, features):
             raise KeyError
 
     with threadpoolctl.threadpool_limits(2, "blas"):
@@ -210,9 +212,11 @@ def test_blas_gets_its_threads_back_even_after_an_error(reference):
 @pytest.mark.parametrize("theirs", [1, 3])
 def test_a_limit_that_another_thread_lifts_meanwhile_stays_lifted(reference, theirs):
     class Overlapping(monitors.Monitor):
-        def score(self, logits):
+        reads = ("features",)
+
+        def score(self, features):
             limit.restore_original_limits()
-            return logits[:, 0]
+            return features[:, 0]
 
     with threadpoolctl.threadpool_limits(2, "blas"):
         limit = threadpoolctl.threadpool_limits(theirs, "blas")

@@ -64,11 +64,11 @@ class Abstainer(Calibrator):
 
         `coverage` needs no labels.
         """
-        data = Labelled(x, labels)
+        data = Labelled(x, labels, self)
         predictions, scores, probs = self._read(data.x)
         wrong = None
         if data.has_labels:
-            wrong = self._wrong(predictions, probs, data.labels(len(scores)))
+            wrong = self._wrong(predictions, probs, data.labels())
         self.fit_scores(scores, wrong)
         self.classes_ = None if probs is None else probs.shape[1]
         return self

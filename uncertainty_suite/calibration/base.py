@@ -1,13 +1,12 @@
 """What calibrators, conformal predictors and thresholds share: their state, and its file."""
 
-import math
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from uncertainty_suite import quantifiers
-from uncertainty_suite.metrics.reader import Reader
+from uncertainty_suite.metrics.reader import OutputReader, is_keras
 from uncertainty_suite.quantifiers.base import QuantifierLike
 from uncertainty_suite.support import fingerprint, trees
 from uncertainty_suite.support.checks import check_seed
@@ -16,15 +15,14 @@ from uncertainty_suite.support.names import lookup
 from uncertainty_suite.support.storage import load_state, save_state
 
 _KIND, _VERSION = "calibrator", 1
-_QUICK_TO_HASH = 2**14  # elements of a weight
 
 
 @dataclass(kw_only=True, eq=False)
-class Calibrator(Reader):
+class Calibrator(OutputReader):
     """Learns from held-out data. Parameters are fields, and what `fit` learns ends in `_`."""
 
     _classes: ClassVar[dict[str, type["Calibrator"]]] = {}
-    _stamp: str | None = field(default=None, init=False, repr=False)
+    _stamp: bytes | None = field(default=None, init=False, repr=False)
 
     def __init_subclass__(cls) -> None:
         Calibrator._classes[cls.__name__] = cls
@@ -47,7 +45,7 @@ class Calibrator(Reader):
 
     def _fitted(self) -> Self:
         self.fingerprint_ = _fingerprint(self.model)
-        self._stamp = _fingerprint(self.model, quick=True)
+        self._stamp = _stamp(self.model)
         return self
 
     def _learned(self) -> dict[str, Any]:
@@ -58,7 +56,7 @@ class Calibrator(Reader):
             raise RuntimeError(
                 f"This {type(self).__name__} is not fitted. Call fit with held-out data first."
             )
-        if self._stamp is not None and _fingerprint(self.model, True) not in (None, self._stamp):
+        if self._stamp is not None and _stamp(self.model) not in (None, self._stamp):
             raise ValueError(
                 f"The model's weights have changed since this {type(self).__name__} was fitted, "
                 "so its promises no longer hold. Call fit again."
@@ -89,22 +87,24 @@ def load(path: PathLike, model: Any = None, quantifier: QuantifierLike | None = 
             )
         parameters["quantifier"] = quantifier
     calibrator = lookup(state["class"], Calibrator._classes, _KIND)(**parameters, model=model)
-    vars(calibrator).update(state["learned"], _stamp=_fingerprint(model, quick=True))
+    vars(calibrator).update(state["learned"], _stamp=_stamp(model))
     return calibrator
 
 
-def _fingerprint(model: Any, quick: bool = False) -> str | None:
-    """A hash of the weights, in any order; None if there is no model that shows them.
-
-    A `quick` one reads only the small weights, such as biases, which training changes too.
-    """
+def _fingerprint(model: Any) -> str | None:
+    """A hash of the weights; None if there is no model that shows them."""
     if hasattr(model, "fingerprint"):
         return model.fingerprint()
     weights = getattr(model, "weights", None)
-    if weights is None:
-        return None
-    small = [weight for weight in weights if quick and math.prod(weight.shape) <= _QUICK_TO_HASH]
-    return fingerprint.join(map(fingerprint.digest, small or weights))
+    return None if weights is None else fingerprint.of_weights(weights)
+
+
+def _stamp(model: Any) -> bytes | None:
+    if not is_keras(model):
+        return found.encode() if (found := _fingerprint(model)) else None
+    from uncertainty_suite.features import identity
+
+    return identity.stamp(model)
 
 
 def check_classes(outputs: np.ndarray, fitted: int) -> np.ndarray:

@@ -5,7 +5,7 @@ nothing of one particular input, or of data that has drifted.
 """
 
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,13 +14,12 @@ from uncertainty_suite import quantifiers
 from uncertainty_suite.calibration.base import Calibrator, check_classes, row_chunks
 from uncertainty_suite.calibration.draws import draws_for, row_keys
 from uncertainty_suite.calibration.ranks import covering_rank
-from uncertainty_suite.metrics.inputs import as_labels, as_targets, pick
+from uncertainty_suite.metrics.inputs import FEW_CLASSES, as_labels, as_targets, fast_order, pick
 from uncertainty_suite.metrics.labelled import Labelled
 from uncertainty_suite.quantifiers.base import QuantifierLike
 from uncertainty_suite.support.checks import check_count, check_fraction, check_number
 from uncertainty_suite.support.names import lookup
 
-_FEW_CLASSES = 32
 _METHODS = {"thr": "thr", "lac": "thr", "aps": "aps", "raps": "raps"}
 
 
@@ -58,9 +57,9 @@ class ConformalClassifier(Calibrator):
 
     def fit(self, x: Any, labels: ArrayLike | None = None) -> Self:
         """Learn from probabilities (or the model's inputs) that nothing else was fitted on."""
-        data = Labelled(x, labels)
+        data = Labelled(x, labels, self)
         probs = self.read_probabilities(data.x)
-        truth = as_labels(data.labels(len(probs)), probs)
+        truth = as_labels(data.labels(), probs)
         rank = covering_rank(len(probs), self.alpha)
         if self.method == "thr":
             conformity = pick(truth, probs)
@@ -99,8 +98,8 @@ class ConformalClassifier(Calibrator):
         That is 1 less the published score. Summed from the small end, it keeps the digits that
         tell an overconfident network's unlikely classes apart.
         """
-        conformity = np.multiply(ascending, draws[:, None], order=_order(ascending))
-        if ascending.shape[1] > _FEW_CLASSES:
+        conformity = np.multiply(ascending, draws[:, None], order=fast_order(ascending))
+        if ascending.shape[1] > FEW_CLASSES:
             conformity[:, 1:] += ascending[:, :-1].cumsum(axis=1, dtype=np.float64)
         else:  # the same sums, without cumsum's cost for each row
             behind = np.zeros(len(ascending))
@@ -114,7 +113,7 @@ class ConformalClassifier(Calibrator):
 
     def _of_truth(self, probs: np.ndarray, draws: np.ndarray, truth: np.ndarray) -> np.ndarray:
         own = pick(truth, probs)[:, None]
-        columns = np.asarray(probs, order=_order(probs))
+        columns = np.asarray(probs, order=fast_order(probs))
         behind = _count(columns < own)
         if np.count_nonzero(equal := columns == own) > len(probs):
             behind += _count(equal & (np.arange(probs.shape[1]) > truth[:, None]))
@@ -167,9 +166,9 @@ class ConformalRegressor(Calibrator):
 
     def fit(self, x: Any, targets: ArrayLike | None = None) -> Self:
         """Learn from outputs (or the model's inputs) that nothing else was fitted on."""
-        data = Labelled(x, targets)
+        data = Labelled(x, targets, self)
         centre, std = self._read(data.x)
-        errors = abs(as_targets("targets", data.labels(len(centre)), centre) - centre)
+        errors = abs(as_targets("targets", data.labels(), centre) - centre)
         rank = covering_rank(len(errors), self.alpha)
         ratios = np.divide(errors, std, out=np.full_like(errors, np.inf), where=std > 0)
         factor = np.partition(ratios, rank - 1, axis=0)[rank - 1]
@@ -199,11 +198,6 @@ class ConformalRegressor(Calibrator):
     def _read(self, x: Any) -> tuple[np.ndarray, np.ndarray]:
         centre, std, _ = self.read_spreads(x, [quantifiers.get(self.quantifier)])[0]
         return centre.astype(np.float64), np.maximum(std, self.min_std, dtype=np.float64)
-
-
-def _order(values: np.ndarray) -> Literal["C", "F"]:
-    """The layout in which NumPy is fast along the classes."""
-    return "C" if values.shape[1] > _FEW_CLASSES else "F"
 
 
 def _count(flags: np.ndarray) -> np.ndarray:

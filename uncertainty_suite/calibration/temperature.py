@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 from numpy.typing import ArrayLike
 
-from uncertainty_suite.metrics.inputs import as_labels, as_numbers
+from uncertainty_suite.metrics.inputs import as_floats, as_labels
 
 _LOWEST, _HIGHEST = 1e-4, 1e4
 
@@ -21,7 +21,7 @@ def fit_temperature(logits: ArrayLike, labels: ArrayLike) -> float:
     >>> round(fit_temperature([[0.0, 2.0]] * 4, [1, 1, 1, 0]), 3)  # 2 / ln 3
     1.82
     """
-    values = as_numbers("logits", logits)
+    values = as_floats("logits", logits)
     if values.ndim != 2 or values.shape[1] < 2:
         raise ValueError(f"logits must have shape (inputs, classes), got {values.shape}.")
     temperature = optimal_temperature(values, as_labels(labels, values))

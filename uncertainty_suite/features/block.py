@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.special import softmax
 
-from uncertainty_suite.features.reader import Reader, two_sided
+from uncertainty_suite.features.inspector import Inspector, two_sided
 from uncertainty_suite.features.signals import Layers, Signal
 from uncertainty_suite.metrics.inputs import as_labels
 from uncertainty_suite.support import trees
@@ -15,8 +15,8 @@ from uncertainty_suite.support import trees
 class Block:
     """Makes signals from what a pass stored: its taps, "valid", "y" and perhaps "inputs"."""
 
-    def __init__(self, reader: Reader, stored: dict[Any, Any]) -> None:
-        self._reader, self._stored = reader, stored
+    def __init__(self, inspector: Inspector, stored: dict[Any, Any]) -> None:
+        self._inspector, self._stored = inspector, stored
         self._finite: dict[Any, np.ndarray] = {}
         self.valid: np.ndarray = stored["valid"]
 
@@ -26,7 +26,7 @@ class Block:
     def __getitem__(self, signal: Signal) -> Any:
         if signal == "inputs":
             return self._stored["inputs"]
-        arrays = [self._stored[tap] for tap in self._reader.taps(signal)]
+        arrays = [self._stored[tap] for tap in self._inspector.taps(signal)]
         if isinstance(signal, Layers):
             return arrays
         if signal not in ("logits", "probs", "predicted", "labels", "classes"):
@@ -37,7 +37,7 @@ class Block:
             return two_sided(arrays[0])
         if signal == "probs":
             return self._probs(arrays[0])
-        scores = two_sided(arrays[0]) if self._reader.layout.logits else self._probs(arrays[0])
+        scores = two_sided(arrays[0]) if self._inspector.layout.logits else self._probs(arrays[0])
         y = self._stored["y"]
         if signal == "predicted" or (signal == "classes" and y is None):
             return scores.argmax(axis=1)
@@ -55,7 +55,7 @@ class Block:
     def finite(self, signals: Sequence[Signal]) -> tuple[np.ndarray, list[Any]]:
         """Which rows are free of NaN and infinity from input to output, and their signals."""
         valid = self.valid
-        for tap in self._reader.taps(*signals):
+        for tap in self._inspector.taps(*signals):
             if tap not in self._finite:
                 self._finite[tap] = trees.finite_rows(self._stored[tap])
             valid = valid & self._finite[tap]
@@ -64,7 +64,7 @@ class Block:
         return valid, values if valid.all() else trees.take_rows(values, valid)
 
     def _probs(self, outputs: np.ndarray) -> np.ndarray:
-        layout, outputs = self._reader.layout, outputs.astype(float)
+        layout, outputs = self._inspector.layout, outputs.astype(float)
         if layout.logits or layout.link == "log_softmax":
             return softmax(two_sided(outputs), axis=1)
         return np.hstack([1 - outputs, outputs]) if layout.units == 1 else outputs

@@ -1,19 +1,17 @@
 """The one feature extraction of a model, which all its monitors and detectors share."""
 
-import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from uncertainty_suite.data import Source
 from uncertainty_suite.features import identity, probes
 from uncertainty_suite.features.block import Block
+from uncertainty_suite.features.inspector import Inspector
 from uncertainty_suite.features.passes import Tap
-from uncertainty_suite.features.reader import Reader
 from uncertainty_suite.features.signals import Activation, LayerName, Pool, Signal
-from uncertainty_suite.network import backend
 from uncertainty_suite.network.inputs import select, without_nan
 from uncertainty_suite.support import trees
 from uncertainty_suite.support.checks import check_count
@@ -26,19 +24,10 @@ _BATCHES_IN_A_BLOCK = 8
 _MAX_BLOCK_ROWS = 8192
 
 
-class Extractor(Reader):
+class Extractor(Inspector):
     """Reads signals from a model through views of it. Get one with `Extractor.of(model)`."""
 
-    _shared: ClassVar["weakref.WeakValueDictionary[int, Extractor]"] = weakref.WeakValueDictionary()
-    _steady: str | None = None
-
-    @classmethod
-    def of(cls, model: Any) -> "Extractor":
-        """The model's extractor. It keeps its compiled passes for as long as somebody holds it."""
-        return cls._shared.get(id(model)) or cls._shared.setdefault(id(model), cls(model))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Extractor.of, (self.model,)
+    _steady: bytes | None = None
 
     def extract(
         self,
@@ -76,11 +65,15 @@ class Extractor(Reader):
 
     def wanted(self, source: Source, signals: Sequence[Signal]) -> list[Tap]:
         """The taps of these signals, each once; none for a stream that is empty."""
-        self.check(signals)
-        return [] if source.example is None else list(dict.fromkeys(self.taps(*signals)))
+        if source.example is None:
+            self.check(signals)
+            return []
+        return list(dict.fromkeys(self.taps(*signals)))
 
     def block_rows(self, source: Source) -> int:
         """How many rows to handle at a time, outside the network."""
+        if source.rows == 1:
+            return 1
         if self.is_keras and source.example is not None:
             rows = _BATCHES_IN_A_BLOCK * self.passes.batch_size(source.example)
             return min(rows, _MAX_BLOCK_ROWS)
@@ -105,14 +98,9 @@ class Extractor(Reader):
                 yield {"inputs": inputs, "valid": valid, "y": y} | dict(found)
                 advance(len(valid))
 
-    def stamp(self) -> str:
+    def stamp(self) -> bytes:
         """A value that is quick to get, and changes when the model is trained."""
-        if self._steady is not None:
-            return self._steady
-        if not self.is_keras:
-            return self.model.fingerprint()
-        with backend.weights_lock(self.model):
-            return identity.stamp(self._witnesses or identity.witnesses(self.model))
+        return self._steady or identity.stamp(self.model, self._witnesses)
 
     def fingerprint(self) -> str:
         """A value that tells the model from any other."""

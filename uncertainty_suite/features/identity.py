@@ -1,46 +1,39 @@
 """Tell one model from another."""
 
-import math
+from typing import Any
 
 import keras
 import numpy as np
 
 from uncertainty_suite import network
+from uncertainty_suite.network import backend
 from uncertainty_suite.network.internals import own_variables
-from uncertainty_suite.support import trees
-from uncertainty_suite.support.fingerprint import digest, join
-
-_WITNESSES = 8
-_CHEAP = 2**18
+from uncertainty_suite.support import fingerprint as hashes
 
 
 def fingerprint(model: keras.Layer) -> str:
     """A hash of the weights, activations and input scaling; the same on every back end."""
-    parts = [digest(weight) for weight in model.weights]
+    settings = []
     for _, layer in network.walk(model):
         if isinstance(layer, keras.layers.Rescaling):
-            parts += [digest(np.float32(value)) for value in (layer.scale, layer.offset)]
+            settings += [hashes.digest(np.float32(value)) for value in (layer.scale, layer.offset)]
         name = getattr(vars(layer).get("activation"), "__name__", "linear")
-        parts += [name] if name != "linear" else []
-    return join(parts)
+        settings += [name] if name != "linear" else []
+    return hashes.of_weights(model.weights, *settings)
 
 
 def witnesses(model: keras.Layer) -> list[keras.Variable]:
-    """Each layer's smallest weight, which its training moves, and a few others from all depths."""
-    smallest, others = [], []
-    for layer in network.all_layers(model):
-        weights = sorted(own_variables(layer), key=_size)  # freezing keeps this order
-        smallest += weights[:1]
-        others += [weight for weight in weights[1:] if _size(weight) <= _CHEAP]
-    return smallest + others[:: -(len(others) // _WITNESSES + 1)]
+    """The weights that a stamp reads, in an order that freezing a layer does not change."""
+    return hashes.witnesses(map(own_variables, network.all_layers(model)))
 
 
-def stamp(weights: list[keras.Variable]) -> str:
-    """A hash of some values of each weight, which training or pruning changes."""
-    tensors = (w.value if _size(w) <= _CHEAP else w.value[..., 0] for w in weights)
-    values = [trees.to_numpy(tensor).ravel() for tensor in tensors]
-    return digest(np.concatenate([[], *(v[:: len(v) // 512 | 1].astype(float) for v in values)]))
+def stamp(model: Any, known: list[keras.Variable] | None = None) -> bytes:
+    """A value that is quick to get, and changes when a Keras model or an ensemble is trained.
 
-
-def _size(weight: keras.Variable) -> int:
-    return math.prod(weight.shape)
+    Args:
+        known: The model's `witnesses`, if they are at hand.
+    """
+    if not isinstance(model, keras.Layer):
+        return model.fingerprint().encode()
+    with backend.weights_lock(model):
+        return hashes.stamp(known or witnesses(model))

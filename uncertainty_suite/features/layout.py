@@ -27,7 +27,7 @@ _REGRESSION = ("mse", "mae", "mape", "msle", "mean", "huber", "log_cosh", "logco
 
 
 @dataclass
-class Layout:
+class ModelLayout:
     """What is where in a model.
 
     Attributes:
@@ -50,7 +50,7 @@ class Layout:
     hidden: list[str] = field(default_factory=list)
 
 
-def study(model: keras.Model, example: Tree) -> Layout:
+def study(model: keras.Model, example: Tree) -> ModelLayout:
     """Run rows like `example`, which has the model's structure and types, and see what is where."""
     layers = layers_of(model)
     points = [Point(path, side) for path in ("", *layers) for side in ("input", "linear", "output")]
@@ -63,7 +63,7 @@ def study(model: keras.Model, example: Tree) -> Layout:
             "Expected a model whose output has one row for each input, but it has not."
         )
     weighted = [p.path for p in seen if p.side == "input" and hasattr(layers.get(p.path), "kernel")]
-    layout = Layout(
+    layout = ModelLayout(
         {point: tuple(tensor.shape[1:]) for point, tensor in seen.items()},
         any(getattr(layers[path], "data_format", "") == "channels_first" for path in weighted),
     )
@@ -127,7 +127,7 @@ class _Probe:
         return "log_softmax" if self.close(logs, after) else None
 
 
-def _find_logits(layout: Layout, probe: _Probe, model: keras.Model, declared: Head) -> None:
+def _find_logits(layout: ModelLayout, probe: _Probe, model: keras.Model, declared: Head) -> None:
     shape = layout.shapes[OUTPUT]
     if math.prod(shape) != max(shape, default=1):
         layout.lack = (
@@ -165,7 +165,7 @@ def _find_logits(layout: Layout, probe: _Probe, model: keras.Model, declared: He
         )
 
 
-def _find_head(layout: Layout, probe: _Probe, path: str, layer: keras.Layer) -> None:
+def _find_head(layout: ModelLayout, probe: _Probe, path: str, layer: keras.Layer) -> None:
     point = Point(path, "input")
     if layout.logits is not None:
         kernel, bias = kernel_and_bias(layer)
@@ -178,7 +178,7 @@ def _find_head(layout: Layout, probe: _Probe, path: str, layer: keras.Layer) -> 
     layout.features = OUTPUT if is_backbone else point
 
 
-def _hidden(layout: Layout, layers: dict[str, keras.Layer], weighted: list[str]) -> list[str]:
+def _hidden(layout: ModelLayout, layers: dict[str, keras.Layer], weighted: list[str]) -> list[str]:
     """The non-linear layers before the last weighted one; if none is, those with weights."""
     order = list(layout.shapes)
     if weighted and layout.features != OUTPUT:

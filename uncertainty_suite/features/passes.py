@@ -17,6 +17,7 @@ from uncertainty_suite.support import trees
 from uncertainty_suite.support.trees import Tree
 
 _KEPT = 32
+_AMPLE_ROWS = 1024
 
 
 class Tap(NamedTuple):
@@ -40,8 +41,12 @@ class Passes:
         self._lock = threading.Lock()
 
     def batch_size(self, inputs: Tree) -> int:
-        """How many inputs like these one pass should take."""
-        return self._plain.batch_size(Source(inputs))
+        """How many inputs like these one pass should take.
+
+        Larger passes than `_AMPLE_ROWS` gain little unless the network is tiny, and pad more.
+        """
+        most = self._plain.batch_size(Source(inputs))
+        return min(most, max(_AMPLE_ROWS, most // 8))
 
     def apply(
         self,
@@ -61,7 +66,9 @@ class Passes:
             runner = self._runners.pop(key, None) or self._compile(function, taps)
             self._runners = dict([*self._runners.items(), (key, runner)][-_KEPT:])
         rows = trees.count_rows(inputs)
-        size = min(batch_size or self.batch_size(inputs), 1 << max(rows - 1, 0).bit_length())
+        size = 1 << max(rows - 1, 0).bit_length()
+        if size > 1:
+            size = min(size, batch_size or self.batch_size(inputs))
 
         def one(part: slice) -> Tree:
             batch = trees.take_rows((inputs, *per_row), part)

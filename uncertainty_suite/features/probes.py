@@ -9,37 +9,39 @@ from keras import ops
 
 from uncertainty_suite import network
 from uncertainty_suite.data import Source
+from uncertainty_suite.features.inspector import Inspector, two_sided
 from uncertainty_suite.features.passes import Forward
-from uncertainty_suite.features.reader import Reader, two_sided
 from uncertainty_suite.features.signals import Activation, LayerName, NotApplicable, Signal
 from uncertainty_suite.support import trees
 from uncertainty_suite.support.trees import Tree
 
 
-def gradient(reader: Reader, inputs: Tree, signal: Signal, cotangent: np.ndarray) -> Tree:
+def gradient(inspector: Inspector, inputs: Tree, signal: Signal, cotangent: np.ndarray) -> Tree:
     """The gradient of Σ signal · cotangent with respect to the inputs; 0 for integer ones."""
 
     def pull_back(forward: Forward, batch: Tree, weights: Any) -> Tree:
         return _slope(lambda moved: forward(moved)[0] * weights, batch)
 
-    taps, cotangent = _prepare(reader, inputs, signal, cotangent)
-    found = reader.passes.apply(pull_back, taps, inputs, [cotangent])
+    taps, cotangent = _prepare(inspector, inputs, signal, cotangent)
+    found = inspector.passes.apply(pull_back, taps, inputs, [cotangent])
     return found.reshape(inputs.shape) if isinstance(inputs, np.ndarray) else found
 
 
 def after_step(
-    reader: Reader, inputs: Tree, signal: Signal, cotangent: np.ndarray, step: float
+    inspector: Inspector, inputs: Tree, signal: Signal, cotangent: np.ndarray, step: float
 ) -> np.ndarray:
     """An activation, once the inputs have moved by step · sign ∇ Σ activation · cotangent."""
 
     def stepped(forward: Forward, batch: Tree, weights: Any, size: Any) -> Any:
         return forward(_climb(lambda x: forward(x)[0] * weights, batch, size))[0]
 
-    taps, cotangent = _prepare(reader, inputs, signal, cotangent)
-    return reader.passes.apply(stepped, taps, inputs, [cotangent], [step])
+    taps, cotangent = _prepare(inspector, inputs, signal, cotangent)
+    return inspector.passes.apply(stepped, taps, inputs, [cotangent], [step])
 
 
-def after_sharpening(reader: Reader, inputs: Tree, temperature: float, step: float) -> np.ndarray:
+def after_sharpening(
+    inspector: Inspector, inputs: Tree, temperature: float, step: float
+) -> np.ndarray:
     """The logits z, after the inputs move by step · sign ∇ log max softmax(z / temperature)."""
 
     def sharpened(forward: Forward, batch: Tree, temperature: Any, size: Any) -> Any:
@@ -53,15 +55,15 @@ def after_sharpening(reader: Reader, inputs: Tree, temperature: float, step: flo
 
         return forward(_climb(log_odds, batch, size))[0]
 
-    reader.open(inputs)
-    taps, units = reader.taps("logits"), reader.layout.units
+    inspector.open(inputs)
+    taps, units = inspector.taps("logits"), inspector.layout.units
     if step == 0:
-        return two_sided(reader.run(inputs, taps)[taps[0]])
-    return two_sided(reader.passes.apply(sharpened, taps, inputs, scalars=[temperature, step]))
+        return two_sided(inspector.run(inputs, taps)[taps[0]])
+    return two_sided(inspector.passes.apply(sharpened, taps, inputs, scalars=[temperature, step]))
 
 
 def logits_after(
-    reader: Reader, inputs: Tree, layer: LayerName, edit: Callable[[np.ndarray], np.ndarray]
+    inspector: Inspector, inputs: Tree, layer: LayerName, edit: Callable[[np.ndarray], np.ndarray]
 ) -> np.ndarray:
     """The logits when `edit` changes a layer's output, given to it as one flat row an input."""
 
@@ -71,31 +73,31 @@ def logits_after(
 
         return forward(batch, {tap.point: replace})[1]
 
-    reader.open(inputs)
-    (tap,), (logits,) = reader.taps(Activation(layer, "flat")), reader.taps("logits")
-    order: list[Any] = list(reader.layout.shapes)
+    inspector.open(inputs)
+    (tap,), (logits,) = inspector.taps(Activation(layer, "flat")), inspector.taps("logits")
+    order: list[Any] = list(inspector.layout.shapes)
     if order.index(tap.point) >= order.index(logits.point):
         raise ValueError(
             f"The layer {layer!r} does not come before the logits, so changing it does nothing. "
-            f"Choose from: {', '.join(reader.hidden_layers)}."
+            f"Choose from: {', '.join(inspector.hidden_layers)}."
         )
 
     def one(batch: Tree) -> np.ndarray:
-        edited = edit(reader.run(batch, [tap])[tap]).astype("float32")
-        return reader.passes.apply(resumed, (tap, logits), batch, [edited])
+        edited = edit(inspector.run(batch, [tap])[tap]).astype("float32")
+        return inspector.passes.apply(resumed, (tap, logits), batch, [edited])
 
     return two_sided(
-        trees.join_rows(map(one, Source(inputs).batches(reader.passes.batch_size(inputs))))
+        trees.join_rows(map(one, Source(inputs).batches(inspector.passes.batch_size(inputs))))
     )
 
 
-def _prepare(reader: Reader, inputs: Tree, signal: Signal, cotangent: np.ndarray) -> Any:
-    reader.check([signal])
-    reader.open(inputs)
+def _prepare(inspector: Inspector, inputs: Tree, signal: Signal, cotangent: np.ndarray) -> Any:
+    inspector.check([signal])
+    inspector.open(inputs)
     if not isinstance(signal, Activation) and signal not in ("logits", "features", "outputs"):
         raise ValueError(f"Gradients are of logits, features, outputs or a layer, got {signal!r}.")
-    taps = reader.taps(signal)
-    if signal == "logits" and reader.layout.units == 1:
+    taps = inspector.taps(signal)
+    if signal == "logits" and inspector.layout.units == 1:
         cotangent = np.diff(cotangent, axis=1) / 2
     return taps, np.asarray(cotangent, "float32")
 

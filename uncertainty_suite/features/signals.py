@@ -1,6 +1,6 @@
 """The things that can be read from a pass of a model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +47,10 @@ class Layers:
     layers: Sequence[LayerName | None] | str | None
     pool: Pool = "mean"
     at_most: int | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.layers, Iterable) and not isinstance(self.layers, str):
+            object.__setattr__(self, "layers", tuple(self.layers))  # a signal must be hashable
 
 
 Signal = str | Activation | Layers

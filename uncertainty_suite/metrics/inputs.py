@@ -1,13 +1,19 @@
 """Checks of the arrays that metrics and calibrators take."""
 
+from typing import Literal
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from uncertainty_suite.quantifiers.heads import SUM_TOLERANCE
 from uncertainty_suite.support.trees import to_numpy
 
+FEW_CLASSES = 32
+USUAL_BATCH_SIZE = 256
+"""The rows that a model gets at a time, where the best number cannot be worked out."""
 
-def as_numbers(name: str, values: ArrayLike, infinite: bool = False) -> np.ndarray:
+
+def as_floats(name: str, values: ArrayLike, infinite: bool = False) -> np.ndarray:
     """Return a non-empty array of float32 or float64 with no NaN and, by default, no infinity."""
     try:
         array = to_numpy(values)
@@ -35,7 +41,7 @@ def as_numbers(name: str, values: ArrayLike, infinite: bool = False) -> np.ndarr
 
 def as_column(name: str, values: ArrayLike, infinite: bool = False) -> np.ndarray:
     """Return one number for each input, as `(inputs,)`."""
-    array = as_numbers(name, values, infinite)
+    array = as_floats(name, values, infinite)
     if array.size != len(array):
         raise ValueError(f"{name} must hold one number for each input, got shape {array.shape}.")
     return array.reshape(-1)
@@ -61,7 +67,7 @@ def check_rows(**arrays: np.ndarray) -> None:
 
 def as_labels(labels: ArrayLike, outputs: np.ndarray) -> np.ndarray:
     """Return a class index for each row of `outputs`, from indices or one-hot rows."""
-    array, classes = as_numbers("labels", labels), outputs.shape[-1]
+    array, classes = as_floats("labels", labels), outputs.shape[-1]
     check_rows(labels=array, outputs=outputs)
     if array.shape[1:] == (classes,):
         if not (((array == 0) | (array == 1)).all() and (array.sum(axis=1) == 1).all()):
@@ -91,7 +97,7 @@ def as_probabilities(probs: ArrayLike, remedy: str = "Apply a softmax first.") -
     One number for each input is the probability of class 1 of two, and
     `(inputs, samples, classes)` is averaged over the samples.
     """
-    array = as_numbers("outputs", probs)
+    array = as_floats("outputs", probs)
     if array.ndim > 3:
         raise ValueError(
             f"outputs must have shape (inputs, classes) or (inputs, samples, classes), got "
@@ -118,7 +124,7 @@ def as_probabilities(probs: ArrayLike, remedy: str = "Apply a softmax first.") -
 
 def as_targets(name: str, values: ArrayLike, like: np.ndarray) -> np.ndarray:
     """Return `values` in the shape of `like`, from which only axes of size 1 may set it apart."""
-    array = as_numbers(name, values)
+    array = as_floats(name, values)
     check_rows(**{name: array, "outputs": like})
     if np.squeeze(array[0]).shape != np.squeeze(like[0]).shape:
         raise ValueError(
@@ -136,6 +142,11 @@ def as_spread(std: ArrayLike, mean: np.ndarray) -> np.ndarray:
             "Convert a log-variance with exp(v / 2), and leave as_confidence unset."
         )
     return array
+
+
+def fast_order(values: np.ndarray) -> Literal["C", "F"]:
+    """The memory order in which NumPy is fast along the classes of `(inputs, classes)` values."""
+    return "C" if values.shape[1] > FEW_CLASSES else "F"
 
 
 def pick(classes: np.ndarray, values: np.ndarray) -> np.ndarray:

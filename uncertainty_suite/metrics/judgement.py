@@ -12,7 +12,7 @@ from uncertainty_suite.metrics import classification, regression
 from uncertainty_suite.metrics.inputs import as_labels, as_targets
 from uncertainty_suite.metrics.labelled import Labelled
 from uncertainty_suite.metrics.ranking import auroc
-from uncertainty_suite.metrics.reader import Classified, Reader, Spread
+from uncertainty_suite.metrics.reader import Classified, OutputReader, Spread
 from uncertainty_suite.metrics.selective import aurc
 from uncertainty_suite.quantifiers import Quantifier, get
 from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES, QuantifierLike
@@ -107,30 +107,30 @@ def judge(
 
     check_count("bins", bins)
     check_fraction("coverage", coverage)
-    reader = Reader(
+    reader = OutputReader(
         model=model,
         num_samples=num_samples,
         batch_size=batch_size,
         seed=seed,
         from_logits=from_logits,
     )
-    data = Labelled(x, labels)
+    data = Labelled(x, labels, reader)
     some = data.some_labels()
     named = _by_name(_usual(x, some, reader) if quantifiers is None else quantifiers)
     chosen = list(named.values())
     if chosen[0].reads == "probabilities":
         classified = reader.read_classes(data.x, chosen)
-        truth = as_labels(data.labels(len(classified[0].probs)), classified[0].probs)
+        truth = as_labels(data.labels(), classified[0].probs)
         rows = _judge_classes(truth, classified, bins)
     else:
         spreads = reader.read_spreads(data.x, chosen)
-        truth = data.labels(len(spreads[0].centre))
+        truth = data.labels()
         rows = [_judge_spread(as_targets("labels", truth, s.centre), s, coverage) for s in spreads]
     table = pd.DataFrame([row for row, _ in rows], index=pd.Index(list(named), name="quantifier"))
     return Judgement(table, dict(zip(named, (found for _, found in rows), strict=True)), truth)
 
 
-def _usual(x: Any, labels: np.ndarray, reader: Reader) -> tuple[str, ...]:
+def _usual(x: Any, labels: np.ndarray, reader: OutputReader) -> tuple[str, ...]:
     is_pair = reader.model is None and isinstance(x, tuple) and len(x) == 2
     if is_pair or (labels != np.floor(labels)).any():
         return ("std",)

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from uncertainty_suite.metrics.inputs import as_numbers
+from uncertainty_suite.metrics.inputs import as_floats
+from uncertainty_suite.metrics.reader import OutputReader
 from uncertainty_suite.support import streams
-from uncertainty_suite.support.trees import to_numpy
+from uncertainty_suite.support.trees import Tree, to_numpy
 
 
 class Labelled:
@@ -19,8 +20,8 @@ class Labelled:
         x: What to read in place of the given `x`, once.
     """
 
-    def __init__(self, x: Any, labels: ArrayLike | None) -> None:
-        self._given = None if labels is None else as_numbers("labels", labels)
+    def __init__(self, x: Any, labels: ArrayLike | None, reader: OutputReader) -> None:
+        self._given = None if labels is None else as_floats("labels", labels)
         self._seen: list[np.ndarray] = []
         self.x = x
         if streams.is_stream(x):
@@ -28,7 +29,7 @@ class Labelled:
                 raise ValueError(
                     "This data set never ends. Pass a finite part, such as data.take(steps)."
                 )
-            elements = map(self._note, x)
+            elements = itertools.starmap(self._note, reader.open(x).labelled(None))
             self.x = itertools.chain(list(itertools.islice(elements, 1)), elements)
 
     @property
@@ -43,17 +44,15 @@ class Labelled:
                 "Expected the true classes or targets, got none. Pass them after the inputs, or "
                 "pass model= and a data set of (x, y) batches with one array as y."
             )
-        return as_numbers("labels", self._seen[0]) if self._given is None else self._given
+        return as_floats("labels", self._seen[0]) if self._given is None else self._given
 
-    def labels(self, rows: int) -> np.ndarray:
-        """All of them, once `x` has been read and has given so many rows."""
+    def labels(self) -> np.ndarray:
+        """All of them, once `x` has been read."""
         if not self._seen:
             return self.some_labels()
         inside = np.concatenate(self._seen)
-        if len(inside) != rows == len(self._seen):  # a stream of single rows
-            inside = np.stack(self._seen)
         if self._given is None:
-            return as_numbers("labels", inside)
+            return as_floats("labels", inside)
         if _contradict(self._given, inside):
             raise ValueError(
                 "The labels differ from those inside the data set, which may shuffle on each "
@@ -61,12 +60,10 @@ class Labelled:
             )
         return self._given
 
-    def _note(self, element: Any) -> tuple[Any, ...]:
-        parts = tuple(element) if isinstance(element, list | tuple) else (element,)
-        y = parts[1] if len(parts) > 1 else None
+    def _note(self, x: Tree, y: Tree) -> tuple[Tree]:
         if y is not None and not isinstance(y, Mapping | tuple):
-            self._seen.append(np.array(to_numpy(y), ndmin=1))  # its buffer may be filled again
-        return parts
+            self._seen.append(np.atleast_1d(to_numpy(y)))
+        return (x,)
 
 
 def _contradict(given: np.ndarray, inside: np.ndarray) -> bool:

@@ -1,12 +1,20 @@
 """One way to get probabilities, scores and spreads, from arrays of outputs or from a model."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from uncertainty_suite.metrics.inputs import as_numbers, as_probabilities, as_spread
+from uncertainty_suite.data import Source
+from uncertainty_suite.metrics.inputs import (
+    USUAL_BATCH_SIZE,
+    as_floats,
+    as_probabilities,
+    as_spread,
+)
 from uncertainty_suite.quantifiers import Head, Quantifier, quantify
 from uncertainty_suite.quantifiers.arrays import Array
 from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES
@@ -30,12 +38,13 @@ class Spread(NamedTuple):
 
 
 @dataclass(kw_only=True, eq=False)
-class Reader:
+class OutputReader:
     """Where outputs come from.
 
     Attributes:
         model: With a model, `x` is always its inputs; without, `x` is outputs that you have. A
             stochastic model or an ensemble is sampled, and any other needs only `predict`.
+            Only Keras models and ensembles have their inputs checked for NaN.
         num_samples, batch_size, seed, from_logits: As in `predict_quantified`.
     """
 
@@ -53,6 +62,16 @@ class Reader:
     def samples_model(self) -> bool:
         """Whether there is a model that gives samples."""
         return hasattr(self.model, "predict_quantified")
+
+    def open(self, x: Any) -> Source:
+        """The model's inputs, to be read in batches."""
+        if self.samples_model and hasattr(self.model, "_read"):
+            return self.model._read(x, None, None)
+        if not is_keras(self.model):
+            return Source(x)
+        from uncertainty_suite import network
+
+        return network.read(self.model, x)
 
     def read_probabilities(self, x: Any) -> np.ndarray:
         """`(inputs, classes)`, averaged over the samples if there are any."""
@@ -75,7 +94,7 @@ class Reader:
     def read_spreads(self, x: Any, quantifiers: Sequence[Quantifier]) -> list[Spread]:
         """From samples or a model; or a pair `(mean, std)`, which needs no quantifier."""
         if self.model is None and isinstance(x, tuple) and len(x) == 2:
-            mean = as_numbers("mean", x[0])
+            mean = as_floats("mean", x[0])
             return [Spread(mean, as_spread(x[1], mean)) for _ in quantifiers]
         if self.model is None and quantifiers[0].reads == "values":
             listed = isinstance(x, list) and any(hasattr(each, "shape") for each in x[:1])
@@ -111,14 +130,15 @@ class Reader:
         )
 
     def _predict(self, x: Any) -> np.ndarray:
-        size = self.batch_size or 256
-        if isinstance(x, Iterator):  # `predict` would expect the shapes of the first two batches
-            batches = (each[0] if isinstance(each, tuple) else each for each in x)
-            outputs = trees.join_rows(map(self._predict_batch, batches))
-        elif hasattr(x, "shape") and x.shape[0] and hasattr(self.model, "predict_on_batch"):
-            rows = x.iloc if hasattr(x, "iloc") else x  # `predict` takes 20 ms to start
-            batches = (rows[part] for part in trees.row_slices(x.shape[0], size))
-            outputs = trees.join_rows(map(self._predict_batch, batches))
+        size = self.batch_size or USUAL_BATCH_SIZE
+        if is_keras(self.model):
+            from uncertainty_suite.metrics.plain import PlainModel
+
+            self._plain = PlainModel.of(self.model)  # held, so that it stays compiled
+            outputs = self._plain.predict(x, self.batch_size)
+        elif isinstance(x, Iterator):
+            predict = partial(self.model.predict, batch_size=size, verbose=0)
+            outputs = trees.join_rows(map(predict, Source(x).batches(size)))
         else:
             outputs = self.model.predict(x, batch_size=size, verbose=0)
         if isinstance(outputs, list | tuple):
@@ -128,11 +148,6 @@ class Reader:
             )
         outputs = _single(outputs)
         return _one_distribution(outputs) if outputs.ndim > 2 else outputs  # axis 1 is no sample
-
-    def _predict_batch(self, batch: Any) -> Any:
-        """NaN for a row with NaN in its input, which a ReLU could otherwise swallow."""
-        batch = trees.map_leaves(trees.to_numpy, batch)
-        return trees.blank_rows(self.model.predict_on_batch(batch), ~trees.finite_rows(batch))
 
     def _quantify(self, x: Any, quantifiers: Sequence[Quantifier]) -> list[Any]:
         if self.samples_model:
@@ -165,6 +180,11 @@ class Reader:
         return [(predictions, _single(scores)) for predictions, scores in pairs]
 
 
+def is_keras(model: Any) -> bool:
+    """Whether this is a Keras model. Asking imports no Keras."""
+    return "keras" in sys.modules and isinstance(model, sys.modules["keras"].Model)
+
+
 class _Probabilities(Quantifier):
     """Hands back, in place of a score, the distribution that other quantifiers read."""
 
@@ -186,7 +206,7 @@ def _single(outputs: Any) -> np.ndarray:
             f"Expected one array of outputs, got a {type(outputs).__name__} of {len(outputs)}. "
             "Pick one output, and stack samples or members on axis 1."
         )
-    return as_numbers("outputs", outputs)
+    return as_floats("outputs", outputs)
 
 
 def _one_distribution(probs: np.ndarray) -> np.ndarray:

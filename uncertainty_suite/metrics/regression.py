@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from uncertainty_suite.metrics.inputs import as_numbers, as_spread, as_targets
+from uncertainty_suite.metrics.inputs import as_floats, as_spread, as_targets
 
 
 def gaussian_nll(targets: ArrayLike, mean: ArrayLike, std: ArrayLike) -> float:
@@ -12,7 +12,7 @@ def gaussian_nll(targets: ArrayLike, mean: ArrayLike, std: ArrayLike) -> float:
     >>> round(gaussian_nll([1.0], [1.0], [1.0]), 3)
     0.919
     """
-    centre = as_numbers("mean", mean).astype(np.float64)
+    centre = as_floats("mean", mean).astype(np.float64)
     truth, spread = as_targets("targets", targets, centre), as_spread(std, centre)
     if spread.min() == 0:
         return np.inf
@@ -34,7 +34,7 @@ def interval_width(lower: ArrayLike, upper: ArrayLike) -> float:
 
 
 def _as_interval(lower: ArrayLike, upper: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-    low = as_numbers("lower", lower)
+    low = as_floats("lower", lower)
     high = as_targets("upper", upper, low)
     if (low > high).any():
         row = np.argwhere(low > high)[0, 0]

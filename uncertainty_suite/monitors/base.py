@@ -52,7 +52,7 @@ class Monitor(ABC):
         self._values = {name: declared.default for name, declared in self._declared().items()}
         self._fitted = False
         self._train: Activations | None = None
-        self._stamp: str | None = None
+        self._stamp: bytes | None = None
         self.set_parameters(parameters)
 
     @property
@@ -254,9 +254,9 @@ class Monitor(ABC):
                 "Call fit(x_train, y_train) first."
             )
 
-    def _check_ready(self) -> None:
+    def _check_ready(self, stamp: bytes | None = None) -> None:
         self._check_fitted()
-        if self._stamp is not None and self._stamp != self.network.stamp():
+        if self._stamp is not None and self._stamp != (stamp or self.network.stamp()):
             raise ValueError(
                 f"The model's weights have changed since {self.name} was fitted or calibrated. "
                 "Call fit and calibrate again."
@@ -271,10 +271,12 @@ class Monitor(ABC):
 
     def _score_block(self, block: Block) -> np.ndarray:
         scores = np.full(len(block), np.inf)
-        valid, signals = block.finite(self.reads)
+        valid, signals = block.finite(reads := self.reads)
         if valid.any():
             # Given the inputs, a monitor runs the network, whose back end may need BLAS's threads.
-            limit = nullcontext() if "inputs" in self.reads else one_blas_thread()
+            # Class scores are too narrow to start them.
+            is_free = "inputs" in reads or all(signal in ("logits", "probs") for signal in reads)
+            limit = nullcontext() if is_free else one_blas_thread()
             with np.errstate(over="ignore", invalid="ignore", divide="ignore"), limit:
                 found = np.asarray(self.score(*signals), dtype=float)
             if found.shape != (valid.sum(),):
@@ -299,8 +301,10 @@ def score_all(
         blocks = x.blocks(model, signals)
     else:
         blocks = features.Extractor.of(model).blocks(x, signals, batch_size, steps)
+    networks = {monitor.network for monitor in monitors if monitor._stamp is not None}
+    stamps = {network: network.stamp() for network in networks}
     for monitor in monitors:
-        monitor._check_ready()
+        monitor._check_ready(stamps.get(monitor.network))
     for block in blocks:
         for monitor, scores in zip(monitors, parts, strict=True):
             scores.append(monitor._score_block(block))

@@ -1,5 +1,6 @@
 """Which arrays of a model each signal is made from."""
 
+import functools
 import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,20 +11,22 @@ import numpy as np
 from uncertainty_suite import network
 from uncertainty_suite.data import Source
 from uncertainty_suite.features.identity import witnesses
-from uncertainty_suite.features.layout import Layout, kernel_and_bias, study
+from uncertainty_suite.features.layout import ModelLayout, kernel_and_bias, study
 from uncertainty_suite.features.passes import Passes, Tap
 from uncertainty_suite.features.pooling import POOLS
 from uncertainty_suite.features.signals import NAMED, Activation, Layers, NotApplicable, Signal
 from uncertainty_suite.features.taps import OUTPUT, Point, find
 from uncertainty_suite.network import backend
 from uncertainty_suite.network.inputs import prepare
+from uncertainty_suite.support.per_model import PerModel
 from uncertainty_suite.support.trees import Tree
 
 _NARROW = 2048
+_KEPT_SIGNALS = 256
 _OTHERS = " Monitors that read only features, such as auto, mds and knn, still work."
 
 
-class Reader:
+class Inspector(PerModel):
     """Knows a model's layout. Of a `LazyEnsemble`, which has none, it can only read the inputs."""
 
     passes: Passes
@@ -35,11 +38,12 @@ class Reader:
                 f"Expected a Keras model, got {type(model).__name__}. "
                 "Open a saved one with us.models.load_model(path)."
             )
-        self.model = model
+        super().__init__(model)
         self._lock = threading.Lock()
         self._witnesses: list[keras.Variable] = []
         self._marks: list[Any] | None = None
-        self._layout: Layout | None = None
+        self._layout: ModelLayout | None = None
+        self._taps = functools.lru_cache(_KEPT_SIGNALS)(self._find_taps)
 
     @property
     def is_studied(self) -> bool:
@@ -47,7 +51,7 @@ class Reader:
         return self._layout is not None
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> ModelLayout:
         """What is where in the model."""
         if self._layout is None:
             self._require_keras()
@@ -86,6 +90,7 @@ class Reader:
                     network.ensure_built(self.model, source.example)
                     layout = study(self.model, prepare(self.model, source.example))
                     self.passes, self._layout = Passes(self.model, layout.channels_first), layout
+                    self._taps.cache_clear()
                     self._witnesses = witnesses(self.model)
                     self._marks = self._current_marks()
         return source
@@ -120,7 +125,7 @@ class Reader:
         return [Activation(listed[round(place)], signal.pool) for place in places]
 
     def taps(self, *signals: Signal) -> list[Tap]:
-        """The arrays that the signals are made from."""
+        """The arrays that the signals are made from. Unknown signals are refused."""
         return [tap for signal in signals for tap in self._taps(signal)]
 
     def usual_taps(self) -> list[Tap]:
@@ -143,7 +148,8 @@ class Reader:
         """The loss counts, since it tells logits from a regressor's outputs."""
         return [*network.view_marks(self.model), getattr(self.model, "loss", None)]
 
-    def _taps(self, signal: Signal) -> list[Tap]:
+    def _find_taps(self, signal: Signal) -> list[Tap]:
+        self.check([signal])
         if isinstance(signal, Activation | Layers):
             return [Tap(self._point(part), part.pool) for part in self.expand(signal)]
         if signal == "inputs":

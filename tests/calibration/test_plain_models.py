@@ -1,0 +1,151 @@
+"""A model that is not sampled gives what its `predict` gives, from any input."""
+
+import copy
+import gc
+import weakref
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+import uncertainty_suite as us
+from uncertainty_suite.calibration import ConformalClassifier
+from uncertainty_suite.metrics.reader import OutputReader
+
+X = np.random.default_rng(0).normal(size=(300, 3)).astype("float32")
+
+
+class Batches(keras.utils.PyDataset):
+    def __init__(self, x, size=20):
+        super().__init__()
+        self.x, self.size = x, size
+
+    def __len__(self):
+        return len(self.x) // self.size
+
+    def __getitem__(self, index):
+        return (self.x[index * self.size :][: self.size],)
+
+
+def tf_data(x):
+    return pytest.importorskip("tensorflow").data.Dataset.from_tensor_slices(x)
+
+
+FORMS = {
+    "array": lambda x: x,
+    "dict": lambda x: {"x": x},
+    "py_dataset": Batches,
+    "generator": lambda x: ((part,) for part in np.array_split(x, 7)),
+    "tf_data": lambda x: tf_data(x).batch(32),
+    "unbatched": tf_data,
+}
+
+
+def linear(*first, kind=keras.Sequential):
+    model = kind([keras.Input((3,), name="x"), *first, layers.Dense(3, "softmax")])
+    model.set_weights([np.eye(3), np.zeros(3)])
+    return model
+
+
+def by_hand(x):
+    return np.exp(x) / np.exp(x).sum(axis=1, keepdims=True)
+
+
+def outputs(model, x):
+    return OutputReader(model=model).read_outputs(x)
+
+
+class OwnStep(keras.Sequential):
+    def predict_step(self, *args):
+        *state, (x,) = args
+        return super().predict_step(*state, (2 * x,))
+
+
+class OwnPredict(keras.Sequential):
+    def predict(self, x, **options):
+        return super().predict(2 * x, **options)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    "swallow",
+    [
+        lambda: layers.Discretization([0.0]),
+        lambda: layers.Lambda(lambda x: ops.where(x >= 0, 1.0, 0.0)),
+    ],
+    ids=["built_in", "custom"],
+)
+def test_any_input_gives_the_outputs_and_a_nan_in_it_is_refused(swallow, form):
+    model = linear(swallow())
+    np.testing.assert_allclose(outputs(model, FORMS[form](X)), by_hand(1.0 * (X >= 0)), atol=1e-6)
+    conformal = ConformalClassifier(model=model).fit(X, X.argmax(axis=1))
+    holed = X.copy()
+    holed[280, 1] = np.nan
+    with pytest.raises(ValueError, match="1 of 300 rows do, starting with row 280"):
+        conformal.predict(FORMS[form](holed))
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("form", ["array", "py_dataset", "generator"])
+@pytest.mark.parametrize("kind", [OwnStep, OwnPredict])
+def test_a_model_predicts_in_its_own_way(kind, form):
+    found = outputs(linear(kind=kind), FORMS[form](X))
+    np.testing.assert_allclose(found, by_hand(2 * X), atol=1e-6)
+
+
+def test_an_object_needs_only_predict():
+    class Formula:
+        def predict(self, x, batch_size, verbose):
+            return by_hand(x)
+
+    y = X.argmax(axis=1)
+    expected = ConformalClassifier(method="thr").fit(by_hand(X), y).predict(by_hand(X))
+    for data in ((X, y), (zip(np.split(X, 10), np.split(y, 10), strict=True),)):
+        conformal = ConformalClassifier(method="thr", model=Formula()).fit(*data)
+        np.testing.assert_array_equal(conformal.predict(X), expected)
+
+
+def test_a_stateful_model_keeps_the_batches_of_its_data_set():
+    stack = [layers.SimpleRNN(4, stateful=True), layers.Dense(3, "softmax")]
+    model, x = keras.Sequential([keras.Input((3, 1), 20), *stack]), X[..., None]
+    expected = model.predict(Batches(x), verbose=0)
+    stack[0].reset_state()
+    data = zip(np.split(x, 15), np.split(X.argmax(axis=1), 15), strict=True)
+    judged = us.metrics.judge(data, None, "max_softmax", model=model)
+    np.testing.assert_allclose(judged.evidence["max_softmax"].scores, -expected.max(1), atol=1e-6)
+
+
+def test_a_layer_that_is_random_in_predict_draws_anew_for_each_call():
+    class AlwaysDropping(layers.Dropout):
+        def call(self, x):
+            return super().call(x, training=True)
+
+    model = linear(AlwaysDropping(0.5, seed=0))
+    assert len({outputs(model, X[:1]).tobytes() for _ in range(10)}) > 2
+
+
+@pytest.mark.core
+def test_new_weights_and_settings_are_seen():
+    model = linear(layers.Rescaling(1.0))
+    reader = OutputReader(model=model)
+    reader.read_outputs(X)
+    model.layers[0].scale = 3.0
+    model.set_weights([-np.eye(3), np.zeros(3)])
+    np.testing.assert_allclose(reader.read_outputs(X), by_hand(-3 * X), atol=1e-6)
+
+
+def test_a_calibrator_can_be_copied_and_does_not_outlive_its_use():
+    conformal = ConformalClassifier(method="thr", model=linear()).fit(X, X.argmax(axis=1))
+    np.testing.assert_array_equal(copy.deepcopy(conformal).predict(X), conformal.predict(X))
+    model = weakref.ref(conformal.model)
+    del conformal
+    gc.collect()
+    assert model() is None
+
+
+def test_no_rows_are_refused():
+    for empty in (X[:0], iter([])):
+        with pytest.raises(ValueError, match="at least one row"):
+            outputs(linear(), empty)
