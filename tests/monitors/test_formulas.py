@@ -10,8 +10,9 @@ from scipy.stats import spearmanr
 from sklearn.cluster import KMeans
 
 from uncertainty_suite import features, monitors
+from uncertainty_suite.monitors.mahalanobis import distance, fit_gaussians, in_single_precision
 from uncertainty_suite.monitors.neighbours import largest_products
-from uncertainty_suite.monitors.numerics import held_out
+from uncertainty_suite.monitors.numerics import held_out, norm
 from uncertainty_suite.monitors.ranges import gram_sums
 
 IN_REFERENCE = [
@@ -216,6 +217,31 @@ def test_auto_adds_three_surprises_which_average_one_on_normal_rows(reference):
     monitor = monitors.Auto(reference.model).fit(reference.train)
     held = reference.x_train[held_out(reference.y_train, 5, "")]
     assert monitor.get_scores(held).mean() == pytest.approx(3, abs=0.15)
+
+
+def test_single_precision_distances_keep_their_digits_far_from_zero():
+    rng, labels = np.random.default_rng(0), np.arange(700) % 7
+    rows = (1e4 + labels[:, None] + rng.normal(size=(700, 12))).astype("float32")
+    double = fit_gaussians(rows, labels, 1e-3)
+    close(distance(rows, in_single_precision(double)), distance(rows, double), 1e-5)
+
+
+def test_vim_keeps_its_digits_when_the_origin_is_far_away():
+    rng = np.random.default_rng(0)
+    x, kernel, bias = (rng.normal(size=s).astype("float32") for s in ((200, 9), (9, 3), 3))
+    model = keras.Sequential([keras.Input((9,)), keras.layers.Dense(3)])
+    model.set_weights([kernel := kernel / 2**14, bias])
+    centred = x + bias @ np.linalg.pinv(kernel.astype(float))
+    residuals = np.linalg.norm(centred @ np.linalg.svd(centred)[2][3:].T, axis=1)
+    logits = x @ kernel + bias
+    wanted = abs(logits.max(axis=1).mean()) / residuals.mean() * residuals - logsumexp(logits, 1)
+    found = monitors.ViM(model, dimension=3).fit(x).get_scores(x)
+    np.testing.assert_allclose(found, wanted, atol=1e-5)
+
+
+def test_lengths_neither_overflow_nor_underflow():
+    scales = np.array([0, 1e-30, 1e-20, 1, 1e20, 1e37])
+    np.testing.assert_allclose(norm(np.float32(np.outer(scales, [3, 4]))), 5 * scales, rtol=1e-6)
 
 
 @pytest.mark.parametrize("seed", range(8))

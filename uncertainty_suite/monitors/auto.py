@@ -1,6 +1,7 @@
 """The default monitor: three scores that fail on different inputs, combined."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from keras import ops
 from uncertainty_suite.features import Layers, Signal
 from uncertainty_suite.features.pooling import masked_mean
 from uncertainty_suite.monitors.base import Monitor
-from uncertainty_suite.monitors.mahalanobis import distance, fit_gaussians
+from uncertainty_suite.monitors.mahalanobis import distance, fit_gaussians, in_single_precision
 from uncertainty_suite.monitors.numerics import energy, held_out, unit
 
 _MAX_CHANNELS = 512
@@ -65,8 +66,10 @@ class Auto(Monitor):
 
     def learn(self, classes: np.ndarray, layers: list[np.ndarray], *logits: np.ndarray) -> None:
         held = held_out(classes, 5, self.name)
-        self.size_ = fit_gaussians(layers[0][~held], classes[~held], _RIDGE)
-        self.patterns_ = [fit_gaussians(unit(f[~held]), classes[~held], _RIDGE) for f in layers]
+        kept = chain([layers[0][~held]], (unit(rows[~held]) for rows in layers))
+        self.size_, *self.patterns_ = (
+            in_single_precision(fit_gaussians(rows, classes[~held], _RIDGE)) for rows in kept
+        )
         usual = self._parts([rows[held] for rows in layers], *(z[held] for z in logits))
         self.tails_ = [_fit_tail(scores) for scores in usual]
 

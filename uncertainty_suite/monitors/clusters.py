@@ -6,16 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from uncertainty_suite.features import Activation, Layers, Signal
+from uncertainty_suite.features import Activation, Signal
 from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.bounds import FloatBounds, IntegerBounds
+from uncertainty_suite.monitors.layerwise import Layerwise
 from uncertainty_suite.monitors.numerics import groups
-from uncertainty_suite.monitors.parameters import (
-    layer_parameter,
-    layers_parameter,
-    number,
-    tunable,
-)
+from uncertainty_suite.monitors.parameters import layer_parameter, number, tunable
 from uncertainty_suite.support.checks import check_count
 
 _MAX_CLUSTERS = 100
@@ -30,7 +26,7 @@ def _k_means(rows: np.ndarray, k: int) -> Any:
         return KMeans(k, n_init=1, random_state=0).fit(rows)
 
 
-class Box(Monitor):
+class Box(Layerwise):
     """Boxes around the clusters of each class and layer (Henzinger et al., 2020).
 
     The number of clusters grows until one more would lower the inertia by less than the share
@@ -40,18 +36,9 @@ class Box(Monitor):
     """
 
     names = ("box",)
-    layer_indices: Any = layers_parameter()
     clustering_threshold: float = tunable(
         0.07, FloatBounds(0.03, 0.8, log=True), number(0, 1, above=True), refit=True
     )
-
-    @property
-    def learns_from(self) -> Sequence[Signal]:
-        return Layers(self.layer_indices), "classes"
-
-    @property
-    def reads(self) -> Sequence[Signal]:
-        return Layers(self.layer_indices), "predicted"
 
     def learn(self, layers: list[np.ndarray], classes: np.ndarray) -> None:
         self.scales_ = [float(rows.std(axis=0).sum()) or 1.0 for rows in layers]

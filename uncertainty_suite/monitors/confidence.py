@@ -1,19 +1,14 @@
 """Monitors that read only the model's output: logits z, or probabilities p = softmax(z)."""
 
 import numpy as np
-from scipy.special import entr, softmax
+from scipy.special import entr
 
 from uncertainty_suite.calibration import fit_temperature
 from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.bounds import FloatBounds, IntegerBounds
-from uncertainty_suite.monitors.numerics import class_means, energy
+from uncertainty_suite.monitors.numerics import class_means, energy, max_softmax
 from uncertainty_suite.monitors.parameters import positive, tunable
 from uncertainty_suite.support.checks import check_count
-
-
-def max_softmax(logits: np.ndarray, temperature: float) -> np.ndarray:
-    """max softmax(z / T), in double precision so that confident rows do not tie at 1."""
-    return softmax(logits.astype(float) / temperature, axis=1).max(axis=1)
 
 
 class MSP(Monitor):
@@ -52,7 +47,7 @@ class Energy(Monitor):
     temperature: float = tunable(1.0, FloatBounds(0.1, 100, log=True), positive)
 
     def score(self, logits: np.ndarray) -> np.ndarray:
-        return -self.temperature * energy(logits.astype(float) / self.temperature)
+        return -energy(logits, self.temperature)
 
 
 class Temperature(Monitor):

@@ -45,8 +45,8 @@ class ViM(Monitor):
 
     def learn(self, features: np.ndarray, logits: np.ndarray) -> None:
         kernel, bias = self.network.head_weights()
-        self.origin_ = -bias @ np.linalg.pinv(kernel.astype(float))
-        variances, directions = np.linalg.eigh(scatter(features, self.origin_))
+        origin = -bias @ np.linalg.pinv(kernel.astype(float))
+        variances, directions = np.linalg.eigh(scatter(features, origin))
         self.rank_ = int(np.sum(variances > 1e-12 * variances[-1]))
         dimension = self.dimension or max(self.rank_ // 3, 1)
         if dimension >= self.rank_:
@@ -54,7 +54,10 @@ class ViM(Monitor):
                 f"vim's dimension must be below {self.rank_}, the number of directions in which "
                 f"the training features vary, got {dimension}. Lower it, or fit on more rows."
             )
-        self.residual_ = np.ascontiguousarray(directions[:, :-dimension])
+        residual = directions[:, :-dimension]
+        # Only u's part within R counts. Without the rest, which may be huge, float32 is enough.
+        self.origin_ = (residual @ (origin @ residual)).astype(np.float32)
+        self.residual_ = np.ascontiguousarray(residual, np.float32)
         # The largest logit can be negative on average, and a negative α would invert the score.
         self.alpha_ = float(
             abs(logits.max(axis=1).mean(dtype=float)) / self._residuals(features).mean()

@@ -8,7 +8,7 @@ from scipy.special import softmax
 from uncertainty_suite.features.probes import after_sharpening
 from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.bounds import FloatBounds
-from uncertainty_suite.monitors.confidence import max_softmax
+from uncertainty_suite.monitors.numerics import max_softmax
 from uncertainty_suite.monitors.parameters import number, positive, tunable
 
 

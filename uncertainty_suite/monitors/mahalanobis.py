@@ -9,14 +9,9 @@ from uncertainty_suite.features import Layers, Signal
 from uncertainty_suite.features.probes import after_step
 from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.bounds import FloatBounds, ListOfBounds
+from uncertainty_suite.monitors.layerwise import Layerwise
 from uncertainty_suite.monitors.numerics import by_chunks, class_means, norm, scatter, unit
-from uncertainty_suite.monitors.parameters import (
-    layers_parameter,
-    list_of,
-    number,
-    per_layer,
-    tunable,
-)
+from uncertainty_suite.monitors.parameters import list_of, number, per_layer, tunable
 
 Gaussians = dict[str, np.ndarray]
 """An `origin`, a matrix that `whitens` rows measured from it, and the whitened class `means`."""
@@ -44,6 +39,13 @@ def fit_gaussians(
     }
 
 
+def in_single_precision(gaussians: Gaussians) -> Gaussians:
+    """The same Gaussians, twice as fast. Only a large `ridge` leaves enough digits for that."""
+    single = {name: array.astype(np.float32) for name, array in gaussians.items()}
+    single["means"] += (gaussians["origin"] - single["origin"]) @ gaussians["whitens"]
+    return single
+
+
 def _offsets(rows: np.ndarray, gaussians: Gaussians) -> np.ndarray:
     """Each row, whitened, minus the nearest class mean."""
     means = gaussians["means"]
@@ -57,14 +59,13 @@ def distance(rows: np.ndarray, gaussians: Gaussians) -> np.ndarray:
     return by_chunks(lambda part: norm(_offsets(part, gaussians)) ** 2, rows)
 
 
-class MDS(Monitor):
+class MDS(Layerwise):
     """Σ over layers of weight · min M_c (Lee et al., 2018). Maps are averaged over positions.
 
     With a `perturbation` ε, the input first takes a step ε · sign(−∇ min M_c) for each layer.
     """
 
     names = ("mds", "mds_new", "mahalanobis")
-    layer_indices: Any = layers_parameter()
     weights: list[float] = tunable(
         [1.0],
         lambda m: ListOfBounds([FloatBounds(-10, 10)] * len(m.gaussians_)),
@@ -73,10 +74,6 @@ class MDS(Monitor):
         follows="layer_indices",
     )
     perturbation: float = tunable(0.0, FloatBounds(0, 0.1), number(0), searched=False)
-
-    @property
-    def learns_from(self) -> Sequence[Signal]:
-        return Layers(self.layer_indices), "classes"
 
     @property
     def reads(self) -> Sequence[Signal]:
@@ -103,15 +100,10 @@ class MDS(Monitor):
             per_layer("weights", self.weights, len(self.gaussians_))
 
 
-class RMD(Monitor):
+class RMD(Layerwise):
     """Σ over layers of min M_c − M₀, with M₀ from one Gaussian over all rows (Ren et al., 2021)."""
 
     names = ("rmd", "rmd_new")
-    layer_indices: Any = layers_parameter()
-
-    @property
-    def learns_from(self) -> Sequence[Signal]:
-        return Layers(self.layer_indices), "classes"
 
     @property
     def reads(self) -> Sequence[Signal]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from uncertainty_suite.features import NotApplicable
+from uncertainty_suite.metrics.inputs import fast_order
 from uncertainty_suite.monitors.threads import over_rows
 from uncertainty_suite.support.trees import row_slices
 
@@ -21,15 +22,33 @@ def by_chunks(function: Callable[[np.ndarray], np.ndarray], rows: np.ndarray) ->
     return np.concatenate([*over_rows(lambda part: function(rows[part]), len(rows), step)])
 
 
-def energy(logits: np.ndarray) -> np.ndarray:
-    """E(z) = log Σ exp z."""
-    top = logits.max(axis=1, keepdims=True).astype(float)
-    return top[:, 0] + np.log(np.exp(logits - top).sum(axis=1))
+def energy(logits: np.ndarray, temperature: float = 1.0) -> np.ndarray:
+    """E(z) = T · log Σ exp(z / T)."""
+    top, total = _softmax_parts(logits, temperature)
+    return top + temperature * np.log(total)
+
+
+def max_softmax(logits: np.ndarray, temperature: float) -> np.ndarray:
+    """max softmax(z / T)."""
+    return 1 / _softmax_parts(logits, temperature)[1]
+
+
+def _softmax_parts(logits: np.ndarray, temperature: float) -> tuple[np.ndarray, np.ndarray]:
+    """max z and Σ exp((z − max z) / T), in double precision so that confident rows do not tie."""
+    values = logits.astype(float, order=fast_order(logits))
+    top = values.max(axis=1)
+    values -= top[:, None]
+    values /= temperature
+    return top, np.exp(values, out=values).sum(axis=1)
 
 
 def norm(rows: np.ndarray) -> np.ndarray:
-    """Each row's Euclidean length, summed in double precision so that it cannot overflow."""
-    return np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=float))
+    """Each row's Euclidean length, in double precision where single would overflow or underflow."""
+    with np.errstate(over="ignore"):
+        squares = np.vecdot(rows, rows).astype(float)
+    if (extreme := ~((squares > 1e-30) & (squares < 1e38))).any():
+        squares[extreme] = np.square(rows[extreme], dtype=float).sum(axis=1)
+    return np.sqrt(squares)
 
 
 def unit(rows: np.ndarray) -> np.ndarray:
@@ -66,7 +85,7 @@ def scatter(
 
     if width > NARROW:  # a sum for each thread would take too much memory
         return sum(map(part_of, row_slices(len(rows), 2048)), np.zeros(())) / len(rows)
-    return sum(over_rows(part_of, len(rows), 2048), np.zeros(())) / len(rows)
+    return sum(over_rows(part_of, len(rows), 1024), np.zeros(())) / len(rows)
 
 
 def held_out(classes: np.ndarray, one_in: int, monitor: str) -> np.ndarray:

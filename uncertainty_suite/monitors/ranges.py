@@ -12,6 +12,7 @@ from keras import ops
 from uncertainty_suite.features import Layers, Signal
 from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.bounds import IntegerBounds, ListOfBounds
+from uncertainty_suite.monitors.layerwise import Layerwise
 from uncertainty_suite.monitors.numerics import groups, held_out
 from uncertainty_suite.monitors.parameters import layers_parameter, list_of, per_layer, tunable
 from uncertainty_suite.support.checks import check_count
@@ -47,7 +48,7 @@ def _outside(rows: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
     return (rows < low) | (rows > high)
 
 
-class Gauss(Monitor):
+class Gauss(Layerwise):
     """Counts the units outside mean ± 2 standard deviations (Hashemi et al., 2021).
 
     The score is the largest (count − t + 1) / width of any layer, with t = 1 by default. Given
@@ -55,7 +56,6 @@ class Gauss(Monitor):
     """
 
     names = ("gauss", "gaussian")
-    layer_indices: Any = layers_parameter()
     thresholds: list[int] | None = tunable(
         None,
         lambda m: ListOfBounds([IntegerBounds(0, r["low"].shape[1]) for r in m.ranges_]),
@@ -63,14 +63,6 @@ class Gauss(Monitor):
         searched=False,
         follows="layer_indices",
     )
-
-    @property
-    def learns_from(self) -> Sequence[Signal]:
-        return Layers(self.layer_indices), "classes"
-
-    @property
-    def reads(self) -> Sequence[Signal]:
-        return Layers(self.layer_indices), "predicted"
 
     def learn(self, layers: list[np.ndarray], classes: np.ndarray) -> None:
         self.ranges_ = [_fit_ranges(rows, classes, _two_sigma) for rows in layers]
