@@ -76,6 +76,17 @@ def test_ties_go_to_the_lowest_class():
     assert us.quantify([[[0, 0, 1.0], [0, 1.0, 0]]], "var_ratio")[0] == [1]
 
 
+@pytest.mark.parametrize("shape", [(40, 3), (3, 40)])
+def test_a_tied_sample_has_one_vote_also_beside_an_unknown_row(shape):
+    probs = np.random.default_rng(0).multinomial(4, [1 / 3] * 3, shape) / 4
+    expected = [SAMPLED["var_ratio"](row) for row in probs[1:]]
+    probs[0] = np.nan
+    found = np.transpose(us.quantify(probs, "var_ratio"))
+    np.testing.assert_allclose(found, [(-1, np.nan), *expected])
+    unknown_and_tied = [[[np.nan, np.nan]] * 2, [[0.5, 0.5]] * 2]
+    np.testing.assert_array_equal(us.quantify(unknown_and_tied, "var_ratio")[1], [np.nan, 0])
+
+
 def test_mutual_information_is_never_negative():
     same = np.repeat(random_probs(1, 500, 1, 7).astype("float32"), 13, axis=1)
     scores = us.quantify(same, "mi")[1]

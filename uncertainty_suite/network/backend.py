@@ -53,7 +53,7 @@ def weights_lock(model: keras.Layer) -> AbstractContextManager[Any]:
 
 
 def assign(variable: keras.Variable, value: np.ndarray) -> None:
-    """`variable.assign(value)` for a value of its shape and type, at a fifth of the cost."""
+    """`variable.assign(value)` for a value of its shape and type, at under half the cost."""
     if _NAME == "tensorflow":
         variable.value.assign(value, read_value=False)
     else:

@@ -47,4 +47,8 @@ def argmax(values: Array) -> Array:
 def is_top(values: Array) -> Array:
     """Mark the largest entry on the last axis; of equal entries, the first."""
     xp = namespace(values)
+    if xp is np:  # its argmax is slow along a short axis, and only ties need it
+        top = ~(values < values.max(axis=-1, keepdims=True))
+        if np.count_nonzero(top) * values.shape[-1] == values.size:
+            return top
     return xp.equal(xp.expand_dims(argmax(values), -1), xp.arange(values.shape[-1]))

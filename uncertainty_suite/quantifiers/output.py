@@ -84,6 +84,8 @@ def for_arithmetic(outputs: trees.Tree, unknown: np.ndarray) -> trees.Tree:
         dtype = np.float64 if array.dtype.itemsize > 4 else np.float32
         if array.shape[-1] > _FEW_CLASSES:
             return array.astype(dtype, copy=False)
+        if array.ndim == 3 and len(array) > array.shape[1]:  # so the inner loops run over inputs
+            return np.asfortranarray(array, dtype)
         return np.moveaxis(np.ascontiguousarray(np.moveaxis(array, -1, 0), dtype), 0, -1)
 
     return trees.blank_rows(trees.map_leaves(convert, outputs), unknown)
