@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 from scipy.signal import lfilter
 
 from uncertainty_suite import plots
@@ -25,6 +26,8 @@ QUIET = {
     "skewed noise": np.exp,
     "counts": lambda noise: noise > 1.5,
     "autoregressive": lambda noise: autoregressive(noise, 0.7),
+    "heavy shocks": lambda noise: autoregressive(stats.t.ppf(stats.norm.cdf(noise), 3), 0.9),
+    "slow wander under noise": lambda noise: autoregressive(noise, 0.9) + 2 * np.roll(noise, 1500),
     "sine": lambda noise: wave(40 + 5 * noise[0]),
     "noisy sine": lambda noise: wave(50) + 0.3 * noise,
     "square wave": lambda noise: np.sign(wave(70 + noise[0])) + 0.1 * noise,
@@ -38,6 +41,7 @@ CHANGES = {
     "frequency": lambda noise, late: wave(np.where(late, 20, 40)) + 0.2 * noise,
     "autocorrelation": lambda noise, late: np.where(late, autoregressive(noise, 0.7), noise),
     "mean under autocorrelation": lambda noise, late: autoregressive(noise, 0.8) + 5 * late,
+    "jump in a slow wander": lambda noise, late: autoregressive(noise, 0.9) + 9 * late,
 }
 
 
@@ -131,7 +135,7 @@ def test_the_score_is_the_likelihood_ratio(rng):
         return len(part) * np.log(np.linalg.lstsq(design, part[:, 2])[1][0] / len(part))
 
     ratio = deviance(rows) - deviance(rows[:1000]) - deviance(rows[1000:])
-    found = readouts.readout_scores(rows[None], np.array([1000]), 1000)
+    found, _ = readouts.readout_scores(rows[None], np.array([1000]), 1000)
     assert found[0, 0] == pytest.approx(ratio, rel=0.005)
 
 

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from uncertainty_suite.support.trees import row_slices
+
 DEGREES_OF_FREEDOM = 4
 """What a second read-out adds: two weights, an intercept and a noise level."""
 
@@ -17,6 +19,7 @@ _VALUES_AT_ONCE = 2**14
 _BLOCKS_IN_A_WINDOW = 7
 _SLOW_FREEDOM = (15, 9)
 _SLOW_DISCOUNT = 0.85
+_HEAVY_TAILS = 2  # a kurtosis of 4 in the usual window
 _LEVEL_FREEDOM, _SPREAD_FREEDOM = 20, 10
 
 
@@ -49,7 +52,9 @@ class _Plain(NamedTuple):
     roughness: np.ndarray
 
 
-def readout_scores(chains: np.ndarray, positions: np.ndarray, window: int) -> np.ndarray:
+def readout_scores(
+    chains: np.ndarray, positions: np.ndarray, window: int
+) -> tuple[np.ndarray, float]:
     """For each read-out and position, 2 log of the likelihood ratio of separate to pooled fits.
 
     The ratio would be χ² for long windows with independent Gaussian errors, and is corrected for
@@ -58,9 +63,19 @@ def readout_scores(chains: np.ndarray, positions: np.ndarray, window: int) -> np
     Hotelling's T² allows; less where they predict worse than the first. Last comes a read-out of
     no units, for the changes of level and amplitude that the others would simply follow.
     The strength of each correction was set on simulated stationary series.
+
+    The second result is the inflation: how many times too high the tails and the correlation of
+    this series make a ratio that is not corrected.
     """
-    fast, *slow = (_Fits(*_over_pairs(_fit_pairs, rows, positions, window)) for rows in chains)
-    tails = max(1.0, np.median(fast.kurtosis) - 2)
+    fast, *slow = (_compare_readouts(rows, positions, window) for rows in chains)
+    tails = usual_tails = max(1.0, np.median(fast.kurtosis) - 2)
+    if usual_tails > _HEAVY_TAILS:  # a huge error is then chance, and must not decide its windows
+        tails = np.maximum(usual_tails, (fast.kurtosis - 1) / 2)
+    persistence = max(1.0, np.median(fast.persistence))
+    # If a longer memory predicts better, the errors are correlated beyond the blocks that measure
+    # their persistence, as where noise covers a slow wander.
+    skills = [(fast.before + fast.after) / (fits.before + fits.after) for fits in slow]
+    unseen = persistence if any(np.median(skill) > 1 for skill in skills) else 1.0
 
     def of_weights(fits: _Fits) -> np.ndarray:
         gain = np.log(fits.pooled / (fits.before + fits.after)).clip(0)
@@ -72,23 +87,21 @@ def readout_scores(chains: np.ndarray, positions: np.ndarray, window: int) -> np
     def supported(wald: np.ndarray, freedom: int) -> np.ndarray:
         return freedom * np.log1p(wald / freedom)
 
-    persistence = max(1.0, np.median(fast.persistence))
-    scores = [of_weights(fast) / persistence + of_noise(fast.before, fast.after)]
-    for fits, freedom in zip(slow, _SLOW_FREEDOM, strict=False):
-        skill = np.minimum(1, (fast.before + fast.after) / (fits.before + fits.after))
-        limit = _SLOW_DISCOUNT * skill**0.25 * supported(fits.wald, freedom)
+    scores = [of_weights(fast) / (persistence * unseen) + of_noise(fast.before, fast.after)]
+    for fits, skill, freedom in zip(slow, skills, _SLOW_FREEDOM, strict=False):
+        limit = _SLOW_DISCOUNT * np.minimum(1, skill) ** 0.25 * supported(fits.wald, freedom)
         scores.append(np.minimum(of_weights(fits), limit))
-    plain = _Plain(*_over_pairs(_fit_plain, chains[0, :, -1:], positions, window))
+    plain = _compare_plain(chains[0, :, -1:], positions, window)
     roughness = np.minimum(plain.roughness, np.quantile(plain.roughness, 0.75)).clip(0, 1)
     of_level = plain.level * (roughness - 4 / window).clip(0)  # short windows look too rough
     of_level /= max(1.0, 4 * np.quantile(of_level, 0.25))  # high all along a trend or a slow cycle
-    highest = supported(of_level, _LEVEL_FREEDOM)
+    highest = supported(of_level / unseen**2, _LEVEL_FREEDOM)
     if slow:
         usual = max(0.25, np.quantile(plain.spread, 0.75))  # low for a rhythm, high for a walk
         limit = supported(plain.spread / usual, _SPREAD_FREEDOM)
         highest = np.maximum(highest, np.minimum(of_noise(plain.before, plain.after), limit))
     scores.append(highest)
-    return np.array(scores)
+    return np.array(scores), float(persistence * usual_tails**0.5)
 
 
 def best_cut(chains: np.ndarray, readout: int) -> Cut:
@@ -105,59 +118,78 @@ def best_cut(chains: np.ndarray, readout: int) -> Cut:
 
 
 def _over_pairs(
-    measure: Callable[[np.ndarray], np.ndarray],
+    measure: Callable[[np.ndarray], tuple[np.ndarray, ...]],
     rows: np.ndarray,
     positions: np.ndarray,
     window: int,
-) -> np.ndarray:
-    """Measure the two windows at each position, given as `(2, positions, columns, window)`."""
+) -> list[np.ndarray]:
+    """The means and measures of the windows before and after each position: `(2, positions, ...)`.
+
+    `measure` gets centred windows, `(windows, columns, window)`. Most serve two positions.
+    """
     windows = sliding_window_view(np.ascontiguousarray(rows.T), window, axis=1).swapaxes(0, 1)
-    starts = np.stack([positions - window, positions])
-    at_once = max(1, _VALUES_AT_ONCE // (2 * windows[0].size))
-    chunks = np.split(starts, range(at_once, len(positions), at_once), axis=1)
-    return np.concatenate([measure(windows[chunk]) for chunk in chunks], axis=1)
+    starts, pairs = np.unique([positions - window, positions], return_inverse=True)
+    found = []
+    for part in row_slices(len(starts), max(1, _VALUES_AT_ONCE // windows[0].size)):
+        some = windows[starts[part]]
+        means = some.mean(axis=-1, keepdims=True)
+        some -= means
+        found.append((means, *measure(some)))
+    return [np.concatenate(parts)[pairs.reshape(2, -1)] for parts in zip(*found, strict=True)]
 
 
-def _fit_plain(halves: np.ndarray) -> np.ndarray:
-    """The fields of `_Plain`."""
-    window = halves.shape[-1]
-    means = halves.mean(axis=-1, keepdims=True)
-    squares = np.square(halves - means)
+def _measure_plain(windows: np.ndarray) -> tuple[np.ndarray, ...]:
+    squares, steps = np.square(windows), np.diff(windows)
     sums = squares.sum(axis=-1, keepdims=True)
-    of_sums = _long_run_covariance(squares / sums - 1 / window).sum(axis=0)
-    long_run = _long_run_covariance(halves - means).sum(axis=0)
-    level = (window * (means[0] - means[1])) ** 2 / np.maximum(long_run, sums.sum(axis=0))
-    roughness = np.square(np.diff(halves)).sum(axis=-1, keepdims=True) / (2 * sums)
-    spread = np.log(sums[0] / sums[1]) ** 2 / of_sums
-    return np.stack([*sums, level, spread, roughness.min(axis=0)])[..., 0, 0]
+    of_sums = _long_run_covariance(squares / sums - 1 / windows.shape[-1])
+    return sums, of_sums, _long_run_covariance(windows), steps @ steps.mT / (2 * sums)
 
 
-def _fit_pairs(halves: np.ndarray) -> np.ndarray:
-    """The fields of `_Fits`."""
-    window = halves.shape[-1]
-    means = halves.mean(axis=-1, keepdims=True)
-    halves = halves - means
-    grams = halves @ halves.mT
+def _compare_plain(values: np.ndarray, positions: np.ndarray, window: int) -> _Plain:
+    measures = _over_pairs(_measure_plain, values, positions, window)
+    means, sums, of_sums, long_run, roughness = (each[..., 0, 0] for each in measures)
+    level = (window * (means[0] - means[1])) ** 2 / np.maximum(long_run.sum(0), sums.sum(0))
+    spread = np.log(sums[0] / sums[1]) ** 2 / of_sums.sum(axis=0)
+    return _Plain(sums[0], sums[1], level, spread, roughness.min(axis=0))
+
+
+def _measure_readouts(windows: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Sums of products; weights; the errors' sums of squares and of fourth powers; and the
+    long-run covariance of each state times the error, and of the error."""
+    grams = windows @ windows.mT
+    weights = _error_weights(grams)
+    misses = weights[:, None] @ windows
+    squares = np.square(misses[:, 0])
+    windows[:, -1] = 1
+    windows *= misses
+    return (
+        grams,
+        weights,
+        squares.sum(-1),
+        np.vecdot(squares, squares),
+        _long_run_covariance(windows),
+    )
+
+
+def _compare_readouts(rows: np.ndarray, positions: np.ndarray, window: int) -> _Fits:
+    measures = _over_pairs(_measure_readouts, rows, positions, window)
+    means, grams, weights, errors, fourths, long_run = measures
     gap = means[0] - means[1]
     pooled = _squared_error(grams.sum(axis=0) + window / 2 * gap * gap.mT)
-    weights = _error_weights(grams)
-    misses = weights[..., None, :] @ halves
-    squares = np.square(misses[..., 0, :])
-    errors = squares.sum(axis=-1)
-    kurtosis = window * np.vecdot(squares, squares) / errors**2
 
     # Each row pulls on the two weights, and on the prediction halfway between the windows' mean
     # states. The long-run covariance of those pulls is the uncertainty of the read-out.
     to_middle = np.stack([-gap, gap])[..., :-1, :] / 2
-    on_weights = np.linalg.inv(_ridged(grams)) @ (halves[..., :-1, :] * misses)
-    on_level = misses / window + to_middle.mT @ on_weights
-    covariance = _long_run_covariance(np.concatenate([on_weights, on_level, misses], axis=-2))
+    pulls = np.zeros(grams.shape)
+    pulls[..., :-1, :-1] = np.linalg.inv(_ridged(grams[..., :-1, :-1]))
+    pulls[..., -1:, :] = to_middle.mT @ pulls[..., :-1, :]
+    pulls[..., -1, -1] = 1 / window
+    spread = (pulls @ long_run @ pulls.mT).sum(axis=0)
     level = means[..., -1, :] - (weights[..., None, :-1] @ to_middle)[..., 0]
     before, after = np.concatenate([-weights[..., :-1], level], axis=-1)
-    spread = _ridged(covariance.sum(axis=0))
-    wald = np.vecdot(before - after, np.linalg.solve(spread, (before - after)[..., None])[..., 0])
-    persistence = covariance[..., -1, -1] / errors
-    return np.vstack([errors, pooled, np.mean([kurtosis, persistence], axis=1), wald])
+    wald = np.vecdot(before - after, _solve(spread, before - after))
+    kurtosis, persistence = window * fourths / errors**2, long_run[..., -1, -1] / errors
+    return _Fits(errors[0], errors[1], pooled, kurtosis.mean(0), persistence.mean(0), wald)
 
 
 def _long_run_covariance(terms: np.ndarray) -> np.ndarray:
@@ -170,14 +202,18 @@ def _long_run_covariance(terms: np.ndarray) -> np.ndarray:
 
 
 def _ridged(grams: np.ndarray) -> np.ndarray:
-    """The products of all columns but the last, with the ridge in proportion to each."""
-    return grams[..., :-1, :-1] * (1 + _RIDGE * np.eye(grams.shape[-1] - 1))
+    """Sums of products, with the ridge in proportion to each column."""
+    return grams * (1 + _RIDGE * np.eye(grams.shape[-1]))
+
+
+def _solve(grams: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    return np.linalg.solve(_ridged(grams), vectors[..., None])[..., 0]
 
 
 def _error_weights(grams: np.ndarray) -> np.ndarray:
     """The vector that turns a row into the error of the read-out with these sums of products."""
-    readout = np.linalg.solve(_ridged(grams), grams[..., :-1, -1:])[..., 0]
-    return np.concatenate([-readout, np.ones_like(readout[..., :1])], axis=-1)
+    readout = _solve(grams[..., :-1, :-1], grams[..., :-1, -1])
+    return np.concatenate([-readout, np.ones((*readout.shape[:-1], 1))], axis=-1)
 
 
 def _squared_error(grams: np.ndarray) -> np.ndarray:
