@@ -1,14 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
+OLDEST := .venv/keras-3.14.0
 
 .PHONY: demo test test-torch lint docs
 
 demo: .venv/.package
 	$(BIN)/uncertainty-suite demo
 
-test: lint docs
+test: lint docs $(OLDEST)
 	KERAS_BACKEND=tensorflow $(PYTEST)
+	KERAS_BACKEND=tensorflow PYTHONPATH=$(CURDIR)/$(OLDEST) $(PYTEST) -m core -k "not stored"
 	KERAS_BACKEND=jax $(PYTEST) -m core
 
 test-torch: .venv/.tools
@@ -26,6 +28,10 @@ docs: .venv/.tools
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
+
+# It cannot read the stored files, which a later Keras wrote.
+$(OLDEST): | $(BIN)/pip
+	$(BIN)/pip install -q --no-deps --target $@ $(subst -,==,$(@F))
 
 .venv/.package: setup.cfg | $(BIN)/pip
 	$(BIN)/pip install -q -e .

@@ -30,7 +30,7 @@ class Subclassed(keras.Model):
 
 def side_branch():
     inputs = keras.Input((3,))
-    return keras.Model(inputs, 0 * layers.Dropout(0.5)(inputs) + Doubling()(inputs * 1))
+    return keras.Model(inputs, 0 * layers.Dropout(0.5)(inputs) + Doubling()(ops.copy(inputs)))
 
 
 @pytest.mark.parametrize(
