@@ -122,8 +122,16 @@ def test_a_layer_that_is_random_in_predict_draws_anew_for_each_call():
         def call(self, x):
             return super().call(x, training=True)
 
-    model = linear(AlwaysDropping(0.5, seed=0))
-    assert len({outputs(model, X[:1]).tobytes() for _ in range(10)}) > 2
+    x = keras.Input((3,))
+    forced = keras.Model(x, layers.Softmax()(layers.Dropout(0.5, seed=0)(x, training=True)))
+    for model in (linear(AlwaysDropping(0.5, seed=0)), forced):
+        is_random = len({model.predict_on_batch(X).tobytes() for _ in range(2)}) > 1
+        assert (len({outputs(model, X[:1]).tobytes() for _ in range(10)}) > 2) == is_random
+
+
+def test_a_layer_that_needs_the_batch_size_of_its_data_set_gets_it():
+    fixed = layers.Lambda(lambda x: ops.reshape(x, (20, 3)), output_shape=(3,))
+    np.testing.assert_allclose(outputs(linear(fixed), Batches(X)), by_hand(X), atol=1e-6)
 
 
 @pytest.mark.core

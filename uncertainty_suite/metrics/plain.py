@@ -22,8 +22,9 @@ _STEPS = ("predict", "predict_on_batch", "make_predict_function", "predict_step"
 class PlainModel(PerModel):
     """Runs a model in the fastest way that is sure to agree with its `predict`.
 
-    Keras's own layers are compiled here. Other layers may draw random numbers or write variables,
-    so Keras runs those. A model that predicts in a way of its own also keeps its own batches.
+    Keras's own layers are compiled here. Other layers, and those called with `training=True`, may
+    draw random numbers, so Keras runs those. A model that predicts in a way of its own, or whose
+    batch size is not free, also keeps the batches of its data set.
     """
 
     def __init__(self, model: keras.Model) -> None:
@@ -39,7 +40,7 @@ class PlainModel(PerModel):
         if source.example is None or source.rows == 0:
             return np.empty(0)
         if not (has_own_steps := self._has_own_steps()):
-            self._refresh(source.example)
+            self._refresh(source)
         parts: Iterator[tuple[Tree, Any]]
         if has_own_steps or self._has_fixed_batches:
             batches = source.batches(batch_size or (source.rows and USUAL_BATCH_SIZE))
@@ -68,16 +69,20 @@ class PlainModel(PerModel):
         steps = (getattr(self.model, name) for name in _STEPS)
         return self.model.run_eagerly or not all(map(internals.is_built_in, steps))
 
-    def _refresh(self, example: Tree) -> None:
+    def _refresh(self, source: Source) -> None:
         with backend.weights_lock(self.model), self._lock:
             if self._marks == network.view_marks(self.model):
                 return
-            layers = network.all_layers(self.model)
-            self._has_fixed_batches = any(map(_fixes_batches, layers))
+            inputs.prepare(self.model, source.example)  # a bad input must decide nothing
+            self._has_fixed_batches = any(map(_fixes_batches, network.all_layers(self.model)))
             if not self._has_fixed_batches:
-                network.ensure_built(self.model, example)
-                self._is_built_in = all(map(_is_built_in, network.all_layers(self.model)))
-                self._runner = network.Runner(self.model)
+                try:
+                    network.ensure_built(self.model, source.example)
+                    self._runner = network.Runner(self.model)
+                    self._runner.batch_size(source)
+                except Exception:  # the user's code may need real values, or one batch size
+                    self._has_fixed_batches = True
+            self._is_built_in = all(map(_is_built_in, network.all_layers(self.model)))
             self._marks = network.view_marks(self.model)
 
 
@@ -87,6 +92,10 @@ def _fixes_batches(layer: keras.Layer) -> bool:
 
 
 def _is_built_in(layer: keras.Layer) -> bool:
-    """Whether all its code is Keras's own, which that of a `Lambda` or another wrapper is not."""
+    """Whether all its code is Keras's own, and calls no layer with `training=True`."""
+    graph = internals.graph_of(layer)
+    for call in [node.arguments for node in internals.nodes(graph)] if graph else ():
+        if call.kwargs.get("training") or any(each is True for each in call.args):
+            return False
     is_own = any(internals.is_built_in(type(layer), package) for package in ("layers", "models"))
     return is_own and not isinstance(layer, keras.layers.Lambda)
