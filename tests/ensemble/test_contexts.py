@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 
+import keras
 import pytest
 
 from uncertainty_suite import contexts
@@ -81,3 +82,21 @@ def test_contexts_import_no_keras_and_growth_is_announced_to_the_back_ends(run_p
         print(os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"])
     """)
     assert printed.split() == ["False", "true", "false"]
+
+
+@pytest.mark.core
+@pytest.mark.skipif(keras.config.backend() != "jax", reason="It pins private API of JAX.")
+def test_growth_is_refused_once_jax_has_taken_a_gpu(run_python):
+    printed = run_python("""
+        import os, jax
+        from uncertainty_suite.contexts import devices
+        devices._jax_gpus = lambda: 1
+        for _ in range(2):
+            os.environ.pop("XLA_PYTHON_CLIENT_PREALLOCATE", None)
+            try:
+                print(devices.enable_dynamic_gpu_growth())
+            except RuntimeError as error:
+                print(error)
+            jax.numpy.zeros(1)
+    """)
+    assert printed.startswith("None\nThe GPU is already in use")
