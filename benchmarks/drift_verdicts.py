@@ -81,6 +81,9 @@ QUIET = {
     "Square wave, period about 70": lambda e: np.sign(wave(70 + e[0])) + 0.1 * e,
     "AR(1), weight 0.9, shocks from t(3)": lambda e: ar(stats.t.ppf(stats.norm.cdf(e), 3), 0.9),
     "AR(1), weight 0.95, under noise of 3": lambda e: ar(e, 0.95) + 3 * np.roll(e, 1500),
+    "ARMA(1, 1), weights 0.92 and −0.6": lambda e: lfilter([1, -0.6], [1, -0.92], e),
+    "AR(1), weight 0.98, under noise of 2": lambda e: ar(e, 0.98) + 2 * np.roll(e, 1500),
+    "Random walk, steps from t(3)": lambda e: np.cumsum(stats.t.ppf(stats.norm.cdf(e), 3)),
     "Sine, period about 1,000": lambda e: wave(1000 + 30 * e[0]),
 }
 CHANGES = {

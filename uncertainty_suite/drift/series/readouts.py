@@ -64,13 +64,12 @@ def readout_scores(
     no units, for the changes of level and amplitude that the others would simply follow.
     The strength of each correction was set on simulated stationary series.
 
-    The second result is the inflation: how many times too high the tails and the correlation of
-    this series make a ratio that is not corrected.
+    The second result is the errors' persistence: how many times too high it makes a plain ratio.
     """
     fast, *slow = (_compare_readouts(rows, positions, window) for rows in chains)
-    tails = usual_tails = max(1.0, np.median(fast.kurtosis) - 2)
-    if usual_tails > _HEAVY_TAILS:  # a huge error is then chance, and must not decide its windows
-        tails = np.maximum(usual_tails, (fast.kurtosis - 1) / 2)
+    tails = max(1.0, np.median(fast.kurtosis) - 2)
+    if tails > _HEAVY_TAILS:  # a huge error is then chance, and must not decide its windows
+        tails = np.maximum(tails, (fast.kurtosis - 1) / 2)
     persistence = max(1.0, np.median(fast.persistence))
     # If a longer memory predicts better, the errors are correlated beyond the blocks that measure
     # their persistence, as where noise covers a slow wander.
@@ -101,7 +100,7 @@ def readout_scores(
         limit = supported(plain.spread / usual, _SPREAD_FREEDOM)
         highest = np.maximum(highest, np.minimum(of_noise(plain.before, plain.after), limit))
     scores.append(highest)
-    return np.array(scores), float(persistence * usual_tails**0.5)
+    return np.array(scores), float(persistence)
 
 
 def best_cut(chains: np.ndarray, readout: int) -> Cut:

@@ -33,11 +33,11 @@ class _Sweep:
         self._found: list[np.ndarray] = []
 
     def add(self, channel: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, float]:
-        """Score one more channel. Return its first read-out's scores, and its inflation."""
-        found, inflation = readouts.readout_scores(rows, self.positions, self.window)
+        """Score one more channel. Return its first read-out's scores, and their persistence."""
+        found, persistence = readouts.readout_scores(rows, self.positions, self.window)
         self._found.append(found)
         self._channels.append(channel)
-        return found[0], inflation
+        return found[0], persistence
 
     def scores(self, rolling: int) -> np.ndarray:
         """The highest score for each time, as a moving average; 0 near the two ends."""
@@ -94,11 +94,11 @@ class Scan:
         with progress("Columns", len(channels)) as advance:
             for index, channel in enumerate(channels):
                 rows = self._reservoir.rows(channel)
-                self._fast[index], inflation = self._near.add(channel, rows)
+                self._fast[index], persistence = self._near.add(channel, rows)
                 if wide >= 2 * window:
                     self._far.add(channel, rows[:1])
-                found = jumps.jump_scores(channel, window, above=self.chance_level * inflation)
-                self._jumps = np.maximum(self._jumps, found / inflation)
+                found = jumps.jump_scores(channel, window, above=self.chance_level * persistence)
+                self._jumps = np.maximum(self._jumps, found / persistence)
                 advance(1)
         self._of_windows = self._near.scores(rolling)
         close = np.maximum(self._of_windows, self._jumps)
