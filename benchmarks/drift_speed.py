@@ -1,6 +1,6 @@
 """Time the drift tests beside TorchDrift and MindArmour.
 
-python benchmarks/drift_speed.py [mmd ks series scaling memory stream]
+python benchmarks/drift_speed.py [mmd ks series scaling memory stream experiment]
 """
 
 import argparse
@@ -112,8 +112,18 @@ def stream():
     print(f"Online MMD, 2,000 × 128 reference: fit {fit:.2f} s, update {each * 1e6:.0f} µs")
 
 
+def experiment():
+    from uncertainty_suite import drift
+
+    for rows in (1000, 10000):
+        x, y = samples(rows, rows, 64)
+        trial = drift.DriftDetectionExperiment(drift.KernelMMDDriftDetector(seed=0))
+        seconds = harness.seconds(partial(trial.post_training(x).evaluate, y, y + 1))
+        print(f"MMD experiment, {rows:,} × 64 reference, 50 runs: {seconds:.2f} s")
+
+
 CASES = {case: partial(compare, case) for case in SIZES}
-CASES |= {"scaling": scaling, "memory": memory, "stream": stream}
+CASES |= {"scaling": scaling, "memory": memory, "stream": stream, "experiment": experiment}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])

@@ -36,3 +36,17 @@ def test_bad_settings_say_what_is_needed():
         experiment.evaluate(np.zeros(20), np.ones(20))
     with pytest.raises(ValueError, match="needs 8 rows of x_ood, got 5"):
         experiment.post_training(np.zeros(20)).evaluate(np.zeros(20), np.ones(5))
+
+
+@pytest.mark.parametrize(
+    ("rows", "lengthscale", "error"), [(100, None, 0), (900, 2, 0), (900, None, 0.03)]
+)
+def test_mmd_scores_are_the_detectors(rows, lengthscale, error, rng):
+    detector = drift.KernelMMDDriftDetector(kernel=drift.GaussianKernel(lengthscale))
+    experiment = drift.DriftDetectionExperiment(detector, None, ood_ratio=1)
+    clean, drifted = rng.normal(size=(10, 3)), rng.normal(1, size=(10, 3))
+    experiment.post_training(rng.normal(size=(rows, 3))).evaluate(clean, drifted, num_runs=1)
+    found = [*experiment.all_ind_scores, *experiment.all_drifted_scores]
+    np.testing.assert_allclose(
+        found, [detector.score(clean), detector.score(drifted)], error + 1e-9
+    )

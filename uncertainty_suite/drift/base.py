@@ -3,7 +3,7 @@
 import math
 import secrets
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -191,6 +191,10 @@ class BatchDetector(Detector):
 
     def _statistic(self, batch: Sample) -> float:
         raise NotImplementedError
+
+    def _statistics(self, batches: list[Sample]) -> Iterator[float]:
+        """The statistics of an experiment's batches, which are all of one size."""
+        return map(self._statistic, batches)
 
     def _warn_if_powerless(self, rows: int, ways: int) -> None:
         """Warn if `ways` of all the ways to split the pooled rows are a larger share than alpha."""

@@ -26,6 +26,8 @@ class DriftDetectionExperiment:
 
     Attributes:
         all_ind_scores, all_drifted_scores: The statistic of each batch of the last evaluation.
+            For arrays, MMD takes its length scale from the reference alone if a batch is at most 2%
+            of that.
 
     >>> from uncertainty_suite.drift import KSDriftDetector
     >>> x = np.random.default_rng(0).normal(size=(400, 3))
@@ -79,15 +81,16 @@ class DriftDetectionExperiment:
         swapped = self._drifted_rows()
         clean = self._draw(x_id, "x_id", self.sample_size, num_runs, rng)
         drifted = self._draw(x_ood, "x_ood", swapped, num_runs, rng)
-        scores = np.empty((2, num_runs))
-        with progress("Batches", num_runs) as advance:
-            for run, (batch, others) in enumerate(zip(clean, drifted, strict=True)):
-                mixed = batch.take(slice(self.sample_size - swapped)).join(others)
-                scores[:, run] = [self.detector._statistic(each) for each in (batch, mixed)]
+        kept = slice(self.sample_size - swapped)
+        mixed = [batch.take(kept).join(rows) for batch, rows in zip(clean, drifted, strict=True)]
+        scores = np.empty(2 * num_runs)
+        with progress("Batches", len(scores)) as advance:
+            for index, score in enumerate(self.detector._statistics(clean + mixed)):
+                scores[index] = score
                 advance(1)
-        self.all_ind_scores, self.all_drifted_scores = scores
+        self.all_ind_scores, self.all_drifted_scores = np.split(scores, 2)
         labels = np.repeat([0, 1], num_runs)
-        return metrics.auroc(labels, scores.ravel()), metrics.roc_curve(labels, scores.ravel())
+        return metrics.auroc(labels, scores), metrics.roc_curve(labels, scores)
 
     def _drifted_rows(self) -> int:
         rows = self.sample_size * self.ood_ratio + 1e-9  # 100 × 0.29 is just under 29

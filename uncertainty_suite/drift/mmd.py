@@ -1,5 +1,6 @@
 """The kernel two-sample test of Gretton et al. (2012)."""
 
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -13,7 +14,8 @@ from uncertainty_suite.support.checks import check_count
 from uncertainty_suite.support.progress import progress
 from uncertainty_suite.support.trees import row_slices
 
-MOST_ROWS = 250_000
+_MOST_ROWS = 250_000
+_SMALL_SHARE = 0.02
 _DOUBLE_PRECISION_ROWS = 1024
 _INDICATORS_AT_ONCE = 2**26
 _VALUES_AT_ONCE = 2**18
@@ -61,6 +63,21 @@ class KernelMMDDriftDetector(BatchDetector):
     def _statistic(self, batch: Sample) -> float:
         return float(self._relabelled(batch, 0)[0])
 
+    def _statistics(self, batches: list[Sample]) -> Iterator[float]:
+        """Small batches hardly move the length scale, so they share the reference's and its sum."""
+        reference = self.reference_
+        if reference.names is not None or len(batches[0]) > _SMALL_SHARE * len(reference):
+            yield from super()._statistics(batches)
+            return
+        points = Points.of(reference.numbers)
+        kernel = get_kernel(self.kernel).scaled_to(points, self._rng("test"))
+        baseline = mean_kernel(points, kernel)
+        for batch in batches:
+            own = Points.of(batch.numbers, points.centre)
+            parts = map(points.take, row_slices(len(points), _VALUES_AT_ONCE // len(own)))
+            between = sum(kernel(own.squares(part)).sum() for part in parts)
+            yield baseline + mean_kernel(own, kernel) - 2 * between / (len(own) * len(points))
+
     def _test(self, batch: Sample) -> DriftResult:
         self._warn_if_powerless(len(batch), ways=1 + (len(batch) == len(self.reference_)))
         observed, *others = statistics = self._relabelled(batch, self.n_perm)
@@ -72,7 +89,7 @@ class KernelMMDDriftDetector(BatchDetector):
         """The statistic as the rows are labelled, then under `count` random labellings."""
         small, large = sorted([batch, self.reference_], key=len)
         size, total = len(small), len(small) + len(large)
-        check_size(total)
+        _check_size(total)
         pooled = small.join(large)
         points = Points.of(Embedding.fit(pooled)(pooled))
         rng = self._rng("test")
@@ -88,11 +105,11 @@ class KernelMMDDriftDetector(BatchDetector):
         return np.concatenate(statistics)
 
 
-def check_size(rows: int) -> None:
+def _check_size(rows: int) -> None:
     """Refuse more rows than a kernel can be summed over in minutes."""
-    if rows > MOST_ROWS:
+    if rows > _MOST_ROWS:
         raise ValueError(
-            f"MMD takes time in the square of the rows, so it accepts at most {MOST_ROWS:,}, got "
+            f"MMD takes time in the square of the rows, so it accepts at most {_MOST_ROWS:,}, got "
             f"{rows:,}. Pass a random subset, or use KSDriftDetector."
         )
 
@@ -112,7 +129,7 @@ def squared_mmd(points: Points, kernel: Kernel, groups: np.ndarray) -> np.ndarra
     centred = np.full((total, 0 if direct else len(groups)), -share, dtype)
     if not direct:
         centred[groups, np.arange(len(groups))[:, None]] = 1 - share
-    row_sums, forms = kernel_sums(points, kernel, centred)
+    row_sums, forms = _kernel_sums(points, kernel, centred)
     touching, whole = row_sums[groups].sum(axis=1), row_sums.sum()
     if direct:
         within = _sums_within(points, kernel, groups)
@@ -125,7 +142,16 @@ def squared_mmd(points: Points, kernel: Kernel, groups: np.ndarray) -> np.ndarra
     )
 
 
-def kernel_sums(points: Points, kernel: Kernel, vectors: np.ndarray) -> tuple[np.ndarray, ...]:
+def mean_kernel(points: Points, kernel: Kernel) -> float:
+    """The mean over all pairs of different points."""
+    count = len(points)
+    _check_size(count)
+    return float(
+        _kernel_sums(points, kernel, np.empty((count, 0)))[0].sum() / (count * (count - 1))
+    )
+
+
+def _kernel_sums(points: Points, kernel: Kernel, vectors: np.ndarray) -> tuple[np.ndarray, ...]:
     """The row sums of the kernel matrix K, and vᵀKv for each column v, with K's diagonal at 0."""
     row_sums, forms = np.zeros(len(points)), np.zeros(vectors.shape[1])
     tiles = list(points.tiles())

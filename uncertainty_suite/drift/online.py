@@ -10,7 +10,7 @@ import numpy as np
 from uncertainty_suite.drift.base import Detector
 from uncertainty_suite.drift.embedding import Embedding
 from uncertainty_suite.drift.kernels import Kernel, Points, get_kernel
-from uncertainty_suite.drift.mmd import check_size, kernel_sums
+from uncertainty_suite.drift.mmd import mean_kernel
 from uncertainty_suite.drift.run_lengths import threshold_for
 from uncertainty_suite.support.checks import check_count
 
@@ -105,14 +105,12 @@ class OnlineMMDDriftDetector(Detector):
 
     def _prepare(self, state: Any) -> None:
         count = len(self.reference_)
-        check_size(count)
         rng = self._rng("threshold")
         self._embedding = Embedding.fit(self.reference_)
         self._points = Points.of(self._embedding(self.reference_))
         self._kernel = get_kernel(self.kernel).scaled_to(self._points, rng)
         self.reset()
-        row_sums, _ = kernel_sums(self._points, self._kernel, np.empty((count, 0)))
-        self._baseline = float(row_sums.sum() / (count * (count - 1)))
+        self._baseline = mean_kernel(self._points, self._kernel)
         if state is not None:
             self.threshold_, baseline, time, *window = state
             if abs(baseline - self._baseline) < _SAME_BASELINE:
