@@ -20,7 +20,7 @@ _FORMULA_START = ("=", "+", "-", "@", "\t", "\r")
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _Format:
     separator: str
     names: list[str] | None
     first_line: int
@@ -66,9 +66,9 @@ def _inert(value: Any) -> Any:
 
 def _parse(text: str, decimal: str | None) -> pd.DataFrame:
     lines = io.StringIO(text.rstrip().removesuffix("```"))
-    layout = _find_layout(list(islice(lines, _LINES_TO_INSPECT)))
+    form = _find_format(list(islice(lines, _LINES_TO_INSPECT)))
     lines.seek(0)
-    for _ in range(layout.first_line):
+    for _ in range(form.first_line):
         lines.readline()
     start = lines.tell()
 
@@ -76,8 +76,8 @@ def _parse(text: str, decimal: str | None) -> pd.DataFrame:
         lines.seek(start)
         return pd.read_csv(
             lines,
-            sep=r"\s+" if layout.separator == " " else layout.separator,
-            names=range(layout.width),
+            sep=r"\s+" if form.separator == " " else form.separator,
+            names=range(form.width),
             skipinitialspace=True,
             keep_default_na=False,
             na_values=[""],
@@ -90,7 +90,7 @@ def _parse(text: str, decimal: str | None) -> pd.DataFrame:
     if any(_has_comma_number(text_columns[name]) for name in text_columns) or decimal == ",":
         frame = read(dtype=str)  # 1.234 may then be a thousand, so it has to be seen as it is typed
     frame = _without_total(frame.dropna(how="all"))
-    return typed_columns(_named(frame, layout.names).reset_index(drop=True), decimal)
+    return typed_columns(_named(frame, form.names).reset_index(drop=True), decimal)
 
 
 def _has_comma_number(column: pd.Series) -> bool:
@@ -98,7 +98,7 @@ def _has_comma_number(column: pd.Series) -> bool:
     return any(("," in cell or cell.count(".") > 1) and is_number(cell) for cell in cells)
 
 
-def _find_layout(lines: list[str]) -> _Layout:
+def _find_format(lines: list[str]) -> _Format:
     separator = _find_separator(lines)
     rows = _split(lines, separator)
     if not rows:
@@ -132,7 +132,7 @@ def _find_layout(lines: list[str]) -> _Layout:
     if names is not None and 2 * _distinct(names) < filled:
         names = None
     widest = max(len(table[line]) for line in starts[first:])
-    return _Layout(separator, names, starts[first], max(widest, len(names or ())))
+    return _Format(separator, names, starts[first], max(widest, len(names or ())))
 
 
 def _find_separator(lines: list[str]) -> str:
