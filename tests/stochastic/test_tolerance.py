@@ -1,5 +1,6 @@
 """Adaptive sampling, on models whose true scores are known."""
 
+import keras
 import numpy as np
 import pytest
 from keras import layers
@@ -83,7 +84,59 @@ def test_the_batch_size_and_a_point_quantifier_change_nothing(classifier, rows):
     assert classifier.predict_quantified(x[:0], "vr", tolerance=0.05)[1].shape == (0,)
 
 
-@pytest.mark.parametrize("tolerance", [0, -1, np.nan, "0.1"])
+@pytest.mark.parametrize("tolerance", [0, -1, np.nan, "0.1", True])
 def test_a_bad_tolerance_is_refused(classifier, rows, tolerance):
     with pytest.raises(ValueError, match="above 0"):
         classifier.predict_quantified(rows(2, 6), "vr", tolerance=tolerance)
+
+
+def test_a_tolerance_may_be_any_kind_of_number(build):
+    model = build((1,), layers.GaussianNoise(0.01))
+    counts = model.predict_quantified(np.ones((3, 1)), Count(), tolerance=np.int64(1))[0]
+    assert (counts == 8).all()
+
+
+@pytest.mark.core
+def test_no_pass_has_more_inputs_than_the_batch_size(classifier, rows, monkeypatch):
+    x, sizes = rows(50, 6), []
+    sampler = classifier.sampler(x[:1])
+    draw = sampler.draw
+
+    def counted(batch, key, positions, *rest):
+        sizes.append(len(positions))
+        return draw(batch, key, positions, *rest)
+
+    monkeypatch.setattr(sampler, "draw", counted)
+    classifier.predict_quantified(x, ["pe", "pcs"], batch_size=4, tolerance=0.05)
+    assert max(sizes) == 4
+
+
+def test_an_output_without_noise_keeps_no_input_sampling():
+    inputs = keras.Input((2,))
+    outputs = {"noisy": layers.GaussianNoise(0.01)(inputs), "fixed": layers.Softmax()(inputs)}
+    model = us.models.StochasticFunctional(inputs, outputs)
+    wanted = {"noisy": Count(), "fixed": "pcs"}
+    results = model.predict_quantified(np.ones((5, 2)), wanted, tolerance=0.1)
+    assert (results["noisy"][0] == 8).all()
+
+
+def test_a_nan_in_one_score_does_not_settle_the_others(build):
+    class Partly(Count):
+        def calculate(self, samples):
+            counts, means = super().calculate(samples)
+            return counts, np.stack([means, means * np.nan], axis=1)
+
+    model = build((1,), layers.GaussianNoise(1.0))
+    assert (model.predict_quantified(np.ones((5, 1)), Partly(), tolerance=0.01)[0] == 64).all()
+
+
+def test_a_quantifier_of_ones_own_sees_a_large_map_whole(build):
+    model = build((200, 200, 1), layers.GaussianNoise(1.0))
+
+    class Overall(Count):
+        def calculate(self, samples):
+            return super().calculate(samples.mean(axis=(2, 3)))
+
+    counts, means = model.predict_quantified(np.ones((2, 200, 200, 1)), Overall(), tolerance=0.01)
+    assert (counts == 8).all()
+    np.testing.assert_allclose(means, 1, atol=0.01)

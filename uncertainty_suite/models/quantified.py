@@ -155,7 +155,9 @@ class Quantified:
         def score(chunk: Chunk, first_row: int) -> Tree:
             valid = None if handles_nan else chunk.valid
             if rule is not None and chunk.more is not None:
-                return rule.score(heads, chunk.samples, chunk.point, valid, first_row, chunk.more)
+                return rule.score(
+                    heads, chunk.samples, chunk.point, valid, first_row, chunk.more, answer.fixed
+                )
             return scorer.score(heads, chunk.samples, chunk.point, valid, first_row)
 
         return scorer.arrange(gather(answer, score, source, verbose), return_alias_dict)

@@ -110,11 +110,16 @@ def _chunks(
     size = request.batch_size or sampler.batch_size(example, step)
     key = sampling.key_of(request.seed)
 
-    def draw(batch: Tree, rows: np.ndarray, chosen: np.ndarray, samples: range) -> Tree:
+    def draw(
+        batch: Tree, rows: np.ndarray, chosen: np.ndarray, samples: range, point: bool = False
+    ) -> tuple[Tree, Tree]:
         parts = np.split(chosen, range(size, len(chosen), size))
         return trees.join_rows(
-            sampler.draw(trees.take_rows(batch, at), key, rows[at], samples)[0] for at in parts
+            sampler.draw(trees.take_rows(batch, at), key, rows[at], samples, point) for at in parts
         )
+
+    def more(batch: Tree, rows: np.ndarray, chosen: np.ndarray, samples: range) -> Tree:
+        return draw(batch, rows, chosen, samples)[0]
 
     length = size
     if step < count:  # as inputs settle and drop out, a longer chunk keeps the later batches full
@@ -124,14 +129,11 @@ def _chunks(
     for batch, valid, pad_to in sampler.runner.batches(source, length, request.handles_nan):
         rows = np.arange(first_row, first_row + len(valid))
         first_row += len(valid)
-        first = range(count if step == count else 0)
-        samples, point = None, None
-        if first or request.point:
-            samples, point = sampler.draw(batch, key, rows, first, request.point, pad_to)
         if step == count:
+            samples, point = sampler.draw(batch, key, rows, range(count), request.point, pad_to)
             yield Chunk(valid, samples, point)
         else:
-            more = functools.partial(draw, batch, rows)
-            yield Chunk(valid, more(np.arange(len(valid)), range(step)), point, more)
+            samples, point = draw(batch, rows, np.arange(len(rows)), range(step), request.point)
+            yield Chunk(valid, samples, point, functools.partial(more, batch, rows))
         del samples  # frees them before the next ones are drawn
         advance(len(valid))

@@ -56,6 +56,10 @@ class Quantifier(ABC):
         """Its usual name."""
         return self.aliases[0]
 
+    def _is_per_position(self) -> bool:
+        """Whether it is known to treat each pixel or token by itself, as our own formulas do."""
+        return type(self).calculate.__module__.startswith(__package__)
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 

@@ -63,7 +63,7 @@ def score(
 
     largest, axis = (point, 1) if samples is None else (samples, 2)
     assert largest is not None
-    ours = all(type(q).calculate.__module__.startswith(__package__) for q in quantifiers)
+    ours = all(q._is_per_position() for q in quantifiers)
     if not ours or largest.ndim < axis + 2 or largest.size <= CHUNK_ELEMENTS:
         return whole(samples, point)
     step = math.ceil(largest.shape[axis] * CHUNK_ELEMENTS / largest.size)

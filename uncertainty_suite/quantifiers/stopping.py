@@ -1,7 +1,8 @@
 """Adaptive sampling: stop for each input once its scores have settled."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from numbers import Real
 
 import numpy as np
 
@@ -23,7 +24,8 @@ class StoppingRule:
     """
 
     def __init__(self, scorer: Scorer, tolerance: float, most: int) -> None:
-        if not isinstance(tolerance, int | float | np.floating) or not tolerance > 0:
+        is_number = isinstance(tolerance, Real) and not isinstance(tolerance, bool)
+        if not (is_number and tolerance > 0):
             raise ValueError(
                 f"tolerance must be a number above 0, such as 0.05, got {tolerance!r}. "
                 "Leave it out to draw all samples."
@@ -47,8 +49,12 @@ class StoppingRule:
         valid: np.ndarray | None,
         first_row: int,
         more: Callable[[np.ndarray, range], Tree],
+        fixed: Collection[int],
     ) -> list[Pair]:
-        """`Scorer.score`, where `more(positions, samples)` serves the inputs that need more."""
+        """`Scorer.score`, where `more(positions, samples)` serves the inputs that need more.
+
+        `fixed` holds the positions of the outputs that no noise reaches.
+        """
         active = np.arange(trees.count_rows(samples))
         valid = np.ones(len(active), bool) if valid is None else valid
         results = self._scorer.score(heads, samples, point, valid, first_row)
@@ -56,9 +62,9 @@ class StoppingRule:
             unsettled = np.zeros(len(active), bool)
             for _, errors in self._errors.score(heads, samples, None, valid[active]):
                 for error in trees.leaves(errors):  # NaN will stay NaN, and so has settled
-                    worst = np.abs(error).max(axis=tuple(range(1, error.ndim)))
-                    unsettled |= worst > self._tolerance
-            unsettled |= _all_alike(samples) & valid[active]  # rare noise has yet to show
+                    unsettled |= (abs(error) > self._tolerance).any(tuple(range(1, error.ndim)))
+            noisy = [x for place, x in enumerate(trees.leaves(samples)) if place not in fixed]
+            unsettled |= _all_alike(noisy) & valid[active]  # rare noise has yet to show
             active = active[unsettled]
             if not len(active):
                 break
@@ -91,6 +97,9 @@ class _StandardError(Quantifier):
         self._quantifier = quantifier
         self.reads = quantifier.reads
         self.min_samples = math.ceil(quantifier.min_samples * _ROUND / (_ROUND - 1))
+
+    def _is_per_position(self) -> bool:
+        return self._quantifier._is_per_position()
 
     def calculate(self, samples: Tree) -> Pair:
         if _counts_votes(self._quantifier):
