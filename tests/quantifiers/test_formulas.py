@@ -173,3 +173,17 @@ def test_a_score_without_rows_is_refused():
 
     with pytest.raises(ValueError, match="one row for each"):
         us.quantify([[0.7, 0.3]], Careless)
+
+
+def test_a_quantifier_of_ones_own_rounds_alike_alone_and_in_a_batch():
+    """Conformal sets read the mean through one, and draw by a hash of its bits."""
+
+    class Mean(us.quantifiers.Quantifier):
+        takes_samples = True
+
+        def calculate(self, probs):
+            return probs.argmax(axis=-1), probs.mean(axis=1)
+
+    samples = np.random.default_rng(0).dirichlet(np.ones(10), (100, 64)).astype("float32")
+    alone = [us.quantify(row[None], Mean())[1][0] for row in samples]
+    np.testing.assert_array_equal(us.quantify(samples, Mean())[1], alone)

@@ -58,7 +58,7 @@ def score(
     """
 
     def whole(*outputs: np.ndarray | None) -> list[tuple[Array, Array]]:
-        samples, point = for_arithmetic(outputs, unknown)
+        samples, point = for_arithmetic(outputs, unknown, any_order=ours)
         return calculate(quantifiers, head, samples, point, lambda x: head.check(x, first_row))
 
     largest, axis = (point, 1) if samples is None else (samples, 2)
@@ -77,15 +77,19 @@ def score(
     return trees.map_leaves(lambda *parts: np.concatenate(parts, axis=1), *stripes)
 
 
-def for_arithmetic(outputs: trees.Tree, unknown: np.ndarray) -> trees.Tree:
-    """At least single precision, NaN in the `unknown` rows, and fast along a short last axis."""
+def for_arithmetic(outputs: trees.Tree, unknown: np.ndarray, any_order: bool = False) -> trees.Tree:
+    """At least single precision, NaN in the `unknown` rows, and fast along a short last axis.
+
+    With `any_order`, the rounding of a row's sums may depend on the number of rows. That is no use
+    to conformal sets, whose draws are a hash of the mean probabilities.
+    """
 
     def convert(array: np.ndarray) -> np.ndarray:
         dtype = np.float64 if array.dtype.itemsize > 4 else np.float32
         if array.shape[-1] > _FEW_CLASSES:
             return array.astype(dtype, copy=False)
-        if array.ndim == 3 and len(array) > array.shape[1]:  # so the inner loops run over inputs
-            return np.asfortranarray(array, dtype)
+        if any_order and array.ndim == 3 and len(array) > array.shape[1]:
+            return np.asfortranarray(array, dtype)  # so the inner loops run over inputs
         return np.moveaxis(np.ascontiguousarray(np.moveaxis(array, -1, 0), dtype), 0, -1)
 
     return trees.blank_rows(trees.map_leaves(convert, outputs), unknown)
