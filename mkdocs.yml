@@ -36,6 +36,8 @@ plugins:
           options:
             heading_level: 3
             show_source: false
+            show_bases: false
+            merge_init_into_class: true
             extensions: [docs/fence_doctests.py]
             docstring_options:  # arguments with one meaning share a line
               warn_unknown_params: false

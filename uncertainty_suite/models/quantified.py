@@ -79,10 +79,7 @@ class Answer(NamedTuple):
 
 
 class Quantified:
-    """The methods that stochastic models and both kinds of ensemble share.
-
-    A kind of model supplies `_answer`.
-    """
+    """The methods that stochastic models and both kinds of ensemble share."""
 
     _can_stop_early = False
 
@@ -112,7 +109,7 @@ class Quantified:
                 It is read once, and labels in it are ignored.
             quantifier: A name or a `Quantifier`; a list of them; or a dict that gives one to each
                 output that it names by key or position.
-            num_samples: Samples for each input. An ensemble has one for each member instead.
+            num_samples: Samples for each input, 64 by default. An ensemble has one for each member.
             batch_size: Inputs in each pass. None picks it from a memory budget.
             as_confidence: True negates uncertainties, False negates confidences.
             seed: Makes the samples repeatable.
@@ -200,6 +197,7 @@ class Quantified:
         return self
 
     def _answer(self, source: Source, request: Request, **options: Any) -> Answer:
+        """Each kind of model supplies this."""
         raise NotImplementedError
 
 

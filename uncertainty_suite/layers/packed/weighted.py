@@ -197,12 +197,7 @@ class PackedDense(PackedProduct):
 
 
 class PackedConv(PackedProduct):
-    """`num_estimators` independent convolutions, side by side on the channels.
-
-    `filters` is the width of the plain layer, and `alpha`, `num_estimators`, `gamma`, `first` and
-    `last` are as in `PackedDense`. `strides`, `padding`, `data_format`, `dilation_rate`, `groups`
-    and the other keywords are those of Keras's convolutions.
-    """
+    """What the packed convolutions of every rank share."""
 
     size_name = "filters"
     options = (
@@ -252,17 +247,25 @@ class PackedConv(PackedProduct):
 
 @register
 class PackedConv1D(PackedConv):
-    __doc__ = PackedConv.__doc__
+    """`PackedConv2D` for sequences."""
+
     plain = keras.layers.Conv1D
 
 
 @register
 class PackedConv2D(PackedConv):
-    __doc__ = PackedConv.__doc__
+    """`num_estimators` independent convolutions, side by side on the channels.
+
+    `filters` is the width of the plain layer, and `alpha`, `num_estimators`, `gamma`, `first` and
+    `last` are as in `PackedDense`. `strides`, `padding`, `data_format`, `dilation_rate`, `groups`
+    and the other keywords are those of Keras's convolutions.
+    """
+
     plain = keras.layers.Conv2D
 
 
 @register
 class PackedConv3D(PackedConv):
-    __doc__ = PackedConv.__doc__
+    """`PackedConv2D` for volumes."""
+
     plain = keras.layers.Conv3D
