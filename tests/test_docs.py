@@ -1,5 +1,6 @@
 """Every Python snippet and every `uncertainty-suite` command in the manual runs."""
 
+import configparser
 import re
 import shlex
 import sys
@@ -34,3 +35,11 @@ def test_snippets_run(page, tmp_path, monkeypatch):
                 if words[:1] == ["uncertainty-suite"]:
                     stated = re.search(r"# exits with (\d+)", line)
                     assert cli.main(words[1:]) == (int(stated[1]) if stated else 0), line
+
+
+def test_the_install_without_tensorflow_names_every_other_dependency():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    required = re.findall(r"^[\w-]+", setup["options"]["install_requires"], re.MULTILINE)
+    listed = re.search(r"pip install jax (.*?)\npip", PAGES[0].read_text(), re.DOTALL)[1]
+    assert {*re.findall(r"[\w-]+", listed), "tensorflow"} == set(required)
