@@ -40,12 +40,15 @@ def _open_bar(stack: ExitStack, description: str, total: int | None) -> Callable
     from rich import progress as bars
     from rich.console import Console
 
+    console = Console(stderr=True)
+    if console.is_jupyter:  # rich would draw nothing without ipywidgets, but text needs none
+        console = Console(stderr=True, force_jupyter=False, force_terminal=True)
     bar = bars.Progress(
         bars.TextColumn("{task.description}", markup=False),
         bars.BarColumn(),
         bars.MofNCompleteColumn(),
         bars.TimeRemainingColumn(),
-        console=Console(stderr=True),
+        console=console,
         redirect_stdout=False,
         redirect_stderr=False,
     )
