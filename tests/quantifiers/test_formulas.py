@@ -36,6 +36,12 @@ SAMPLED = {
 }
 
 
+def test_every_built_in_quantifier_has_an_oracle():
+    known = map(us.quantifiers.get, us.quantifiers.names())
+    ours = {each.name for each in known if type(each).__module__.startswith("uncertainty_suite.")}
+    assert ours == {*POINT, *SAMPLED, "interval"}  # intervals are checked by their coverage
+
+
 def random_probs(seed, *shape):
     return np.random.default_rng(seed).dirichlet(np.full(shape[-1], 0.4), shape[:-1])
 
