@@ -157,3 +157,15 @@ def test_no_rows_are_refused():
     for empty in (X[:0], iter([])):
         with pytest.raises(ValueError, match="at least one row"):
             outputs(linear(), empty)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("method", ["aps", "raps"])
+def test_randomised_sets_are_those_of_the_outputs_of_predict(method):
+    """Their draws hash the outputs, so another rounding would give other sets."""
+    model = keras.Sequential([keras.Input((3,)), layers.Dense(64), layers.Dense(10, "softmax")])
+    x, labels = X[:256], np.arange(256) % 10
+    probs = model.predict(x, batch_size=256, verbose=0)
+    expected = ConformalClassifier(0.3, method).fit(probs, labels).predict(probs)
+    found = ConformalClassifier(0.3, method, model=model).fit(x, labels).predict(x)
+    np.testing.assert_array_equal(found, expected)

@@ -55,6 +55,10 @@ class ConformalClassifier(Calibrator):
         check_count("free_classes", self.free_classes, minimum=0)
         check_number("penalty", self.penalty, low=0)
 
+    @property
+    def _hashes_outputs(self) -> bool:
+        return self.method != "thr"
+
     def fit(self, x: Any, labels: ArrayLike | None = None) -> Self:
         """Learn from probabilities (or the model's inputs) that nothing else was fitted on."""
         data = Labelled(x, labels, self)

@@ -34,8 +34,12 @@ class PlainModel(PerModel):
         self._runner: network.Runner
         self._has_fixed_batches = self._is_built_in = False
 
-    def predict(self, x: Any, batch_size: int | None) -> Tree:
-        """The outputs, with NaN for a row with NaN in its input, which a ReLU could swallow."""
+    def predict(self, x: Any, batch_size: int | None, to_the_bit: bool = False) -> Tree:
+        """The outputs, with NaN for a row with NaN in its input, which a ReLU could swallow.
+
+        Our compiled pass rounds otherwise than Keras's, and on TensorFlow also differently for
+        each batch size. `to_the_bit` therefore leaves the pass to Keras.
+        """
         source = network.read(self.model, x)
         if source.example is None or source.rows == 0:
             return np.empty(0)
@@ -46,13 +50,16 @@ class PlainModel(PerModel):
             batches = source.batches(batch_size or (source.rows and USUAL_BATCH_SIZE))
             parts = ((self._by_keras(batch), trees.finite_rows(batch)) for batch in batches)
         else:
-            parts = self._in_best_batches(source, batch_size)
+            size = batch_size or (USUAL_BATCH_SIZE if to_the_bit else None)
+            parts = self._in_best_batches(source, size, self._is_built_in and not to_the_bit)
         return trees.join_rows(trees.blank_rows(outputs, ~valid) for outputs, valid in parts)
 
-    def _in_best_batches(self, source: Source, size: int | None) -> Iterator[tuple[Tree, Any]]:
+    def _in_best_batches(
+        self, source: Source, size: int | None, compiled: bool
+    ) -> Iterator[tuple[Tree, Any]]:
         runner = self._runner
         size = size or min(runner.batch_size(source), _MAX_ROWS)
-        if self._is_built_in:
+        if compiled:
             for batch, valid, pad_to in runner.batches(source, size):
                 yield runner(batch, pad_to=pad_to), valid
         else:

@@ -63,6 +63,11 @@ class OutputReader:
         """Whether there is a model that gives samples."""
         return hasattr(self.model, "predict_quantified")
 
+    @property
+    def _hashes_outputs(self) -> bool:
+        """Whether the last bit of an output can change the result."""
+        return False
+
     def open(self, x: Any) -> Source:
         """The model's inputs, to be read in batches."""
         if self.samples_model and hasattr(self.model, "_read"):
@@ -135,7 +140,7 @@ class OutputReader:
             from uncertainty_suite.metrics.plain import PlainModel
 
             self._plain = PlainModel.of(self.model)  # held, so that it stays compiled
-            outputs = self._plain.predict(x, self.batch_size)
+            outputs = self._plain.predict(x, self.batch_size, self._hashes_outputs)
         elif isinstance(x, Iterator):
             predict = partial(self.model.predict, batch_size=size, verbose=0)
             outputs = trees.join_rows(map(predict, Source(x).batches(size)))
