@@ -20,7 +20,7 @@ import workloads
 
 NETWORKS = {"mnist": (workloads.block_convnet, 3), "cifar10": (workloads.vgg, 8)}  # and epochs
 TIMED = {"mnist": 1000, "cifar10": 256}
-QUANTIFIERS, TOLERANCE, SEEDS = ("pred_entropy", "var_ratio"), 0.1, (10, 11, 12)
+TOLERANCES, SEEDS = {"pred_entropy": 0.1, "var_ratio": 0.07}, (20, 21, 22)
 TARGET, AUROC_MARGIN = 3, 0.005
 
 
@@ -77,17 +77,17 @@ def compare(name, data_folder, model_folder, only):
         return us.metrics.auroc(found != y, doubt)
 
     if only != "time":
-        full = np.mean([[auroc(*p) for p in call(x, QUANTIFIERS, seed=s)] for s in SEEDS], axis=0)
-    for index, quantifier in enumerate(QUANTIFIERS):
-        adaptive = partial(call, quantifier=quantifier, tolerance=TOLERANCE)
-        row = [name, quantifier, *[""] * 6]
+        full = np.mean([[auroc(*p) for p in call(x, [*TOLERANCES], seed=s)] for s in SEEDS], axis=0)
+    for index, (quantifier, tolerance) in enumerate(TOLERANCES.items()):
+        adaptive = partial(call, quantifier=quantifier, tolerance=tolerance)
+        row = [name, quantifier, tolerance, *[""] * 6]
         if only != "quality":
             ours = harness.warm_seconds(partial(adaptive, x[: TIMED[name]], seed=0))
-            row[2:5] = ours, peer, harness.verdict(peer / ours, TARGET)
+            row[3:6] = ours, peer, harness.verdict(peer / ours, TARGET)
         if only != "time":
             early = np.mean([auroc(*adaptive(x, seed=seed)) for seed in SEEDS])
             missed = ", missed" if full[index] - early > AUROC_MARGIN else ""
-            row[5:] = f"{early:.4f}", f"{full[index]:.4f}", f"{early - full[index]:+.4f}{missed}"
+            row[6:] = f"{early:.4f}", f"{full[index]:.4f}", f"{early - full[index]:+.4f}{missed}"
         yield row
 
 
@@ -102,7 +102,7 @@ if __name__ == "__main__":
     if args.wizard:
         harness.answer(wizard(*args.names, args.wizard))
     else:
-        header = ["Data", "Quantifier", "Ours (s)", "uncertainty-wizard (s)", "Ratio"]
+        header = ["Data", "Quantifier", "Tolerance", "Ours (s)", "uncertainty-wizard (s)", "Ratio"]
         rows = (compare(n, args.data_folder, args.model_folder, args.only) for n in args.names)
         harness.print_table(
             [*header, "AUROC", "With all samples", "Difference"], (r for each in rows for r in each)

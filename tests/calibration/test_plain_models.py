@@ -169,3 +169,22 @@ def test_randomised_sets_are_those_of_the_outputs_of_predict(method):
     expected = ConformalClassifier(0.3, method).fit(probs, labels).predict(probs)
     found = ConformalClassifier(0.3, method, model=model).fit(x, labels).predict(x)
     np.testing.assert_array_equal(found, expected)
+
+
+def test_ragged_inputs_go_to_predict():
+    tf = pytest.importorskip("tensorflow")
+
+    class Mean(keras.Layer):
+        def call(self, x):
+            return tf.nn.softmax(tf.reduce_mean(x, axis=1))
+
+        def compute_output_spec(self, x):
+            return keras.KerasTensor((None, 3))
+
+    inputs = keras.Input((None, 3), ragged=True)
+    model, x = keras.Model(inputs, Mean()(inputs)), tf.RaggedTensor.from_row_lengths(X[:5], [2, 3])
+    expected = by_hand(np.stack([X[:2].mean(axis=0), X[2:5].mean(axis=0)]))
+    for form in (x, tf_data(x).batch(2)):
+        np.testing.assert_allclose(outputs(model, form), expected, atol=1e-6)
+    with pytest.raises(TypeError, match=r"ragged tensor. Pad it"):
+        ConformalClassifier(model=model).fit(tf_data((x, [0, 1])).batch(2))

@@ -121,3 +121,27 @@ def test_sequences_of_varying_length_do_not_compile_again(build, rows):
         assert model.predict_samples(rows(1, length, 3), 4).std() > 0
     assert Counting.calls <= 16
     np.testing.assert_array_equal(model.predict_samples(rows(1, 20, 3), 4, seed=0), first)
+
+
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="Only it has such tensors.")
+def test_a_tensor_of_unknown_rank_may_pass_between_layers(rows):
+    import tensorflow as tf
+
+    class InNumPy(keras.Layer):
+        def call(self, x):
+            return tf.numpy_function(np.tanh, [x], "float32")
+
+    class Reshaped(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.inner = InNumPy()
+
+        def call(self, x):
+            return tf.reshape(self.inner(x), (-1, 3))
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    x = rows(5, 3)
+    model = us.models.StochasticSequential([keras.Input((3,)), Reshaped(), layers.Dropout(1e-7)])
+    np.testing.assert_allclose(model.predict_samples(x, 2, seed=0)[:, 1], np.tanh(x), rtol=1e-5)

@@ -111,8 +111,7 @@ def _as_arrays(x: Any) -> Tree:
             return trees.to_numpy(x)
         parts = [None if part is None else _as_arrays(part) for part in x]
         return parts if isinstance(x, list) else tuple(parts)
-    if hasattr(x, "nested_row_splits"):
-        raise TypeError("Expected dense inputs, got a ragged tensor. Pad it with .to_tensor().")
+    _refuse_ragged(x)
     if not streams.is_array(x) or len(x.shape) == 0:
         hint = " Load the file first." if isinstance(x, str | os.PathLike) else ""
         raise TypeError(
@@ -198,7 +197,13 @@ def _copy(part: Any) -> Tree:
         return {key: _copy(value) for key, value in part.items()}
     if isinstance(part, list | tuple) and (isinstance(part, tuple) or _holds_arrays(part)):
         return [*map(_copy, part)] if isinstance(part, list) else (*map(_copy, part),)
+    _refuse_ragged(part)
     return None if part is None else np.array(trees.to_numpy(part))
+
+
+def _refuse_ragged(x: Any) -> None:
+    if streams.is_array(x) and streams.is_ragged(x):
+        raise TypeError("Expected dense inputs, got a ragged tensor. Pad it with .to_tensor().")
 
 
 def _is_single_row(element: Tree, shapes: Tree) -> bool:

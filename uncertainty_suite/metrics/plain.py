@@ -11,7 +11,7 @@ from uncertainty_suite import network
 from uncertainty_suite.data import Source
 from uncertainty_suite.metrics.inputs import USUAL_BATCH_SIZE
 from uncertainty_suite.network import backend, inputs, internals
-from uncertainty_suite.support import trees
+from uncertainty_suite.support import streams, trees
 from uncertainty_suite.support.per_model import PerModel
 from uncertainty_suite.support.trees import Tree
 
@@ -40,6 +40,8 @@ class PlainModel(PerModel):
         Our compiled pass rounds otherwise than Keras's, and on TensorFlow also differently for
         each batch size. `to_the_bit` therefore leaves the pass to Keras.
         """
+        if streams.is_ragged(x):
+            return self.model.predict(x, batch_size=batch_size, verbose=0)
         source = network.read(self.model, x)
         if source.example is None or source.rows == 0:
             return np.empty(0)

@@ -34,7 +34,8 @@ def rows_within_budget(width: float) -> int:
 def widest(tensors: Tree) -> float:
     """The elements for each row of the largest among tensors traced with `PROBE_ROWS` rows."""
     shapes = [x.shape for x in keras.tree.flatten(tensors) if hasattr(x, "shape")]
-    known = [[PROBE_ROWS if n is None else n for n in s] for s in shapes if s is not None]
+    ranked = [s for s in shapes if s is not None and getattr(s, "rank", 0) is not None]
+    known = [[PROBE_ROWS if n is None else n for n in s] for s in ranked]
     return max((math.prod(shape) / PROBE_ROWS for shape in known), default=0)
 
 

@@ -233,4 +233,4 @@ def _all_steps(sequences: Tensor, outputs: Tensor) -> keras.KerasTensor:
 
 
 def _has_probe_rows(value: Any) -> bool:
-    return value is None or (ops.is_tensor(value) and tuple(value.shape)[:1] == (PROBE_ROWS,))
+    return value is None or (ops.is_tensor(value) and value.shape[:1] == (PROBE_ROWS,))

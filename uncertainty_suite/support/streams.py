@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from uncertainty_suite.support import trees
+
 
 def is_array(x: Any) -> bool:
     """Whether `x` is one array, table or tensor, of any library."""
@@ -17,6 +19,12 @@ def is_py_dataset(x: Any) -> bool:
 def is_tf_data(x: Any) -> bool:
     """Whether `x` is a `tf.data.Dataset`. Asking imports no TensorFlow."""
     return hasattr(x, "element_spec") and hasattr(x, "cardinality")
+
+
+def is_ragged(x: Any) -> bool:
+    """Whether `x` holds one of TensorFlow's ragged tensors, or is a data set that yields them."""
+    parts = trees.leaves(x.element_spec if is_tf_data(x) else x)
+    return any(hasattr(part, "ragged_rank") for part in parts)
 
 
 def is_stream(x: Any) -> bool:
