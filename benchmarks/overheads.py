@@ -82,11 +82,12 @@ def worst_cells(feature_of, names, catalogue):
 
     def worst(column):
         fed = network.fed(*FEEDS[column])
+        floor = functools.cache(lambda *passes: least(dict(passes), fed.rows))
 
         def ratio(name):
             job = functools.partial(calls[name], fed)
             seconds = harness.seconds(job) if fed.rows > USUAL else warm(job, 0.02)
-            return seconds / least(features[name].passes, fed.rows)
+            return seconds / floor(*features[name].passes.items())
 
         name = max(names, key=ratio)
         return cell(column, *later_call(features[name], calls[name], network, column), name)
@@ -95,13 +96,14 @@ def worst_cells(feature_of, names, catalogue):
 
 
 def feature_rows(catalogue):
-    """Yield each row's name, and a function that measures its cells."""
-    for feature in catalogue:
-        yield feature.name, functools.partial(cells, feature, catalogue)
+    """Each row's name, and a function that measures its cells."""
+    rows = {feature.name: functools.partial(cells, feature, catalogue) for feature in catalogue}
     learning = [name for name in monitors.names() if monitors.get(name, catalogue.model).needs_fit]
     worst = functools.partial(worst_cells, catalogue=catalogue)
-    yield "worst monitor, fit", functools.partial(worst, catalogue.monitor_fit, learning)
-    yield "worst monitor", functools.partial(worst, catalogue.monitor, monitors.names())
+    rows["worst monitor, fit"] = functools.partial(worst, catalogue.monitor_fit, learning)
+    rows["worst monitor"] = functools.partial(worst, catalogue.monitor, monitors.names())
+    # Training comes last: on a PyDataset, TensorFlow lowers malloc's trim threshold for good.
+    return sorted(rows.items(), key=lambda row: row[0].endswith("ensemble, fit"))
 
 
 def command_rows(catalogue):

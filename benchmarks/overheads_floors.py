@@ -27,11 +27,10 @@ def warm(job, budget=0.3, long=math.inf):
     return first if first > long else median_of(lambda: harness.seconds(job), budget)
 
 
-@functools.cache
 def reading(network, interface):
     """The time to go through the usual rows as a data set."""
     fed = network.fed(USUAL, interface)
-    return 0 if interface == "arrays" else warm(lambda: list(fed.x))
+    return 0 if interface == "arrays" else warm(lambda: list(fed.x), 0.03)
 
 
 class Floor:
@@ -41,7 +40,6 @@ class Floor:
         self._data, self._step, self._sizes = (network.x, network.y), step, sizes
         self._program = functools.cache(self._compile)
         self._setting = functools.cache(self._best_setting)
-        self.seconds = functools.cache(self._seconds)
 
     @functools.cached_property
     def start(self):
@@ -52,8 +50,9 @@ class Floor:
 
         return median_of(first, 0)
 
-    def _seconds(self, rows):
-        return warm(self._job(*self._setting(min(rows, USUAL)), rows))
+    def seconds(self, rows):
+        """Timed anew for each cell, since a shared machine's speed drifts."""
+        return warm(self._job(*self._setting(min(rows, USUAL)), rows), 0.05)
 
     def _best_setting(self, rows):
         @functools.cache

@@ -91,7 +91,7 @@ def _trace_heads(model: keras.Model, example: Tree) -> Tree:
     made_by: dict[int, tuple[Any, Head]] = {}
     found = []
 
-    def record(layer: keras.Layer, outputs: Tree) -> None:
+    def record(layer: keras.Layer, arguments: Tree, outputs: Tree) -> None:
         made_by.setdefault(id(outputs), (outputs, head_of_operation(layer)))
 
     def run(tensors: Tree) -> None:

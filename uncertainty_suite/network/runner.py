@@ -39,6 +39,15 @@ def widest(tensors: Tree) -> float:
     return max((math.prod(shape) / PROBE_ROWS for shape in known), default=0)
 
 
+def computed(layer: keras.Layer, arguments: Tree, outputs: Tree) -> Tree:
+    """A call's outputs; for a recurrent layer also all its steps, even if it returns the last."""
+    if not isinstance(layer, keras.layers.RNN):
+        return outputs
+    sequences = next(filter(keras.ops.is_tensor, keras.tree.flatten(arguments)))
+    width = max(sequences.shape[-1] or 0, keras.tree.flatten(outputs)[0].shape[-1] or 0)
+    return outputs, keras.KerasTensor((*tuple(sequences.shape)[:-1], width))
+
+
 class Runner:
     """Calls `function(inputs, *arrays, **settings)` on batches, as a compiled program.
 
@@ -113,7 +122,7 @@ class Runner:
     def _measure(self, example: Tree) -> float:
         probe = inputs.symbolic(example, PROBE_ROWS)
         widths = [widest(probe)]
-        measured = observed_view(self._model, lambda _, outputs: widths.append(widest(outputs)))
+        measured = observed_view(self._model, lambda *call: widths.append(widest(computed(*call))))
         internals.trace_shapes(measured, probe)
         return max(widths)
 

@@ -75,15 +75,15 @@ def view(model: keras.Layer, customise: Customise | None = None) -> keras.Layer:
 _CONTAINERS = (keras.Layer, list, tuple, dict)
 
 
-def observed_view(model: keras.Layer, observe: Callable[[keras.Layer, Any], None]) -> keras.Layer:
-    """A view that calls `observe(layer, outputs)` after each call of the model or of a layer."""
+def observed_view(model: keras.Layer, observe: Callable[..., None]) -> keras.Layer:
+    """A view that calls `observe(layer, arguments, outputs)` after each call of it or a layer."""
 
     def customise(layer: keras.Layer, copy: keras.Layer) -> None:
         call = copy.call
 
         def observed(*args: Any, **kwargs: Any) -> Any:
             outputs = call(*args, **kwargs)
-            observe(layer, outputs)
+            observe(layer, (args, kwargs), outputs)
             return outputs
 
         override(copy, call=observed)

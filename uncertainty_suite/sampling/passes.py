@@ -10,7 +10,7 @@ import keras
 from keras import ops
 
 from uncertainty_suite.network import backend, internals
-from uncertainty_suite.network.runner import PROBE_ROWS, widest
+from uncertainty_suite.network.runner import PROBE_ROWS, computed, widest
 from uncertainty_suite.sampling.noise import RowKeys, Tensor
 from uncertainty_suite.support import trees
 from uncertainty_suite.support.trees import Tree
@@ -131,14 +131,12 @@ class Pass:
     def _surveyed(
         self, layer: keras.Layer, call: Callable[..., Tree], /, *args: Any, **kwargs: Any
     ) -> Tree:
-        computed = outputs = self._measured(call(*args, **kwargs))
-        weights = internals.own_variables(layer)
-        if isinstance(layer, keras.layers.RNN):
-            sequences = next(filter(ops.is_tensor, keras.tree.flatten((args, kwargs))))
-            computed = self._measured(_all_steps(sequences, keras.tree.flatten(outputs)[0]))
-            weights = layer.weights
+        outputs = call(*args, **kwargs)
+        made = self._measured(computed(layer, (args, kwargs), outputs))
+        is_recurrent = isinstance(layer, keras.layers.RNN)
+        weights = layer.weights if is_recurrent else internals.own_variables(layer)
         fan_in = sum(math.prod(w.shape[:-1]) for w in weights if w.name.endswith("kernel"))
-        work = widest(computed) * (fan_in + _ELEMENT_WORK)
+        work = widest(made) * (fan_in + _ELEMENT_WORK)
         if self._sharing:
             self.survey.once_work += work
         else:
@@ -224,12 +222,6 @@ def _is_first_dropout(layer: Any, values: list[Any]) -> bool:
     """Whether this is Keras's Dropout on a shared tensor that has no mask to hand on."""
     plain = getattr(type(layer), "call", None) is keras.layers.Dropout.call
     return plain and isinstance(values[0], _Once) and internals.get_mask(values[0].tensor) is None
-
-
-def _all_steps(sequences: Tensor, outputs: Tensor) -> keras.KerasTensor:
-    """What a recurrent layer works through, even if it returns only its last step."""
-    width = max(sequences.shape[-1] or 0, outputs.shape[-1] or 0)
-    return keras.KerasTensor((*tuple(sequences.shape)[:-1], width))
 
 
 def _has_probe_rows(value: Any) -> bool:
