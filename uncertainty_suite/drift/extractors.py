@@ -112,9 +112,9 @@ def as_extractor(extractor: Any) -> Any:
     return extractor
 
 
-def stamp(extractor: Any) -> str:
-    """A quick hash that changes when the extractor's model is trained."""
-    return extractor._extractor.stamp() if reads_a_model(extractor) else ""
+def stamp(extractor: Any) -> bytes:
+    """A quick value that changes when the extractor's model is trained."""
+    return extractor._extractor.stamp() if reads_a_model(extractor) else b""
 
 
 def describe(extractor: Any) -> list[str] | None:

@@ -30,7 +30,7 @@ class Intake:
     extractor: Any
     shape: list[int] | None = None
     columns: list[Any] | None = None
-    stamp: str = ""
+    stamp: bytes = b""
 
     @classmethod
     def fit(cls, extractor: Any, x: Any) -> tuple[Self, Any]:

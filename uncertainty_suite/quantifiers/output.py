@@ -14,7 +14,8 @@ from uncertainty_suite.support import trees
 CHUNK_ELEMENTS = 2**18
 """So many values at a time keep the temporaries of a formula in the processor's cache."""
 
-_FEW_CLASSES = 32
+FEW_CLASSES = 32
+"""Up to so many, NumPy is faster when the classes are not next to each other in memory."""
 
 
 def calculate(
@@ -86,7 +87,7 @@ def for_arithmetic(outputs: trees.Tree, unknown: np.ndarray, any_order: bool = F
 
     def convert(array: np.ndarray) -> np.ndarray:
         dtype = np.float64 if array.dtype.itemsize > 4 else np.float32
-        if array.shape[-1] > _FEW_CLASSES:
+        if array.shape[-1] > FEW_CLASSES:
             return array.astype(dtype, copy=False)
         if any_order and array.ndim == 3 and len(array) > array.shape[1]:
             return np.asfortranarray(array, dtype)  # so the inner loops run over inputs

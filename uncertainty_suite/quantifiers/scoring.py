@@ -50,8 +50,16 @@ class Scorer:
         self._output_names = list(output_names)
         self._as_confidence = as_confidence
         self.quantifiers = [task.quantifier for task in self._tasks]
-        self.needs_samples = any(each.takes_samples for each in self.quantifiers)
-        self.needs_point = not all(each.takes_samples for each in self.quantifiers)
+
+    @property
+    def needs_samples(self) -> bool:
+        """Whether some quantifier reads samples."""
+        return any(each.takes_samples for each in self.quantifiers)
+
+    @property
+    def needs_point(self) -> bool:
+        """Whether some quantifier reads one output for each input."""
+        return not all(each.takes_samples for each in self.quantifiers)
 
     def replacing(self, change: Callable[[Quantifier], Quantifier | None]) -> "Scorer":
         """A scorer of the same outputs with each quantifier changed, or left out for None."""

@@ -24,7 +24,7 @@ from uncertainty_suite.contexts import process
 from uncertainty_suite.models.ensemble import store
 from uncertainty_suite.models.ensemble.store import Member
 from uncertainty_suite.network import internals
-from uncertainty_suite.support.fingerprint import digest, join
+from uncertainty_suite.support.fingerprint import digest, of_weights
 
 _TRUSTED = ("keras", "uncertainty_suite")
 
@@ -158,7 +158,7 @@ def saved(model: keras.Model, revision: int) -> Iterator[Path]:
     with _scratch_file("member.keras") as path:
         model.save(path)
         # A model that is not built gets its own weights when it is first trained.
-        fingerprint = join(map(digest, model.weights)) if model.built else store.UNBUILT
+        fingerprint = of_weights(model.weights) if model.built else store.UNBUILT
         store.label(path, revision, fingerprint)
         yield path
 

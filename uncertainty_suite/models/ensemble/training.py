@@ -84,9 +84,8 @@ class Fit:
                 archive.swap_variables(model, file) and archive.constants(model) == constants
             ):
                 model = None
-        reseed = keras.utils.set_random_seed
-        if model is not None and self.is_self_contained:
-            reseed = internals.seed_tensorflow
+        keeps_caches = model is not None and self.is_self_contained
+        reseed = internals.seed_tensorflow if keeps_caches else keras.utils.set_random_seed
         if model is None:
             reseed(turn.seed)
             model = tasks.load(turn)
