@@ -12,8 +12,8 @@ from pathlib import Path
 import keras
 from keras import layers
 
+from uncertainty_suite.core.files import atomic_write
 from uncertainty_suite.data.readers import read_splits
-from uncertainty_suite.support.files import atomic_write
 
 DEBIAN_DATA = Path("/usr/share/datasets")  # where dataset-fashion-mnist installs
 

@@ -6,7 +6,7 @@ Subpackages load on first use, so work on plain arrays starts without Keras.
 import sys
 from typing import TYPE_CHECKING
 
-from uncertainty_suite.support.lazy import lazy_attributes
+from uncertainty_suite.core.lazy import lazy_attributes
 
 if TYPE_CHECKING:
     from uncertainty_suite import (

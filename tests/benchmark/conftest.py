@@ -45,14 +45,14 @@ def model(data):
 @pytest.fixture
 def passes(monkeypatch):
     """The number of rows that the network has been given since the fixture was made."""
-    from uncertainty_suite import network
+    from uncertainty_suite import engine
 
     counted = []
-    call = network.Runner.__call__
+    call = engine.Runner.__call__
 
     def counting(self, batch, *args, **kwargs):
         counted.append(len(keras.tree.flatten(batch)[0]))
         return call(self, batch, *args, **kwargs)
 
-    monkeypatch.setattr(network.Runner, "__call__", counting)
+    monkeypatch.setattr(engine.Runner, "__call__", counting)
     return counted

@@ -71,7 +71,7 @@ def test_an_export_that_lost_its_dropout_is_not_written(convnet, tmp_path, monke
     real_export = keras.Model.export
 
     def dropping_export(*args, **kwargs):
-        monkeypatch.setattr("uncertainty_suite.sampling.noise.dropout", lambda x, *_: x)
+        monkeypatch.setattr("uncertainty_suite.engine.noise.dropout", lambda x, *_: x)
         real_export(*args, **kwargs)
 
     monkeypatch.setattr(keras.Model, "export", dropping_export)

@@ -6,7 +6,7 @@ import pytest
 from keras import layers
 
 from uncertainty_suite import calibration, monitors
-from uncertainty_suite.support import fingerprint
+from uncertainty_suite.core import fingerprint
 
 
 @pytest.mark.core

@@ -7,7 +7,7 @@ from keras import layers as L
 from keras import ops
 
 import uncertainty_suite as us
-from uncertainty_suite import network
+from uncertainty_suite import engine
 
 NETWORKS = {}
 
@@ -115,7 +115,7 @@ def a_layer_on_the_input_and_on_its_own_output(x, w):
 def implant(plain, packed, member):
     """Give one member the weights of a plain network."""
     found = {layer.name: layer for layer in packed.layers}
-    for path, layer in network.walk(plain):
+    for path, layer in engine.walk(plain):
         name = path.replace("/", "_")
         if f"{name}_member{member}" in found:
             found[f"{name}_member{member}"].set_weights(layer.get_weights())

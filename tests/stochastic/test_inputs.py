@@ -9,8 +9,8 @@ from keras import layers
 from scipy import sparse
 
 import uncertainty_suite as us
+from uncertainty_suite.core import progress
 from uncertainty_suite.data import Source
-from uncertainty_suite.support import progress
 
 X = np.random.default_rng(0).normal(size=(23, 6)).astype("float32")
 Y = np.arange(23)

@@ -6,7 +6,7 @@ import pytest
 from keras import layers, ops
 
 import uncertainty_suite as us
-from uncertainty_suite.sampling import sampler
+from uncertainty_suite.engine import sampler
 
 pytestmark = pytest.mark.core
 

@@ -11,9 +11,9 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from uncertainty_suite.core.files import PathLike
+from uncertainty_suite.core.names import lookup, spelling
 from uncertainty_suite.data.readers import plain_name
-from uncertainty_suite.support.files import PathLike
-from uncertainty_suite.support.names import lookup, spelling
 from uncertainty_suite.tuning import FloatBounds, IntegerBounds, UniqueList, named_objective
 from uncertainty_suite.tuning.objectives import NAMED_OBJECTIVES, Objective
 from uncertainty_suite.tuning.searches import SEARCHES

@@ -7,9 +7,9 @@ import pandas as pd
 
 from uncertainty_suite.benchmark.intervals import rate_interval
 from uncertainty_suite.benchmark.results import ID, Results
+from uncertainty_suite.core.files import PathLike, atomic_write
 from uncertainty_suite.data.tables import write_table
 from uncertainty_suite.plots import monitors as plots
-from uncertainty_suite.support.files import PathLike, atomic_write
 
 _SIGNS = str.maketrans(  # pandas leaves these, and LaTeX's default font prints them as others
     {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}

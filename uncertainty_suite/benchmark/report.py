@@ -15,7 +15,7 @@ from PIL import Image
 
 from uncertainty_suite import __version__, metrics, plots
 from uncertainty_suite.benchmark.results import ID, Results
-from uncertainty_suite.support.files import PathLike, atomic_write
+from uncertainty_suite.core.files import PathLike, atomic_write
 
 _BLIND = 0.5  # a monitor that catches less of a class is said to miss it
 _CLASSES = (

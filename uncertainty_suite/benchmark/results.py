@@ -16,8 +16,8 @@ from uncertainty_suite.benchmark.intervals import (
     fpr95_interval,
     rate_interval,
 )
+from uncertainty_suite.core.files import PathLike
 from uncertainty_suite.monitors import Monitor
-from uncertainty_suite.support.files import PathLike
 
 ID = "ID"
 

@@ -11,9 +11,9 @@ from uncertainty_suite import metrics
 from uncertainty_suite import monitors as registry
 from uncertainty_suite.benchmark.lineup import Lineup
 from uncertainty_suite.benchmark.results import ID, Results, with_labels
+from uncertainty_suite.core.checks import check_fraction
+from uncertainty_suite.core.progress import Verbosity, progress
 from uncertainty_suite.monitors import Monitor
-from uncertainty_suite.support.checks import check_fraction
-from uncertainty_suite.support.progress import Verbosity, progress
 from uncertainty_suite.tuning import Study, tune
 from uncertainty_suite.tuning.objectives import FALSE_ALARM_RATE, Detection, Objective
 from uncertainty_suite.tuning.searches import RandomSearch, Search

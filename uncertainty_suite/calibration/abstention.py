@@ -11,10 +11,10 @@ from numpy.typing import ArrayLike
 from uncertainty_suite import quantifiers
 from uncertainty_suite.calibration.base import Calibrator, check_classes
 from uncertainty_suite.calibration.ranks import share_rank
+from uncertainty_suite.core.checks import check_fraction
 from uncertainty_suite.metrics.inputs import as_column, as_flags, as_labels, as_targets, check_rows
 from uncertainty_suite.metrics.labelled import Labelled
 from uncertainty_suite.quantifiers.base import QuantifierLike
-from uncertainty_suite.support.checks import check_fraction
 
 _CANDIDATES = 1000
 

@@ -6,13 +6,13 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from uncertainty_suite import quantifiers
+from uncertainty_suite.core import fingerprint, trees
+from uncertainty_suite.core.checks import check_seed
+from uncertainty_suite.core.files import PathLike
+from uncertainty_suite.core.names import lookup
+from uncertainty_suite.core.storage import load_state, save_state
 from uncertainty_suite.metrics.reader import OutputReader, is_keras
 from uncertainty_suite.quantifiers.base import QuantifierLike
-from uncertainty_suite.support import fingerprint, trees
-from uncertainty_suite.support.checks import check_seed
-from uncertainty_suite.support.files import PathLike
-from uncertainty_suite.support.names import lookup
-from uncertainty_suite.support.storage import load_state, save_state
 
 _KIND, _VERSION = "calibrator", 1
 

@@ -14,12 +14,12 @@ from uncertainty_suite import quantifiers
 from uncertainty_suite.calibration.base import Calibrator, check_classes, row_chunks
 from uncertainty_suite.calibration.draws import draws_for, row_keys
 from uncertainty_suite.calibration.ranks import covering_rank
+from uncertainty_suite.core.checks import check_count, check_fraction, check_number
+from uncertainty_suite.core.names import lookup
 from uncertainty_suite.metrics.inputs import as_labels, as_targets, fast_order, pick
 from uncertainty_suite.metrics.labelled import Labelled
 from uncertainty_suite.quantifiers.base import QuantifierLike
 from uncertainty_suite.quantifiers.output import FEW_CLASSES
-from uncertainty_suite.support.checks import check_count, check_fraction, check_number
-from uncertainty_suite.support.names import lookup
 
 _METHODS = {"thr": "thr", "lac": "thr", "aps": "aps", "raps": "raps"}
 

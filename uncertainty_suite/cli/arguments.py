@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from uncertainty_suite.support.files import PathLike
+from uncertainty_suite.core.files import PathLike
 
 
 class MissingCode(ValueError):

@@ -18,11 +18,11 @@ from uncertainty_suite.benchmark.configs import (
 from uncertainty_suite.benchmark.exports import prefix_for, write_csv
 from uncertainty_suite.benchmark.lineup import Lineup
 from uncertainty_suite.cli.arguments import name_and_file, open_model
+from uncertainty_suite.core.names import lookup
 from uncertainty_suite.data.datasets import Dataset
 from uncertainty_suite.data.loading import FOREIGN_CLASSES, load_dataset
 from uncertainty_suite.data.readers import DOWNLOADS, plain_name, store
 from uncertainty_suite.models.stochastic import as_quantified
-from uncertainty_suite.support.names import lookup
 from uncertainty_suite.tuning.inputs import AssumedScaling, image_shape
 
 _DATA_FLAGS = ("ood", "held_out", "pixel_range", "image_shape", "tabular", "max_rows")

@@ -79,7 +79,7 @@ def add_parser(commands: Any) -> None:
 def _series(args: argparse.Namespace) -> int:
     from uncertainty_suite import drift
     from uncertainty_suite.cli.drift_inputs import read_series
-    from uncertainty_suite.support.checks import check_count
+    from uncertainty_suite.core.checks import check_count
 
     table, times = read_series(args)
     settings = _given(

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from uncertainty_suite.core.names import lookup
 from uncertainty_suite.data import cells
 from uncertainty_suite.data.files import read_data
 from uncertainty_suite.drift import samples
-from uncertainty_suite.support.names import lookup
 
 _TIME_NAMES = ("date", "time", "datetime", "timestamp", "year")
 _FEWEST_TO_COUNT = 10

@@ -97,8 +97,8 @@ def _check_output(output: Path | None, data: Sequence[Path]) -> None:
 
 
 def _read(path: Path, name: str, args: argparse.Namespace) -> Any:
+    from uncertainty_suite.core.names import lookup
     from uncertainty_suite.data.files import read_data
-    from uncertainty_suite.support.names import lookup
 
     shared = sum(_name_and_path(word)[1] == path for word in args.data) > 1
     data = read_data(path, args.key or (name if shared else None), args.decimal)
@@ -126,7 +126,7 @@ def _named(name: str, result: Any) -> Iterator[tuple[str, Any]]:
 def _write(results: dict[str, Any], output: Path | None) -> None:
     import numpy as np
 
-    from uncertainty_suite.support.files import atomic_write
+    from uncertainty_suite.core.files import atomic_write
 
     if output is not None and output.suffix.lower() == ".npz":
         with atomic_write(output) as partial, partial.open("wb") as file:

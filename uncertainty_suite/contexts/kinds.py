@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 
 from uncertainty_suite.contexts import devices
-from uncertainty_suite.support.checks import check_count
+from uncertainty_suite.core.checks import check_count
 
 
 class Context:

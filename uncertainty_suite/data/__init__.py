@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
+from uncertainty_suite.core.lazy import lazy_attributes
+from uncertainty_suite.core.trees import finite_rows
 from uncertainty_suite.data.source import Source
-from uncertainty_suite.support.lazy import lazy_attributes
-from uncertainty_suite.support.trees import finite_rows
 
 if TYPE_CHECKING:
     from uncertainty_suite.data import corruptions

@@ -20,8 +20,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import ndimage
 
+from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.data.images import to_grey
-from uncertainty_suite.support.checks import check_count
 
 Seed = int | Sequence[int] | np.random.Generator | None
 P = ParamSpec("P")

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.checks import check_fraction
+from uncertainty_suite.core.names import lookup, spelling
 from uncertainty_suite.data.corruptions import IMAGE_CLASSES, TABLE_CLASSES
 from uncertainty_suite.data.images import ImageShape, PixelRange, image_shape_of
 from uncertainty_suite.data.splits import Split, seed_for
-from uncertainty_suite.support import trees
-from uncertainty_suite.support.checks import check_fraction
-from uncertainty_suite.support.names import lookup, spelling
 
 _CHUNK_ELEMENTS = 2**18  # corrupting this many at a time keeps the temporaries in the cache
 

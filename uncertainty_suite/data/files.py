@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from uncertainty_suite.support.files import PathLike
-from uncertainty_suite.support.names import spelling
+from uncertainty_suite.core.files import PathLike
+from uncertainty_suite.core.names import spelling
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.checks import check_count
+from uncertainty_suite.core.files import PathLike
 from uncertainty_suite.data.datasets import Adopted, Dataset
 from uncertainty_suite.data.images import ImageShape, extremes, image_shape_of, resize
 from uncertainty_suite.data.readers import plain_name, read_splits, stored_files, white_level
 from uncertainty_suite.data.splits import Split, seed_for
-from uncertainty_suite.support import trees
-from uncertainty_suite.support.checks import check_count
-from uncertainty_suite.support.files import PathLike
 
 HELD_OUT = "UnseenObject/HeldOut"
 _FEWEST_PIXELS = 64

@@ -13,9 +13,9 @@ from typing import Any
 import h5py
 import numpy as np
 
+from uncertainty_suite.core.files import PathLike, atomic_write
 from uncertainty_suite.data.files import read_data
 from uncertainty_suite.data.images import ImageShape, image_files, read_images
-from uncertainty_suite.support.files import PathLike, atomic_write
 
 Arrays = dict[str, np.ndarray]
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from uncertainty_suite.support import streams, trees
-from uncertainty_suite.support.checks import check_count
-from uncertainty_suite.support.trees import Tree
+from uncertainty_suite.core import streams, trees
+from uncertainty_suite.core.checks import check_count
+from uncertainty_suite.core.trees import Tree
 
 Shape = tuple[int | None, ...]
 Pair = tuple[Tree, Tree]  # inputs, and their labels or None

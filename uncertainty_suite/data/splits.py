@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data.source import Source
-from uncertainty_suite.support import trees
-from uncertainty_suite.support.trees import Tree
 
 _BATCH_ROWS = 256
 

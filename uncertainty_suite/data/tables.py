@@ -11,8 +11,8 @@ from typing import Any
 
 import pandas as pd
 
+from uncertainty_suite.core.files import PathLike, atomic_write
 from uncertainty_suite.data.cells import DATE, is_number, typed_columns
-from uncertainty_suite.support.files import PathLike, atomic_write
 
 _LINES_TO_INSPECT = 200
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)

@@ -9,14 +9,14 @@ from typing import Any
 import keras
 import numpy as np
 
-from uncertainty_suite import network
+from uncertainty_suite import engine
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.files import PARTIAL_PREFIX, PathLike, atomic_write
+from uncertainty_suite.core.names import spelling
+from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.deploy import runtimes
+from uncertainty_suite.engine import inputs, internals
 from uncertainty_suite.layers.quantify import blank_row, layer_of
-from uncertainty_suite.network import inputs, internals
-from uncertainty_suite.support import trees
-from uncertainty_suite.support.files import PARTIAL_PREFIX, PathLike, atomic_write
-from uncertainty_suite.support.names import spelling
-from uncertainty_suite.support.trees import Tree
 
 _RUNTIMES = {
     "tf_saved_model": runtimes.saved_model,
@@ -93,7 +93,7 @@ def _made_up(declared: Tree, row_shapes: list[list[int]]) -> Tree:
 
 
 def _few_rows(model: keras.Model, example: Any) -> Tree:
-    batch = next(iter(network.read(model, example).batches(_CHECKED_ROWS)))
+    batch = next(iter(engine.read(model, example).batches(_CHECKED_ROWS)))
     return inputs.prepare(model, batch)
 
 

@@ -5,15 +5,15 @@ from typing import Any
 
 import keras
 
-from uncertainty_suite import network
+from uncertainty_suite import engine
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.trees import Tree
+from uncertainty_suite.engine import inputs, internals
 from uncertainty_suite.layers.quantify import Quantify, blank_row, layer_of
 from uncertainty_suite.models.quantified import heads_of
 from uncertainty_suite.models.stochastic import as_quantified
-from uncertainty_suite.network import inputs, internals
 from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES
 from uncertainty_suite.quantifiers.scoring import Wanted
-from uncertainty_suite.support import trees
-from uncertainty_suite.support.trees import Tree
 
 _ANY_LENGTH = 32  # tried for an axis of free length when there is no example
 
@@ -79,7 +79,7 @@ def to_keras(
 
 def _first_row(model: keras.Model, example: Any) -> Tree:
     if example is not None:
-        batch = inputs.prepare(model, network.read(model, example).example)
+        batch = inputs.prepare(model, engine.read(model, example).example)
         return trees.take_rows(batch, slice(1))
     if (graph := internals.graph_of(model)) is None:
         raise ValueError(

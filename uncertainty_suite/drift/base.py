@@ -10,6 +10,8 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from uncertainty_suite.core.checks import check_fraction, check_seed
+from uncertainty_suite.core.files import PathLike
 from uncertainty_suite.data.splits import seed_for
 from uncertainty_suite.drift import samples
 from uncertainty_suite.drift.embedding import Reduction
@@ -17,8 +19,6 @@ from uncertainty_suite.drift.extractors import as_extractor
 from uncertainty_suite.drift.intake import Intake
 from uncertainty_suite.drift.samples import Sample
 from uncertainty_suite.drift.ties import Ties
-from uncertainty_suite.support.checks import check_fraction, check_seed
-from uncertainty_suite.support.files import PathLike
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 from numpy.lib.stride_tricks import sliding_window_view
 
+from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.data import Source, cells
-from uncertainty_suite.support.checks import check_count
 
 _FIRST_FILTERS, _MOST_FILTERS = 32, 128
 _HIDDEN = 256

@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 
 from uncertainty_suite import metrics
+from uncertainty_suite.core.checks import check_count
+from uncertainty_suite.core.progress import progress
 from uncertainty_suite.drift.base import BatchDetector
 from uncertainty_suite.drift.extractors import as_extractor
 from uncertainty_suite.drift.intake import Intake
 from uncertainty_suite.drift.samples import Sample
-from uncertainty_suite.support.checks import check_count
-from uncertainty_suite.support.progress import progress
 
 
 class DriftDetectionExperiment:

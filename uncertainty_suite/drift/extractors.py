@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from uncertainty_suite.core import streams, trees
 from uncertainty_suite.data import Source
-from uncertainty_suite.support import streams, trees
 
 
 class ModelFeatures:

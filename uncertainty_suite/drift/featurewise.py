@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 import scipy
 
+from uncertainty_suite.core.names import spelling
 from uncertainty_suite.drift.base import BatchDetector, DriftResult
 from uncertainty_suite.drift.samples import Sample
-from uncertainty_suite.support.names import spelling
 
 _CORRECTIONS = ("bonferroni", "fdr")
 _LEAST_EXPECTED = 5

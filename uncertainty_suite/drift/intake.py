@@ -9,10 +9,10 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from uncertainty_suite.core import streams, trees
 from uncertainty_suite.data import Source, cells
 from uncertainty_suite.drift import extractors, samples
 from uncertainty_suite.drift.encoder import UntrainedEncoder
-from uncertainty_suite.support import streams, trees
 
 _ROWS_AT_ONCE = 1024
 

@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from uncertainty_suite.support.names import lookup
+from uncertainty_suite.core.names import lookup
 
 _MEDIAN_ROWS = 2000
 _TILE_ROWS, _TILE_COLUMNS = 256, 2048

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from uncertainty_suite.core.checks import check_count
+from uncertainty_suite.core.progress import progress
+from uncertainty_suite.core.trees import row_slices
 from uncertainty_suite.drift.base import BatchDetector, DriftResult
 from uncertainty_suite.drift.embedding import Embedding
 from uncertainty_suite.drift.kernels import Kernel, Points, get_kernel
 from uncertainty_suite.drift.samples import Sample
-from uncertainty_suite.support.checks import check_count
-from uncertainty_suite.support.progress import progress
-from uncertainty_suite.support.trees import row_slices
 
 _MOST_ROWS = 250_000
 _SMALL_SHARE = 0.02

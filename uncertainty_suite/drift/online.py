@@ -7,12 +7,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.drift.base import Detector
 from uncertainty_suite.drift.embedding import Embedding
 from uncertainty_suite.drift.kernels import Kernel, Points, get_kernel
 from uncertainty_suite.drift.mmd import mean_kernel
 from uncertainty_suite.drift.run_lengths import threshold_for
-from uncertainty_suite.support.checks import check_count
 
 _MOST_WORK = 10**7
 _LARGEST_WINDOW = 1000

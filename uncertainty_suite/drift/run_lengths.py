@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from uncertainty_suite.support.progress import progress
+from uncertainty_suite.core.progress import progress
 
 _FEWEST_RUNS, _MOST_RUNS = 800, 5000
 _PAIRS_TO_SIMULATE = 10**8

@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from uncertainty_suite.core import trees
 from uncertainty_suite.data import Source, cells
-from uncertainty_suite.support import trees
 
 _ROWS_AT_ONCE = 2**16
 _LARGEST = 1e150  # above it, squares overflow

@@ -10,6 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from uncertainty_suite.core.files import PathLike
+from uncertainty_suite.core.names import lookup
+from uncertainty_suite.core.storage import load_state, save_state
 from uncertainty_suite.drift.base import Detector
 from uncertainty_suite.drift.encoder import UntrainedEncoder
 from uncertainty_suite.drift.extractors import as_extractor, describe
@@ -19,9 +22,6 @@ from uncertainty_suite.drift.kernels import KERNELS, get_kernel
 from uncertainty_suite.drift.mmd import KernelMMDDriftDetector
 from uncertainty_suite.drift.online import OnlineMMDDriftDetector
 from uncertainty_suite.drift.samples import Sample
-from uncertainty_suite.support.files import PathLike
-from uncertainty_suite.support.names import lookup
-from uncertainty_suite.support.storage import load_state, save_state
 
 _KIND, _VERSION = "drift detector", 1
 _DETECTORS: dict[str, Any] = {

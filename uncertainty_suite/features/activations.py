@@ -8,12 +8,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from uncertainty_suite.core import trees
 from uncertainty_suite.features.block import Block
 from uncertainty_suite.features.extractor import NO_ROWS, Extractor
 from uncertainty_suite.features.passes import Tap
 from uncertainty_suite.features.signals import Signal
 from uncertainty_suite.features.spill import Spill
-from uncertainty_suite.support import trees
 
 
 @dataclass

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from scipy.special import softmax
 
+from uncertainty_suite.core import trees
 from uncertainty_suite.features.inspector import Inspector, two_sided
 from uncertainty_suite.features.signals import Layers, Signal
 from uncertainty_suite.metrics.inputs import as_labels
-from uncertainty_suite.support import trees
 
 
 class Block:

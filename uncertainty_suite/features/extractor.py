@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.checks import check_count
+from uncertainty_suite.core.progress import progress
+from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
+from uncertainty_suite.engine.inputs import select, without_nan
 from uncertainty_suite.features import identity, probes
 from uncertainty_suite.features.block import Block
 from uncertainty_suite.features.inspector import Inspector
 from uncertainty_suite.features.passes import Tap
 from uncertainty_suite.features.signals import Activation, LayerName, Pool, Signal
-from uncertainty_suite.network.inputs import select, without_nan
-from uncertainty_suite.support import trees
-from uncertainty_suite.support.checks import check_count
-from uncertainty_suite.support.progress import progress
-from uncertainty_suite.support.trees import Tree
 
 NO_ROWS = "Expected at least one row, got none. Note that a generator can be read only once."
 

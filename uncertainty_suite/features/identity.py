@@ -5,16 +5,16 @@ from typing import Any
 import keras
 import numpy as np
 
-from uncertainty_suite import network
-from uncertainty_suite.network import backend
-from uncertainty_suite.network.internals import own_variables
-from uncertainty_suite.support import fingerprint as hashes
+from uncertainty_suite import engine
+from uncertainty_suite.core import fingerprint as hashes
+from uncertainty_suite.engine import backend
+from uncertainty_suite.engine.internals import own_variables
 
 
 def fingerprint(model: keras.Layer) -> str:
     """A hash of the weights, activations and input scaling; the same on every back end."""
     settings = []
-    for _, layer in network.walk(model):
+    for _, layer in engine.walk(model):
         if isinstance(layer, keras.layers.Rescaling):
             settings += [hashes.digest(np.float32(value)) for value in (layer.scale, layer.offset)]
         name = getattr(vars(layer).get("activation"), "__name__", "linear")
@@ -24,7 +24,7 @@ def fingerprint(model: keras.Layer) -> str:
 
 def witnesses(model: keras.Layer) -> list[keras.Variable]:
     """The weights that a stamp reads, in an order that freezing a layer does not change."""
-    return hashes.witnesses(map(own_variables, network.all_layers(model)))
+    return hashes.witnesses(map(own_variables, engine.all_layers(model)))
 
 
 def stamp(model: Any, known: list[keras.Variable] | None = None) -> bytes:

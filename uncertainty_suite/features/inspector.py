@@ -8,18 +8,18 @@ from typing import Any
 import keras
 import numpy as np
 
-from uncertainty_suite import network
+from uncertainty_suite import engine
+from uncertainty_suite.core.per_model import PerModel
+from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
+from uncertainty_suite.engine import backend
+from uncertainty_suite.engine.inputs import prepare
 from uncertainty_suite.features.identity import witnesses
 from uncertainty_suite.features.layout import ModelLayout, kernel_and_bias, study
 from uncertainty_suite.features.passes import Passes, Tap
 from uncertainty_suite.features.pooling import POOLS
 from uncertainty_suite.features.signals import NAMED, Activation, Layers, NotApplicable, Signal
 from uncertainty_suite.features.taps import OUTPUT, Point, find
-from uncertainty_suite.network import backend
-from uncertainty_suite.network.inputs import prepare
-from uncertainty_suite.support.per_model import PerModel
-from uncertainty_suite.support.trees import Tree
 
 _NARROW = 2048
 _KEPT_SIGNALS = 256
@@ -83,11 +83,11 @@ class Inspector(PerModel):
         """Open `x` for this model, and study the model if it, its layers or its loss are new."""
         if not self.is_keras:
             return self.model._read(x, steps, batch_size)
-        source = network.read(self.model, x, steps, batch_size)
+        source = engine.read(self.model, x, steps, batch_size)
         if source.example is not None:
             with backend.weights_lock(self.model), self._lock:
                 if self._marks != self._current_marks():
-                    network.ensure_built(self.model, source.example)
+                    engine.ensure_built(self.model, source.example)
                     layout = study(self.model, prepare(self.model, source.example))
                     self.passes, self._layout = Passes(self.model, layout.channels_first), layout
                     self._taps.cache_clear()
@@ -146,7 +146,7 @@ class Inspector(PerModel):
 
     def _current_marks(self) -> list[Any]:
         """The loss counts, since it tells logits from a regressor's outputs."""
-        return [*network.view_marks(self.model), getattr(self.model, "loss", None)]
+        return [*engine.view_marks(self.model), getattr(self.model, "loss", None)]
 
     def _find_taps(self, signal: Signal) -> list[Tap]:
         self.check([signal])

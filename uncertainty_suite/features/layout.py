@@ -12,14 +12,14 @@ import keras
 import numpy as np
 from scipy.special import expit, log_softmax, logsumexp
 
-from uncertainty_suite import network
+from uncertainty_suite import engine
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.trees import Tree
+from uncertainty_suite.engine.inputs import pad_rows, without_nan
+from uncertainty_suite.engine.outputs import loss_name
 from uncertainty_suite.features.pooling import pooled
 from uncertainty_suite.features.taps import OUTPUT, Point, Tapped, layers_of
-from uncertainty_suite.network.inputs import pad_rows, without_nan
-from uncertainty_suite.network.outputs import loss_name
 from uncertainty_suite.quantifiers import Head
-from uncertainty_suite.support import trees
-from uncertainty_suite.support.trees import Tree
 
 _ROWS = 3
 _RECTIFIERS = (keras.layers.ReLU, keras.layers.LeakyReLU, keras.layers.PReLU, keras.layers.ELU)
@@ -74,7 +74,7 @@ def study(model: keras.Model, example: Tree) -> ModelLayout:
         )
     else:
         probe = _Probe(seen, any("16" in layer.compute_dtype for layer in layers.values()))
-        _find_logits(layout, probe, model, trees.leaves(network.heads(model, example))[0])
+        _find_logits(layout, probe, model, trees.leaves(engine.heads(model, example))[0])
         layout.features = OUTPUT
         if weighted:
             _find_head(layout, probe, weighted[-1], layers[weighted[-1]])

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from uncertainty_suite import network
+from uncertainty_suite import engine
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
+from uncertainty_suite.engine.inputs import pad_rows
 from uncertainty_suite.features.pooling import pooled
 from uncertainty_suite.features.signals import Pool
 from uncertainty_suite.features.taps import Point, Tapped
-from uncertainty_suite.network.inputs import pad_rows
-from uncertainty_suite.support import trees
-from uncertainty_suite.support.trees import Tree
 
 _KEPT = 32
 _AMPLE_ROWS = 1024
@@ -36,8 +36,8 @@ class Passes:
 
     def __init__(self, model: keras.Model, channels_first: bool) -> None:
         self._model, self._channels_first = model, channels_first
-        self._plain = network.Runner(model)
-        self._runners: dict[Hashable, network.Runner] = {}
+        self._plain = engine.Runner(model)
+        self._runners: dict[Hashable, engine.Runner] = {}
         self._lock = threading.Lock()
 
     def batch_size(self, inputs: Tree) -> int:
@@ -80,7 +80,7 @@ class Passes:
 
         return trees.join_rows(map(one, trees.row_slices(max(rows, 1), size)), rows)
 
-    def _compile(self, function: Callable[..., Tree], taps: Sequence[Tap]) -> network.Runner:
+    def _compile(self, function: Callable[..., Tree], taps: Sequence[Tap]) -> engine.Runner:
         tapped = Tapped(self._model, [tap.point for tap in taps if tap.point])
         channels_first = self._channels_first
 
@@ -94,4 +94,4 @@ class Passes:
 
             return [read(tap) for tap in taps]
 
-        return network.Runner(self._model, lambda *args: function(forward, *args))
+        return engine.Runner(self._model, lambda *args: function(forward, *args))

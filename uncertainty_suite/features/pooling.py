@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from keras import ops
 
+from uncertainty_suite.engine import internals
 from uncertainty_suite.features.signals import Pool
-from uncertainty_suite.network import internals
 
 _SAMPLED = 1024
 _SPREAD = (np.arange(_SAMPLED) * (5**0.5 - 1) / 2 % 1).astype("float32")  # aliases with no stride

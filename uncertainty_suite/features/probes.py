@@ -7,13 +7,13 @@ import keras
 import numpy as np
 from keras import ops
 
-from uncertainty_suite import network
+from uncertainty_suite import engine
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.features.inspector import Inspector, two_sided
 from uncertainty_suite.features.passes import Forward
 from uncertainty_suite.features.signals import Activation, LayerName, NotApplicable, Signal
-from uncertainty_suite.support import trees
-from uncertainty_suite.support.trees import Tree
 
 
 def gradient(inspector: Inspector, inputs: Tree, signal: Signal, cotangent: np.ndarray) -> Tree:
@@ -115,7 +115,7 @@ def _slope(function: Callable[[Tree], Any], batch: Tree) -> Tree:
         found = dict(zip(real, values, strict=True))
         return trees.shaped_like(batch, [found.get(i, other) for i, other in enumerate(others)])
 
-    slopes = network.input_gradient(
+    slopes = engine.input_gradient(
         lambda values: ops.sum(function(placed(values, leaves))), [leaves[i] for i in real]
     )
     return placed(slopes, [ops.zeros_like(leaf) for leaf in leaves])

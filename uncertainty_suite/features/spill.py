@@ -8,8 +8,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from uncertainty_suite.support import trees
-from uncertainty_suite.support.trees import Tree
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.trees import Tree
 
 
 class Spill:

@@ -6,10 +6,10 @@ from typing import Any, Literal, NamedTuple
 
 import keras
 
-from uncertainty_suite import network
+from uncertainty_suite import engine
+from uncertainty_suite.core.names import lookup
+from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.features.signals import LayerName
-from uncertainty_suite.support.names import lookup
-from uncertainty_suite.support.trees import Tree
 
 _LOOPS = (keras.layers.RNN, keras.layers.TimeDistributed)
 
@@ -27,7 +27,7 @@ OUTPUT = Point("")
 def layers_of(model: keras.Layer) -> dict[str, keras.Layer]:
     """The layers by path, but for those inside a loop over time steps."""
     found: dict[str, keras.Layer] = {}
-    for path, layer in network.walk(model):
+    for path, layer in engine.walk(model):
         parent = path.rpartition("/")[0]
         if not parent or (parent in found and not isinstance(found[parent], _LOOPS)):
             found[path] = layer
@@ -75,7 +75,7 @@ class Tapped:
             if id(layer) in paths:
                 self._hook(paths[id(layer)], copy)
 
-        self._view = network.view(model, customise)
+        self._view = engine.view(model, customise)
 
     def __call__(
         self, inputs: Tree, replace: dict[Point, Callable[[Any], Any]] | None = None
@@ -101,9 +101,9 @@ class Tapped:
             return activation(self._note(Point(path, "linear"), tensor), *args, **kwargs)
 
         if {Point(path), Point(path, "input")} & self._points:
-            network.override(copy, **{method: tapped_call})
+            engine.override(copy, **{method: tapped_call})
         if Point(path, "linear") in self._points and callable(activation):
-            network.override(copy, activation=tapped_activation)
+            engine.override(copy, activation=tapped_activation)
 
     def _note(self, point: Point, tensors: Tree) -> Tree:
         seen, replace = self._running.state

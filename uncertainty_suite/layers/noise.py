@@ -1,29 +1,12 @@
 """Dropout and noise layers that can be bound to a `StochasticMode`."""
 
-import uuid
-from dataclasses import dataclass, field
 from typing import Any
 
 import keras
 
+from uncertainty_suite.engine.selection import StochasticMode, as_mode
+
 register = keras.saving.register_keras_serializable("uncertainty_suite")
-
-
-@dataclass(frozen=True)
-class StochasticMode:
-    """Ties layers to a `StochasticFunctional`, which then samples those layers and no others.
-
-    It holds no state: bound layers train and predict as Keras's own do.
-    """
-
-    key: str = field(default_factory=lambda: uuid.uuid4().hex)
-
-
-def as_mode(mode: StochasticMode | str | None) -> StochasticMode | None:
-    """Accept a mode, or its key as found in a saved configuration."""
-    if not isinstance(mode, StochasticMode | str | None):
-        raise TypeError(f"stochastic_mode must be a us.models.StochasticMode(), got {mode!r}.")
-    return StochasticMode(mode) if isinstance(mode, str) else mode
 
 
 class _Bindable(keras.Layer):

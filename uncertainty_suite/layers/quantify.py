@@ -8,14 +8,14 @@ import keras
 import numpy as np
 from keras import ops
 
-from uncertainty_suite import quantifiers, sampling
+from uncertainty_suite import engine, quantifiers
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.trees import Tree
+from uncertainty_suite.engine.passes import Survey
 from uncertainty_suite.layers.noise import register
 from uncertainty_suite.quantifiers import Head, Scorer
 from uncertainty_suite.quantifiers.arrays import Array
 from uncertainty_suite.quantifiers.scoring import Wanted
-from uncertainty_suite.sampling.passes import Survey
-from uncertainty_suite.support import trees
-from uncertainty_suite.support.trees import Tree
 
 
 @register
@@ -93,7 +93,7 @@ class Quantify(keras.Layer):
         if self._survey is None:  # made while the graph is built: JAX's predict hides the weights
             self._survey = sampler.survey(example)
         count = self.num_samples if self.scorer.needs_samples else 0
-        key = _key_from(inputs) if self.seed is None else sampling.key_of(self.seed)
+        key = _key_from(inputs) if self.seed is None else engine.key_of(self.seed)
         return sampler.trace(inputs, key, count, self.scorer.needs_point, self._survey)
 
 
@@ -113,7 +113,7 @@ def _key_from(inputs: Tree) -> Array:
     Exported graphs have no dependable random state. With one fixed key, all inputs that are served
     alone would share the same masks, and so the same sampling error.
     """
-    key = ops.convert_to_tensor(sampling.key_of(0))
+    key = ops.convert_to_tensor(engine.key_of(0))
     for x in trees.leaves(inputs):
         if keras.backend.standardize_dtype(x.dtype) != "string":
             values = ops.cast(ops.reshape(x[:1], (-1,)), "float32")

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.metrics.inputs import as_labels, as_probabilities, pick
-from uncertainty_suite.support.checks import check_count
 
 
 class Reliability(NamedTuple):

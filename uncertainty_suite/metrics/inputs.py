@@ -5,9 +5,9 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from uncertainty_suite.core.trees import to_numpy
 from uncertainty_suite.quantifiers.heads import SUM_TOLERANCE
 from uncertainty_suite.quantifiers.output import FEW_CLASSES
-from uncertainty_suite.support.trees import to_numpy
 
 USUAL_BATCH_SIZE = 256
 """The rows that a model gets at a time, where the best number cannot be worked out."""

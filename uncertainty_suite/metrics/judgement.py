@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from uncertainty_suite.core.checks import check_count, check_fraction
 from uncertainty_suite.metrics import classification, regression
 from uncertainty_suite.metrics.inputs import as_labels, as_targets
 from uncertainty_suite.metrics.labelled import Labelled
@@ -16,7 +17,6 @@ from uncertainty_suite.metrics.reader import Classified, OutputReader, Spread
 from uncertainty_suite.metrics.selective import aurc
 from uncertainty_suite.quantifiers import Quantifier, get
 from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES, QuantifierLike
-from uncertainty_suite.support.checks import check_count, check_fraction
 
 if TYPE_CHECKING:
     import pandas as pd

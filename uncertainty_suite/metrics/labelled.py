@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from uncertainty_suite.core import streams
+from uncertainty_suite.core.trees import Tree, to_numpy
 from uncertainty_suite.metrics.inputs import as_floats
 from uncertainty_suite.metrics.reader import OutputReader
-from uncertainty_suite.support import streams
-from uncertainty_suite.support.trees import Tree, to_numpy
 
 
 class Labelled:

@@ -7,13 +7,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from uncertainty_suite import network
+from uncertainty_suite import engine
+from uncertainty_suite.core import streams, trees
+from uncertainty_suite.core.per_model import PerModel
+from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
+from uncertainty_suite.engine import backend, inputs, internals
 from uncertainty_suite.metrics.inputs import USUAL_BATCH_SIZE
-from uncertainty_suite.network import backend, inputs, internals
-from uncertainty_suite.support import streams, trees
-from uncertainty_suite.support.per_model import PerModel
-from uncertainty_suite.support.trees import Tree
 
 _MAX_ROWS = 2048
 _STEPS = ("predict", "predict_on_batch", "make_predict_function", "predict_step")
@@ -31,7 +31,7 @@ class PlainModel(PerModel):
         super().__init__(model)
         self._lock = threading.Lock()
         self._marks: list[Any] | None = None
-        self._runner: network.Runner
+        self._runner: engine.Runner
         self._has_fixed_batches = self._is_built_in = False
 
     def predict(self, x: Any, batch_size: int | None, to_the_bit: bool = False) -> Tree:
@@ -42,7 +42,7 @@ class PlainModel(PerModel):
         """
         if streams.is_ragged(x):
             return self.model.predict(x, batch_size=batch_size, verbose=0)
-        source = network.read(self.model, x)
+        source = engine.read(self.model, x)
         if source.example is None or source.rows == 0:
             return np.empty(0)
         if not (has_own_steps := self._has_own_steps()):
@@ -80,19 +80,19 @@ class PlainModel(PerModel):
 
     def _refresh(self, source: Source) -> None:
         with backend.weights_lock(self.model), self._lock:
-            if self._marks == network.view_marks(self.model):
+            if self._marks == engine.view_marks(self.model):
                 return
             inputs.prepare(self.model, source.example)  # a bad input must decide nothing
-            self._has_fixed_batches = any(map(_fixes_batches, network.all_layers(self.model)))
+            self._has_fixed_batches = any(map(_fixes_batches, engine.all_layers(self.model)))
             if not self._has_fixed_batches:
                 try:
-                    network.ensure_built(self.model, source.example)
-                    self._runner = network.Runner(self.model)
+                    engine.ensure_built(self.model, source.example)
+                    self._runner = engine.Runner(self.model)
                     self._runner.batch_size(source)
                 except Exception:  # the user's code may need real values, or one batch size
                     self._has_fixed_batches = True
-            self._is_built_in = all(map(_is_built_in, network.all_layers(self.model)))
-            self._marks = network.view_marks(self.model)
+            self._is_built_in = all(map(_is_built_in, engine.all_layers(self.model)))
+            self._marks = engine.view_marks(self.model)
 
 
 def _fixes_batches(layer: keras.Layer) -> bool:

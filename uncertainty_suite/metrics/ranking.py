@@ -7,8 +7,8 @@ suspicious. Every distinct score is a threshold, so results are exact. Scores ma
 import numpy as np
 from numpy.typing import ArrayLike
 
+from uncertainty_suite.core.checks import check_fraction
 from uncertainty_suite.metrics.inputs import as_column, as_flags, check_rows
-from uncertainty_suite.support.checks import check_fraction
 
 
 def auroc(labels: ArrayLike, scores: ArrayLike) -> float:

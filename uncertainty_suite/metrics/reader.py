@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from uncertainty_suite.core import trees
 from uncertainty_suite.data import Source
 from uncertainty_suite.metrics.inputs import (
     USUAL_BATCH_SIZE,
@@ -18,7 +19,6 @@ from uncertainty_suite.metrics.inputs import (
 from uncertainty_suite.quantifiers import Head, Quantifier, quantify
 from uncertainty_suite.quantifiers.arrays import Array
 from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES
-from uncertainty_suite.support import trees
 
 
 class Classified(NamedTuple):
@@ -74,9 +74,9 @@ class OutputReader:
             return self.model._read(x, None, None)
         if not is_keras(self.model):
             return Source(x)
-        from uncertainty_suite import network
+        from uncertainty_suite import engine
 
-        return network.read(self.model, x)
+        return engine.read(self.model, x)
 
     def read_probabilities(self, x: Any) -> np.ndarray:
         """`(inputs, classes)`, averaged over the samples if there are any."""

@@ -1,6 +1,6 @@
 """Models that answer `predict_quantified`."""
 
-from uncertainty_suite.layers.noise import StochasticMode
+from uncertainty_suite.engine.selection import StochasticMode
 from uncertainty_suite.models.ensemble import EnsembleError, LazyEnsemble
 from uncertainty_suite.models.loading import load_model
 from uncertainty_suite.models.packed import PackedEnsemble, pack

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from uncertainty_suite.support.files import atomic_write
+from uncertainty_suite.core.files import atomic_write
 
 
 class SavesAtomically:

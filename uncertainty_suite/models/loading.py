@@ -6,10 +6,10 @@ from typing import Any
 
 import keras
 
+from uncertainty_suite.core.files import PathLike
 from uncertainty_suite.layers.quantify import layer_of
 from uncertainty_suite.models.quantified import Quantified
 from uncertainty_suite.models.stochastic import stochastic_from_keras
-from uncertainty_suite.support.files import PathLike
 
 
 def load_model(

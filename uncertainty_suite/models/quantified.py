@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from uncertainty_suite import network
+from uncertainty_suite import engine
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.checks import check_count, check_seed
+from uncertainty_suite.core.progress import Advance, Verbosity, progress
+from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.quantifiers import Head, Scorer
 from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES
 from uncertainty_suite.quantifiers.scoring import Wanted
 from uncertainty_suite.quantifiers.stopping import StoppingRule
-from uncertainty_suite.support import trees
-from uncertainty_suite.support.checks import check_count, check_seed
-from uncertainty_suite.support.progress import Advance, Verbosity, progress
-from uncertainty_suite.support.trees import Tree
 
 
 @dataclass(frozen=True)
@@ -190,7 +190,7 @@ class Quantified:
     def _read(self, x: Any, steps: int | None, batch_size: int | None, **options: Any) -> Source:
         if options:
             raise TypeError(f"{type(self).__name__} does not take the arguments {list(options)}.")
-        return network.read(self._network(), x, steps, batch_size)
+        return engine.read(self._network(), x, steps, batch_size)
 
     def _network(self) -> Any:
         """The Keras model that is run."""

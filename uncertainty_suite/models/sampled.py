@@ -8,16 +8,15 @@ from typing import Any
 import keras
 import numpy as np
 
-from uncertainty_suite import network, sampling
+from uncertainty_suite import engine
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.progress import Advance
+from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
+from uncertainty_suite.engine import Sampler, Selection, backend, internals
+from uncertainty_suite.engine.runner import rows_within_budget
 from uncertainty_suite.models.atomic import SavesAtomically
 from uncertainty_suite.models.quantified import Answer, Chunk, Quantified, Request
-from uncertainty_suite.network import backend, internals
-from uncertainty_suite.network.runner import rows_within_budget
-from uncertainty_suite.sampling import Sampler, Selection
-from uncertainty_suite.support import trees
-from uncertainty_suite.support.progress import Advance
-from uncertainty_suite.support.trees import Tree
 
 
 def _holding_the_weights(name: str) -> Callable[..., Any]:
@@ -54,7 +53,7 @@ class Stochastic(Quantified, SavesAtomically):
 
     def sampled_layers(self) -> dict[str, keras.Layer]:
         """The layers that sampling turns on, by path."""
-        return sampling.sampled_layers(self._network(), self.selection)
+        return engine.sampled_layers(self._network(), self.selection)
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"selection": self.selection.get_config()}  # type: ignore[misc]
@@ -74,13 +73,13 @@ class Stochastic(Quantified, SavesAtomically):
 
     def _prepare(self, example: Tree) -> _Prepared:
         def marks() -> list[Any]:
-            return [self.selection, *network.view_marks(self._network())]
+            return [self.selection, *engine.view_marks(self._network())]
 
         with backend.weights_lock(self._network()):
             internals.reclaim_weights(self)  # a callback may be sampling during `fit`
             prepared = vars(self).get("_prepared")
             if prepared is None or prepared.marks != marks():
-                network.ensure_built(self._network(), example)
+                engine.ensure_built(self._network(), example)
                 prepared = _Prepared(marks(), Sampler(self._network(), self.selection))
                 vars(self)["_prepared"] = prepared  # past Keras's tracking, so it is never saved
             return prepared
@@ -92,8 +91,8 @@ class Stochastic(Quantified, SavesAtomically):
         if request.scoring:
             if prepared.heads is None:
                 with backend.weights_lock(inner):
-                    prepared.heads = network.layer_heads(inner, source.example)
-            heads = network.with_losses(self, network.with_losses(inner, prepared.heads))
+                    prepared.heads = engine.layer_heads(inner, source.example)
+            heads = engine.with_losses(self, engine.with_losses(inner, prepared.heads))
         if request.samples and (request.num_samples > 1 or not request.scoring):
             sampler.require_noise(example)
             fixed = sampler.survey(example).fixed_outputs
@@ -108,7 +107,7 @@ def _chunks(
     if step < count and (survey := sampler.survey(example)).once_work > step * survey.sample_work:
         step = count  # each round would repeat the shared work, which is most of it
     size = request.batch_size or sampler.batch_size(example, step)
-    key = sampling.key_of(request.seed)
+    key = engine.key_of(request.seed)
 
     def draw(
         batch: Tree, rows: np.ndarray, chosen: np.ndarray, samples: range, point: bool = False

@@ -7,12 +7,12 @@ from typing import Any
 
 import keras
 
-from uncertainty_suite import sampling
-from uncertainty_suite.layers.noise import StochasticMode, as_mode, register
+from uncertainty_suite import engine
+from uncertainty_suite.core.trees import Tree
+from uncertainty_suite.engine import Selection, backend, internals
+from uncertainty_suite.engine.selection import StochasticMode, as_mode
+from uncertainty_suite.layers.noise import register
 from uncertainty_suite.models.sampled import Stochastic
-from uncertainty_suite.network import backend, internals
-from uncertainty_suite.sampling import Selection
-from uncertainty_suite.support.trees import Tree
 
 Layers = Iterable[keras.Layer | str]
 
@@ -32,7 +32,7 @@ class StochasticSequential(Stochastic, keras.Sequential):
         """Add a layer. With `prevent_use_for_sampling`, nothing in it is ever sampled."""
         super().add(layer, rebuild=rebuild)
         if prevent_use_for_sampling:
-            exclude = self.selection.exclude + sampling.positions(self, layer)
+            exclude = self.selection.exclude + engine.positions(self, layer)
             self.selection = replace(self.selection, exclude=exclude)
 
     def pop(self, rebuild: bool = True) -> keras.Layer:
@@ -154,7 +154,7 @@ def stochastic_from_keras(
             model.compile(**arguments)
     else:
         model = StochasticModel(keras_model, name=keras_model.name)
-    find = functools.partial(sampling.positions, model._network())
+    find = functools.partial(engine.positions, model._network())
     model.selection = Selection(None, find(include), find(exclude))
     return model
 

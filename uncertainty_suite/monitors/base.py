@@ -9,17 +9,17 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from uncertainty_suite import features
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.checks import check_fraction
+from uncertainty_suite.core.files import PathLike
+from uncertainty_suite.core.names import lookup
+from uncertainty_suite.core.storage import save_state
 from uncertainty_suite.features import Activations, Block, Signal
 from uncertainty_suite.monitors.bounds import Bounds
 from uncertainty_suite.monitors.numerics import NARROW
 from uncertainty_suite.monitors.parameters import Parameter, number, tunable
 from uncertainty_suite.monitors.threads import one_blas_thread
 from uncertainty_suite.monitors.thresholds import most_accurate_threshold, threshold_at
-from uncertainty_suite.support import trees
-from uncertainty_suite.support.checks import check_fraction
-from uncertainty_suite.support.files import PathLike
-from uncertainty_suite.support.names import lookup
-from uncertainty_suite.support.storage import save_state
 
 FORMAT = ("monitor", 1)
 

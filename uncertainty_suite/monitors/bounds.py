@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from uncertainty_suite.support.checks import check_count
+from uncertainty_suite.core.checks import check_count
 
 Seed = np.random.Generator | int | None
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.features import Activation, Signal
 from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.bounds import FloatBounds, IntegerBounds
 from uncertainty_suite.monitors.layerwise import Layerwise
 from uncertainty_suite.monitors.numerics import groups
 from uncertainty_suite.monitors.parameters import layer_parameter, number, tunable
-from uncertainty_suite.support.checks import check_count
 
 _MAX_CLUSTERS = 100
 

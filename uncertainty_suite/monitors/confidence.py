@@ -4,11 +4,11 @@ import numpy as np
 from scipy.special import entr
 
 from uncertainty_suite.calibration import fit_temperature
+from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.bounds import FloatBounds, IntegerBounds
 from uncertainty_suite.monitors.numerics import class_means, energy, max_softmax
 from uncertainty_suite.monitors.parameters import positive, tunable
-from uncertainty_suite.support.checks import check_count
 
 
 class MSP(Monitor):

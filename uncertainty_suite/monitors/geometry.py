@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.features import NotApplicable
 from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.bounds import FloatBounds, IntegerBounds
 from uncertainty_suite.monitors.numerics import by_chunks, energy, groups, norm, scatter
 from uncertainty_suite.monitors.parameters import number, tunable
-from uncertainty_suite.support.checks import check_count
 
 _TINY = 1e-30
 

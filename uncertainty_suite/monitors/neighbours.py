@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.bounds import IntegerBounds
 from uncertainty_suite.monitors.numerics import energy, unit
 from uncertainty_suite.monitors.parameters import tunable
 from uncertainty_suite.monitors.threads import over_rows
-from uncertainty_suite.support.checks import check_count
 
 _TILE_ROWS = 2**15
 

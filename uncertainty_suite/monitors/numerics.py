@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from uncertainty_suite.core.trees import row_slices
 from uncertainty_suite.features import NotApplicable
 from uncertainty_suite.metrics.inputs import fast_order
 from uncertainty_suite.monitors.threads import over_rows
-from uncertainty_suite.support.trees import row_slices
 
 NARROW = 1024
 """Up to this width, factorising a covariance gains little from BLAS's own threads."""

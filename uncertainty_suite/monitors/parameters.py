@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from uncertainty_suite.core.checks import check_number
 from uncertainty_suite.monitors.bounds import Bounds, LayerSubset, UniqueList
-from uncertainty_suite.support.checks import check_number
 
 Check = Callable[[str, Any], Any]
 """Takes a parameter's name and value, and returns the value to keep or raises an error."""

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from uncertainty_suite import quantifiers
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.checks import check_count
+from uncertainty_suite.core.files import PathLike
 from uncertainty_suite.models.stochastic import as_quantified
 from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.parameters import tunable
 from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES
-from uncertainty_suite.support import trees
-from uncertainty_suite.support.checks import check_count
-from uncertainty_suite.support.files import PathLike
 
 
 class QuantifierMonitor(Monitor):

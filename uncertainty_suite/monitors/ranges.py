@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from keras import ops
 
+from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.features import Layers, Signal
 from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.bounds import IntegerBounds, ListOfBounds
 from uncertainty_suite.monitors.layerwise import Layerwise
 from uncertainty_suite.monitors.numerics import groups, held_out
 from uncertainty_suite.monitors.parameters import layers_parameter, list_of, per_layer, tunable
-from uncertainty_suite.support.checks import check_count
 
 Ranges = dict[str, np.ndarray]
 """The `classes` that occur, and for each a row of `low` and of `high` values."""

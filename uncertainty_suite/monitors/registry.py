@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from uncertainty_suite.core.files import PathLike
+from uncertainty_suite.core.names import lookup
+from uncertainty_suite.core.storage import load_state
 from uncertainty_suite.monitors import (
     auto,
     clusters,
@@ -15,9 +18,6 @@ from uncertainty_suite.monitors import (
     shaping,
 )
 from uncertainty_suite.monitors.base import FORMAT, Monitor
-from uncertainty_suite.support.files import PathLike
-from uncertainty_suite.support.names import lookup
-from uncertainty_suite.support.storage import load_state
 
 _FAMILIES = (
     auto,

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.features import Activation, Signal
 from uncertainty_suite.features.probes import logits_after
 from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.bounds import FloatBounds, IntegerBounds
 from uncertainty_suite.monitors.numerics import by_chunks, energy
 from uncertainty_suite.monitors.parameters import layer_parameter, number, percent, tunable
-from uncertainty_suite.support.checks import check_count
 
 _MAX_EXPONENT = 200.0
 

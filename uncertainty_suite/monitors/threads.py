@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
 
-from uncertainty_suite.support.trees import row_slices
+from uncertainty_suite.core.trees import row_slices
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from uncertainty_suite.calibration.ranks import covering_rank
-from uncertainty_suite.support.checks import check_fraction
+from uncertainty_suite.core.checks import check_fraction
 
 
 def threshold_at(scores: ArrayLike, false_alarm_rate: float = 0.05) -> float:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from uncertainty_suite.support.files import PathLike, atomic_write
+from uncertainty_suite.core.files import PathLike, atomic_write
 
 
 def new_figure(width: float = 6.4, height: float = 4.0) -> Figure:

@@ -12,9 +12,9 @@ from matplotlib.figure import Figure, FigureBase
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from uncertainty_suite import metrics
+from uncertainty_suite.core.files import PathLike
 from uncertainty_suite.metrics import Evidence, Judgement
 from uncertainty_suite.plots.canvas import finish, literal, new_figure
-from uncertainty_suite.support.files import PathLike
 
 __all__ = [
     "judgement",

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from uncertainty_suite.core.files import PathLike
 from uncertainty_suite.plots.canvas import finish, literal, new_figure
-from uncertainty_suite.support.files import PathLike
 
 __all__ = ["concept_drift", "drift_roc"]
 

@@ -4,9 +4,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
+from uncertainty_suite.core.checks import check_count
+from uncertainty_suite.core.files import PathLike
 from uncertainty_suite.plots.canvas import finish, literal, new_figure
-from uncertainty_suite.support.checks import check_count
-from uncertainty_suite.support.files import PathLike
 
 
 def certainty_gallery(

@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from PIL import Image
 
+from uncertainty_suite.core.files import PathLike, atomic_write
 from uncertainty_suite.plots.canvas import finish, literal, new_figure
-from uncertainty_suite.support.files import PathLike, atomic_write
 
 __all__ = ["parallel_lines", "pareto_front", "score_ranges", "spider", "tuning_history"]
 

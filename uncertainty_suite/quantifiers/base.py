@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Literal, TypeVar
 
+from uncertainty_suite.core.names import lookup
 from uncertainty_suite.quantifiers.arrays import Array
-from uncertainty_suite.support.names import lookup
 
 DEFAULT_SAMPLES = 64
 """How many samples of each input are drawn, unless `num_samples` says otherwise."""

@@ -6,10 +6,10 @@ from functools import cache
 
 import numpy as np
 
+from uncertainty_suite.core import trees
 from uncertainty_suite.quantifiers.arrays import Array, namespace
 from uncertainty_suite.quantifiers.base import Quantifier
 from uncertainty_suite.quantifiers.heads import Head
-from uncertainty_suite.support import trees
 
 CHUNK_ELEMENTS = 2**18
 """So many values at a time keep the temporaries of a formula in the processor's cache."""

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from statistics import NormalDist
 from typing import Any
 
+from uncertainty_suite.core.checks import check_fraction
 from uncertainty_suite.quantifiers.arrays import Array, namespace
 from uncertainty_suite.quantifiers.base import Quantifier, register
-from uncertainty_suite.support.checks import check_fraction
 
 Place = int | slice | str
 """An index or slice of the last axis; for a model with several outputs, a position or key."""

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.quantifiers import output
 from uncertainty_suite.quantifiers.arrays import namespace
 from uncertainty_suite.quantifiers.base import Quantifier, QuantifierLike, get
 from uncertainty_suite.quantifiers.heads import Head
-from uncertainty_suite.support import trees
-from uncertainty_suite.support.trees import Tree
 
 Pair = tuple[Tree, Tree]
 Wanted = QuantifierLike | Sequence[QuantifierLike] | Mapping[str | int, QuantifierLike]

@@ -6,12 +6,12 @@ from numbers import Real
 
 import numpy as np
 
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.quantifiers.arrays import Array
 from uncertainty_suite.quantifiers.base import Quantifier
 from uncertainty_suite.quantifiers.classification import VariationRatio
 from uncertainty_suite.quantifiers.scoring import Pair, Scorer
-from uncertainty_suite.support import trees
-from uncertainty_suite.support.trees import Tree
 
 _ROUND = 8  # samples at a time, and the groups of the jackknife
 

@@ -7,11 +7,11 @@ import keras
 import numpy as np
 from scipy.special import bdtr, softmax
 
-from uncertainty_suite import features, network
+from uncertainty_suite import engine, features
+from uncertainty_suite.core import trees
 from uncertainty_suite.data.images import PixelRange
 from uncertainty_suite.data.source import fits
 from uncertainty_suite.data.splits import Split
-from uncertainty_suite.support import trees
 
 FGSM_STEP = 0.1
 
@@ -30,7 +30,7 @@ def in_memory(data: Any) -> bool:
 
 def row_shape(model: Any) -> tuple[int | None, ...] | None:
     """The shape of one input, if the model has a single input and declares it."""
-    shapes = network.row_shapes(model) if isinstance(model, keras.Model) else None
+    shapes = engine.row_shapes(model) if isinstance(model, keras.Model) else None
     shapes = list(shapes.values()) if isinstance(shapes, dict) else shapes
     return tuple(shapes[0]) if shapes and len(shapes) == 1 else None
 

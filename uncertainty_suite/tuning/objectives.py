@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from uncertainty_suite.core.checks import check_fraction
+from uncertainty_suite.core.names import lookup
 from uncertainty_suite.monitors import threshold_at
-from uncertainty_suite.support.checks import check_fraction
-from uncertainty_suite.support.names import lookup
 
 Objective = Callable[[Any], float]
 

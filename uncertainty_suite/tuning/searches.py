@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from uncertainty_suite.core.checks import check_count, check_number
 from uncertainty_suite.monitors import Monitor
 from uncertainty_suite.monitors.bounds import FloatBounds, IntegerBounds, LayerSubset, ListOfBounds
-from uncertainty_suite.support.checks import check_count, check_number
 
 Parameters = dict[str, Any]
 Value = Callable[[Parameters], float]

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from uncertainty_suite import features, monitors
+from uncertainty_suite.core.names import spelling
 from uncertainty_suite.data.loading import load_dataset
 from uncertainty_suite.data.splits import Split
 from uncertainty_suite.monitors import Monitor
-from uncertainty_suite.support.names import spelling
 from uncertainty_suite.tuning import inputs
 
 FGSM = "WrongPrediction/FGSM"

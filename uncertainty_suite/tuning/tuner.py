@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from uncertainty_suite.core.checks import check_fraction
+from uncertainty_suite.core.progress import Verbosity, progress
 from uncertainty_suite.monitors import Monitor, threshold_at
-from uncertainty_suite.support.checks import check_fraction
-from uncertainty_suite.support.progress import Verbosity, progress
 from uncertainty_suite.tuning.candidate import Candidate
 from uncertainty_suite.tuning.objectives import (
     FALSE_ALARM_RATE,

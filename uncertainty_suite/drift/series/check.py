@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
+from uncertainty_suite.core.checks import check_count, check_number
 from uncertainty_suite.data import cells
 from uncertainty_suite.drift import samples
 from uncertainty_suite.drift.series.scan import Peak, Scan
-from uncertainty_suite.support.checks import check_count, check_number
 
 SHORTEST_WINDOW = 10
 _MOST_WORK = 2 * 10**9

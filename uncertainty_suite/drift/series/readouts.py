@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from uncertainty_suite.support.trees import row_slices
+from uncertainty_suite.core.trees import row_slices
 
 DEGREES_OF_FREEDOM = 4
 """What a second read-out adds: two weights, an intercept and a noise level."""

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage, special
 
+from uncertainty_suite.core.progress import progress
 from uncertainty_suite.drift.series import jumps, readouts
 from uncertainty_suite.drift.series.reservoir import Reservoir, prepare
-from uncertainty_suite.support.progress import progress
 
 _CHANCE = 0.08
 _LOOKS_IN_A_WINDOW = 10

@@ -6,12 +6,12 @@ import keras
 import numpy as np
 from keras import ops
 
+from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.layers.packed.penalties import (
     MemberConstraint,
     MemberRegularizer,
     ties_values,
 )
-from uncertainty_suite.support.checks import check_count
 
 Shape = tuple[int | None, ...]
 _ROLES = ("initializer", "regularizer", "constraint")

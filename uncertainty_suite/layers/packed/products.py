@@ -6,7 +6,7 @@ from typing import Any
 
 from keras import ops
 
-from uncertainty_suite.network import backend
+from uncertainty_suite.engine import backend
 
 
 @dataclass

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import keras
 from keras import ops
 
+from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.layers.noise import register
 from uncertainty_suite.layers.packed.base import (
     Shape,
@@ -16,7 +17,6 @@ from uncertainty_suite.layers.packed.base import (
 )
 from uncertainty_suite.layers.packed.members import repeat_rows, to_batch, to_batch_shape
 from uncertainty_suite.layers.packed.products import Grouped
-from uncertainty_suite.support.checks import check_count
 
 _NAMES = """celu elu exponential gelu hard_shrink hard_sigmoid hard_silu hard_tanh leaky_relu
     linear log_sigmoid mish relu relu6 selu sigmoid silu soft_shrink softplus softsign sparse_plus

@@ -19,12 +19,12 @@ from typing import Any
 import h5py
 import keras
 
-from uncertainty_suite import network
+from uncertainty_suite import engine
 from uncertainty_suite.contexts import process
+from uncertainty_suite.core.fingerprint import digest, of_weights
+from uncertainty_suite.engine import internals
 from uncertainty_suite.models.ensemble import store
 from uncertainty_suite.models.ensemble.store import Member
-from uncertainty_suite.network import internals
-from uncertainty_suite.support.fingerprint import digest, of_weights
 
 _TRUSTED = ("keras", "uncertainty_suite")
 
@@ -179,7 +179,7 @@ def constants(model: keras.Model) -> str:
     `Normalization` does. Swapping variables under compiled code would not reach those.
     """
     frozen: list[Any] = []
-    for layer in network.all_layers(model):
+    for layer in engine.all_layers(model):
         if not internals.loads_only_variables(layer):
             entries: dict[str, Any] = {}
             layer.save_own_variables(entries)

@@ -11,8 +11,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from uncertainty_suite.engine import internals
 from uncertainty_suite.models.ensemble import shipping
-from uncertainty_suite.network import internals
 
 # The random generators belong to the process, so its threads take turns.
 _TURN = threading.RLock()

@@ -10,6 +10,10 @@ from typing import Any, TypedDict, Unpack
 import keras
 
 from uncertainty_suite.contexts import Context
+from uncertainty_suite.core.checks import check_count, check_seed
+from uncertainty_suite.core.files import PathLike
+from uncertainty_suite.core.fingerprint import join
+from uncertainty_suite.core.progress import Verbosity, progress
 from uncertainty_suite.models.ensemble import prediction, residents, running, tasks, training
 from uncertainty_suite.models.ensemble.isolation import Settings
 from uncertainty_suite.models.ensemble.placement import Placement
@@ -17,10 +21,6 @@ from uncertainty_suite.models.ensemble.pool import POOL
 from uncertainty_suite.models.ensemble.store import Member, Store
 from uncertainty_suite.quantifiers import Scorer, quantify
 from uncertainty_suite.quantifiers.scoring import Wanted, as_outputs
-from uncertainty_suite.support.checks import check_count, check_seed
-from uncertainty_suite.support.files import PathLike
-from uncertainty_suite.support.fingerprint import join
-from uncertainty_suite.support.progress import Verbosity, progress
 
 Ids = Iterable[int] | None
 

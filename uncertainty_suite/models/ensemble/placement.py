@@ -17,12 +17,12 @@ import loky
 import psutil
 
 from uncertainty_suite.contexts import Context, GpuGrowth, devices, process
+from uncertainty_suite.core.checks import check_count
+from uncertainty_suite.core.progress import Advance
 from uncertainty_suite.models.ensemble import pool, shipping, tasks
 from uncertainty_suite.models.ensemble.pool import POOL
 from uncertainty_suite.models.ensemble.store import Member
 from uncertainty_suite.models.ensemble.tasks import Job, Outcome
-from uncertainty_suite.support.checks import check_count
-from uncertainty_suite.support.progress import Advance
 
 Pending = deque[tuple[int, Member | None]]
 Outcomes = Generator[tuple[int, Outcome], None, None]

@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.progress import Advance, Verbosity
+from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.data.source import KERAS_BATCH_SIZE
 from uncertainty_suite.models.ensemble import archive, residents
@@ -14,9 +17,6 @@ from uncertainty_suite.models.ensemble.store import Member
 from uncertainty_suite.models.ensemble.tasks import Task
 from uncertainty_suite.models.quantified import Answer, Chunk, Quantified, Request, gather
 from uncertainty_suite.quantifiers.output import CHUNK_ELEMENTS
-from uncertainty_suite.support import trees
-from uncertainty_suite.support.progress import Advance, Verbosity
-from uncertainty_suite.support.trees import Tree
 
 # Each member is swapped in once for a block of inputs, so large members are worth large blocks.
 _BLOCK_BYTES = (2**25, 2**30)

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from uncertainty_suite import network
+from uncertainty_suite import engine
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
+from uncertainty_suite.engine import backend
 from uncertainty_suite.models.ensemble import archive, tasks
 from uncertainty_suite.models.ensemble.tasks import Outcome, Turn
-from uncertainty_suite.network import backend
-from uncertainty_suite.support import trees
-from uncertainty_suite.support.trees import Tree
 
 _DESIGNS = 6
 _DESIGN_BYTES = 2**28
@@ -35,13 +35,13 @@ class _Resident:
         self.model.optimizer = None  # its variables need neither memory nor loading
         self.size = turn.stored.size
         self.constants = archive.constants(self.model)
-        self.runner = network.Runner(self.model)
+        self.runner = engine.Runner(self.model)
         self.holds: tuple[Any, ...] | None = _identity(turn)
         self._heads: Tree = None
 
     def heads(self, example: Tree) -> Tree:
         if self._heads is None:
-            self._heads = network.heads(self.model, example)
+            self._heads = engine.heads(self.model, example)
         return self._heads
 
 
@@ -101,7 +101,7 @@ def _move_in(resident: _Resident, turn: Turn, kept: _Weights | None) -> bool:
 
 def row_shapes(turn: Turn) -> Outcome:
     """The task that tells the shapes of the member's inputs."""
-    return Outcome(network.row_shapes(_resident_for(turn).model))
+    return Outcome(engine.row_shapes(_resident_for(turn).model))
 
 
 @dataclass(frozen=True)

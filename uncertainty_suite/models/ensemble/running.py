@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from uncertainty_suite.core.progress import Advance
 from uncertainty_suite.models.ensemble.errors import EnsembleError, itemize
 from uncertainty_suite.models.ensemble.isolation import Settings
 from uncertainty_suite.models.ensemble.placement import Placement
 from uncertainty_suite.models.ensemble.store import UNBUILT, Member, Store
 from uncertainty_suite.models.ensemble.tasks import Call, Job, Outcome, Task
-from uncertainty_suite.support.progress import Advance
 
 _RESULTS = "\nThe others finished; what they returned is in this error's .results."
 _KEPT = _RESULTS + " They are saved. To run only the failed ones again, pass models={ids}."

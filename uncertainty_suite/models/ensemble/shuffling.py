@@ -7,8 +7,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from uncertainty_suite.core import trees
 from uncertainty_suite.data.source import KERAS_BATCH_SIZE
-from uncertainty_suite.support import trees
 
 _COPY_BYTES = 2**28  # larger arrays are shuffled batch by batch, not in a copy
 

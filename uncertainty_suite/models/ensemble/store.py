@@ -16,8 +16,8 @@ from pathlib import Path
 
 import filelock
 
+from uncertainty_suite.core.files import PARTIAL_PREFIX, PathLike, atomic_write
 from uncertainty_suite.models.ensemble.errors import EnsembleError, itemize
-from uncertainty_suite.support.files import PARTIAL_PREFIX, PathLike, atomic_write
 
 FORMAT = "uncertainty_suite.ensemble"
 VERSION = 1

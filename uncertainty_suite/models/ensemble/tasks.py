@@ -11,9 +11,9 @@ from typing import Any
 import keras
 
 from uncertainty_suite.contexts import Context
+from uncertainty_suite.core.progress import Advance
 from uncertainty_suite.models.ensemble import archive, isolation, shipping
 from uncertainty_suite.models.ensemble.store import Member
-from uncertainty_suite.support.progress import Advance
 
 _GARBAGE_BYTES = 2**25
 _MODEL_OVERHEAD_BYTES = 2**21  # its layers and traced graphs

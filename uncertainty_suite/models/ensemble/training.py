@@ -13,9 +13,9 @@ import numpy as np
 from keras.callbacks import Callback
 
 from uncertainty_suite.data.source import KERAS_BATCH_SIZE
+from uncertainty_suite.engine import internals
 from uncertainty_suite.models.ensemble import archive, shuffling, tasks
 from uncertainty_suite.models.ensemble.tasks import Outcome, Turn
-from uncertainty_suite.network import internals
 
 _REUSE_BYTES = 2**26  # larger members train for so long that compiling does not count
 _STEPS_AT_ONCE = 64

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from uncertainty_suite import network
+from uncertainty_suite import engine
 from uncertainty_suite.layers.packed.base import block_seed
 from uncertainty_suite.models.packed import kinds
 
@@ -61,7 +61,7 @@ def _changed(config: Any, changes: dict[str, Any], member: int | None) -> Any:
 
 
 def _layers(operation: Any) -> list[Any]:
-    return network.all_layers(operation) if kinds.is_layer(operation) else []
+    return engine.all_layers(operation) if kinds.is_layer(operation) else []
 
 
 def _own_classes(operation: Any) -> Any:

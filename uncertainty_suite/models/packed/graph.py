@@ -8,8 +8,8 @@ from typing import Any
 import keras
 from keras import tree
 
-from uncertainty_suite.network import internals
-from uncertainty_suite.support.trees import Tree
+from uncertainty_suite.core.trees import Tree
+from uncertainty_suite.engine import internals
 
 
 @dataclass(eq=False)

@@ -6,10 +6,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from uncertainty_suite.engine import internals
 from uncertainty_suite.layers.packed.penalties import ties_values
 from uncertainty_suite.layers.packed.weighted import is_elementwise
 from uncertainty_suite.models.packed.graph import Step, Value
-from uncertainty_suite.network import internals
 
 # A layer's class, or a function's in `keras.ops`, by name.
 _ELEMENTWISE = re.compile(

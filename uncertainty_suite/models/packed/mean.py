@@ -5,11 +5,11 @@ from typing import Any
 import keras
 from keras import ops
 
+from uncertainty_suite.engine import internals
+from uncertainty_suite.engine.outputs import head_of_tensor
 from uncertainty_suite.layers.noise import register
 from uncertainty_suite.layers.packed.base import PackedLayer, Shape
 from uncertainty_suite.layers.packed.members import JoinMembers, SplitMembers
-from uncertainty_suite.network import internals
-from uncertainty_suite.network.outputs import head_of_tensor
 from uncertainty_suite.quantifiers import Head
 
 _ROWS = "_packed_rows"

@@ -8,8 +8,13 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from uncertainty_suite import network
+from uncertainty_suite import engine
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.progress import Advance
+from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
+from uncertainty_suite.engine import backend, internals
+from uncertainty_suite.engine.outputs import loss_name
 from uncertainty_suite.layers.noise import register
 from uncertainty_suite.layers.packed.members import repeat_rows
 from uncertainty_suite.models.atomic import SavesAtomically
@@ -18,12 +23,7 @@ from uncertainty_suite.models.packed.mean import MemberMean, rows_behind
 from uncertainty_suite.models.packed.ownership import Ownership
 from uncertainty_suite.models.packed.separation import count_members
 from uncertainty_suite.models.quantified import Answer, Chunk, Quantified, Request
-from uncertainty_suite.network import backend, internals
-from uncertainty_suite.network.outputs import loss_name
 from uncertainty_suite.quantifiers import Head
-from uncertainty_suite.support import trees
-from uncertainty_suite.support.progress import Advance
-from uncertainty_suite.support.trees import Tree
 
 _SUFFIX = "_ensemble"
 _LOGITS = {Head.LOGITS: "softmax", Head.SIGMOID_LOGITS: "sigmoid"}
@@ -90,7 +90,7 @@ class PackedEnsemble(Quantified, SavesAtomically, internals.Functional):
     def member_heads(self) -> list[Head]:
         """What each of the members' outputs means, in the order of the outputs."""
         named = {name: head for head, name in _LOGITS.items()}
-        heads = zip(self._means(), trees.leaves(network.heads(self)), strict=True)
+        heads = zip(self._means(), trees.leaves(engine.heads(self)), strict=True)
         return [named[mean.logits] if mean.logits else head for mean, head in heads]
 
     def adopt_heads(self, heads: list[Head]) -> None:
@@ -188,19 +188,19 @@ class PackedEnsemble(Quantified, SavesAtomically, internals.Functional):
 
         return Answer(self.member_heads(), chunks)
 
-    def _runner(self) -> network.Runner:
+    def _runner(self) -> engine.Runner:
         with backend.weights_lock(self):
-            marks, cached = network.view_marks(self), vars(self).get("_cached")
+            marks, cached = engine.view_marks(self), vars(self).get("_cached")
             if cached is None or cached.marks != marks:
-                cached = _Cached(marks, network.Runner(self, network.view(self).member_outputs))
-                network.override(self, _cached=cached)  # past Keras's tracking: it is never saved
+                cached = _Cached(marks, engine.Runner(self, engine.view(self).member_outputs))
+                engine.override(self, _cached=cached)  # past Keras's tracking: it is never saved
             return cached.runner
 
 
 @dataclass
 class _Cached:
     marks: list[Any]
-    runner: network.Runner
+    runner: engine.Runner
 
 
 def _maker(tensor: Any) -> Any:

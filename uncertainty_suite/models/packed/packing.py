@@ -7,7 +7,9 @@ from collections.abc import Iterable, Iterator
 
 import keras
 
-from uncertainty_suite import network
+from uncertainty_suite import engine
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.layers.packed.base import PackedLayer
 from uncertainty_suite.layers.packed.weighted import check_alpha
 from uncertainty_suite.models.packed.graph import Graph
@@ -15,8 +17,6 @@ from uncertainty_suite.models.packed.model import PackedEnsemble, add_means
 from uncertainty_suite.models.packed.ownership import Ownership
 from uncertainty_suite.models.packed.plan import Plan
 from uncertainty_suite.models.packed.rebuild import Rebuild
-from uncertainty_suite.support import trees
-from uncertainty_suite.support.checks import check_count
 
 _times_packed: weakref.WeakKeyDictionary[keras.Model, int] = weakref.WeakKeyDictionary()
 
@@ -66,7 +66,7 @@ def pack(
     name = f"packed_{keras_model.name}"
     ensemble = PackedEnsemble(built.inputs, outputs, name, from_logits=from_logits)
     Ownership(Graph(ensemble), members).require_distinct_members()
-    ensemble.adopt_heads(trees.leaves(network.heads(keras_model)))
+    ensemble.adopt_heads(trees.leaves(engine.heads(keras_model)))
     return ensemble
 
 

@@ -6,13 +6,13 @@ from typing import Any
 import keras
 from keras import tree
 
+from uncertainty_suite.core.trees import Tree
+from uncertainty_suite.engine import internals
 from uncertainty_suite.layers import packed
 from uncertainty_suite.layers.packed.weighted import widened
 from uncertainty_suite.models.packed import copies, kinds
 from uncertainty_suite.models.packed.graph import Step, Value
 from uncertainty_suite.models.packed.plan import ATTENTION, Plan, Way
-from uncertainty_suite.network import internals
-from uncertainty_suite.support.trees import Tree
 
 _SHARED, _APART, _ROWS = "shared", "apart", 0
 

@@ -1,15 +1,15 @@
 """Which layers of a model are sampled."""
 
 import inspect
+import uuid
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
 
-from uncertainty_suite import network
-from uncertainty_suite.layers.noise import StochasticMode, as_mode
-from uncertainty_suite.network import internals
+from uncertainty_suite import engine
+from uncertainty_suite.engine import internals
 
 NOISE_LAYERS = (
     keras.layers.Dropout,
@@ -20,6 +20,23 @@ NOISE_LAYERS = (
 Position = tuple[int, ...]
 """The index of a layer among its parent's children, after those of its parents. Unlike a generated
 name, it is the same after loading."""
+
+
+@dataclass(frozen=True)
+class StochasticMode:
+    """Ties layers to a `StochasticFunctional`, which then samples those layers and no others.
+
+    It holds no state: bound layers train and predict as Keras's own do.
+    """
+
+    key: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+
+def as_mode(mode: StochasticMode | str | None) -> StochasticMode | None:
+    """Accept a mode, or its key as found in a saved configuration."""
+    if not isinstance(mode, StochasticMode | str | None):
+        raise TypeError(f"stochastic_mode must be a us.models.StochasticMode(), got {mode!r}.")
+    return StochasticMode(mode) if isinstance(mode, str) else mode
 
 
 @dataclass(frozen=True)
@@ -52,7 +69,7 @@ class Selection:
 def positions(model: keras.Layer, wanted: Iterable[keras.Layer | str]) -> tuple[Position, ...]:
     """Find layers that are given as objects, by path, or by a name that only one layer has."""
     position_of: dict[int, Position] = {id(model): ()}
-    paths = dict(network.walk(model))
+    paths = dict(engine.walk(model))
     for parent in (model, *paths.values()):
         for index, child in enumerate(internals.children(parent)):
             position_of.setdefault(id(child), (*position_of[id(parent)], index))
@@ -76,23 +93,23 @@ def sampled_layers(model: keras.Layer, selection: Selection) -> dict[str, keras.
     excluded: set[int] = set()
     owners = [(model, selection)] + [
         (layer, layer.selection)
-        for layer in network.all_layers(model)
+        for layer in engine.all_layers(model)
         if isinstance(getattr(layer, "selection", None), Selection)
     ]
     for owner, choice in owners:
         included.update(id(_at(owner, position)) for position in choice.include)
         for position in choice.exclude:
-            excluded.update(map(id, network.all_layers(_at(owner, position))))
+            excluded.update(map(id, engine.all_layers(_at(owner, position))))
         if choice.mode is not None:
             unbound = (
                 x
-                for x in network.all_layers(owner)
+                for x in engine.all_layers(owner)
                 if getattr(x, "stochastic_mode", None) != choice.mode
             )
             excluded.update(id(x) for x in unbound if id(x) not in included)
     return {
         path: layer
-        for path, layer in [(model.name, model), *network.walk(model)]
+        for path, layer in [(model.name, model), *engine.walk(model)]
         if id(layer) not in excluded and (id(layer) in included or _is_random(layer))
     }
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from uncertainty_suite.network import internals
+from uncertainty_suite.engine import internals
 
 Customise = Callable[[keras.Layer, keras.Layer], None]
 

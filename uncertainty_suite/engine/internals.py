@@ -13,7 +13,7 @@ from keras.src import backend as _backend
 from keras.src.backend.common import global_state, masking, stateless_scope, tensor_attributes
 from keras.src.models.functional import Functional
 
-from uncertainty_suite.support.trees import Tree
+from uncertainty_suite.core.trees import Tree
 
 __all__ = ["Functional"]
 

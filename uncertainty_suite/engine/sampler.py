@@ -8,21 +8,20 @@ import keras
 import numpy as np
 from keras import ops
 
-from uncertainty_suite import network
-from uncertainty_suite.network import backend, internals
-from uncertainty_suite.network import inputs as network_inputs
-from uncertainty_suite.network.runner import (
+from uncertainty_suite import engine
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.trees import Tree
+from uncertainty_suite.engine import backend, internals, switching
+from uncertainty_suite.engine import inputs as network_inputs
+from uncertainty_suite.engine.noise import RowKeys, Tensor
+from uncertainty_suite.engine.passes import Pass, Survey
+from uncertainty_suite.engine.runner import (
     PROBE_ROWS,
     element_budget,
     rows_within_budget,
     size_class,
 )
-from uncertainty_suite.sampling import switching
-from uncertainty_suite.sampling.noise import RowKeys, Tensor
-from uncertainty_suite.sampling.passes import Pass, Survey
-from uncertainty_suite.sampling.selection import Selection, is_recurrent_cell, sampled_layers
-from uncertainty_suite.support import trees
-from uncertainty_suite.support.trees import Tree
+from uncertainty_suite.engine.selection import Selection, is_recurrent_cell, sampled_layers
 
 _BUILT_IN_RNNS = (keras.layers.LSTM, keras.layers.GRU, keras.layers.SimpleRNN)
 _MOST_BUDGETS = 4  # in one activation; past this, the samples of an input take several passes
@@ -31,7 +30,7 @@ _MOST_BUDGETS = 4  # in one activation; past this, the samples of an input take 
 class Sampler:
     """Runs a built model with its random layers on, through a view that shares its weights.
 
-    It goes stale when the model's layers or their settings change (`network.view_marks`).
+    It goes stale when the model's layers or their settings change (`engine.view_marks`).
 
     Attributes:
         layers: The layers that are sampled, by path.
@@ -54,8 +53,8 @@ class Sampler:
         self._lock = threading.RLock()  # tracing keeps its state here and on the view's layers
         self._surveys: dict[tuple[int, ...], Survey] = {}
         self._sampled = set(map(id, self.layers.values()))
-        network.view(model, self._customise)
-        self.runner = network.Runner(model, self._program)
+        engine.view(model, self._customise)
+        self.runner = engine.Runner(model, self._program)
 
     def survey(self, example: Tree) -> Survey:
         """Trace the shapes for inputs like `example`, a prepared batch."""
@@ -211,7 +210,7 @@ class Sampler:
             )
         running: Callable[[], Pass] = lambda: self._pass  # noqa: E731
         self._copies[id(layer)] = copy
-        inside = [x for _, x in network.walk(layer) if id(x) in self._sampled]
+        inside = [x for _, x in engine.walk(layer) if id(x) in self._sampled]
         if inside or id(layer) in self._sampled:
             self._random.add(id(layer))
         if id(layer) in self._sampled:
@@ -219,12 +218,12 @@ class Sampler:
         elif isinstance(layer, keras.layers.RNN) and any(map(is_recurrent_cell, inside)):
             switching.follow_the_pass(copy, running)  # its fused kernel reads its own flag
         elif inside and _is_custom(layer):
-            self._custom_parents[id(layer)] = {id(x) for _, x in network.walk(layer)}
+            self._custom_parents[id(layer)] = {id(x) for _, x in engine.walk(layer)}
             switching.open_if_needed(layer, copy, running)
         call = copy.call
         if type(layer) in _BUILT_IN_RNNS and not backend.on_accelerator():  # which has cuDNN
             call = backend.fused(call)
-        network.override(copy, call=lambda *a, **k: self._pass.intercept(layer, call, *a, **k))
+        engine.override(copy, call=lambda *a, **k: self._pass.intercept(layer, call, *a, **k))
 
 
 def _is_custom(layer: keras.Layer) -> bool:

@@ -11,10 +11,10 @@ import keras
 import numpy as np
 import optree
 
-from uncertainty_suite.network import internals
-from uncertainty_suite.network.views import all_layers
-from uncertainty_suite.support import trees
-from uncertainty_suite.support.trees import Tree
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.trees import Tree
+from uncertainty_suite.engine import internals
+from uncertainty_suite.engine.views import all_layers
 
 _NAME = keras.backend.backend()
 TRACING_DRAWS_SEEDS = _NAME != "torch"

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from uncertainty_suite.support import trees
+from uncertainty_suite.core import trees
 
 
 def is_array(x: Any) -> bool:

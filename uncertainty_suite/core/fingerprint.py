@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from uncertainty_suite.support import trees
+from uncertainty_suite.core import trees
 
 _SMALL = 2**14  # elements of a weight that a stamp holds whole
 _CHEAP = 2**18  # and of one that costs less to read than to slice

@@ -9,11 +9,11 @@ from typing import Any
 import keras
 from keras import ops
 
-from uncertainty_suite.network import backend, internals
-from uncertainty_suite.network.runner import PROBE_ROWS, computed, widest
-from uncertainty_suite.sampling.noise import RowKeys, Tensor
-from uncertainty_suite.support import trees
-from uncertainty_suite.support.trees import Tree
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.trees import Tree
+from uncertainty_suite.engine import backend, internals
+from uncertainty_suite.engine.noise import RowKeys, Tensor
+from uncertainty_suite.engine.runner import PROBE_ROWS, computed, widest
 
 _ELEMENT_WORK = 16  # writing an element takes about as long as so many multiplications in a product
 

@@ -6,11 +6,11 @@ from typing import Any
 import keras
 import numpy as np
 
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data.source import KERAS_BATCH_SIZE, Source, fits
-from uncertainty_suite.network import internals
-from uncertainty_suite.network.views import all_layers
-from uncertainty_suite.support import trees
-from uncertainty_suite.support.trees import Tree
+from uncertainty_suite.engine import internals
+from uncertainty_suite.engine.views import all_layers
 
 
 def read(

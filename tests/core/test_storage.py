@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from uncertainty_suite.support.files import atomic_write
-from uncertainty_suite.support.storage import load_state, save_state
+from uncertainty_suite.core.files import atomic_write
+from uncertainty_suite.core.storage import load_state, save_state
 
 
 def test_state_comes_back_whole(tmp_path):

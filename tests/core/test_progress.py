@@ -2,7 +2,7 @@
 
 import builtins
 
-from uncertainty_suite.support.progress import progress
+from uncertainty_suite.core.progress import progress
 
 
 def test_a_notebook_gets_the_bar_as_text(monkeypatch, capsys, recwarn):

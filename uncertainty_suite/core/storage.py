@@ -11,7 +11,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from uncertainty_suite.support.files import PathLike, atomic_write
+from uncertainty_suite.core.files import PathLike, atomic_write
 
 _PREFIX = "uncertainty_suite."
 

@@ -7,13 +7,12 @@ from typing import Any
 import keras
 from keras import layers, ops
 
-from uncertainty_suite import network
-from uncertainty_suite.network import backend, internals
-from uncertainty_suite.network.runner import PROBE_ROWS
-from uncertainty_suite.sampling import noise
-from uncertainty_suite.sampling.noise import Tensor
-from uncertainty_suite.sampling.passes import Pass
-from uncertainty_suite.sampling.selection import NOISE_LAYERS, is_recurrent_cell
+from uncertainty_suite import engine
+from uncertainty_suite.engine import backend, internals, noise
+from uncertainty_suite.engine.noise import Tensor
+from uncertainty_suite.engine.passes import Pass
+from uncertainty_suite.engine.runner import PROBE_ROWS
+from uncertainty_suite.engine.selection import NOISE_LAYERS, is_recurrent_cell
 
 Running = Callable[[], Pass]
 Formula = Callable[[Tensor, noise.RowKeys], Tensor]
@@ -26,7 +25,7 @@ def switch_on(layer: keras.Layer, copy: keras.Layer, running: Running) -> None:
         def call(inputs: Tensor, training: Any = None) -> Tensor:
             return _draw(layer, running(), add_noise, inputs)
 
-        network.override(copy, call=call)
+        engine.override(copy, call=call)
         return
     follow_the_pass(copy, running)
     if is_recurrent_cell(layer):
@@ -41,7 +40,7 @@ def switch_on(layer: keras.Layer, copy: keras.Layer, running: Running) -> None:
 
 def follow_the_pass(copy: keras.Layer, running: Running) -> None:
     """Put a layer in training mode whenever the noise is on."""
-    network.pin_training(copy, lambda: running().keys is not None)
+    engine.pin_training(copy, lambda: running().keys is not None)
 
 
 def open_if_needed(layer: keras.Layer, copy: keras.Layer, running: Running) -> None:
@@ -50,7 +49,7 @@ def open_if_needed(layer: keras.Layer, copy: keras.Layer, running: Running) -> N
     def training() -> bool:
         return running().keys is not None and id(layer) in running().survey.training
 
-    network.pin_training(copy, training)
+    engine.pin_training(copy, training)
 
 
 def _formula(layer: keras.Layer) -> Formula | None:
@@ -116,7 +115,7 @@ def _key_generators(layer: keras.Layer, copy: keras.Layer, running: Running) -> 
             next(iter(generators.values())).next()
         return call(*args, **kwargs)
 
-    network.override(copy, call=counted, **generators)
+    engine.override(copy, call=counted, **generators)
 
 
 class _PassSeeds(keras.random.SeedGenerator):

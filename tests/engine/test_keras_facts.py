@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from keras import layers, ops
 
-from uncertainty_suite import network
-from uncertainty_suite.network import internals
+from uncertainty_suite import engine
+from uncertainty_suite.engine import internals
 
 pytestmark = pytest.mark.core
 X = np.linspace(-1, 1, 12, dtype="float32").reshape(3, 4)
@@ -22,7 +22,7 @@ def model():
 def test_paths_and_order_survive_saving(model, tmp_path):
     model.save(tmp_path / "model.keras")
     for each in (model, keras.saving.load_model(tmp_path / "model.keras")):
-        assert [path for path, _ in network.walk(each)] == ["in", "in/a", "in/b", "out"]
+        assert [path for path, _ in engine.walk(each)] == ["in", "in/a", "in/b", "out"]
 
 
 def test_only_an_unchanged_call_has_a_graph(model):
@@ -50,15 +50,15 @@ def test_nodes_are_listed_as_they_run(model):
 def test_a_view_runs_its_own_copies_and_the_original_does_not(model):
     def silence(original, copy):
         if original.name == "out":
-            network.override(copy, activation=lambda x: 0 * x)
+            engine.override(copy, activation=lambda x: 0 * x)
 
     before = ops.convert_to_numpy(model(X))
-    assert not network.Runner(model, network.view(model, silence))(X).any()
+    assert not engine.Runner(model, engine.view(model, silence))(X).any()
     np.testing.assert_array_equal(ops.convert_to_numpy(model(X)), before)
 
 
 def test_a_view_ignores_the_training_flag(model):
-    found = network.view(model)(X, training=True)
+    found = engine.view(model)(X, training=True)
     np.testing.assert_array_equal(ops.convert_to_numpy(found), ops.convert_to_numpy(model(X)))
 
 
@@ -72,14 +72,14 @@ def test_a_program_writes_no_variable():
             return x
 
     model = keras.Sequential([keras.Input((4,)), Counter()])
-    network.Runner(model)(X)
+    engine.Runner(model)(X)
     assert model.get_weights() == [0]
 
 
 def test_input_gradient_matches_the_formula():
     model = keras.Sequential([keras.Input((4,)), layers.Dense(1, "tanh", use_bias=False)])
-    view, (kernel,) = network.view(model), model.get_weights()
-    runner = network.Runner(model, lambda x: network.input_gradient(lambda x: ops.sum(view(x)), x))
+    view, (kernel,) = engine.view(model), model.get_weights()
+    runner = engine.Runner(model, lambda x: engine.input_gradient(lambda x: ops.sum(view(x)), x))
     np.testing.assert_allclose(runner(X), (1 - np.tanh(X @ kernel) ** 2) * kernel.T, atol=1e-5)
 
 

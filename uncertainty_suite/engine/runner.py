@@ -7,11 +7,11 @@ from typing import Any
 import keras
 import numpy as np
 
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
-from uncertainty_suite.network import backend, inputs, internals
-from uncertainty_suite.network.views import observed_view, view
-from uncertainty_suite.support import trees
-from uncertainty_suite.support.trees import Tree
+from uncertainty_suite.engine import backend, inputs, internals
+from uncertainty_suite.engine.views import observed_view, view
 
 PROBE_ROWS = 83
 """The batch length with which shapes are traced: a prime, so the batch axis can be told apart."""

@@ -5,11 +5,11 @@ from typing import Any
 
 import keras
 
-from uncertainty_suite.network import inputs, internals
-from uncertainty_suite.network.views import observed_view
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.trees import Tree
+from uncertainty_suite.engine import inputs, internals
+from uncertainty_suite.engine.views import observed_view
 from uncertainty_suite.quantifiers import Head
-from uncertainty_suite.support import trees
-from uncertainty_suite.support.trees import Tree
 
 _BY_ACTIVATION = {
     "softmax": Head.SOFTMAX,

@@ -1,0 +1,28 @@
+"""The choices that decide a model's scores, which are stored with whatever was fitted on them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """A threshold belongs to the scores that it was set on, so a file keeps those of its fit.
+
+    Attributes:
+        follows_predict: Whether a model's own `predict` and `predict_step` are applied, where
+            otherwise it is only called.
+        finds_noise: Whether the sampled noise is that of training, where otherwise it is that of
+            every dropout and noise layer.
+        skips_padding: Whether padding is left out of scores, and of pooling also where only an
+            input such as `padding_mask` marks it.
+        shared_masks: Whether all rows get the same masks, so that a row's score is its own.
+    """
+
+    follows_predict: bool = True
+    finds_noise: bool = True
+    skips_padding: bool = True
+    shared_masks: bool = True
+
+
+CURRENT = Conventions()
+VERSION_1 = Conventions(False, False, False, False)
+"""Those of the files of format version 1."""
