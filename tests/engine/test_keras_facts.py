@@ -109,16 +109,3 @@ def test_a_layer_that_derives_state_when_loaded_is_told_from_a_plain_one():
     for layer in (layers.Dense(1), layers.Conv2D(1, 1), layers.BatchNormalization()):
         assert internals.loads_only_variables(layer)
     assert not internals.loads_only_variables(layers.Normalization())
-
-
-@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="It seeds TensorFlow.")
-def test_tensorflow_is_seeded_as_by_its_own_function():
-    import tensorflow as tf
-
-    def shuffled(seeding, seed):
-        with internals.own_global_state({}):
-            seeding(seed)
-            return list(next(iter(tf.data.Dataset.range(30).batch(30).map(tf.random.shuffle))))
-
-    assert shuffled(internals.seed_tensorflow, 1) == shuffled(tf.random.set_seed, 1)
-    assert shuffled(internals.seed_tensorflow, 1) != shuffled(internals.seed_tensorflow, 2)

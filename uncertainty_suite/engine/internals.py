@@ -1,16 +1,12 @@
 """All that we use of Keras's private API. `tests/network/test_keras_facts.py` pins each use."""
 
-import copy
-import random
 import re
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import keras
 from keras.src import backend as _backend
-from keras.src.backend.common import global_state, masking, stateless_scope, tensor_attributes
+from keras.src.backend.common import masking, stateless_scope, tensor_attributes
 from keras.src.models.functional import Functional
 
 from uncertainty_suite.core.trees import Tree
@@ -22,7 +18,6 @@ set_mask: Callable[[Any, Any], None] = masking.set_keras_mask
 get_tensor_attr: Callable[[Any, str], Any] = tensor_attributes.get_tensor_attr
 set_tensor_attr: Callable[[Any, str, Any], None] = tensor_attributes.set_tensor_attr
 
-_EAGER = "tensorflow.python.eager.context"
 _PLAIN_LOADERS = re.compile(r"keras\.src\.layers\.(layer|core|convolutional)\b")
 
 
@@ -157,38 +152,6 @@ def reclaim_weights(model: keras.Model) -> None:
 def held_value(variable: keras.Variable) -> Any:
     """A variable's tensor; None while Keras's JAX trainer has taken it away."""
     return variable._value
-
-
-def portable_global_state() -> dict[str, Any]:
-    """The part of Keras's state in this thread that decides how new models are made and loaded."""
-    names = ("object_name_uids", "safe_mode_saving", "dtype_policy", "flash_attention")
-    return {name: global_state.get_global_attribute(name) for name in names}
-
-
-def seed_tensorflow(seed: int) -> None:
-    """Seed the graphs that are yet to be traced, such as Keras 3.14's shuffling of arrays.
-
-    `tf.random.set_seed` would also have every function that is already traced optimised again.
-    """
-    if eager := sys.modules.get(_EAGER):
-        vars(eager.context()).update(_seed=seed, _rng=random.Random(seed))
-
-
-@contextmanager
-def own_global_state(portable: dict[str, Any]) -> Iterator[None]:
-    """Run with a copy of `portable`, then restore Keras's global state and TensorFlow's seed."""
-    before = dict(vars(global_state.GLOBAL_STATE_TRACKER))
-    eager = sys.modules.get(_EAGER)
-    seeding = {k: getattr(eager.context(), k, None) for k in ("_seed", "_rng")} if eager else {}
-    vars(global_state.GLOBAL_STATE_TRACKER).update({k: copy.copy(v) for k, v in portable.items()})
-    try:
-        yield
-    finally:
-        state = vars(global_state.GLOBAL_STATE_TRACKER)  # clear_session replaces the tracker
-        state.clear()
-        state.update(before)
-        if eager:
-            vars(eager.context()).update(seeding)
 
 
 def _unpack_singleton(outputs: Tree) -> Tree:

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from uncertainty_suite.engine import internals
+from uncertainty_suite.engine import global_state
 from uncertainty_suite.models.ensemble import shipping
 
 # The random generators belong to the process, so its threads take turns.
@@ -34,7 +34,7 @@ class Settings:
         registered = dict(keras.saving.get_custom_objects())
         return cls(
             {name: getattr(keras.config, name)() for name in _OPTIONS},
-            internals.portable_global_state(),
+            global_state.portable_global_state(),
             registered,
             dict(custom_objects) | registered,
             safe_mode,
@@ -71,7 +71,7 @@ def _arrive(
 @contextmanager
 def isolated(settings: Settings) -> Iterator[None]:
     """Apply the settings, and afterwards restore them and every global random generator."""
-    with _TURN, internals.own_global_state(settings.state), ExitStack() as undo:
+    with _TURN, global_state.own_global_state(settings.state), ExitStack() as undo:
         for name, value in settings.options.items():
             change = getattr(keras.config, f"set_{name}")
             undo.callback(change, getattr(keras.config, name)())

@@ -13,7 +13,7 @@ import numpy as np
 from keras.callbacks import Callback
 
 from uncertainty_suite.data.source import KERAS_BATCH_SIZE
-from uncertainty_suite.engine import internals
+from uncertainty_suite.engine import global_state
 from uncertainty_suite.models.ensemble import archive, shuffling, tasks
 from uncertainty_suite.models.ensemble.tasks import Outcome, Turn
 
@@ -85,7 +85,7 @@ class Fit:
             ):
                 model = None
         keeps_caches = model is not None and self.is_self_contained
-        reseed = internals.seed_tensorflow if keeps_caches else keras.utils.set_random_seed
+        reseed = global_state.seed_tensorflow if keeps_caches else keras.utils.set_random_seed
         if model is None:
             reseed(turn.seed)
             model = tasks.load(turn)
