@@ -253,3 +253,17 @@ def test_a_network_built_by_hand_cannot_mix_its_members(layers, message):
 def test_a_stochastic_model_packs_like_any_other():
     layers = [keras.Input((6,)), L.Dense(8), us.layers.BernoulliDropout(0.1), L.Dense(2)]
     assert pack(us.models.StochasticSequential(layers)).count_params() == 7 * 16 + 5 * 8
+
+
+@pytest.mark.parametrize("method", ["predict", "predict_step", "train_step", "compute_loss"])
+@pytest.mark.parametrize("make", [pack, PackedEnsemble])
+def test_a_model_that_does_more_than_run_its_layers_is_refused_with_a_remedy(make, method):
+    def own(self, *args, **kwargs):
+        raise NotImplementedError
+
+    inputs = keras.Input((4,))
+    last = L.Dense(3) if make is pack else PackedDense(3, 2, 4, first=True, last=True)
+    model = type("Task", (keras.Model,), {method: own})(inputs, last(inputs))
+    with pytest.raises(ValueError, match=rf"its own `{method}`.*keras.Model\(model.input"):
+        make(model)
+    assert make(keras.Model(model.input, model.output)).num_estimators == 4

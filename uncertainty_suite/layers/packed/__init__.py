@@ -1,12 +1,13 @@
 """The layers of Packed-Ensembles: several narrow networks, side by side in the channels of one."""
 
 from uncertainty_suite.layers.packed.channels import (
+    JoinMembers,
     PackedConcatenate,
     PackedFlatten,
     PackedLayerNormalization,
+    SplitMembers,
 )
-from uncertainty_suite.layers.packed.members import JoinMembers, SplitMembers
-from uncertainty_suite.layers.packed.weighted import (
+from uncertainty_suite.layers.packed.products import (
     PackedConv1D,
     PackedConv2D,
     PackedConv3D,

@@ -1,20 +1,20 @@
-"""What all packed layers share."""
+"""What all packed layers share.
+
+Inside a packed network, member m owns the m-th block of the channels. At its end the members are
+on the batch axis: with B inputs, row m·B + b is member m on input b.
+"""
 
 from typing import Any, ClassVar
 
 import keras
 import numpy as np
-from keras import ops
+from keras import constraints, ops, regularizers
 
 from uncertainty_suite.core.checks import check_count
-from uncertainty_suite.layers.packed.penalties import (
-    MemberConstraint,
-    MemberRegularizer,
-    ties_values,
-)
 
 Shape = tuple[int | None, ...]
 _ROLES = ("initializer", "regularizer", "constraint")
+_ELEMENTWISE_RULES = (regularizers.L1, regularizers.L2, regularizers.L1L2, constraints.NonNeg)
 
 
 def resized(shape: Shape, axis: int, size: int | None) -> Shape:
@@ -22,6 +22,11 @@ def resized(shape: Shape, axis: int, size: int | None) -> Shape:
     sizes = list(shape)
     sizes[axis] = size
     return tuple(sizes)
+
+
+def repeat_rows(x: Any, members: int) -> Any:
+    """Repeat labels, weights or a mask to match members that are on the batch axis."""
+    return None if x is None else ops.concatenate([x] * members, 0)
 
 
 def weight_options(*weights: str) -> list[str]:
@@ -125,3 +130,28 @@ class WeightedLayer(PackedLayer):
             elif key.endswith(_ROLES):
                 config[key] = keras.saving.serialize_keras_object(config[key])
         return config
+
+
+def ties_values(rule: Any) -> bool:
+    """Whether a regularizer or constraint may make one value depend on another, as a norm does."""
+    return rule is not None and type(rule) not in _ELEMENTWISE_RULES
+
+
+class MemberRegularizer(regularizers.Regularizer):
+    """The sum of a penalty on each member's block of a weight's last axis."""
+
+    def __init__(self, rule: Any, members: int) -> None:
+        self.rule, self.members = rule, members
+
+    def __call__(self, weight: Any) -> Any:
+        return sum(map(self.rule, ops.split(weight, self.members, -1)))
+
+
+class MemberConstraint(constraints.Constraint):
+    """A constraint on each member's block of a weight's last axis."""
+
+    def __init__(self, rule: Any, members: int) -> None:
+        self.rule, self.members = rule, members
+
+    def __call__(self, weight: Any) -> Any:
+        return ops.concatenate(list(map(self.rule, ops.split(weight, self.members, -1))), -1)

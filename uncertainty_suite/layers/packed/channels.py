@@ -1,4 +1,4 @@
-"""Packed forms of the layers that would otherwise mix members across the channels."""
+"""The layers that move members, and packed forms of those that would otherwise mix them."""
 
 import math
 from typing import Any
@@ -14,6 +14,53 @@ from uncertainty_suite.layers.packed.base import (
     resized,
     weight_options,
 )
+
+
+@register
+class SplitMembers(MovingLayer):
+    """Give a list with each member's tensor, so that any layer can be applied to each alone.
+
+    >>> import keras
+    >>> x = keras.Input((12,))
+    >>> parts = [keras.layers.Dense(5)(part) for part in SplitMembers(4)(x)]
+    >>> JoinMembers(4)(parts).shape
+    (None, 20)
+    """
+
+    def call(self, inputs: Any) -> list[Any]:
+        return list(ops.split(inputs, self.num_estimators, self.axis))
+
+    def compute_output_shape(self, input_shape: Shape) -> list[Shape]:
+        return [resized(input_shape, self.axis, self.share(input_shape))] * self.num_estimators
+
+    def compute_mask(self, inputs: Any, previous_mask: Any = None) -> Any:
+        return None if previous_mask is None else [previous_mask] * self.num_estimators
+
+
+@register
+class JoinMembers(MovingLayer):
+    """Pack a list with one tensor for each member: the reverse of `SplitMembers`.
+
+    With `axis=0` the members go to the batch axis, as after a layer with `last=True`.
+    """
+
+    def call(self, inputs: list[Any]) -> Any:
+        return ops.concatenate(inputs, self.axis)
+
+    def compute_output_shape(self, input_shape: list[Shape]) -> Shape:
+        shapes = [tuple(shape) for shape in input_shape]
+        if shapes != shapes[:1] * self.num_estimators:
+            raise ValueError(
+                f"Layer {self.name!r} needs a list of {self.num_estimators} tensors of one shape, "
+                f"one for each member, but got the shapes {shapes}."
+            )
+        size = shapes[0][self.axis]
+        return resized(shapes[0], self.axis, size and size * self.num_estimators)
+
+    def compute_mask(self, inputs: Any, previous_mask: Any = None) -> Any:
+        if previous_mask is None or previous_mask[0] is None:
+            return None
+        return ops.concatenate(previous_mask, 0) if self.axis == 0 else previous_mask[0]
 
 
 @register

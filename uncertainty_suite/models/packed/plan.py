@@ -16,9 +16,20 @@ from typing import Any
 import keras
 from keras import tree
 
-from uncertainty_suite.layers.packed.weighted import is_opaque_layer, widened
-from uncertainty_suite.models.packed import kinds
-from uncertainty_suite.models.packed.graph import Graph, Step, Value
+from uncertainty_suite.layers.packed.products import is_opaque_layer, widened
+from uncertainty_suite.models.packed.graph import (
+    Graph,
+    Step,
+    Value,
+    format_axis,
+    has_sized_constants,
+    is_layer,
+    keeps_channels_apart,
+    kind_of,
+    learns,
+    sized_layer,
+    ties_channels,
+)
 
 PRODUCTS = ("Dense", "Conv1D", "Conv2D", "Conv3D")
 ATTENTION = ("MultiHeadAttention", "GroupedQueryAttention")
@@ -66,7 +77,7 @@ class Plan:
         """A member's share of a layer's size, rounded up to whole groups."""
         if layer in self.kept or size == 1:
             return size
-        unit = getattr(layer, "groups", 1) * (self.gamma if kinds.kind(layer) in PRODUCTS else 1)
+        unit = getattr(layer, "groups", 1) * (self.gamma if kind_of(layer) in PRODUCTS else 1)
         return unit * max(1, math.ceil(widened(size, self.alpha) / (self.members * unit)))
 
     def channels(self, value: Value, axis: int) -> Any:
@@ -83,17 +94,17 @@ class Plan:
             operation = step.operation
             if any(value in self.widths for value in step.inputs):
                 self.own.add(operation)
-            elif not kinds.learns(operation):
+            elif not learns(operation):
                 self.ways[step] = Way.ONCE
                 continue
             self._refuse_if_unknown(step)
             way, width = self._choose(step)
-            tied = way is not Way.ON_ROWS and kinds.ties_channels(operation, way is Way.PACKED)
+            tied = way is not Way.ON_ROWS and ties_channels(operation, way is Way.PACKED)
             self.ways[step] = Way.APART if tied else way
             self.widths.update(dict.fromkeys(step.outputs, width))
-            if kinds.kind(operation) in (*ATTENTION, *_ANY_WIDTH):  # later outputs are scores
+            if kind_of(operation) in (*ATTENTION, *_ANY_WIDTH):  # later outputs are scores
                 self.widths.update(dict.fromkeys(step.outputs[1:], Width()))
-            if kinds.learns(operation):
+            if learns(operation):
                 calls[operation].append(step.inputs)
         for inputs in calls.values():  # a layer that is called twice has one set of weights
             for alike in zip(*inputs, strict=False):
@@ -101,17 +112,17 @@ class Plan:
         self.kept |= _layers(map(self._width, tree.flatten(self.graph.outputs)))
 
     def _choose(self, step: Step) -> tuple[Way, Width]:
-        operation, name, x = step.operation, kinds.kind(step.operation), step.inputs[0]
+        operation, name, x = step.operation, kind_of(step.operation), step.inputs[0]
         widths = [self._width(value) for value in step.inputs if value not in step.masks]
         self._keep(map(self._width, step.masks))
         if x in self.final:
             return Way.ON_ROWS, widths[0]
-        if kinds.has_sized_constants(step):
+        if has_sized_constants(step):
             self.kept.add(operation)
             self._keep(widths)
-            if not kinds.sized(operation):
+            if not sized_layer(operation):
                 return Way.APART, Width()
-        if sized := kinds.sized(operation):
+        if sized := sized_layer(operation):
             return self._resize(step, *sized)
         if name in ATTENTION:
             self._keep(width for width in widths if width.axis != -1)
@@ -125,7 +136,7 @@ class Plan:
     def _resize(self, step: Step, layer: Any, key: str) -> tuple[Way, Width]:
         """A layer that has a width of its own."""
         x, *states = (value for value in step.inputs if value not in step.masks)
-        axis, size = kinds.format_axis(layer), getattr(layer, key)
+        axis, size = format_axis(layer), getattr(layer, key)
         self.axes[step] = axis
         if axis == 1 and isinstance(layer, keras.layers.RNN):  # its channels are on two axes
             self.kept.add(layer)
@@ -140,18 +151,18 @@ class Plan:
             self.kept.add(layer)
         width = Width(Fraction(self.member_size(layer, size), size), axis, frozenset([layer]))
         self._match([width, *map(self._width, states)])
-        packs = kinds.kind(step.operation) in PRODUCTS and not is_opaque_layer(layer.activation)
+        packs = kind_of(step.operation) in PRODUCTS and not is_opaque_layer(layer.activation)
         return Way.PACKED if packs else Way.APART, width
 
     def _follow(self, step: Step, widths: list[Width]) -> tuple[Way, Width] | None:
         """A step whose width follows its inputs'; None if it needs the plain widths."""
-        operation, name, x = step.operation, kinds.kind(step.operation), step.inputs[0]
+        operation, name, x = step.operation, kind_of(step.operation), step.inputs[0]
         axis = next((self.widths[value].axis for value in step.inputs if value in self.widths), -1)
         if hasattr(operation, "data_format") or name == "BatchNormalization":
-            axis = x.axis(getattr(operation, "axis", kinds.format_axis(operation)))
+            axis = x.axis(getattr(operation, "axis", format_axis(operation)))
         self.axes[step] = axis
         self._keep(width for width in widths if width.axis != axis)
-        if kinds.keeps_channels_apart(step, axis):
+        if keeps_channels_apart(step, axis):
             wide = [value for value in step.inputs if _has_all_channels(value, step, axis)]
             self._keep(self._width(value) for value in step.inputs if value not in wide)
             width = self._match(map(self._width, wide))
@@ -189,17 +200,17 @@ class Plan:
     def _refuse_if_unknown(self, step: Step) -> None:
         operation = step.operation
         cannot = f"Cannot pack layer {step.label}"
-        if kinds.kind(operation) == "Masking":
+        if kind_of(operation) == "Masking":
             raise ValueError(
                 f"{cannot}: each member would mask other steps. Mask the model's input instead."
             )
-        if kinds.is_layer(operation) and operation.weights and not operation.trainable:
+        if is_layer(operation) and operation.weights and not operation.trainable:
             raise ValueError(
                 f"{cannot}: it is frozen, but follows layers that will be initialised afresh. "
                 "Set its `trainable` to True, or freeze all the layers before it too."
             )
         named = step.name in self.separately or type(operation) in self.separately
-        if not kinds.kind(operation) and not named:
+        if not kind_of(operation) and not named:
             raise ValueError(
                 f"{cannot}: what it does with the channels is unknown, so it might mix the "
                 f"members. Pass separately=[{step.name!r}] to give each member a copy of it, at "
@@ -226,10 +237,10 @@ def _normalises_only(layer: Any, x: Value, axis: int) -> bool:
 
 def _leaves_last_axis(step: Step) -> bool:
     """Whether a function such as `x[:, 0]` or a mean over time passes on any number of channels."""
-    if kinds.is_layer(step.operation) or len(step.inputs) > 1 or len(step.outputs) > 1:
+    if is_layer(step.operation) or len(step.inputs) > 1 or len(step.outputs) > 1:
         return False
     (x,), (y,) = step.inputs, step.outputs
-    if kinds.kind(step.operation) not in ("GetItem", "Mean", "Sum", "Max", "Min", "ExpandDims"):
+    if kind_of(step.operation) not in ("GetItem", "Mean", "Sum", "Max", "Min", "ExpandDims"):
         return False
     wider = keras.KerasTensor((*x.shape[:-1], 2 * (x.shape[-1] or 0) + 1), x.tensor.dtype)
     (result,) = step.call(step.operation.compute_output_spec, lambda _: wider)
@@ -241,7 +252,7 @@ def _final_values(graph: Graph) -> set[Value]:
     final = set(tree.flatten(graph.outputs))
     needed_inside: set[Value] = set()
     for step in reversed(graph.steps):
-        activation = kinds.kind(step.operation) in ("Activation", "Softmax", "Sigmoid")
+        activation = kind_of(step.operation) in ("Activation", "Softmax", "Sigmoid")
         if activation and len(step.inputs) == 1 and step.outputs[0] in final - needed_inside:
             final.update(step.inputs)
         else:
