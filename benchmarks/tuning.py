@@ -58,7 +58,8 @@ def ours(folder):
     import keras
 
     import uncertainty_suite as us
-    from uncertainty_suite.benchmark.configs import OptimizationConfig
+    from uncertainty_suite.cli.benchmark import objective_of, search_of
+    from uncertainty_suite.compat.configs import OptimizationConfig
 
     arrays = dict(np.load(folder / "data.npz"))
     model = keras.saving.load_model(folder / "model.keras")
@@ -78,7 +79,7 @@ def ours(folder):
 
     def tune():
         monitor = us.monitors.get("energy", model)
-        found.append(us.tuning.tune(monitor, Data(), config.objective(None), config.search))
+        found.append(us.tuning.tune(monitor, Data(), objective_of(config, None), search_of(config)))
 
     found = []
     first, again = harness.seconds(tune), harness.warm_seconds(tune)

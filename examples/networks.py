@@ -13,7 +13,7 @@ import keras
 from keras import layers
 
 from uncertainty_suite.core.files import atomic_write
-from uncertainty_suite.data.readers import read_splits
+from uncertainty_suite.data.files import read_splits
 
 DEBIAN_DATA = Path("/usr/share/datasets")  # where dataset-fashion-mnist installs
 

@@ -10,14 +10,14 @@ from sklearn import metrics
 
 from uncertainty_suite import benchmark, features, monitors, plots
 from uncertainty_suite import metrics as own_metrics
-from uncertainty_suite.benchmark.intervals import (
+from uncertainty_suite.benchmark.results import (
     aupr_interval,
     auroc_interval,
     fpr95_interval,
     rate_interval,
 )
 from uncertainty_suite.data.loading import HELD_OUT, ArrayDataset, load_dataset
-from uncertainty_suite.plots.monitors import save_each_row
+from uncertainty_suite.plots.monitoring import save_each_row
 from uncertainty_suite.tuning import Detection, RandomSearch
 from uncertainty_suite.tuning.study import FGSM
 

@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 
 from uncertainty_suite import cli, monitors, tuning
-from uncertainty_suite.benchmark.configs import MonitorConfig, OptimizationConfig
+from uncertainty_suite.cli.benchmark import objective_of, search_of, searched_of
+from uncertainty_suite.compat.configs import MonitorConfig, OptimizationConfig
 
 OPTIMISATION = """\
 [Optimization]
@@ -73,9 +74,9 @@ def ini(tmp_path, text):
 )
 def test_an_optimisation_file_however_it_is_typed(tmp_path, retype):
     config = OptimizationConfig(ini(tmp_path, retype(OPTIMISATION)))
-    assert (config.search, config.num_splits) == (tuning.GridSearch(3), 2)
+    assert (search_of(config), config.num_splits) == (tuning.GridSearch(3), 2)
     assert (config.output_plots, config.multi_objective) == (True, False)
-    objective = config.objective(None)
+    objective = objective_of(config, None)
     assert [name.lower() for name in objective.ood_classes] == ["noise/gaussian"]
     assert objective.tnr_minimum == 80
 
@@ -84,7 +85,7 @@ def test_each_optimiser_reads_its_own_section(tmp_path):
     searches = {"random": tuning.RandomSearch(7), "gradient-descent": tuning.GradientSearch(5, 0.5)}
     for name, search in searches.items():
         text = OPTIMISATION.replace("grid-search", name)
-        assert OptimizationConfig(ini(tmp_path, text)).search == search
+        assert search_of(OptimizationConfig(ini(tmp_path, text))) == search
 
 
 @pytest.mark.parametrize(
@@ -102,7 +103,8 @@ def test_each_optimiser_reads_its_own_section(tmp_path):
 )
 def test_mistakes_in_it_are_named(tmp_path, old, new, message):
     with pytest.raises(ValueError, match=message):
-        OptimizationConfig(ini(tmp_path, OPTIMISATION.replace(old, new))).objective(None)
+        config = OptimizationConfig(ini(tmp_path, OPTIMISATION.replace(old, new)))
+        search_of(config), objective_of(config, None)
 
 
 def test_a_monitor_file(tmp_path):
@@ -110,7 +112,7 @@ def test_a_monitor_file(tmp_path):
     for text in (MONITOR, MONITOR.replace('"', "'")):
         assert MonitorConfig.read(ini(tmp_path, text)) == expected
     bounded = MONITOR.replace("bounds =", 'bounds = {"k": [1, 9], "t": [1.0, 9]}')
-    searched = MonitorConfig.read(ini(tmp_path, bounded)).searched
+    searched = searched_of(MonitorConfig.read(ini(tmp_path, bounded)))
     assert [searched["k"], searched["t"]] == [tuning.IntegerBounds(1, 9), tuning.FloatBounds(1, 9)]
 
 

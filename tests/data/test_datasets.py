@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from uncertainty_suite.data.datasets import Dataset
+from uncertainty_suite.data.datasets import Dataset, Split
+from uncertainty_suite.data.files import read_splits, store
 from uncertainty_suite.data.images import PixelRange
 from uncertainty_suite.data.loading import HELD_OUT, ArrayDataset, load_dataset
-from uncertainty_suite.data.readers import read_splits, store
-from uncertainty_suite.data.splits import Split
 
 
 def images(count, shape=(8, 10), seed=0):

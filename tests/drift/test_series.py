@@ -6,8 +6,7 @@ from scipy.signal import lfilter
 
 from uncertainty_suite import plots
 from uncertainty_suite.drift import ConceptDriftCheckTimeSeries
-from uncertainty_suite.drift.series import readouts
-from uncertainty_suite.drift.series.reservoir import Reservoir
+from uncertainty_suite.drift.echo_state import Reservoir, readout_scores
 
 TIMES = np.arange(3000)
 check = ConceptDriftCheckTimeSeries().concept_check
@@ -135,7 +134,7 @@ def test_the_score_is_the_likelihood_ratio(rng):
         return len(part) * np.log(np.linalg.lstsq(design, part[:, 2])[1][0] / len(part))
 
     ratio = deviance(rows) - deviance(rows[:1000]) - deviance(rows[1000:])
-    found, _ = readouts.readout_scores(rows[None], np.array([1000]), 1000)
+    found, _ = readout_scores(rows[None], np.array([1000]), 1000)
     assert found[0, 0] == pytest.approx(ratio, rel=0.005)
 
 

@@ -1,15 +1,15 @@
-"""Results in the files that Monitizer writes: rates in percent, AUROC from 0 to 1."""
+"""Results as CSV files, LaTeX tables and plots."""
 
 import re
 from pathlib import Path
 
 import pandas as pd
 
-from uncertainty_suite.benchmark.intervals import rate_interval
-from uncertainty_suite.benchmark.results import ID, Results
+from uncertainty_suite.benchmark.results import ID, Results, rate_interval
+from uncertainty_suite.compat.tables import auroc_table, normal_table, ood_table
 from uncertainty_suite.core.files import PathLike, atomic_write
 from uncertainty_suite.data.tables import write_table
-from uncertainty_suite.plots import monitors as plots
+from uncertainty_suite.plots import monitoring as plots
 
 _SIGNS = str.maketrans(  # pandas leaves these, and LaTeX's default font prints them as others
     {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
@@ -31,11 +31,12 @@ def write_files(
     `latex` puts a `.tex` file beside each table. `intervals` adds their columns.
     """
     written, main, shares = [], {}, {}
+    interval = rate_interval if intervals else None
     owns = {name: prefix_for(prefix, name, len(results.monitors) > 1) for name in results.scores}
     for monitor, rows in results.table.groupby("monitor", sort=False):
-        tables = {"-auroc": _auroc(rows, intervals)}
+        tables = {"-auroc": auroc_table(rows, intervals)}
         if rates:
-            normal, ood = _normal_rates(rows, intervals), _ood_rates(rows, intervals)
+            normal, ood = normal_table(rows, interval), ood_table(rows, interval)
             tables |= {"-id": normal, "-ood": ood, "": pd.concat([normal, ood])}
             shares[monitor] = {ID: rows["TNR"].iloc[0], **rows.set_index("data")["TPR"]}
         for suffix, table in tables.items():
@@ -71,37 +72,3 @@ def write_csv(table: pd.DataFrame, stem: PathLike, latex: bool) -> list[Path]:
     with atomic_write(tex) as partial:  # the end of a row would swallow a following [ or *
         partial.write_text(re.sub(r"(?m)^(?=[\[*])", "{}", text), encoding="utf-8")
     return [csv, tex]
-
-
-def _auroc(rows: pd.DataFrame, intervals: bool) -> pd.DataFrame:
-    ends = {"AUROC_low": "confidence-min", "AUROC_high": "confidence-max"} if intervals else {}
-    return rows[["data", "AUROC", *ends]].rename(columns=ends)
-
-
-def _normal_rates(rows: pd.DataFrame, intervals: bool) -> pd.DataFrame:
-    total = rows["ID_inputs"].iloc[0]
-    passed = round(rows["TNR"].iloc[0] * total)
-    counts = {"TNR": (passed, total), "FPR": (total - passed, total)}
-    return pd.DataFrame([_percentages(ID, counts, intervals)])
-
-
-def _ood_rates(rows: pd.DataFrame, intervals: bool) -> pd.DataFrame:
-    records = []
-    for row in rows.itertuples():
-        caught, false = round(row.TPR * row.OOD_inputs), round((1 - row.TNR) * row.ID_inputs)
-        counts = {
-            "FNR": (row.OOD_inputs - caught, row.OOD_inputs),
-            "TPR": (caught, row.OOD_inputs),
-            "Precision": (caught, caught + false),
-            "Recall": (caught, row.OOD_inputs),
-        }
-        records.append(_percentages(row.data, counts, intervals))
-    return pd.DataFrame(records)
-
-
-def _percentages(name: str, counts: dict[str, tuple[int, int]], intervals: bool) -> dict:
-    record = {rate: 100 * k / n if n else float("nan") for rate, (k, n) in counts.items()}
-    for rate, (k, n) in counts.items() if intervals else ():
-        low, high = rate_interval(k, n)
-        record |= {f"{rate}-confidence-min": 100 * low, f"{rate}-confidence-max": 100 * high}
-    return {"data": name, **record}

@@ -1,5 +1,6 @@
-"""What a benchmark found, with its confidence intervals."""
+"""What a benchmark found, with its 95% confidence intervals."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,18 +9,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.special import bdtrik, betaincinv
 
 from uncertainty_suite import metrics
-from uncertainty_suite.benchmark.intervals import (
-    aupr_interval,
-    auroc_interval,
-    fpr95_interval,
-    rate_interval,
-)
 from uncertainty_suite.core.files import PathLike
 from uncertainty_suite.monitors import Monitor
 
 ID = "ID"
+_Z = 1.96
+_ENOUGH = 10  # inputs on each side of a rate, for the normal approximation
 
 
 def with_labels(normal: np.ndarray, ood: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -123,3 +121,68 @@ class Results:
         row["TPR_low"], row["TPR_high"] = rate_interval(caught, len(ood))
         row["TNR_low"], row["TNR_high"] = rate_interval(passed, len(normal))
         return row | {"ID_inputs": len(normal), "OOD_inputs": len(ood)}
+
+
+def rate_interval(count: int, total: int) -> tuple[float, float]:
+    """The 95% interval of a share: r ± 1.96·√(r(1 − r)/n), or Clopper and Pearson's near 0 and 1.
+
+    >>> [round(end, 3) for end in rate_interval(100, 100)]
+    [0.964, 1.0]
+    """
+    if min(count, total - count) >= _ENOUGH:
+        rate = count / total
+        half = _Z * math.sqrt(rate * (1 - rate) / total)
+        return rate - half, rate + half
+    low = betaincinv(count, total - count + 1, 0.025) if count else 0
+    high = betaincinv(count + 1, total - count, 0.975) if count < total else 1
+    return float(low), float(high)
+
+
+def auroc_interval(area: float, normal: int, ood: int) -> tuple[float, float]:
+    """The 95% interval of Hanley and McNeil (1982), for this many inputs of each kind.
+
+    That has no width at 0 and 1. But n draws may miss a share of 3/n that ranks the other way,
+    so the interval reaches at least that far.
+    """
+    variance = (
+        area * (1 - area)
+        + (normal - 1) * (area / (2 - area) - area**2)
+        + (ood - 1) * (2 * area**2 / (1 + area) - area**2)
+    ) / (normal * ood)
+    return _around(area, variance, min(normal, ood))
+
+
+def aupr_interval(area: float, normal: np.ndarray, ood: np.ndarray) -> tuple[float, float]:
+    """The 95% interval of the average precision of these scores, from each input's influence."""
+    normal, ood = np.sort(normal), np.sort(ood)
+    true, false = (len(group) - group.searchsorted(ood) for group in (ood, normal))
+
+    def up_to(scores: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """An input moves the precision at each OOD score that is no higher than its own."""
+        sums = np.append(0, np.cumsum(counts / (true + false) ** 2.0))
+        return sums[ood.searchsorted(scores, "right")]
+
+    influences = true / (true + false) + up_to(ood, false), up_to(normal, true)
+    variance = sum(len(each) * each.var() for each in influences) / len(ood) ** 2
+    return _around(area, variance, min(len(normal), len(ood)))
+
+
+def fpr95_interval(rate: float, normal: np.ndarray, ood: np.ndarray) -> tuple[float, float]:
+    """The 95% interval of the FPR at 95% TPR, for these scores.
+
+    Two errors add as squares: that of counting the normal inputs, and that of the threshold, which
+    lies between two order statistics of the OOD scores.
+    """
+    counted = rate_interval(round(rate * len(normal)), len(normal))
+    ranks = np.ceil(bdtrik([0.975, 0.025], len(ood), 0.05)).astype(int) + np.array([1, 0])
+    limits = np.concatenate([[-np.inf], np.sort(ood), [np.inf]])[ranks]
+    low, high = (
+        math.hypot(end - rate, np.mean(normal >= limit) - rate)
+        for end, limit in zip(counted, limits, strict=True)
+    )
+    return max(rate - low, 0), min(rate + high, 1)
+
+
+def _around(area: float, variance: float, count: int) -> tuple[float, float]:
+    half, unseen = _Z * math.sqrt(max(variance, 0)), 3 / count
+    return max(area - max(half, unseen * area), 0), min(area + max(half, unseen * (1 - area)), 1)

@@ -1,7 +1,9 @@
 """Fit, tune and test many monitors on one model and data set."""
 
+import copy
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -9,15 +11,15 @@ import numpy as np
 
 from uncertainty_suite import metrics
 from uncertainty_suite import monitors as registry
-from uncertainty_suite.benchmark.lineup import Lineup
 from uncertainty_suite.benchmark.results import ID, Results, with_labels
+from uncertainty_suite.compat.names import parameter_name
 from uncertainty_suite.core.checks import check_fraction
 from uncertainty_suite.core.progress import Verbosity, progress
-from uncertainty_suite.monitors import Monitor
+from uncertainty_suite.monitors import Monitor, NotApplicable
 from uncertainty_suite.tuning import Study, tune
 from uncertainty_suite.tuning.objectives import FALSE_ALARM_RATE, Detection, Objective
-from uncertainty_suite.tuning.searches import RandomSearch, Search
-from uncertainty_suite.tuning.tuner import Searched
+from uncertainty_suite.tuning.searches import LAYER_PARAMETERS, RandomSearch, Search
+from uncertainty_suite.tuning.tuner import Searched, with_bounds
 
 _PICTURES = 4
 
@@ -68,21 +70,21 @@ def run(
             ood_classes=study.resolve(objective.ood_classes),
             false_alarm_rate=objective.false_alarm_rate or false_alarm_rate,
         )
-    lineup = Lineup(model, monitors, fixed, parameters)
-    study.watch(lineup.monitors.values(), every_layer=lineup.searches_layers)
+    compared = MonitorSet(model, monitors, fixed, parameters)
+    study.watch(compared.monitors.values(), every_layer=compared.searches_layers)
 
     histories = {}
-    steps = len(lineup.monitors) + 2 * len(classes)
+    steps = len(compared.monitors) + 2 * len(classes)
     with progress("Benchmark", steps, verbose) as advance:
-        for name, monitor in list(lineup.monitors.items()):
-            with lineup.skipping(name):
+        for name, monitor in list(compared.monitors.items()):
+            with compared.skipping(name):
                 if tuning:
                     histories[name] = tune(
                         monitor,
                         study,
                         objective,
                         search,
-                        **lineup.settings(name),
+                        **compared.settings(name),
                         false_alarm_rate=false_alarm_rate,
                         seed=seed,
                         verbose=0,
@@ -91,9 +93,9 @@ def run(
                     _set_up(monitor, study, false_alarm_rate)
                 _log.debug("Set up %s as %r", name, monitor)
             advance(1)
-        ready = lineup.monitors
+        ready = compared.monitors
         if not ready:
-            name, reason = next(iter(lineup.skipped.items()))
+            name, reason = next(iter(compared.skipped.items()))
             raise ValueError(f"No monitor could be set up. For {name}: {reason}")
         study.unwatch_all_but(ready.values())
         chosen_on = classes if len(ready) > 1 else []
@@ -115,7 +117,7 @@ def run(
     setup = _describe(study, mistakes) | {"Set on validation data": how}
     warnings = _doubts(study, mistakes)
     return Results(
-        ready, scores, areas, histories, lineup.skipped, setup, warnings, mistakes, pictures
+        ready, scores, areas, histories, compared.skipped, setup, warnings, mistakes, pictures
     )
 
 
@@ -184,3 +186,72 @@ def _doubts(study: Study, mistakes: np.ndarray | None) -> list[str]:
         f"one class would get {guessing:.1%}. Check that the inputs are scaled, and the classes "
         "numbered, as in training."
     ]
+
+
+class MonitorSet:
+    """The monitors of a benchmark by name, each with the settings that are meant for it."""
+
+    def __init__(
+        self, model: Any, wanted: Any, fixed: Mapping[str, Any] | None, parameters: Searched
+    ) -> None:
+        self.monitors: dict[str, Monitor] = {}
+        self.skipped: dict[str, str] = {}
+        self._optional: set[str] = set()
+        self._fixed = dict(fixed or {})
+        self._searched = with_bounds(parameters)
+        self.searches_layers = any(name in LAYER_PARAMETERS for name in self._searched or ())
+        for label, template in self._expand(wanted):
+            with self.skipping(label):
+                own = isinstance(template, Monitor)
+                monitor = copy.copy(template) if own else registry.get(template, model)
+                name = label or monitor.name
+                if own and name in self.monitors:
+                    name = f"{name} ({len(self.monitors) + 1})"
+                self.monitors.setdefault(name, monitor)
+        if not self.monitors and not self.skipped:
+            raise ValueError("Expected at least one monitor, such as 'auto' or 'all', got none.")
+        for key in [*self._fixed, *(self._searched or ())]:
+            if not any(_has(monitor, key) for monitor in self.monitors.values()):
+                known = dict.fromkeys(p for m in self.monitors.values() for p in m.get_parameters())
+                raise ValueError(f"No monitor has a parameter {key!r}. They have: {[*known]}.")
+        for name, monitor in list(self.monitors.items()):
+            with self.skipping(name):
+                monitor.set_parameters(self.settings(name)["fixed"])
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """The `fixed` and `parameters` that this monitor has."""
+
+        def own(values: Mapping[str, Any]) -> dict[str, Any]:
+            return {key: value for key, value in values.items() if _has(self.monitors[name], key)}
+
+        searched = None if self._searched is None else own(self._searched)
+        return {"fixed": own(self._fixed), "parameters": searched}
+
+    @contextmanager
+    def skipping(self, name: str) -> Iterator[None]:
+        """Drop a monitor that cannot work here, unless it was asked for by name."""
+        try:
+            yield
+        except ValueError as error:
+            if name not in self._optional:
+                raise
+            self.monitors.pop(name, None)
+            self.skipped[name] = str(error)
+            _log.debug("Skipped %s", name, exc_info=not isinstance(error, NotApplicable))
+
+    def _expand(self, wanted: Any) -> Iterator[tuple[str, Any]]:
+        """Pairs of a label, which may be empty, and what to build."""
+        if isinstance(wanted, Mapping):
+            yield from ((str(label), template) for label, template in wanted.items())
+            return
+        for template in wanted if isinstance(wanted, list | tuple) else [wanted]:
+            if isinstance(template, str) and template.strip().casefold() == "all":
+                self._optional.update(registry.names())
+                yield from zip(registry.names(), registry.names(), strict=True)
+            else:
+                yield template.strip().casefold() if isinstance(template, str) else "", template
+
+
+def _has(monitor: Monitor, key: str) -> bool:
+    name = parameter_name(key) if monitor.name == "odin" else key  # as in Monitizer
+    return name in monitor.get_parameters()

@@ -1,16 +1,14 @@
 """The `uncertainty-suite` command.
 
-Each command is a module with `add_parser(commands)`, which sets `run(args) -> exit status` as a
-default. The modules import the library inside `run`, so that `--help` answers at once.
+Each command is a module, which is imported only when it runs, so that `--help` answers at once.
 """
 
-import argparse
+import importlib
 import sys
 import traceback
 from collections.abc import Sequence
 
-from uncertainty_suite import __version__
-from uncertainty_suite.cli import benchmark, demo, drift, quantify
+from uncertainty_suite.cli.arguments import parse
 
 BAD_INPUT = 2
 CRASHED = 3
@@ -19,16 +17,10 @@ INTERRUPTED = 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
-    parser = argparse.ArgumentParser(
-        prog="uncertainty-suite", description="Know when not to trust a Keras model."
-    )
-    parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (demo, quantify, benchmark, drift):
-        command.add_parser(commands)
-    args = parser.parse_args(argv)
+    args = parse(argv)
+    module, function = args.run
     try:
-        return args.run(args)
+        return getattr(importlib.import_module(f"{__name__}.{module}"), function)(args)
     except (ValueError, TypeError, OSError) as error:
         return _refuse(str(error))
     except KeyboardInterrupt:

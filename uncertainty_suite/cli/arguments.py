@@ -1,9 +1,206 @@
-"""The arguments that several commands take: a model's file, and `NAME=FILE`."""
+"""The commands' flags, and the values that several of them take: a model's file, and `NAME=FILE`.
 
+The flags of `benchmark` include all of Monitizer's.
+"""
+
+import argparse
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from uncertainty_suite import __version__
 from uncertainty_suite.core.files import PathLike
+
+_STATUS = "Exit status: 0 no drift, 1 drift, 2 bad input."
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Read a command line. Its `run` names the module and the function that carry it out."""
+    parser = argparse.ArgumentParser(
+        prog="uncertainty-suite", description="Know when not to trust a Keras model."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for add_command in (_add_demo, _add_quantify, _add_benchmark, _add_drift):
+        add_command(commands)
+    return parser.parse_args(argv)
+
+
+def _add_demo(commands: Any) -> None:
+    parser = commands.add_parser(
+        "demo",
+        help="train on small digits, and show that the doubtful predictions are the wrong ones",
+    )
+    parser.add_argument(
+        "-o", "--output", type=Path, default="demo-output", help="a folder (default: %(default)s)"
+    )
+    parser.set_defaults(run=("demo", "run"))
+
+
+def _add_quantify(commands: Any) -> None:
+    parser = commands.add_parser(
+        "quantify",
+        help="predict, and score each prediction",
+        description="Write a prediction and a score for each row of DATA. "
+        "The data go to the model as they are, so scale them as you did for training.",
+    )
+    add = parser.add_argument
+    add("model", type=Path, metavar="MODEL", help="a .keras file, or an ensemble's folder")
+    add(
+        "data",
+        nargs="+",
+        metavar="DATA",
+        help=".npy, .npz, .h5 or .csv; or NAME=FILE for each input",
+    )
+    add("-q", "--quantifier", nargs="+", action="extend", metavar="NAME", help="default: var_ratio")
+    add("-o", "--output", type=Path, help=".csv, .tsv or .npz (default: CSV on standard output)")
+    add("-n", "--num-samples", type=int, default=64, metavar="N", help="default: %(default)s")
+    add("--batch-size", type=int, metavar="N")
+    add("--seed", type=int, help="makes the samples repeatable")
+    add("--key", help="the array to read from an .npz or .h5 file")
+    add("--drop", nargs="+", default=[], metavar="COLUMN", help="CSV columns that are not inputs")
+    add("--columns", nargs="+", metavar="COLUMN", help="CSV columns to take, in the model's order")
+    add("--decimal", choices=".,", help="the CSV file's decimal mark, where it is ambiguous")
+    flag = {"action": argparse.BooleanOptionalAction, "default": None}
+    add("--as-confidence", **flag, help="make all scores confidences, or all uncertainties")
+    add("--from-logits", **flag, help="whether the model's outputs are logits")
+    add("--multi-label", **flag, help="whether each unit is a two-class problem")
+    add("--handles-nan", action="store_true", help="trust the model with missing values")
+    parser.set_defaults(run=("quantify", "run"))
+
+
+def _add_benchmark(commands: Any) -> None:
+    parser = commands.add_parser(
+        "benchmark",
+        help="compare OOD monitors on a model, and recommend one",
+        description="Fit OOD monitors to a model, set them on validation data, compare them on "
+        "test data, and write a report, tables and the recommended monitor.",
+        epilog="Example: uncertainty-suite benchmark -nn model.keras -d data.npz",
+    )
+    parser.set_defaults(run=("benchmark", "run"))
+
+    add = parser.add_argument_group("model and data").add_argument
+    add("-nn", "--neural-network", metavar="FILE", help="the model, a .keras file")
+    add(
+        "-d",
+        "--dataset",
+        metavar="DATA",
+        help="an .npz or .h5 file, a folder of IDX files or images, FILE.py:Class, or a name: "
+        "digits, mnist, fashion-mnist, cifar10, cifar100",
+    )
+    add("--data-folder", metavar="DIR", default="data", help="holds named sets (default: data)")
+    add("--setup", metavar="NAME", nargs="+", help="download these sets, or ALL, into that folder")
+    add("--ood", metavar="[NAME=]DATA", nargs="+", action="extend", help="further OOD classes")
+    add("--held-out", metavar="LABEL", nargs="+", help="classes that the model was not trained on")
+    add(
+        "--pixel-range",
+        metavar=("BLACK", "WHITE"),
+        nargs=2,
+        type=numbers,
+        help="the pixel values that the model was trained on, such as 0 1 or 0 255",
+    )
+    add("--image-shape", metavar="N", nargs="+", type=int, help="height, width and channels")
+    add("--tabular", action="store_true", default=None, help="the inputs are not images")
+    add("--max-rows", metavar="N", type=int, help="use at most this many rows of each split")
+
+    add = parser.add_argument_group("monitors (default: all)").add_argument
+    add("-m", "--monitor-template", metavar="NAME", nargs="+", help="built-in monitors, or all")
+    add("-mu", "--monitor-by-user", metavar="FILE", help="a Python file with a Monitor subclass")
+    add("-mu-name", "--monitor-by-user-name", metavar="CLASS", default="Monitor", help="its name")
+    add("-mc", "--monitor-config", metavar="FILE", help="a monitor INI; -m and -mu come first")
+    add("-p", "--parameters", metavar="JSON", help="""values to hold fixed: '{"k": 10}'""")
+    add("-q", "--quantifiers", metavar="NAME", nargs="+", help="add these under MC dropout")
+    add("--ensemble", metavar="DIR", help="take -q from this ensemble instead")
+
+    add = parser.add_argument_group("tuning").add_argument
+    add("-op", "--optimize", action="store_true", help="search the monitors' parameters")
+    add("-oo", "--optimization-objective", metavar="FILE", help="an optimisation INI; implies -op")
+    add("--false-alarm-rate", metavar="RATE", type=float, default=0.05, help="(default: 0.05)")
+    add("-s", "--seed", type=int, default=42, help="(default: 42)")
+
+    add = parser.add_argument_group("results").add_argument
+    add("-e", "--evaluate", action="store_true", help="always on: results come from test data")
+    add(
+        "-ec",
+        "--evaluation-criteria",
+        nargs="+",
+        type=str.lower,
+        default=["full"],
+        choices=["full", "auroc", "short", "test"],
+        help="auroc writes no rates; short and test keep three classes; full (the default) wins",
+    )
+    add("-ed", "--evaluation-datasets", metavar="TEXT", nargs="+", help="parts of class names")
+    add("-c", "--confidence-intervals", action="store_true", help="add them to the tables")
+    add("-l", "--output-latex", action="store_true", help="write LaTeX beside each table")
+    add("-o", "--output", metavar="PREFIX", default="results", help="(default: results)")
+    add("--log", metavar="FILE", nargs="?", const="", help="write a debug log")
+
+
+def numbers(text: str) -> list[float]:
+    """One number, or one for each channel with commas between."""
+    return [float(number) for number in text.split(",")]
+
+
+def _add_drift(commands: Any) -> None:
+    parser = commands.add_parser("drift", help="test data for drift", epilog=_STATUS)
+    kinds = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    series = kinds.add_parser("series", help="find the changes in a time series", epilog=_STATUS)
+    series.add_argument("file", help="CSV, TSV, .npy, .npz or .h5, with one row for each time")
+    series.add_argument("--time", help="the column to sort by (default: the first one of dates)")
+    series.add_argument("--window", type=int, help="default: a tenth of the series, 10 to 100")
+    series.add_argument("--step", type=int, help="default: a tenth of the window")
+    series.add_argument("--rolling-window", type=int, help="default: a tenth of the window")
+    series.add_argument("--threshold-index", type=float, help="default: 1.5")
+    series.add_argument(
+        "--last",
+        type=int,
+        metavar="ROWS",
+        help="exit with 1 only for a change in the last ROWS rows",
+    )
+    series.add_argument("--plot", metavar="FILE", help="draw the result as PDF, PNG or SVG")
+    series.set_defaults(run=("drift", "series"))
+
+    compare = kinds.add_parser("compare", help="test new data against a reference", epilog=_STATUS)
+    compare.add_argument("reference", help="CSV, TSV, .npy, .npz or .h5")
+    compare.add_argument("new", help="the same kind of rows")
+    compare.add_argument(
+        "--test",
+        type=str.lower,
+        choices=("ks", "mmd"),
+        default="ks",
+        help="ks (default) tests each feature and names those that moved; mmd tests them jointly",
+    )
+    compare.add_argument("--alpha", type=float, default=0.05, help="chance of a false alarm (0.05)")
+    compare.add_argument("--correction", help="for ks: bonferroni (default) or fdr")
+    compare.add_argument("--permutations", type=int, help="for mmd (default: 1000)")
+    compare.add_argument(
+        "--categorical",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME",
+        help="columns whose numbers stand for categories",
+    )
+    source = compare.add_mutually_exclusive_group()
+    source.add_argument("--model", help="a .keras file: compare what enters its last layer")
+    source.add_argument(
+        "--encoder", action="store_true", help="compare an untrained encoder's features"
+    )
+    compare.add_argument("--layer", help="with --model: compare this layer's output instead")
+    compare.add_argument("--pca", type=int, metavar="N", help="reduce to N components first")
+    compare.add_argument("--seed", type=int, default=0, help="default: 0")
+    compare.set_defaults(run=("drift", "compare"))
+
+    for each in (series, compare):
+        names: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "NAME"}
+        each.add_argument("--column", help="use only these columns", **names)
+        each.add_argument("--ignore", help="leave these columns out", **names)
+        each.add_argument("--key", help="the array to read from a file that holds several")
+        each.add_argument(
+            "--decimal", choices=".,", metavar="MARK", help="'.' or ',', where a CSV is ambiguous"
+        )
+        each.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 class MissingCode(ValueError):

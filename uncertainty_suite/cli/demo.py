@@ -4,21 +4,14 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+import keras
+import numpy as np
+from keras import layers
 
-def add_parser(commands: Any) -> None:
-    parser = commands.add_parser(
-        "demo",
-        help="train on small digits, and show that the doubtful predictions are the wrong ones",
-    )
-    parser.add_argument(
-        "-o", "--output", type=Path, default="demo-output", help="a folder (default: %(default)s)"
-    )
-    parser.set_defaults(run=run)
+import uncertainty_suite as us
 
 
 def run(args: argparse.Namespace) -> int:
-    import uncertainty_suite as us
-
     args.output.mkdir(parents=True, exist_ok=True)
     data = us.data.load_dataset("digits", pixel_range=(0, 1))
     train, test = data.get_ID_train(), data.get_ID_test()
@@ -31,11 +24,6 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _train(x: Any, y: Any) -> Any:
-    import keras
-    from keras import layers
-
-    import uncertainty_suite as us
-
     keras.utils.set_random_seed(0)
     model = us.models.StochasticSequential([keras.Input(x.shape[1:]), layers.Flatten()])
     for _ in range(2):
@@ -48,10 +36,6 @@ def _train(x: Any, y: Any) -> Any:
 
 
 def _show_errors(model: Any, x: Any, y: Any, folder: Path) -> None:
-    import numpy as np
-
-    import uncertainty_suite as us
-
     predictions, doubt = model.predict_quantified(x, "pred_entropy", seed=0)
     wrong = predictions != y
     print(f"\nOf {len(y)} new digits it gets {wrong.sum()} wrong. From most to least certain:\n")
@@ -66,8 +50,6 @@ def _show_errors(model: Any, x: Any, y: Any, folder: Path) -> None:
 
 
 def _show_monitors(model: Any, data: Any, folder: Path) -> None:
-    import uncertainty_suite as us
-
     results = us.benchmark.run(model, data, verbose=0)
     test = data.get_ID_test()
     judgement = us.metrics.judge(test.x, test.y, model=model, seed=0)
@@ -77,8 +59,6 @@ def _show_monitors(model: Any, data: Any, folder: Path) -> None:
 
 
 def _show_drift(reference: Any, x: Any) -> None:
-    import uncertainty_suite as us
-
     detector = us.drift.KernelMMDDriftDetector(seed=0).fit(reference)
     print("\nHas a batch of 100 drifted from the training data?\n")
     for name, batch in {"new digits": x[:100], "the same, faded": 0.8 * x[:100]}.items():

@@ -5,83 +5,28 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
+import uncertainty_suite as us
+from uncertainty_suite import drift
 from uncertainty_suite.cli.arguments import open_model
+from uncertainty_suite.core.checks import check_count
+from uncertainty_suite.core.names import lookup
+from uncertainty_suite.data import cells
+from uncertainty_suite.data.files import read_data
+from uncertainty_suite.drift import samples
 
 NO_DRIFT, DRIFT = 0, 1
 
-_STATUS = "Exit status: 0 no drift, 1 drift, 2 bad input."
 _MOST_LISTED = 20
+_TIME_NAMES = ("date", "time", "datetime", "timestamp", "year")
+_FEWEST_TO_COUNT = 10
 
 
-def add_parser(commands: Any) -> None:
-    """Add `drift series` and `drift compare`."""
-    parser = commands.add_parser("drift", help="test data for drift", epilog=_STATUS)
-    kinds = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-
-    series = kinds.add_parser("series", help="find the changes in a time series", epilog=_STATUS)
-    series.add_argument("file", help="CSV, TSV, .npy, .npz or .h5, with one row for each time")
-    series.add_argument("--time", help="the column to sort by (default: the first one of dates)")
-    series.add_argument("--window", type=int, help="default: a tenth of the series, 10 to 100")
-    series.add_argument("--step", type=int, help="default: a tenth of the window")
-    series.add_argument("--rolling-window", type=int, help="default: a tenth of the window")
-    series.add_argument("--threshold-index", type=float, help="default: 1.5")
-    series.add_argument(
-        "--last",
-        type=int,
-        metavar="ROWS",
-        help="exit with 1 only for a change in the last ROWS rows",
-    )
-    series.add_argument("--plot", metavar="FILE", help="draw the result as PDF, PNG or SVG")
-    series.set_defaults(run=_series)
-
-    compare = kinds.add_parser("compare", help="test new data against a reference", epilog=_STATUS)
-    compare.add_argument("reference", help="CSV, TSV, .npy, .npz or .h5")
-    compare.add_argument("new", help="the same kind of rows")
-    compare.add_argument(
-        "--test",
-        type=str.lower,
-        choices=("ks", "mmd"),
-        default="ks",
-        help="ks (default) tests each feature and names those that moved; mmd tests them jointly",
-    )
-    compare.add_argument("--alpha", type=float, default=0.05, help="chance of a false alarm (0.05)")
-    compare.add_argument("--correction", help="for ks: bonferroni (default) or fdr")
-    compare.add_argument("--permutations", type=int, help="for mmd (default: 1000)")
-    compare.add_argument(
-        "--categorical",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="NAME",
-        help="columns whose numbers stand for categories",
-    )
-    source = compare.add_mutually_exclusive_group()
-    source.add_argument("--model", help="a .keras file: compare what enters its last layer")
-    source.add_argument(
-        "--encoder", action="store_true", help="compare an untrained encoder's features"
-    )
-    compare.add_argument("--layer", help="with --model: compare this layer's output instead")
-    compare.add_argument("--pca", type=int, metavar="N", help="reduce to N components first")
-    compare.add_argument("--seed", type=int, default=0, help="default: 0")
-    compare.set_defaults(run=_compare)
-
-    for each in (series, compare):
-        names: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "NAME"}
-        each.add_argument("--column", help="use only these columns", **names)
-        each.add_argument("--ignore", help="leave these columns out", **names)
-        each.add_argument("--key", help="the array to read from a file that holds several")
-        each.add_argument(
-            "--decimal", choices=".,", metavar="MARK", help="'.' or ',', where a CSV is ambiguous"
-        )
-        each.add_argument("--json", action="store_true", help="print the result as JSON")
-
-
-def _series(args: argparse.Namespace) -> int:
-    from uncertainty_suite import drift
-    from uncertainty_suite.cli.drift_inputs import read_series
-    from uncertainty_suite.core.checks import check_count
-
-    table, times = read_series(args)
+def series(args: argparse.Namespace) -> int:
+    """Find the changes in a time series."""
+    table, times = _read_series(args)
     settings = _given(
         step=args.step, rolling_window=args.rolling_window, threshold_index=args.threshold_index
     )
@@ -89,9 +34,7 @@ def _series(args: argparse.Namespace) -> int:
     since = 0 if args.last is None else len(table) - check_count("--last", args.last)
     result = check.concept_check(table)
     if args.plot:
-        from uncertainty_suite import plots
-
-        plots.concept_drift(table, result, args.plot)
+        us.plots.concept_drift(table, result, args.plot)
     window = check.window_size
     changes = [
         {
@@ -123,10 +66,8 @@ def _series(args: argparse.Namespace) -> int:
     return _finish(args, report, lines)
 
 
-def _compare(args: argparse.Namespace) -> int:
-    from uncertainty_suite import drift
-    from uncertainty_suite.cli.drift_inputs import read_pair
-
+def compare(args: argparse.Namespace) -> int:
+    """Test new data against a reference."""
     for flag, belongs, needs in (
         ("correction", args.test == "ks", "--test ks"),
         ("permutations", args.test == "mmd", "--test mmd"),
@@ -134,7 +75,7 @@ def _compare(args: argparse.Namespace) -> int:
     ):
         if getattr(args, flag) is not None and not belongs:
             raise ValueError(f"--{flag} has no meaning without {needs}. Add that, or leave it out.")
-    reference, new, categorical, left_out = read_pair(args)
+    reference, new, categorical, left_out = _read_pair(args)
     kind = drift.KSDriftDetector if args.test == "ks" else drift.KernelMMDDriftDetector
     detector = kind(
         feature_extractor=_extractor(args),
@@ -171,8 +112,6 @@ def _compare(args: argparse.Namespace) -> int:
 
 
 def _extractor(args: argparse.Namespace) -> Any:
-    from uncertainty_suite import drift
-
     if args.model is None:
         return drift.UntrainedEncoder(seed=args.seed) if args.encoder else None
     return drift.ModelFeatures(open_model(args.model, compile=False), args.layer)
@@ -199,3 +138,129 @@ def _listed(names: Any) -> str:
 def _finish(args: argparse.Namespace, report: dict[str, Any], lines: list[str]) -> int:
     print(json.dumps(report, indent=2) if args.json else "\n".join(lines))
     return DRIFT if report["is_drift"] else NO_DRIFT
+
+
+def _read_series(args: argparse.Namespace) -> tuple[pd.DataFrame, list[str] | None]:
+    """The columns to check, oldest row first, and each row's time as text if the file has one."""
+    content = read_data(args.file, args.key, args.decimal)
+    if content.ndim not in (1, 2):
+        raise ValueError(f"Expected the shape (times,) or (times, columns), got {content.shape}.")
+    table = pd.DataFrame(content)
+    time = _find(table, [args.time])[0] if args.time else _time_column(table)
+    chosen = _chosen(table, args)
+    if not args.column:
+        chosen = [name for name in chosen if name != time and _holds_values(table[name])]
+    if not chosen:
+        raise ValueError(f"Found no column of numbers in {args.file}. Columns: {list(table)}.")
+    numbers = samples.finite_numbers(cells.as_numbers(table[chosen]), args.file, chosen)
+    values = pd.DataFrame(numbers, columns=chosen)
+    if time is None:
+        return values, None
+    values.index = _times(table[time])
+    if values.index.nunique() <= len(values) / 2 and not _is_ordered(values.index):
+        raise ValueError(
+            f"The times in {time!r} repeat and start again, as if {args.file} held several series "
+            "one below another. Give each series a file or a column of its own."
+        )
+    is_reversed = values.index[0] > values.index[-1]
+    values = values.iloc[:: -1 if is_reversed else 1].sort_index(kind="stable")
+    return values, values.index.astype(str).tolist()
+
+
+def _read_pair(args: argparse.Namespace) -> tuple[Any, Any, tuple[Any, ...], list[Any]]:
+    """The reference, the new rows, the declared categories, and the columns that were left out."""
+    pair = [read_data(path, args.key, args.decimal) for path in (args.reference, args.new)]
+    names_columns = args.column or args.ignore or args.categorical
+    if not (names_columns or any(isinstance(content, pd.DataFrame) for content in pair)):
+        return pair[0], pair[1], (), []
+    if any(content.ndim > 2 for content in pair):
+        raise ValueError(
+            f"Expected two tables, got the shapes {pair[0].shape} and {pair[1].shape}. Arrays with "
+            "more axes can be compared only with each other, and have no columns to choose."
+        )
+    reference, new = map(pd.DataFrame, pair)
+    if reference.shape[1] == new.shape[1] and not (_has_names(reference) and _has_names(new)):
+        named = new if _has_names(new) else reference
+        reference, new = (table.set_axis(named.columns, axis=1) for table in (reference, new))
+    chosen = _chosen(reference, args, new)
+    left_out = [] if args.column else [name for name in chosen if _is_position(reference[name])]
+    kept = [name for name in chosen if name not in left_out]
+    missing = [name for name in kept if str(name).casefold() not in _folded(new)]
+    if missing:
+        raise ValueError(
+            f"{args.new} lacks the reference's columns {missing[:10]}. Add them, or use --ignore."
+        )
+    left_out += [name for name in new if str(name).casefold() not in _folded(reference)]
+    new = new[_find(new, list(map(str, kept)))].set_axis(kept, axis=1)
+    reference, categorical = reference[kept], tuple(_find(reference, args.categorical))
+    if args.model is not None:
+        return cells.as_numbers(reference), cells.as_numbers(new), categorical, left_out
+    return reference, new, categorical, left_out
+
+
+def _find(table: pd.DataFrame, names: list[str]) -> list[Any]:
+    columns = {str(name): name for name in table}
+    return list(dict.fromkeys(lookup(name, columns, "column") for name in names))
+
+
+def _chosen(table: pd.DataFrame, args: argparse.Namespace, other: Any = ()) -> list[Any]:
+    elsewhere = _folded(other) - _folded(table)
+    ignored = _find(table, [name for name in args.ignore if name.casefold() not in elsewhere])
+    return [name for name in _find(table, args.column) or table if name not in ignored]
+
+
+def _folded(names: Any) -> set[str]:
+    return {str(name).casefold() for name in names}
+
+
+def _has_names(table: pd.DataFrame) -> bool:
+    return all(isinstance(name, str) for name in table)
+
+
+def _is_position(column: pd.Series) -> bool:
+    """Whether a column holds dates or counts the rows, and so differs between any two files."""
+    if cells.holds_dates(column):
+        return True
+    is_whole = pd.api.types.is_integer_dtype(column) and len(column) >= _FEWEST_TO_COUNT
+    return is_whole and bool((np.diff(column) == 1).all())
+
+
+def _holds_values(column: pd.Series) -> bool:
+    """Whether a column is mostly numbers. A stray word in it is then reported, not skipped."""
+    first = column.dropna().head(100)
+    return 2 * sum(cells.is_number(str(cell)) for cell in first) > len(first) and not _is_position(
+        column
+    )
+
+
+def _time_column(table: pd.DataFrame) -> Any:
+    dated = [name for name in table if cells.holds_dates(table[name])]
+    named = [
+        name
+        for name in table.select_dtypes("number")
+        if str(name).casefold() in _TIME_NAMES and _is_ordered(table[name])
+    ]
+    return next(iter(dated + named), None)
+
+
+def _is_ordered(times: pd.Series | pd.Index) -> bool:
+    return times.is_monotonic_increasing or times.is_monotonic_decreasing
+
+
+def _times(column: pd.Series) -> pd.Index:
+    if pd.api.types.is_numeric_dtype(column) and column.notna().all():
+        return pd.Index(column)
+    readings = cells.date_readings(column)
+    if len(readings) > 1:
+        readings = [dates for dates in readings if _is_ordered(dates)] or readings
+    if len(readings) != 1:
+        cause = (
+            "day and month could be either way round"
+            if readings
+            else "a date is empty or spelled otherwise"
+        )
+        raise ValueError(
+            f"Cannot put the rows in order by {column.name!r}, which starts with "
+            f"{column.iloc[0]!r}: {cause}. Write every date as 2024-01-31."
+        )
+    return pd.Index(readings[0].dt.tz_localize(None))

@@ -7,47 +7,22 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
+import uncertainty_suite as us
 from uncertainty_suite.cli.arguments import MissingCode, name_and_file, open_model
+from uncertainty_suite.core.files import atomic_write
+from uncertainty_suite.core.names import lookup
+from uncertainty_suite.data.cells import as_numbers
+from uncertainty_suite.data.files import read_data
+from uncertainty_suite.data.tables import write_table
 
 _MOST_COLUMNS = 16_384  # what a spreadsheet can open
 _SUFFIXES = (".csv", ".tsv", ".npz")
 
 
-def add_parser(commands: Any) -> None:
-    parser = commands.add_parser(
-        "quantify",
-        help="predict, and score each prediction",
-        description="Write a prediction and a score for each row of DATA. "
-        "The data go to the model as they are, so scale them as you did for training.",
-    )
-    add = parser.add_argument
-    add("model", type=Path, metavar="MODEL", help="a .keras file, or an ensemble's folder")
-    add(
-        "data",
-        nargs="+",
-        metavar="DATA",
-        help=".npy, .npz, .h5 or .csv; or NAME=FILE for each input",
-    )
-    add("-q", "--quantifier", nargs="+", action="extend", metavar="NAME", help="default: var_ratio")
-    add("-o", "--output", type=Path, help=".csv, .tsv or .npz (default: CSV on standard output)")
-    add("-n", "--num-samples", type=int, default=64, metavar="N", help="default: %(default)s")
-    add("--batch-size", type=int, metavar="N")
-    add("--seed", type=int, help="makes the samples repeatable")
-    add("--key", help="the array to read from an .npz or .h5 file")
-    add("--drop", nargs="+", default=[], metavar="COLUMN", help="CSV columns that are not inputs")
-    add("--columns", nargs="+", metavar="COLUMN", help="CSV columns to take, in the model's order")
-    add("--decimal", choices=".,", help="the CSV file's decimal mark, where it is ambiguous")
-    flag = {"action": argparse.BooleanOptionalAction, "default": None}
-    add("--as-confidence", **flag, help="make all scores confidences, or all uncertainties")
-    add("--from-logits", **flag, help="whether the model's outputs are logits")
-    add("--multi-label", **flag, help="whether each unit is a two-class problem")
-    add("--handles-nan", action="store_true", help="trust the model with missing values")
-    parser.set_defaults(run=run)
-
-
 def run(args: argparse.Namespace) -> int:
-    import uncertainty_suite as us
-
     quantifiers = [us.quantifiers.get(name) for name in args.quantifier or ["var_ratio"]]
     names, paths = zip(*map(_name_and_path, args.data), strict=True)
     _check_output(args.output, paths)
@@ -97,17 +72,12 @@ def _check_output(output: Path | None, data: Sequence[Path]) -> None:
 
 
 def _read(path: Path, name: str, args: argparse.Namespace) -> Any:
-    from uncertainty_suite.core.names import lookup
-    from uncertainty_suite.data.files import read_data
-
     shared = sum(_name_and_path(word)[1] == path for word in args.data) > 1
     data = read_data(path, args.key or (name if shared else None), args.decimal)
     if not hasattr(data, "columns"):
         if args.drop or args.columns:
             raise ValueError(f"--drop and --columns are for CSV files, but {path} is an array.")
         return data
-    from uncertainty_suite.data.cells import as_numbers
-
     columns = {str(column): column for column in data.columns}
     dropped = [lookup(each, columns, "column") for each in args.drop]
     taken = [lookup(each, columns, "column") for each in args.columns or columns]
@@ -124,18 +94,10 @@ def _named(name: str, result: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _write(results: dict[str, Any], output: Path | None) -> None:
-    import numpy as np
-
-    from uncertainty_suite.core.files import atomic_write
-
     if output is not None and output.suffix.lower() == ".npz":
         with atomic_write(output) as partial, partial.open("wb") as file:
             np.savez(file, **results)
         return
-    import pandas as pd
-
-    from uncertainty_suite.data.tables import write_table
-
     if (width := sum(math.prod(array.shape[1:]) for array in results.values())) > _MOST_COLUMNS:
         raise ValueError(
             f"A table can have {_MOST_COLUMNS} columns, but the results need {width}. "

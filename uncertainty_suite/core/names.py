@@ -1,6 +1,7 @@
 """Look things up by the names that users type."""
 
 import difflib
+import re
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
@@ -25,3 +26,8 @@ def lookup(name: str, table: Mapping[str, T], what: str) -> T:
 def spelling(name: str, names: Iterable[str], what: str) -> str:
     """Return the one of `names` that `name` stands for, as `lookup` finds it."""
     return lookup(name, {each: each for each in names}, what)
+
+
+def plain_name(name: object) -> str:
+    """A name without case or punctuation, so that `Fashion-MNIST` is `fashionmnist`."""
+    return re.sub(r"[\W_]", "", str(name).casefold())

@@ -8,9 +8,8 @@ from uncertainty_suite.data.source import Source
 
 if TYPE_CHECKING:
     from uncertainty_suite.data import corruptions
-    from uncertainty_suite.data.datasets import Dataset
+    from uncertainty_suite.data.datasets import Dataset, Split
     from uncertainty_suite.data.loading import ArrayDataset, load_dataset
-    from uncertainty_suite.data.splits import Split
 
 __all__ = [
     "ArrayDataset",
@@ -27,7 +26,7 @@ __getattr__ = lazy_attributes(
     homes={
         "ArrayDataset": "loading",
         "Dataset": "datasets",
-        "Split": "splits",
+        "Split": "datasets",
         "load_dataset": "loading",
     },
 )

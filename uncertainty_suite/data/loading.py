@@ -6,30 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from uncertainty_suite.compat.names import FOREIGN_CLASSES
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.core.files import PathLike
-from uncertainty_suite.data.datasets import Adopted, Dataset
+from uncertainty_suite.core.names import plain_name
+from uncertainty_suite.data.datasets import Adopted, Dataset, Split, seed_for
+from uncertainty_suite.data.files import read_splits, stored_files, white_level
 from uncertainty_suite.data.images import ImageShape, extremes, image_shape_of, resize
-from uncertainty_suite.data.readers import plain_name, read_splits, stored_files, white_level
-from uncertainty_suite.data.splits import Split, seed_for
 
 HELD_OUT = "UnseenObject/HeldOut"
 _FEWEST_PIXELS = 64
-
-FOREIGN_CLASSES = {
-    "mnist": (
-        "NewWorld/CIFAR10",
-        "NewWorld/DTD",
-        "UnseenEnvironment/SVHN",
-        "UnseenObject/FashionMNIST",
-        "UnseenObject/KMNIST",
-    ),
-    "cifar10": ("NewWorld/GTSRB", "NewWorld/DTD", "UnseenObject/Cifar100"),
-    "cifar100": ("NewWorld/GTSRB", "NewWorld/DTD"),
-    "gtsrb": ("NewWorld/CIFAR10", "NewWorld/DTD", "NewWorld/SVHN"),
-}
-"""Monitizer's OOD classes for each named set. Those that the data folder has are used."""
 
 
 def load_dataset(

@@ -16,7 +16,7 @@ from uncertainty_suite.drift.kernels import ExpKernel, GaussianKernel, RationalQ
 from uncertainty_suite.drift.mmd import KernelMMDDriftDetector
 from uncertainty_suite.drift.online import OnlineMMDDriftDetector, StreamResult
 from uncertainty_suite.drift.saving import load
-from uncertainty_suite.drift.series.check import ConceptDriftCheckTimeSeries, SeriesResult
+from uncertainty_suite.drift.series import ConceptDriftCheckTimeSeries, SeriesResult
 
 __all__ = [
     "ConceptDriftCheckTimeSeries",

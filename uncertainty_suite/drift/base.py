@@ -12,7 +12,7 @@ import pandas as pd
 
 from uncertainty_suite.core.checks import check_fraction, check_seed
 from uncertainty_suite.core.files import PathLike
-from uncertainty_suite.data.splits import seed_for
+from uncertainty_suite.data.datasets import seed_for
 from uncertainty_suite.drift import samples
 from uncertainty_suite.drift.embedding import Reduction
 from uncertainty_suite.drift.extractors import as_extractor

@@ -1,15 +1,16 @@
 """Plots. Each function returns a Matplotlib figure, and saves it when given `path=`."""
 
 from uncertainty_suite.plots.decisions import (
+    certainty_gallery,
     judgement,
     regression_bands,
     reliability_diagram,
     risk_coverage,
     score_histograms,
 )
-from uncertainty_suite.plots.drift import concept_drift, drift_roc
-from uncertainty_suite.plots.gallery import certainty_gallery
-from uncertainty_suite.plots.monitors import (
+from uncertainty_suite.plots.monitoring import (
+    concept_drift,
+    drift_roc,
     parallel_lines,
     pareto_front,
     score_ranges,

@@ -1,6 +1,6 @@
-"""Plots of what `us.metrics.judge` found.
+"""Plots of right and wrong predictions.
 
-Each takes one judgement, or a dict of them by name to set them side by side.
+Those of `us.metrics.judge` take one judgement, or a dict of them by name to set side by side.
 """
 
 from collections.abc import Callable, Mapping
@@ -10,19 +10,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, FigureBase
 from matplotlib.ticker import MaxNLocator, PercentFormatter
+from numpy.typing import ArrayLike
 
 from uncertainty_suite import metrics
+from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.core.files import PathLike
 from uncertainty_suite.metrics import Evidence, Judgement
 from uncertainty_suite.plots.canvas import finish, literal, new_figure
-
-__all__ = [
-    "judgement",
-    "regression_bands",
-    "reliability_diagram",
-    "risk_coverage",
-    "score_histograms",
-]
 
 Judged = Judgement | Mapping[str, Judgement]
 _Rows = dict[str, tuple[Evidence, np.ndarray]]
@@ -187,3 +181,42 @@ def _draw_band(axes: Axes, evidence: Evidence, labels: np.ndarray) -> None:
 
 def _thin(count: int) -> np.ndarray:
     return np.linspace(0, count - 1, min(count, _MOST_POINTS)).round().astype(int)
+
+
+def certainty_gallery(
+    images: ArrayLike,
+    predictions: ArrayLike,
+    uncertainties: ArrayLike,
+    labels: ArrayLike | None = None,
+    count: int = 10,
+    path: PathLike | None = None,
+) -> Figure:
+    """Show the `count` most certain images above the `count` least certain. NaN is least certain.
+
+    Given `labels`, a wrong prediction is red and has the true label beside it.
+    """
+    images, predictions, scores = map(np.asarray, (images, predictions, uncertainties))
+    truth = predictions if labels is None else np.ravel(labels)
+    if images.ndim not in (3, 4) or {predictions.shape, scores.shape, truth.shape} != {
+        images.shape[:1]
+    }:
+        raise ValueError(
+            "Expected images (inputs, height, width[, channels]) and one prediction, score and "
+            f"label for each; got shapes {images.shape}, {predictions.shape}, {scores.shape} and "
+            f"{truth.shape}."
+        )
+    count = min(check_count("count", count), len(images))
+    order = np.argsort(scores, kind="stable")
+    figure = new_figure(max(0.9 * count, 3), 3.3)
+    groups = {"Most certain": order[:count], "Least certain": order[::-1][:count]}
+    panels = figure.subfigures(2, squeeze=False)[:, 0]
+    for panel, (title, chosen) in zip(panels, groups.items(), strict=True):
+        panel.suptitle(title, x=0.005, ha="left", fontweight="bold")
+        for axes, i in zip(panel.subplots(1, count, squeeze=False)[0], chosen, strict=True):
+            image = np.nan_to_num(images[i].astype(float))
+            axes.imshow((image - image.min()) / (np.ptp(image) or 1), cmap="gray_r")
+            wrong = predictions[i] != truth[i]
+            said = f"{predictions[i]} (is {truth[i]})" if wrong else predictions[i]
+            axes.set_title(literal(said), color="tab:red" if wrong else "black", fontsize=10)
+            axes.set(xticks=[], yticks=[], xlabel=f"{scores[i]:.2f}")
+    return finish(figure, path)

@@ -10,8 +10,7 @@ from uncertainty_suite.monitors.bounds import (
 from uncertainty_suite.tuning.objectives import Detection, named_objective
 from uncertainty_suite.tuning.searches import GradientSearch, GridSearch, RandomSearch
 from uncertainty_suite.tuning.study import Study
-from uncertainty_suite.tuning.tradeoffs import pareto
-from uncertainty_suite.tuning.tuner import Tuned, tune
+from uncertainty_suite.tuning.tuner import Tuned, pareto, tune
 
 __all__ = [
     "Detection",

@@ -9,9 +9,9 @@ from scipy.special import bdtr, softmax
 
 from uncertainty_suite import engine, features
 from uncertainty_suite.core import trees
+from uncertainty_suite.data.datasets import Split
 from uncertainty_suite.data.images import PixelRange
 from uncertainty_suite.data.source import fits
-from uncertainty_suite.data.splits import Split
 
 FGSM_STEP = 0.1
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from uncertainty_suite.compat.names import NAMED_OBJECTIVES
 from uncertainty_suite.core.checks import check_fraction
 from uncertainty_suite.core.names import lookup
 from uncertainty_suite.monitors import threshold_at
@@ -95,22 +96,6 @@ class Detection:
         if self.tnr_minimum is not None and round(100 * rates.tnr, 9) < self.tnr_minimum:
             return caught + rates.tnr - _PENALTY
         return caught
-
-
-class Named(NamedTuple):
-    """How one of Monitizer's objectives reads its specification."""
-
-    classes: str  # "first", "listed" or "generated"
-    bounded: bool
-
-
-NAMED_OBJECTIVES = {
-    "OptimalForOODClass": Named("first", False),
-    "OptimalForOODClassSubjectToFNR": Named("first", True),
-    "OptimalForAverageGeneratedOOD": Named("generated", False),
-    "OptimalForOODClasses": Named("listed", False),
-    "OptimalForOODClassesSubjectToFNR": Named("listed", True),
-}
 
 
 def named_objective(

@@ -164,11 +164,3 @@ class GradientSearch(Search):
                 shorter = (moved(step / 2**halvings) for halvings in range(_HALVINGS + 1))
                 return next((x for x in shorter if value(point | {name: x}) > current), None)
         return None
-
-
-SEARCHES: dict[str, type[Search]] = {
-    "random": RandomSearch,
-    "grid-search": GridSearch,
-    "gradient-descent": GradientSearch,
-}
-"""The searches by their names in Monitizer."""

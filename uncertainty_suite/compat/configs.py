@@ -7,16 +7,13 @@ import inspect
 import json
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from uncertainty_suite.compat.names import NAMED_OBJECTIVES, SEARCHES
 from uncertainty_suite.core.files import PathLike
-from uncertainty_suite.core.names import lookup, spelling
-from uncertainty_suite.data.readers import plain_name
-from uncertainty_suite.tuning import FloatBounds, IntegerBounds, UniqueList, named_objective
-from uncertainty_suite.tuning.objectives import NAMED_OBJECTIVES, Objective
-from uncertainty_suite.tuning.searches import SEARCHES
+from uncertainty_suite.core.names import lookup, plain_name, spelling
 
 _OBJECTIVE = "Optimization.Objective"
 _SPECIFICATION = f"{_OBJECTIVE}.Specification"
@@ -26,9 +23,7 @@ _OPTIMIZATION_KEYS = {
     _OBJECTIVE: ["type", "function", "file"],
     _SPECIFICATION: ["ood_classes", "tnr_minimum"],
     _OPTIMIZER: ["type"],
-    f"{_OPTIMIZER}.Random": ["episodes"],
-    f"{_OPTIMIZER}.Grid-search": ["grid_count"],
-    f"{_OPTIMIZER}.Gradient-descent": ["episodes", "learning_rate"],
+    **{f"{_OPTIMIZER}.{name.capitalize()}": [*keys] for name, (_, keys) in SEARCHES.items()},
     "Multi-Objective": ["num_splits"],
 }
 _MONITOR_KEYS = {
@@ -136,6 +131,7 @@ class OptimizationConfig:
 
     Attributes:
         additional_objective_info: The section `[Optimization.Objective.Specification]`.
+        search, search_settings: The name of a search's class in `tuning`, and its arguments.
     """
 
     def __init__(self, path: PathLike) -> None:
@@ -163,26 +159,27 @@ class OptimizationConfig:
         self.tnr_minimum = ini.number(_SPECIFICATION, "tnr_minimum", lambda t: float(t.rstrip("%")))
 
         name = _spelt(ini.text(_OPTIMIZER, "type", required=True), SEARCHES)
-        search: Any = lookup(name, SEARCHES, "type of optimizer")
+        self.search, keys = lookup(name, SEARCHES, "type of optimizer")
         section = f"{_OPTIMIZER}.{name.capitalize()}"
-        given = {f.name: ini.number(section, f.name, type(f.default)) for f in fields(search)}
-        self.search = search(**{key: value for key, value in given.items() if value is not None})
+        given = {key: ini.number(section, key, convert) for key, convert in keys.items()}
+        self.search_settings = {key: value for key, value in given.items() if value is not None}
 
-    def objective(self, data: Any) -> Objective:
-        """The objective that the file describes, for this data set."""
-        if self.file is not None:
-            found = load_class(self.file, "UserObjective", self.function)
-            if not isinstance(found, type):
-                return found
-            return found(self) if inspect.signature(found).parameters else found()
+    def user_objective(self) -> Any:
+        """The objective in the user's Python file, or None if there is no such file."""
+        found = self.file and load_class(self.file, "UserObjective", self.function)
+        if not isinstance(found, type):
+            return found
+        return found(self) if inspect.signature(found).parameters else found()
+
+    def classes_of(self, data: Any) -> list[str]:
+        """The OOD classes that the named `function` gets, for this data set."""
         classes = lookup(self.function, NAMED_OBJECTIVES, "objective function").classes
         if self.multi_objective and classes == "first":
             raise ValueError(
                 f"{self.function} is a single objective. Set type = single-objective, or use "
                 "OptimalForOODClasses or OptimalForOODClassesSubjectToFNR."
             )
-        names = data.get_generated_ood_names() if classes == "generated" else self.ood_classes
-        return named_objective(self.function, names, self.tnr_minimum)
+        return data.get_generated_ood_names() if classes == "generated" else self.ood_classes
 
 
 @dataclass(frozen=True)
@@ -191,7 +188,8 @@ class MonitorConfig:
 
     Attributes:
         template: A built-in monitor's name, or a user's class.
-        searched: The parameters to optimise, each with its bounds or None; None if not stated.
+        searched: The parameters to optimise, each with its bounds as written, or None; None
+            if not stated.
         values: The values of the others.
     """
 
@@ -210,16 +208,6 @@ class MonitorConfig:
             template = load_class(ini.file(location), ini.text("Monitor", "name"), "Monitor")
         names = ini.literal("Monitor.Parameter.Optimization", "parameters", list)
         ranges = ini.literal("Monitor.Parameter.Optimization", "parameter_bounds", dict) or {}
-        searched = dict.fromkeys(names or ()) | {n: _bounds(n, r) for n, r in ranges.items()}
+        searched = dict.fromkeys(names or ()) | ranges
         values = ini.literal("Monitor.Parameter.Default", "parameter_values", dict) or {}
         return cls(template, searched if names is not None or ranges else None, values)
-
-
-def _bounds(name: str, values: Any) -> Any:
-    """Two numbers are a range, of integers if both are. Any other list is a choice."""
-    if not isinstance(values, list | tuple):
-        raise ValueError(f"Expected the bounds of {name} as [low, high], got {values!r}.")
-    if len(values) == 2 and all(isinstance(value, int | float) for value in values):
-        whole = all(isinstance(value, int) for value in values)
-        return (IntegerBounds if whole else FloatBounds)(*values)
-    return UniqueList(values)

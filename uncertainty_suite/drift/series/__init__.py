@@ -1,1 +1,0 @@
-"""Change points of time series, from an echo state network."""
