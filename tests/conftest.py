@@ -1,3 +1,4 @@
+import functools
 import subprocess
 import sys
 import textwrap
@@ -15,6 +16,30 @@ def digits():
     order = np.random.default_rng(0).permutation(len(x))
     x, y = (x[order] / 16).astype("float32"), y[order]
     return SimpleNamespace(x_train=x[:1200], y_train=y[:1200], x_test=x[1200:], y_test=y[1200:])
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("channels_first") and not keras_convolves_channels_first():
+        pytest.skip("without oneDNN, this Keras has no channels-first convolution on the CPU")
+
+
+@functools.cache
+def keras_convolves_channels_first():
+    import keras
+
+    try:
+        keras.ops.conv(
+            np.ones((1, 2, 3), "float32"),
+            np.ones((1, 2, 2), "float32"),
+            1,
+            "valid",
+            "channels_first",
+        )
+    except Exception as error:
+        if "NHWC" not in str(error):
+            raise
+        return False
+    return True
 
 
 @pytest.fixture

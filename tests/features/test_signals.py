@@ -177,6 +177,7 @@ def test_a_convolutional_head_is_linear_in_the_pooled_features(nested):
     close(softmax(found @ kernel + bias, axis=1), nested.predict(IMAGES, verbose=0))
 
 
+@pytest.mark.channels_first
 def test_channels_first_maps_keep_their_channels():
     conv = layers.Conv1D(3, 1, data_format="channels_first", name="conv")
     model = keras.Sequential([keras.Input((2, 6)), conv, layers.Flatten(), layers.Dense(2)])

@@ -12,12 +12,12 @@ from uncertainty_suite import engine
 NETWORKS = {}
 
 
-def reads(*shape, tokens=False, core=False):
+def reads(*shape, tokens=False, core=False, marks=()):
     """Register a function from the input and a width to the output."""
 
     def register(function):
-        marks = [pytest.mark.core] if core else []
-        NETWORKS[function.__name__] = pytest.param(function, shape, tokens, marks=marks)
+        all_marks = [*marks, pytest.mark.core] if core else marks
+        NETWORKS[function.__name__] = pytest.param(function, shape, tokens, marks=all_marks)
 
     return register
 
@@ -57,7 +57,7 @@ def squeeze_and_excite(x, w):
     return L.Dense(1, name="out")(L.GlobalMaxPooling2D()(x))
 
 
-@reads(3, 7, 7)
+@reads(3, 7, 7, marks=[pytest.mark.channels_first])
 def channels_first(x, w):
     first = {"data_format": "channels_first"}
     x = L.BatchNormalization(1, name="norm")(L.Conv2D(w, 3, name="conv", **first)(x))

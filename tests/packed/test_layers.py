@@ -19,6 +19,10 @@ CASES = {  # the plain layer, its options, and one member's input
     "channels first": ("Conv2D", CONV | {"data_format": "channels_first"}, (2, 4, 5, 6)),
     "volumes": ("Conv3D", CONV | {"activation": "relu"}, (2, 4, 3, 5, 2)),
 }
+EACH_CASE = [
+    pytest.param(name, marks=[pytest.mark.channels_first] if "data_format" in options else [])
+    for name, (_, options, _) in CASES.items()
+]
 
 
 def noise(*shape):
@@ -38,7 +42,7 @@ def close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=2e-4, atol=2e-5)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", EACH_CASE)
 @pytest.mark.parametrize("last", [False, True])
 def test_one_estimator_with_alpha_one_is_the_plain_layer(case, last):
     kind, options, shape = CASES[case]
@@ -49,7 +53,7 @@ def test_one_estimator_with_alpha_one_is_the_plain_layer(case, last):
     close(run(packed, x), run(plain, x))
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", EACH_CASE)
 @pytest.mark.parametrize(("first", "last"), [HIDDEN, (True, False), (False, True)])
 def test_each_member_is_a_plain_layer_on_its_own_channels(case, first, last):
     kind, options, shape = CASES[case]
@@ -70,6 +74,7 @@ def test_each_member_is_a_plain_layer_on_its_own_channels(case, first, last):
     assert packed(keras.Input(batch_shape=x.shape)).shape == expected.shape
 
 
+@pytest.mark.channels_first
 def test_a_bias_goes_to_the_channels_of_an_image_that_is_as_wide_as_they_are_many():
     x = np.zeros((1, 2, 3, 3), "float32")
     layer = ours.PackedConv2D(3, 1, 2, 2, data_format="channels_first")
