@@ -6,6 +6,7 @@ Subpackages load on first use, so work on plain arrays starts without Keras.
 import sys
 from typing import TYPE_CHECKING
 
+from uncertainty_suite.core.keras_version import check_imported_keras
 from uncertainty_suite.core.lazy import lazy_attributes
 
 if TYPE_CHECKING:
@@ -52,5 +53,6 @@ def __dir__() -> list[str]:
     return __all__
 
 
+check_imported_keras()
 if "keras" in sys.modules:  # registers our classes, so that Keras's own load_model finds them
     __getattr__("models")

@@ -1,5 +1,12 @@
 """Look inside a Keras model and run it, without ever changing it."""
 
+# ruff: noqa: E402
+import keras  # noqa: F401
+
+from uncertainty_suite.core.keras_version import check_imported_keras
+
+check_imported_keras()  # first, since our modules may not even import on an old Keras
+
 from uncertainty_suite.engine.backend import input_gradient
 from uncertainty_suite.engine.inputs import ensure_built, read, row_shapes
 from uncertainty_suite.engine.noise import key_of
