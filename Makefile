@@ -2,15 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
 OLDEST := .venv/keras-3.14.0
+HUB := .venv/keras-hub
 
 .PHONY: demo test test-torch lint docs
 
 demo: .venv/.package
 	$(BIN)/uncertainty-suite demo
 
-test: lint docs $(OLDEST)
+test: lint docs $(OLDEST) $(HUB)
 	KERAS_BACKEND=tensorflow $(PYTEST)
 	KERAS_BACKEND=tensorflow PYTHONPATH=$(CURDIR)/$(OLDEST) $(PYTEST) -m core -k "not stored"
+	KERAS_BACKEND=tensorflow PYTHONPATH=$(CURDIR)/$(HUB) $(PYTEST) tests/hub
 	KERAS_BACKEND=jax $(PYTEST) -m core
 
 test-torch: .venv/.tools
@@ -32,6 +34,12 @@ $(BIN)/pip:
 # It cannot read the stored files, which a later Keras wrote.
 $(OLDEST): | $(BIN)/pip
 	$(BIN)/pip install -q --no-deps --target $@ $(subst -,==,$(@F))
+
+# KerasHub 0.32 does not import on Keras 3.16. TensorFlow and NumPy come from the environment.
+$(HUB): | .venv/.tools
+	$(BIN)/pip install -q --no-deps --target $@ keras==3.15.1 "keras-hub==0.32.*" \
+		"tensorflow-text==$$($(BIN)/pip show tensorflow | sed -n 's/^Version: \(.*\)\..*/\1/p').*" \
+		"tokenizers<0.23" regex sentencepiece
 
 .venv/.package: setup.cfg | $(BIN)/pip
 	$(BIN)/pip install -q -e .
