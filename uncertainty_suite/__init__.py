@@ -7,7 +7,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from uncertainty_suite.core.keras_version import check_imported_keras
-from uncertainty_suite.core.lazy import lazy_attributes
+from uncertainty_suite.core.registry import lazy_attributes
 
 if TYPE_CHECKING:
     from uncertainty_suite import (
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         quantifiers,
         tuning,
     )
+    from uncertainty_suite.loading import load
     from uncertainty_suite.quantifiers import quantify
 
 __version__ = "0.1.0"
@@ -38,6 +39,7 @@ __all__ = [
     "drift",
     "features",
     "layers",
+    "load",
     "metrics",
     "models",
     "monitors",
@@ -46,7 +48,9 @@ __all__ = [
     "quantify",
     "tuning",
 ]
-__getattr__ = lazy_attributes(__name__, __all__, homes={"quantify": "quantifiers"})
+__getattr__ = lazy_attributes(
+    __name__, __all__, homes={"load": "loading", "quantify": "quantifiers"}
+)
 
 
 def __dir__() -> list[str]:

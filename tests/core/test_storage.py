@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from uncertainty_suite.core.files import atomic_write
-from uncertainty_suite.core.storage import load_state, save_state
+from uncertainty_suite.core.files import atomic_write, load_state, save_state
 
 
 def test_state_comes_back_whole(tmp_path):
@@ -10,11 +9,13 @@ def test_state_comes_back_whole(tmp_path):
         "arrays": [np.arange(6, dtype="float32").reshape(2, 3), np.empty((0, 4)), np.array(3)],
         "names": np.array(["é", "b"]),
         "plain": {"threshold": np.float32(0.5), "open": float("inf"), "none": None},
+        "by_class": {0: (1, [2]), ("a", 1): {"$array": "0"}},
     }
     save_state(tmp_path / "a.h5", "thing", 1, state)
-    loaded = load_state(tmp_path / "a.h5", "thing", 2)
+    loaded = load_state(tmp_path / "a.h5", "thing", 2).state
     np.testing.assert_equal(loaded, state)
     assert loaded["arrays"][0].dtype == np.float32
+    assert loaded["by_class"] == state["by_class"]
 
 
 def test_other_kinds_newer_versions_and_damage_are_refused(tmp_path):

@@ -39,7 +39,7 @@ def test_only_the_same_model_is_accepted_later(model, digits, tmp_path):
     model.set_weights([2 * weight for weight in model.get_weights()])
     with pytest.raises(ValueError, match="other weights"):
         drift.load(tmp_path / "mmd.h5", model)
-    with pytest.raises(ValueError, match="changed since fit"):
+    with pytest.raises(ValueError, match=r"changed since .*fit"):
         detector.test(batch)
 
 
@@ -69,7 +69,7 @@ def test_an_ensemble_that_has_changed_is_refused(digits, tmp_path):
     detector.save(tmp_path / "ks.h5")
     assert drift.load(tmp_path / "ks.h5", extractor).test(batch) == detector.test(batch)
     ensemble.modify(double, models=[1])
-    with pytest.raises(ValueError, match="changed since fit"):
+    with pytest.raises(ValueError, match=r"changed since .*fit"):
         detector.test(batch)
     with pytest.raises(ValueError, match="other weights"):
         drift.load(tmp_path / "ks.h5", extractor)
@@ -179,5 +179,5 @@ def test_an_experiment_holds_its_extractor_to_the_reference(model, digits):
     expected = experiment.evaluate(table, table, 10)[0]
     assert experiment.evaluate(table, table.iloc[:, ::-1], 10)[0] == expected
     model.set_weights([2 * weight for weight in model.get_weights()])
-    with pytest.raises(ValueError, match=r"changed since fit.*post_training"):
+    with pytest.raises(ValueError, match=r"changed since .*fit.*post_training"):
         experiment.evaluate(table, table)

@@ -50,7 +50,7 @@ def test_a_file_can_name_only_scikit_learns_estimators(rng, tmp_path):
     drift.KSDriftDetector(reducer=PCA(1)).fit(rng.normal(size=(20, 2))).save(tmp_path / "ks.h5")
     with h5py.File(tmp_path / "ks.h5", "r+") as file:
         state = json.loads(file.attrs["state"])
-        state["reducer"]["estimator"] = ["fractions", "Fraction", {"dict": {}}]
+        state["parameters"]["reducer"]["estimator"] = ["fractions", "Fraction", {"dict": {}}]
         file.attrs["state"] = json.dumps(state)
     with pytest.raises(ValueError, match="none that scikit-learn offers"):
         drift.load(tmp_path / "ks.h5")

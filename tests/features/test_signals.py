@@ -8,7 +8,7 @@ import pytest
 from keras import layers, ops
 from scipy.special import expit, softmax
 
-from uncertainty_suite import features, models
+from uncertainty_suite import models
 from uncertainty_suite.features import Activation, Extractor, NotApplicable, extract
 
 RNG = np.random.default_rng(0)
@@ -233,14 +233,3 @@ def test_new_weights_and_new_layers_are_seen():
     close(extract(with_weights(model), X, "logits"), LOGITS)
     model.add(layers.Dense(2))
     close(extractor.extract(X), LOGITS)
-
-
-def test_the_fingerprint_follows_weights_activations_and_scaling_but_not_names():
-    def model(scale=1.0, activation="relu"):
-        stack = [layers.Rescaling(scale), layers.Dense(6, activation), layers.Dense(3)]
-        return with_weights(keras.Sequential(stack))
-
-    nudged = model()
-    nudged.set_weights([WEIGHTS[0] + 1e-6, *WEIGHTS[1:]])
-    assert features.fingerprint(model()) == features.fingerprint(model())
-    assert len({*map(features.fingerprint, [model(), model(2.0), model(1.0, "tanh"), nudged])}) == 4

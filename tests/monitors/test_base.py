@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import threadpoolctl
 
-from uncertainty_suite import features, monitors
+from uncertainty_suite import monitors
 from uncertainty_suite.monitors import (
     FloatBounds,
     IntegerBounds,
@@ -99,7 +99,7 @@ def test_a_refit_that_has_no_data_asks_for_fit(reference, tmp_path):
     streamed.save(tmp_path / "mds.h5")
     for monitor in (streamed, monitors.load(tmp_path / "mds.h5", reference.model)):
         monitor.layer_indices = "first"
-        with pytest.raises(ValueError, match="not for these parameters"):
+        with pytest.raises(ValueError, match=r"is not fitted\. Call fit"):
             monitor.get_scores(reference.x_test)
 
 
@@ -230,7 +230,6 @@ def test_a_model_that_is_saved_and_loaded_is_the_same_model(reference, tmp_path)
     reference.model.save(tmp_path / "model.keras")
     again = keras.saving.load_model(tmp_path / "model.keras")
     assert monitors.load(tmp_path / "energy.h5", again).threshold == 1
-    assert features.fingerprint(again) == features.fingerprint(reference.model)
 
 
 @pytest.mark.parametrize("seed", range(10))

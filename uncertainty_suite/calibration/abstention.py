@@ -12,6 +12,7 @@ from uncertainty_suite import quantifiers
 from uncertainty_suite.calibration.base import Calibrator, check_classes
 from uncertainty_suite.calibration.ranks import share_rank
 from uncertainty_suite.core.checks import check_fraction
+from uncertainty_suite.core.fitted import columns_of
 from uncertainty_suite.metrics.inputs import as_column, as_flags, as_labels, as_targets, check_rows
 from uncertainty_suite.metrics.labelled import Labelled
 from uncertainty_suite.quantifiers.base import QuantifierLike
@@ -70,6 +71,7 @@ class Abstainer(Calibrator):
         if data.has_labels:
             wrong = self._wrong(predictions, probs, data.labels())
         self.fit_scores(scores, wrong)
+        self.columns_ = columns_of(x)
         self.classes_ = None if probs is None else probs.shape[1]
         return self
 
@@ -86,20 +88,21 @@ class Abstainer(Calibrator):
         else:
             threshold = _threshold_for_error(values, wrong, self.max_error, 1 - self.confidence)
         accepted = values <= threshold
-        self.threshold_, self.coverage_ = float(threshold), float(accepted.mean())
-        self.error_ = None if wrong is None else float(wrong[accepted].mean())
-        self.classes_ = None
-        return self._fitted()
+        with self.fitting():
+            self.threshold_, self.coverage_ = float(threshold), float(accepted.mean())
+            self.error_ = None if wrong is None else float(wrong[accepted].mean())
+            self.classes_ = None
+        return self
 
     def predict(self, x: Any) -> tuple[np.ndarray, np.ndarray]:
         """Return the predictions, and for each input whether it is accepted."""
-        self._require_fit()
+        self.check_ready()
         if self.quantifier is None and self.classes_ is None:
             raise ValueError(
                 "This threshold was fitted on scores of an unknown kind. Use accept_scores, or "
                 "name the quantifier that made them."
             )
-        predictions, scores, probs = self._read(x)
+        predictions, scores, probs = self._read(self.match_columns(x))
         if probs is not None and self.classes_ is not None:
             check_classes(probs, self.classes_)
         return predictions, self._accept(scores)
@@ -110,7 +113,7 @@ class Abstainer(Calibrator):
 
     def accept_scores(self, scores: ArrayLike) -> np.ndarray:
         """`accept`, for scores like those of `fit_scores`."""
-        self._require_fit()
+        self.check_ready()
         return self._accept(scores)
 
     def _accept(self, scores: ArrayLike) -> np.ndarray:

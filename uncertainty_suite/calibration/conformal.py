@@ -15,7 +15,7 @@ from uncertainty_suite.calibration.base import Calibrator, check_classes, row_ch
 from uncertainty_suite.calibration.draws import draws_for, row_keys
 from uncertainty_suite.calibration.ranks import covering_rank
 from uncertainty_suite.core.checks import check_count, check_fraction, check_number
-from uncertainty_suite.core.names import lookup
+from uncertainty_suite.core.registry import lookup
 from uncertainty_suite.metrics.inputs import as_labels, as_targets, fast_order, pick
 from uncertainty_suite.metrics.labelled import Labelled
 from uncertainty_suite.quantifiers.base import QuantifierLike
@@ -62,29 +62,31 @@ class ConformalClassifier(Calibrator):
 
     def fit(self, x: Any, labels: ArrayLike | None = None) -> Self:
         """Learn from probabilities (or the model's inputs) that nothing else was fitted on."""
-        data = Labelled(x, labels, self)
-        probs = self.read_probabilities(data.x)
-        truth = as_labels(data.labels(), probs)
-        rank = covering_rank(len(probs), self.alpha)
-        if self.method == "thr":
-            conformity = pick(truth, probs)
-        else:
-            keys = row_keys(probs)
-            generator = np.random.default_rng([self.seed or 0, int(keys.sum())])
-            draws = generator.random(len(probs))
-            conformity = np.concatenate(
-                [self._of_truth(probs[r], draws[r], truth[r]) for r in row_chunks(probs)]
-            )
-            keys.sort()
-            self.repeated_ = np.unique(keys[1:][keys[1:] == keys[:-1]])
-            self.salt_ = int(generator.integers(2**63))
-        self.threshold_ = float(np.partition(conformity, -rank)[-rank])
-        self.classes_ = probs.shape[1]
-        return self._fitted()
+        with self.fitting(x):
+            data = Labelled(x, labels, self)
+            probs = self.read_probabilities(data.x)
+            truth = as_labels(data.labels(), probs)
+            rank = covering_rank(len(probs), self.alpha)
+            if self.method == "thr":
+                conformity = pick(truth, probs)
+            else:
+                keys = row_keys(probs)
+                generator = np.random.default_rng([self.seed or 0, int(keys.sum())])
+                draws = generator.random(len(probs))
+                conformity = np.concatenate(
+                    [self._of_truth(probs[r], draws[r], truth[r]) for r in row_chunks(probs)]
+                )
+                keys.sort()
+                self.repeated_ = np.unique(keys[1:][keys[1:] == keys[:-1]])
+                self.salt_ = int(generator.integers(2**63))
+            self.threshold_ = float(np.partition(conformity, -rank)[-rank])
+            self.classes_ = probs.shape[1]
+        return self
 
     def predict(self, x: Any) -> np.ndarray:
         """Return booleans of shape `(inputs, classes)`: True for the classes in each set."""
-        self._require_fit()
+        self.check_ready()
+        x = self.match_columns(x)
         probs = check_classes(self.read_probabilities(x), self.classes_)
         if self.method == "thr":
             sets = probs >= probs.dtype.type(self.threshold_)
@@ -171,25 +173,27 @@ class ConformalRegressor(Calibrator):
 
     def fit(self, x: Any, targets: ArrayLike | None = None) -> Self:
         """Learn from outputs (or the model's inputs) that nothing else was fitted on."""
-        data = Labelled(x, targets, self)
-        centre, std = self._read(data.x)
-        errors = abs(as_targets("targets", data.labels(), centre) - centre)
-        rank = covering_rank(len(errors), self.alpha)
-        ratios = np.divide(errors, std, out=np.full_like(errors, np.inf), where=std > 0)
-        factor = np.partition(ratios, rank - 1, axis=0)[rank - 1]
-        if np.isinf(factor).any():
-            raise ValueError(
-                f"The standard deviation is 0 for {np.mean(std == 0):.0%} of the outputs, so no "
-                "multiple of it covers enough. Set min_std; for intervals of one width, pass "
-                "(predictions, 1)."
-            )
-        self.factor_ = np.array(factor)
-        self.floor_ = np.array(std.min(axis=0, where=std > 0, initial=np.inf))
-        return self._fitted()
+        with self.fitting(x):
+            data = Labelled(x, targets, self)
+            centre, std = self._read(data.x)
+            errors = abs(as_targets("targets", data.labels(), centre) - centre)
+            rank = covering_rank(len(errors), self.alpha)
+            ratios = np.divide(errors, std, out=np.full_like(errors, np.inf), where=std > 0)
+            factor = np.partition(ratios, rank - 1, axis=0)[rank - 1]
+            if np.isinf(factor).any():
+                raise ValueError(
+                    f"The standard deviation is 0 for {np.mean(std == 0):.0%} of the outputs, so "
+                    "no multiple of it covers enough. Set min_std; for intervals of one width, "
+                    "pass (predictions, 1)."
+                )
+            self.factor_ = np.array(factor)
+            self.floor_ = np.array(std.min(axis=0, where=std > 0, initial=np.inf))
+        return self
 
     def predict(self, x: Any) -> tuple[np.ndarray, np.ndarray]:
         """Return the lower and the upper bounds, each in the shape of the predictions."""
-        self._require_fit()
+        self.check_ready()
+        x = self.match_columns(x)
         centre, std = self._read(x)
         if np.squeeze(centre[0]).shape != np.squeeze(self.factor_).shape:
             raise ValueError(

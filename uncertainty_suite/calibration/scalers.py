@@ -24,19 +24,21 @@ class Scaler(Calibrator):
 
     def fit(self, x: Any, labels: ArrayLike | None = None) -> Self:
         """Learn from data that the model was not trained on."""
-        data = Labelled(x, labels, self)
-        outputs = self._read(data.x)
-        outside = bool(outputs.min() < 0 or outputs.max() > 1 + 1e-6)
-        are_logits = outside if self.from_logits is None else self.from_logits
-        are_logits = are_logits and not self.samples_model
-        logits = self._logits(outputs, are_logits)
-        self._fit(logits, as_labels(data.labels(), logits))
-        self.classes_, self.on_logits_ = logits.shape[1], are_logits
-        return self._fitted()
+        with self.fitting(x):
+            data = Labelled(x, labels, self)
+            outputs = self._read(data.x)
+            outside = bool(outputs.min() < 0 or outputs.max() > 1 + 1e-6)
+            are_logits = outside if self.from_logits is None else self.from_logits
+            are_logits = are_logits and not self.samples_model
+            logits = self._logits(outputs, are_logits)
+            self._fit(logits, as_labels(data.labels(), logits))
+            self.classes_, self.on_logits_ = logits.shape[1], are_logits
+        return self
 
     def predict(self, x: Any) -> np.ndarray:
         """Return calibrated probabilities, of shape `(inputs, classes)`."""
-        self._require_fit()
+        self.check_ready()
+        x = self.match_columns(x)
         outputs = self._read(x)
         if self.on_logits_ and (self.samples_model or _sum_to_one(outputs)):
             raise ValueError(

@@ -23,7 +23,7 @@ from uncertainty_suite.compat.configs import (
     parse_literal,
 )
 from uncertainty_suite.compat.names import FOREIGN_CLASSES
-from uncertainty_suite.core.names import lookup, plain_name
+from uncertainty_suite.core.registry import lookup, plain_name
 from uncertainty_suite.data.datasets import Dataset
 from uncertainty_suite.data.files import DOWNLOADS, store
 from uncertainty_suite.data.loading import load_dataset

@@ -12,7 +12,7 @@ import uncertainty_suite as us
 from uncertainty_suite import drift
 from uncertainty_suite.cli.arguments import open_model
 from uncertainty_suite.core.checks import check_count
-from uncertainty_suite.core.names import lookup
+from uncertainty_suite.core.registry import lookup
 from uncertainty_suite.data import cells
 from uncertainty_suite.data.files import read_data
 from uncertainty_suite.drift import samples

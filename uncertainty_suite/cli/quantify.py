@@ -13,7 +13,7 @@ import pandas as pd
 import uncertainty_suite as us
 from uncertainty_suite.cli.arguments import MissingCode, name_and_file, open_model
 from uncertainty_suite.core.files import atomic_write
-from uncertainty_suite.core.names import lookup
+from uncertainty_suite.core.registry import lookup
 from uncertainty_suite.data.cells import as_numbers
 from uncertainty_suite.data.files import read_data
 from uncertainty_suite.data.tables import write_table

@@ -13,7 +13,7 @@ from typing import Any
 
 from uncertainty_suite.compat.names import NAMED_OBJECTIVES, SEARCHES
 from uncertainty_suite.core.files import PathLike
-from uncertainty_suite.core.names import lookup, plain_name, spelling
+from uncertainty_suite.core.registry import lookup, plain_name, spelling
 
 _OBJECTIVE = "Optimization.Objective"
 _SPECIFICATION = f"{_OBJECTIVE}.Specification"

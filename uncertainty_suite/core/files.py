@@ -1,15 +1,27 @@
-"""Writes that either happen in full or leave the old file as it was."""
+"""Writes that happen in full or not at all, and the HDF5 file that holds what was fitted.
 
+That file's root has the attributes `format`, `version` and `state`. `state` is JSON in which
+`{"$array": "3"}` stands for the data set `/3`, `{"$text": [...]}` for an array of strings,
+`{"$tuple": [...]}` for a tuple, and `{"$items": [[key, value], ...]}` for a dict whose keys are not
+all strings.
+"""
+
+import json
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
 
 PathLike = str | os.PathLike[str]
 
 PARTIAL_PREFIX = ".partial-"
 """Starts the name of a file that is being written, or whose writer was killed."""
+
+_FORMAT_PREFIX = "uncertainty_suite."
 
 
 @contextmanager
@@ -27,3 +39,97 @@ def atomic_write(path: PathLike) -> Iterator[Path]:
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+class Stored(NamedTuple):
+    """What a file holds."""
+
+    version: int
+    state: dict[str, Any]
+
+
+def save_state(path: PathLike, kind: str, version: int, state: dict[str, Any]) -> None:
+    """Save nested dicts, lists and tuples of arrays, numbers and strings."""
+    import h5py
+
+    with atomic_write(path) as partial, h5py.File(partial, "w") as file:
+
+        def encode(value: Any) -> Any:
+            if isinstance(value, np.generic):
+                return value.item()
+            if value is None or isinstance(value, int | float | str):
+                return value
+            if isinstance(value, list | tuple):
+                items = [*map(encode, value)]
+                return items if isinstance(value, list) else {"$tuple": items}
+            if isinstance(value, dict):
+                if all(isinstance(key, str) and key[:1] != "$" for key in value):
+                    return {key: encode(each) for key, each in value.items()}
+                return {"$items": [encode([*item]) for item in value.items()]}
+            if not isinstance(value, np.ndarray):
+                raise TypeError(
+                    f"A {kind} can store arrays, numbers, strings, lists and dicts, "
+                    f"but this one holds a {type(value).__name__}. Keep its arrays instead."
+                )
+            if value.dtype.kind in "OUT":
+                return {"$text": value.tolist()}
+            name = str(len(file))
+            file.create_dataset(name, data=value, fletcher32=value.ndim > 0 and value.size > 0)
+            return {"$array": name}
+
+        file.attrs["format"] = _FORMAT_PREFIX + kind
+        file.attrs["version"] = version
+        file.attrs["state"] = json.dumps(encode(state), default=encode)
+
+
+def load_state(path: PathLike, kind: str, version: int) -> Stored:
+    """Read what `save_state` wrote, refusing other kinds of file and versions above `version`."""
+    import h5py
+
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"Expected a saved {kind} at {path}, but there is no such file.")
+    try:
+        with h5py.File(path, "r") as file:
+            if (found := _kind_of(file)) != kind:
+                found = found or "HDF5 file of another program"
+                raise ValueError(f"Expected a saved {kind} in {path}, but found: {found}.")
+            if file.attrs["version"] > version:
+                raise ValueError(
+                    f"{path} has format version {file.attrs['version']}, but this release reads "
+                    f"up to {version}. Upgrade uncertainty-suite."
+                )
+            decoders: dict[str, Callable[[Any], Any]] = {
+                "$array": lambda name: file[name][...],
+                "$text": lambda text: np.array(text, dtype=object),
+                "$tuple": tuple,
+                "$items": dict,
+            }
+
+            def decode(entry: dict[str, Any]) -> Any:
+                key = next(iter(entry), "")
+                return decoders[key](entry[key]) if key in decoders else entry
+
+            state = json.loads(file.attrs["state"], object_hook=decode)
+            return Stored(int(file.attrs["version"]), state)
+    except (OSError, KeyError) as error:
+        raise ValueError(
+            f"{path} is not a saved {kind}, or it is damaged ({error}). Save the {kind} again."
+        ) from error
+
+
+def stored_kind(path: PathLike) -> str | None:
+    """The kind that `save_state` was given; None for a folder or any other file."""
+    import h5py
+
+    if not Path(path).is_file() or not h5py.is_hdf5(path):
+        return None
+    try:
+        with h5py.File(path, "r") as file:
+            return _kind_of(file)
+    except OSError as error:
+        raise ValueError(f"{path} is damaged ({error}). Copy or save it again.") from error
+
+
+def _kind_of(file: Any) -> str | None:
+    found = str(file.attrs.get("format", ""))
+    return found.removeprefix(_FORMAT_PREFIX) if found.startswith(_FORMAT_PREFIX) else None

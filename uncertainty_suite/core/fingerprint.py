@@ -1,20 +1,51 @@
-"""Tell one set of weights from another, alike on every back end.
-
-A fingerprint hashes all values, and is saved. A stamp reads a part, and is compared at each call.
-"""
+"""Tell one model from another. `engine/fingerprint.py` takes the fingerprint of a Keras model."""
 
 import hashlib
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from uncertainty_suite.core import trees
 
-_SMALL = 2**14  # elements of a weight that a stamp holds whole
-_CHEAP = 2**18  # and of one that costs less to read than to slice
-_OTHERS = 8
+Settings = dict[str, dict[str, str]]
+"""For each layer, such as "Sequential 1/Dense 2", the text of each of its settings."""
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """What decides a model's outputs, alike on every back end and after saving and loading.
+
+    Two are compared only in what both know, since a version of Keras may add or drop a setting.
+
+    Attributes:
+        weights: A hash of all weights; in a quick fingerprint, some values of each.
+        settings: Whatever else changes an output.
+        noise: The rates of noise, and which layers are sampled.
+        version_1: The one hash, of weights, activations and rescaling, that monitors and detectors
+            stored in format version 1.
+    """
+
+    weights: str | bytes | None = field(default=None, repr=False)
+    settings: Settings = field(default_factory=dict, repr=False)
+    noise: Settings = field(default_factory=dict, repr=False)
+    version_1: str | None = None
+
+    def change_to(self, now: "Fingerprint", sampled: bool = False) -> str | None:
+        """What has changed, to follow "The model's"; None if nothing has.
+
+        Args:
+            sampled: Whether the noise counts.
+        """
+        if _differ(self.weights, now.weights):
+            return "weights have changed"
+        if self.weights is None and _differ(self.version_1, now.version_1):
+            return "weights have changed, or its activations or rescaling,"
+        change = _first_change(self.settings, now.settings)
+        if sampled and not change:
+            change = _first_change(self.noise, now.noise)
+        return change and f"settings have changed ({change})"
 
 
 def digest(value: Any) -> str:
@@ -28,43 +59,9 @@ def join(digests: Iterable[str]) -> str:
     return hashlib.sha256(" ".join(sorted(digests)).encode()).hexdigest()
 
 
-def of_weights(weights: Iterable[Any], *settings: str) -> str:
-    """The fingerprint of these weights, and of any settings that count with them."""
-    return join([*map(digest, weights), *settings])
-
-
-def witnesses(layers: Iterable[Sequence[Any]]) -> list[Any]:
-    """Of each layer's own weights, those that a stamp reads.
-
-    They are all small ones, each layer's smallest, and a few others from all depths.
-    """
-    chosen, others = [], []
-    for weights in layers:
-        ordered = sorted(weights, key=_size)
-        chosen += ordered[:1]
-        others += [weight for weight in ordered[1:] if _size(weight) <= _CHEAP]
-    step = len(others) // _OTHERS + 1
-    spread = set(range(len(others))[::-step])
-    return chosen + [w for place, w in enumerate(others) if place in spread or _size(w) <= _SMALL]
-
-
-def stamp(weights: Sequence[Any]) -> bytes:
-    """The values of the small weights and some of each large one, which training changes.
-
-    They are not hashed, since comparing them is faster. If none is small, all are hashed whole.
-    """
-    sizes = [*map(_size, weights)]
-    if min(sizes, default=0) > _SMALL:
-        return of_weights(weights).encode()
-    parts = []
-    for tensor, size in zip(map(_tensor, weights), sizes, strict=True):
-        values = trees.to_numpy(tensor if size <= _CHEAP else tensor[..., 0]).ravel()
-        parts.append(_content(values if size <= _SMALL else values[:: len(values) // 512 | 1]))
-    return b"".join(parts)
-
-
-def _size(weight: Any) -> int:
-    return math.prod(weight.shape)
+def of_weights(weights: Iterable[Any]) -> str:
+    """One hash of all values of these weights."""
+    return join(map(digest, weights))
 
 
 def _tensor(weight: Any) -> Any:
@@ -74,6 +71,20 @@ def _tensor(weight: Any) -> Any:
     return held() if callable(held) else held
 
 
-def _content(array: np.ndarray) -> Any:
-    flat = np.ascontiguousarray(array).reshape(-1)
+def _content(array: np.ndarray) -> bytes | memoryview:
+    flat = array.ravel()
     return repr(flat.tolist()).encode() if array.dtype == object else flat.view(np.uint8).data
+
+
+def _differ(then: Any, now: Any) -> bool:
+    return then is not None and now is not None and then != now
+
+
+def _first_change(then: Settings, now: Settings) -> str | None:
+    if then is now:
+        return None
+    for layer, settings in then.items():
+        for name, value in settings.items():
+            if _differ(value, found := now.get(layer, {}).get(name)):
+                return f"{layer or 'model'}: {name} was {value}, and is {found}"
+    return None

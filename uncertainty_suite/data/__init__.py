@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from uncertainty_suite.core.lazy import lazy_attributes
+from uncertainty_suite.core.registry import lazy_attributes
 from uncertainty_suite.core.trees import finite_rows
 from uncertainty_suite.data.source import Source
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_fraction
-from uncertainty_suite.core.names import lookup, spelling
+from uncertainty_suite.core.registry import lookup, spelling
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data.corruptions import IMAGE_CLASSES, TABLE_CLASSES
 from uncertainty_suite.data.images import ImageShape, PixelRange, image_shape_of

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from uncertainty_suite.core.files import PathLike, atomic_write
-from uncertainty_suite.core.names import plain_name, spelling
+from uncertainty_suite.core.registry import plain_name, spelling
 from uncertainty_suite.data.images import ImageShape, image_files, read_images
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")

@@ -10,7 +10,7 @@ from uncertainty_suite.compat.names import FOREIGN_CLASSES
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.core.files import PathLike
-from uncertainty_suite.core.names import plain_name
+from uncertainty_suite.core.registry import plain_name
 from uncertainty_suite.data.datasets import Adopted, Dataset, Split, seed_for
 from uncertainty_suite.data.files import read_splits, stored_files, white_level
 from uncertainty_suite.data.images import ImageShape, extremes, image_shape_of, resize

@@ -12,7 +12,7 @@ import numpy as np
 from uncertainty_suite import engine
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.files import PARTIAL_PREFIX, PathLike, atomic_write
-from uncertainty_suite.core.names import spelling
+from uncertainty_suite.core.registry import spelling
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.deploy import runtimes
 from uncertainty_suite.engine import inputs, internals

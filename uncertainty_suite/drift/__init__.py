@@ -7,7 +7,7 @@ from uncertainty_suite.data.corruptions import (
     shot_noise,
     speckle_noise,
 )
-from uncertainty_suite.drift.base import DriftResult
+from uncertainty_suite.drift.base import DriftResult, load
 from uncertainty_suite.drift.encoder import UntrainedEncoder
 from uncertainty_suite.drift.experiment import DriftDetectionExperiment
 from uncertainty_suite.drift.extractors import ModelFeatures, UncertaintyFeatures
@@ -15,7 +15,6 @@ from uncertainty_suite.drift.featurewise import FeatureDriftResult, KSDriftDetec
 from uncertainty_suite.drift.kernels import ExpKernel, GaussianKernel, RationalQuadraticKernel
 from uncertainty_suite.drift.mmd import KernelMMDDriftDetector
 from uncertainty_suite.drift.online import OnlineMMDDriftDetector, StreamResult
-from uncertainty_suite.drift.saving import load
 from uncertainty_suite.drift.series import ConceptDriftCheckTimeSeries, SeriesResult
 
 __all__ = [

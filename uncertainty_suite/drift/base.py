@@ -1,7 +1,6 @@
 """What every detector shares: the reference's features, their reduction, seeds and saving."""
 
 import math
-import secrets
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -12,8 +11,10 @@ import pandas as pd
 
 from uncertainty_suite.core.checks import check_fraction, check_seed
 from uncertainty_suite.core.files import PathLike
+from uncertainty_suite.core.fingerprint import Fingerprint
+from uncertainty_suite.core.fitted import Fitted
 from uncertainty_suite.data.datasets import seed_for
-from uncertainty_suite.drift import samples
+from uncertainty_suite.drift import extractors, samples, saving
 from uncertainty_suite.drift.embedding import Reduction
 from uncertainty_suite.drift.extractors import as_extractor
 from uncertainty_suite.drift.intake import Intake
@@ -30,7 +31,7 @@ class DriftResult:
     is_drift: bool
 
 
-class Detector:
+class Detector(Fitted):
     """The base of the detectors, which are dataclasses of their settings.
 
     Args:
@@ -45,10 +46,14 @@ class Detector:
         reference_: The features that batches are compared with.
     """
 
+    kind = "drift detector"
+    fit_call = "fit(reference)"
+
     feature_extractor: Any
     reducer: Any
     seed: int | None
     categorical: tuple[Any, ...]
+    seed_: int
     reference_: Sample
     _steps: list[Callable[[Sample], Sample]]
 
@@ -65,53 +70,82 @@ class Detector:
         is_one = isinstance(names, str) or not isinstance(names, Iterable)
         self.categorical = (names,) if is_one else tuple(names)
 
+    @property
+    def is_fitted(self) -> bool:
+        return hasattr(self, "reference_")
+
+    @property
+    def samples_model(self) -> bool:
+        return extractors.samples_model(self._fitted_extractor)
+
+    def model_fingerprint(self, quick: bool = False) -> Fingerprint | None:
+        return extractors.fingerprint(self._fitted_extractor, quick)
+
     def fit(self, reference: Any) -> Self:
         """Keep the features of `reference`: an array, a DataFrame, or any input of a Keras model.
 
         With a trained model as the extractor, use rows that it was not trained on.
         """
         self.__post_init__()
-        intake, features = Intake.fit(self._extractor, reference)
-        if self.categorical and intake.columns is None:
-            raise TypeError("categorical names columns of a DataFrame, but the reference is none.")
-        is_table = isinstance(features, pd.DataFrame)
-        categorical = samples.categorical_columns(features, self.categorical) if is_table else []
-        features = self._as_sample(features, categorical, "the reference")
-        own = Sample(features.numbers.copy(), features.labels, features.names)
-        self._learn(own, intake, secrets.randbits(63) if self.seed is None else int(self.seed))
+        with self.fitting():
+            intake, features = Intake.fit(self._extractor, reference)
+            if self.categorical and intake.columns is None:
+                raise TypeError(
+                    "categorical names columns of a DataFrame, but the reference is none."
+                )
+            is_table = isinstance(features, pd.DataFrame)
+            names = samples.categorical_columns(features, self.categorical) if is_table else []
+            features = self._as_sample(features, names, "the reference")
+            self.columns_ = intake.columns
+            self._learn(Sample(features.numbers.copy(), features.labels, features.names), intake)
         return self
 
-    def save(self, path: PathLike) -> None:
-        """Write the fitted detector to one HDF5 file, for `drift.load`."""
-        from uncertainty_suite.drift import saving
+    @property
+    def _fitted_extractor(self) -> Any:
+        """A new `feature_extractor` takes effect at the next `fit`."""
+        return self._intake.extractor if self.is_fitted else self._extractor
 
-        self._check_fitted()
-        saving.save(self, path)
+    def _parameters_to_save(self) -> dict[str, Any]:
+        return saving.encode_parameters(self.get_parameters(), self._intake.extractor)
 
-    def _learn(self, features: Sample, intake: Intake, seed: int, state: Any = None) -> None:
-        """Fit on the features, for `fit` and for loading. On failure the old fit is kept."""
+    @classmethod
+    def _from_parameters(cls, parameters: dict[str, Any], model: Any, **given: Any) -> Self:
+        return cls(**saving.decode_parameters(parameters, model, **given))
+
+    def _learned_to_save(self) -> dict[str, Any]:
+        """The reference's features, from which loading works out the rest again."""
+        own = {
+            name: value for name, value in self.get_learned().items() if name not in self._derived
+        }
+        features = [self._features.numbers, self._features.labels, self._features.names]
+        return own | {"features": features, "row_shape": self._intake.shape, "state": self._state()}
+
+    def _restore(self, learned: dict[str, Any]) -> None:
+        features, shape, state = map(learned.pop, ("features", "row_shape", "state"))
+        super()._restore(learned)
+        self._learn(Sample(*features), Intake(self._extractor, shape, learned["columns_"]), state)
+
+    def _learn(self, features: Sample, intake: Intake, state: Any = None) -> None:
+        """Fit on the features, for `fit` and for loading."""
         needed = self._least_reference() * (1 if self.reducer is None else 2)
         if len(features) < needed or not features.width:
             raise ValueError(
                 f"The reference needs at least {needed} rows and a column, got {len(features)} "
                 f"rows of {features.width} columns. Pass more of the data."
             )
-        before = vars(self).copy()
-        try:
-            self._features, self._intake, self._seed = features, intake, seed
-            self._steps, self.reference_ = [], features
-            self._flags = samples.flag_columns(features)
-            if intake.extractor is not None:
-                self._add_step(Ties.fit(features))
-            if self.reducer is not None:
-                order = self._rng("split").permutation(len(features))
-                self.reference_, spent = map(self.reference_.take, np.array_split(order, 2))
-                self._add_step(Reduction(self.reducer, spent, seed))
-                self._add_step(Ties.fit(self.reference_))
-            self._prepare(state)
-        except BaseException:
-            self.__dict__ = before
-            raise
+        before = self.get_learned()
+        self._features, self._intake = features, intake
+        self._steps, self.reference_ = [], features
+        self._flags = samples.flag_columns(features)
+        if intake.extractor is not None:
+            self._add_step(Ties.fit(features))
+        if self.reducer is not None:
+            order = self._rng("split").permutation(len(features))
+            self.reference_, spent = map(self.reference_.take, np.array_split(order, 2))
+            self._add_step(Reduction(self.reducer, spent, self.seed_))
+            self._add_step(Ties.fit(self.reference_))
+        self._prepare(state)
+        self._derived = {k for k, value in self.get_learned().items() if before.get(k) is not value}
 
     def _add_step(self, step: Callable[[Sample], Sample]) -> None:
         """Apply a step to the reference, and from now on to all new rows."""
@@ -128,12 +162,7 @@ class Detector:
         """What a saved detector needs besides its settings and the reference's features."""
 
     def _rng(self, purpose: str) -> np.random.Generator:
-        return np.random.default_rng(seed_for(self._seed, purpose))
-
-    def _check_fitted(self) -> None:
-        if not hasattr(self, "reference_"):
-            raise ValueError("The detector has no reference yet. Call fit(reference) first.")
-        self._intake.check_model("fit(reference)")
+        return np.random.default_rng(seed_for(self.seed_, purpose))
 
     def _features_of(self, x: Any, what: str, least: int = 1) -> Sample:
         """The features of new rows, reduced as the reference's were."""
@@ -183,7 +212,7 @@ class BatchDetector(Detector):
         return self._statistic(self._read(batch))
 
     def _read(self, batch: Any) -> Sample:
-        self._check_fitted()
+        self.check_ready()
         return self._features_of(batch, "the batch", least=2)
 
     def _test(self, batch: Sample) -> DriftResult:
@@ -205,6 +234,18 @@ class BatchDetector(Detector):
                 f"large enough to reach alpha={self.alpha}. Use more rows.",
                 stacklevel=4,
             )
+
+
+def load(path: PathLike, feature_extractor: Any = None, reducer: Any = None) -> Any:
+    """Open a saved detector, which gives the results that it gave before.
+
+    Args:
+        feature_extractor: The one that it was fitted with, unless that was an `UntrainedEncoder`.
+            A model with other weights or settings is refused.
+        reducer: The one that it was made with, if that holds code: a class from outside
+            scikit-learn, a function, a `FrozenEstimator`, or a call of `set_output`.
+    """
+    return Detector.load(path, feature_extractor=feature_extractor, reducer=reducer)
 
 
 def _check_rows(count: int, least: int, what: str) -> None:

@@ -9,7 +9,7 @@ from uncertainty_suite import metrics
 from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.core.progress import progress
 from uncertainty_suite.drift.base import BatchDetector
-from uncertainty_suite.drift.extractors import as_extractor
+from uncertainty_suite.drift.extractors import as_extractor, fingerprint, samples_model
 from uncertainty_suite.drift.intake import Intake
 from uncertainty_suite.drift.samples import Sample
 
@@ -55,6 +55,7 @@ class DriftDetectionExperiment:
         self.seed = detector.seed if seed is None else check_count("seed", seed, minimum=0)
         self._extractor = as_extractor(feature_extractor)
         self._intake: Intake | None = None  # of the experiment's own extractor, once it has run
+        self._fitted_for: Any = None
         self._drifted_rows()
 
     def post_training(self, x_train: Any) -> Self:
@@ -64,7 +65,7 @@ class DriftDetectionExperiment:
         else:
             intake, features = Intake.fit(self._extractor, x_train)
             self.detector.fit(features)
-            self._intake = intake
+            self._intake, self._fitted_for = intake, fingerprint(self._extractor, quick=True)
         return self
 
     def evaluate(
@@ -74,9 +75,13 @@ class DriftDetectionExperiment:
         check_count("num_runs", num_runs)
         if not hasattr(self.detector, "reference_"):
             raise ValueError("The experiment has no reference yet. Call post_training(x) first.")
-        if self._intake is not None:
-            self._intake.check_model("post_training(x)")
-        self.detector._check_fitted()
+        now = self._fitted_for and fingerprint(self._extractor, quick=True)
+        if change := now and self._fitted_for.change_to(now, samples_model(self._extractor)):
+            raise ValueError(
+                f"The model's {change} since the fit, so its features would differ with no drift "
+                "in the data. Call post_training(x) again."
+            )
+        self.detector.check_ready()
         rng = np.random.default_rng(self.seed)
         swapped = self._drifted_rows()
         clean = self._draw(x_id, "x_id", self.sample_size, num_runs, rng)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from uncertainty_suite.core import streams, trees
+from uncertainty_suite.core.fingerprint import Fingerprint
 from uncertainty_suite.data import Source
 
 
@@ -112,16 +113,22 @@ def as_extractor(extractor: Any) -> Any:
     return extractor
 
 
-def stamp(extractor: Any) -> bytes:
-    """A quick value that changes when the extractor's model is trained."""
-    return extractor._extractor.stamp() if reads_a_model(extractor) else b""
+def fingerprint(extractor: Any, quick: bool = False) -> Fingerprint | None:
+    """That of the extractor's model, if it has one that we know of."""
+    return extractor._extractor.fingerprint(quick) if reads_a_model(extractor) else None
 
 
-def describe(extractor: Any) -> list[str] | None:
-    """The extractor's kind and the hash of its model, to recognise it when loading."""
+def samples_model(extractor: Any) -> bool:
+    """Whether the extractor's features depend on its model's noise."""
+    is_uncertainty = isinstance(extractor, UncertaintyFeatures)
+    return is_uncertainty and any(each.takes_samples for each in extractor._quantifiers)
+
+
+def describe(extractor: Any) -> str | None:
+    """The extractor's kind and settings, to recognise it when loading."""
     if not reads_a_model(extractor):
-        return None if extractor is None else ["a function", ""]
-    return [str(extractor), extractor._extractor.fingerprint()]
+        return None if extractor is None else "a function"
+    return str(extractor)
 
 
 def reads_a_model(extractor: Any) -> bool:

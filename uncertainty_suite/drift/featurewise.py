@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import scipy
 
-from uncertainty_suite.core.names import spelling
+from uncertainty_suite.core.registry import spelling
 from uncertainty_suite.drift.base import BatchDetector, DriftResult
 from uncertainty_suite.drift.samples import Sample
 

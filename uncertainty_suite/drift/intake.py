@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from uncertainty_suite.core import streams, trees
+from uncertainty_suite.core.fitted import match_columns
 from uncertainty_suite.data import Source, cells
 from uncertainty_suite.drift import extractors, samples
 from uncertainty_suite.drift.encoder import UntrainedEncoder
@@ -24,13 +25,11 @@ class Intake:
     Attributes:
         shape: That of a row; None for several arrays, and for a stream that a model reads.
         columns: The names in a table.
-        stamp: Of the extractor's model, as it was then.
     """
 
     extractor: Any
     shape: list[int] | None = None
     columns: list[Any] | None = None
-    stamp: bytes = b""
 
     @classmethod
     def fit(cls, extractor: Any, x: Any) -> tuple[Self, Any]:
@@ -46,20 +45,7 @@ class Intake:
         rows: Any = x.example if isinstance(x, Source) else x
         if streams.is_array(rows) and None not in tuple(rows.shape):
             intake = replace(intake, shape=list(rows.shape[1:]))
-        features = intake(x, "the reference")
-        return intake.stamped(), features
-
-    def stamped(self) -> Self:
-        """This intake, for the model as it is now."""
-        return replace(self, stamp=extractors.stamp(self.extractor))
-
-    def check_model(self, remedy: str) -> None:
-        """Refuse a model that has been trained since."""
-        if extractors.stamp(self.extractor) != self.stamp:
-            raise ValueError(
-                "The model's weights have changed since fit, so its features would differ with no "
-                f"drift in the data. Call {remedy} again."
-            )
+        return intake, intake(x, "the reference")
 
     def opened(self, x: Any) -> Any:
         """A table, an array, a `Source` of a stream, or whatever else the extractor reads."""
@@ -141,7 +127,7 @@ class Intake:
     def _like_reference(self, x: Any, what: str) -> Any:
         if isinstance(x, pd.DataFrame):
             if self.columns is not None:
-                return samples.aligned(x, self.columns, what)
+                return match_columns(x, self.columns, what)
             x = cells.as_numbers(x)
         if not isinstance(x, np.ndarray) or self.shape is None:
             return x

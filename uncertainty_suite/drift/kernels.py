@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from uncertainty_suite.core.names import lookup
+from uncertainty_suite.core.registry import Registry
 
 _MEDIAN_ROWS = 2000
 _TILE_ROWS, _TILE_COLUMNS = 256, 2048
@@ -84,12 +84,14 @@ class RationalQuadraticKernel(Kernel):
         return (1 + squares / (2 * float(self.alpha))) ** -float(self.alpha)
 
 
-KERNELS = {kind.name: kind for kind in (GaussianKernel, ExpKernel, RationalQuadraticKernel)}
+KERNELS = Registry[type[Kernel]](
+    "kernel", {kind.name: kind for kind in (GaussianKernel, ExpKernel, RationalQuadraticKernel)}
+)
 
 
 def get_kernel(kernel: str | Kernel) -> Kernel:
     """The kernel with this name, or the kernel itself."""
-    return kernel if isinstance(kernel, Kernel) else lookup(kernel, KERNELS, "kernel")()
+    return kernel if isinstance(kernel, Kernel) else KERNELS.find(kernel)()
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,7 @@ class OnlineMMDDriftDetector(Detector):
         A row that is refused leaves the window as it was. After an alarm the window slides on;
         call `reset` to start afresh.
         """
-        self._check_fitted()
+        self.check_ready()
         sample = self._features_of(self._intake.as_batch(row), "the row")
         if len(sample) != 1:
             raise ValueError(f"update takes one row, got {len(sample)}. Call it for each row.")
@@ -93,7 +93,7 @@ class OnlineMMDDriftDetector(Detector):
 
     def reset(self) -> Self:
         """Empty the window and set the time to 0."""
-        self._check_fitted()
+        self.check_ready()
         self._time = 0
         self._rows = np.zeros((self.window_size, len(self._points.centre)))
         self._likeness = np.zeros(self.window_size)

@@ -126,24 +126,6 @@ def flag_columns(sample: Sample) -> list[int]:
     return [i for i, column in enumerate(sample.labels.T) if set(column) <= {"False", "True"}]
 
 
-def aligned(frame: pd.DataFrame, names: Sequence[Any], what: str) -> pd.DataFrame:
-    """The table with the reference's columns in the reference's order, whatever their case."""
-    if list(frame.columns) == list(names):
-        return frame
-    spelled = {_folded(name): name for name in names}
-    frame = frame.rename(
-        columns=lambda name: name if name in names else spelled.get(_folded(name), name)
-    )
-    missing = [name for name in names if name not in frame]
-    extra = [name for name in frame if name not in names]
-    if missing or extra or not frame.columns.is_unique:
-        raise ValueError(
-            f"Expected the {len(names)} columns of the reference in {what}, got {frame.shape[1]}. "
-            f"Missing: {missing[:10]}. Unknown: {extra[:10]}. Pass the same columns to both."
-        )
-    return frame[list(names)]
-
-
 def _is_categorical(column: pd.Series) -> bool:
     if isinstance(column.dtype, pd.CategoricalDtype) or pd.api.types.is_bool_dtype(column):
         return True
@@ -165,10 +147,6 @@ def _is_categorical(column: pd.Series) -> bool:
 def _label(value: object) -> str:
     is_whole = isinstance(value, float | np.floating) and float(value).is_integer()
     return f"{value:.0f}" if is_whole else str(value)
-
-
-def _folded(name: object) -> str:
-    return str(name).strip().casefold()
 
 
 def _gap(what: str, row: int, column: object, value: object) -> ValueError:

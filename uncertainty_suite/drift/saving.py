@@ -1,98 +1,113 @@
-"""Detectors on disk: their settings, their seed and the reference's features.
+"""The parameters of a detector that are objects, in a form that a file can hold.
 
 A reducer is stored as its class and parameters. Loading fits it again, on the same rows and with
 the same seed, so that nothing has to be pickled.
 """
 
 import importlib
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
-from uncertainty_suite.core.files import PathLike
-from uncertainty_suite.core.names import lookup
-from uncertainty_suite.core.storage import load_state, save_state
-from uncertainty_suite.drift.base import Detector
+from uncertainty_suite import quantifiers
+from uncertainty_suite.core.registry import Registry
 from uncertainty_suite.drift.encoder import UntrainedEncoder
-from uncertainty_suite.drift.extractors import as_extractor, describe
-from uncertainty_suite.drift.featurewise import KSDriftDetector
-from uncertainty_suite.drift.intake import Intake
-from uncertainty_suite.drift.kernels import KERNELS, get_kernel
-from uncertainty_suite.drift.mmd import KernelMMDDriftDetector
-from uncertainty_suite.drift.online import OnlineMMDDriftDetector
-from uncertainty_suite.drift.samples import Sample
+from uncertainty_suite.drift.extractors import (
+    ModelFeatures,
+    UncertaintyFeatures,
+    as_extractor,
+    describe,
+    reads_a_model,
+)
+from uncertainty_suite.drift.kernels import KERNELS, Kernel
 
-_KIND, _VERSION = "drift detector", 1
-_DETECTORS: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (KernelMMDDriftDetector, KSDriftDetector, OnlineMMDDriftDetector)
-}
+_MODEL_READERS = Registry[Any](
+    "feature extractor", {kind.__name__: kind for kind in (ModelFeatures, UncertaintyFeatures)}
+)
 
 
 class _NotStorable(Exception):
     pass
 
 
-def save(detector: Any, path: PathLike) -> None:
-    """Write a fitted detector."""
-    settings = {field.name: getattr(detector, field.name) for field in fields(detector)}
-    extractor, reducer = settings.pop("feature_extractor"), settings.pop("reducer")
-    if "kernel" in settings:
-        kernel = get_kernel(settings["kernel"])
-        _require_ours(kernel, KERNELS)
-        settings["kernel"] = [kernel.name, asdict(kernel)]
-    _require_ours(detector, _DETECTORS)
+def encode_parameters(parameters: dict[str, Any], extractor: Any) -> dict[str, Any]:
+    """A detector's parameters for its file. `extractor` is the one that it was fitted with."""
+    stored = dict(parameters, feature_extractor=_encode_extractor(extractor))
+    if isinstance(kernel := parameters.get("kernel"), Kernel):
+        if KERNELS.get(getattr(kernel, "name", "")) is not type(kernel):
+            raise TypeError(
+                f"Only {', '.join(KERNELS)} can be saved, since code never is, got "
+                f"{type(kernel).__name__}. Keep the reference, and fit again."
+            )
+        stored["kernel"] = [kernel.name, asdict(kernel)]
     try:
-        stored_reducer = _encode(reducer)
+        stored["reducer"] = _encode(parameters.get("reducer"))
     except _NotStorable:
-        stored_reducer = type(reducer).__name__
-    features, intake = detector._features, detector._intake
-    state = {
-        "class": type(detector).__name__,
-        "settings": settings,
-        "encoder": asdict(extractor) if type(extractor) is UntrainedEncoder else None,
-        "extractor": describe(intake.extractor),
-        "reducer": stored_reducer,
-        "features": [features.numbers, features.labels, features.names],
-        "layout": {"shape": intake.shape, "columns": intake.columns},
-        "seed": detector._seed,
-        "state": detector._state(),
-    }
-    save_state(path, _KIND, _VERSION, state)
+        stored["reducer"] = type(parameters["reducer"]).__name__
+    return {name: stored[name] for name in parameters}
 
 
-def load(path: PathLike, feature_extractor: Any = None, reducer: Any = None) -> Any:
-    """Open a saved detector, which gives the results that it gave before.
-
-    Args:
-        feature_extractor: The one that it was fitted with, unless that was an `UntrainedEncoder`.
-            A model with other weights is refused.
-        reducer: The one that it was made with, if that holds code: a class from outside
-            scikit-learn, a function, a `FrozenEstimator`, or a call of `set_output`.
-    """
-    state = load_state(path, _KIND, _VERSION)
-    if state["encoder"] is not None:
-        encoder = UntrainedEncoder(**state["encoder"])
-        feature_extractor = _stored(encoder, feature_extractor, "feature_extractor")
-    _check_extractor(state["extractor"], describe(as_extractor(feature_extractor)))
-    if not isinstance(state["reducer"], str):
-        reducer = _stored(_decode(state["reducer"]), reducer, "reducer")
-    elif type(reducer).__name__ != state["reducer"]:
+def decode_parameters(
+    stored: dict[str, Any], model: Any, feature_extractor: Any = None, reducer: Any = None
+) -> dict[str, Any]:
+    """The arguments of a detector's constructor, from its file and what the caller has passed."""
+    parameters = dict(stored)
+    if "feature_extractor" in stored:
+        extractor = _decode_extractor(stored["feature_extractor"], model, feature_extractor)
+        parameters["feature_extractor"] = extractor
+    if isinstance(stored.get("kernel"), list):
+        name, arguments = stored["kernel"]
+        parameters["kernel"] = KERNELS.find(name)(**arguments)
+    if not isinstance(stored.get("reducer"), str):
+        reducer = _stored(_decode(stored.get("reducer")), reducer, "reducer")
+    elif type(reducer).__name__ != stored["reducer"]:
         raise ValueError(
-            f"This detector's reducer, a {state['reducer']}, holds code or other things that are "
+            f"This detector's reducer, a {stored['reducer']}, holds code or other things that are "
             f"never saved. Pass it again as load(path, reducer=...), got {reducer!r}."
         )
-    settings = state["settings"] | {"categorical": _names(state["settings"]["categorical"])}
-    if "kernel" in settings:
-        name, parameters = settings["kernel"]
-        settings["kernel"] = lookup(name, KERNELS, "kernel")(**parameters)
-    kind = lookup(state["class"], _DETECTORS, "detector")
-    detector: Detector = kind(feature_extractor=feature_extractor, reducer=reducer, **settings)
-    (numbers, labels, names), rows = state["features"], state["layout"]
-    intake = Intake(detector._extractor, rows["shape"], _names(rows["columns"])).stamped()
-    detector._learn(Sample(numbers, labels, _names(names)), intake, state["seed"], state["state"])
-    return detector
+    return parameters | ({} if reducer is None else {"reducer": reducer})
+
+
+def _encode_extractor(extractor: Any) -> dict[str, Any]:
+    """Its description, and the arguments that make it again unless one of them is code."""
+    arguments = None
+    if type(extractor) is UntrainedEncoder:
+        arguments = asdict(extractor)
+    elif type(extractor) is ModelFeatures:
+        layer, pool = extractor._signal.layer, extractor._signal.pool
+        is_plain = isinstance(pool, str) and isinstance(layer, str | int | None)
+        arguments = {"layer": layer, "pool": pool} if is_plain else None
+    elif type(extractor) is UncertaintyFeatures:
+        formulas, options = extractor._quantifiers, extractor._options
+        is_plain = all(isinstance(value, int | float | str | None) for value in options.values())
+        if is_plain and all(map(quantifiers.is_named, formulas)):
+            names = [each.name for each in formulas]
+            arguments = options | {"quantifier": names, "seed": extractor._seed}
+    recipe = (
+        {} if arguments is None else {"class": type(extractor).__name__, "arguments": arguments}
+    )
+    return {"description": describe(extractor)} | recipe
+
+
+def _decode_extractor(stored: dict[str, Any], model: Any, extractor: Any) -> Any:
+    """The extractor of the fit: the one that is given, or else one made for the model."""
+    kind = stored.get("class")
+    if extractor is None and model is not None:
+        reader = None if reads_a_model(model) else _MODEL_READERS.get(kind or "")
+        extractor = model if reader is None else reader(model, **stored["arguments"])
+    if kind == "UntrainedEncoder":
+        extractor = _stored(UntrainedEncoder(**stored["arguments"]), extractor, "feature_extractor")
+    then, now = (
+        each or "no feature extractor"
+        for each in (stored["description"], describe(as_extractor(extractor)))
+    )
+    if then != now:
+        raise ValueError(
+            f"This detector was fitted with {then}, got {now}. "
+            "Pass the same one as load(path, feature_extractor=...)."
+        )
+    return extractor
 
 
 def _stored(stored: Any, given: Any, name: str) -> Any:
@@ -103,33 +118,6 @@ def _stored(stored: Any, given: Any, name: str) -> Any:
             "fit a new detector."
         )
     return stored
-
-
-def _names(names: list[Any] | None) -> Any:
-    """Column names from JSON, which has turned the tuples of a MultiIndex into lists."""
-    return names and [tuple(name) if isinstance(name, list) else name for name in names]
-
-
-def _require_ours(instance: object, kinds: dict[str, Any]) -> None:
-    if type(instance) not in kinds.values():
-        raise TypeError(
-            f"Only {', '.join(kinds)} can be saved, since code never is, got "
-            f"{type(instance).__name__}. Keep the reference, and fit again."
-        )
-
-
-def _check_extractor(saved: list[str] | None, given: list[str] | None) -> None:
-    kinds = [each[0] if each else "no feature extractor" for each in (saved, given)]
-    if kinds[0] != kinds[1]:
-        raise ValueError(
-            f"This detector was fitted with {kinds[0]}, got {kinds[1]}. "
-            "Pass the same one as load(path, feature_extractor=...)."
-        )
-    if saved != given:
-        raise ValueError(
-            "This detector was fitted with a model that had other weights. "
-            "Pass that model, or fit a new detector with this one."
-        )
 
 
 def _encode(value: Any) -> Any:

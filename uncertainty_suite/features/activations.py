@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from uncertainty_suite.core import trees
+from uncertainty_suite.core.fitted import columns_of
 from uncertainty_suite.features.block import Block
 from uncertainty_suite.features.extractor import NO_ROWS, Extractor
 from uncertainty_suite.features.passes import Tap
@@ -55,7 +56,8 @@ class Activations:
         self._is_stream = self._source.rows is None
         self._keep_inputs = keep_inputs
         self._y = None if y is None else trees.to_numpy(y)
-        self._stamp = self._extractor.stamp()
+        self._made_for = self._extractor.fingerprint(quick=True)
+        self.columns = columns_of(x)
         self._cache = _Cache(Spill(memory_mb * 2**20))
 
     @classmethod
@@ -130,10 +132,8 @@ class Activations:
         """Why these signals cannot be had; None if they can."""
         if self._cache.closed:
             return "These Activations are closed. Make new ones."
-        if self._stamp != self._extractor.stamp():
-            return (
-                "The model's weights have changed since these Activations were made. Make new ones."
-            )
+        if change := self._made_for.change_to(self._extractor.fingerprint(quick=True)):
+            return f"The model's {change} since these Activations were made. Make new ones."
         gone = self._is_stream and self._cache.blocks and "inputs" not in self._cache.blocks[0]
         if gone and ("inputs" in signals or self._missing(signals)):
             return "This stream has been read and its inputs were not kept. Pass it again."

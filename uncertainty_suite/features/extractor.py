@@ -8,11 +8,13 @@ import numpy as np
 
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_count
+from uncertainty_suite.core.fingerprint import Fingerprint
 from uncertainty_suite.core.progress import progress
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
+from uncertainty_suite.engine.fingerprint import fingerprint
 from uncertainty_suite.engine.inputs import select, without_nan
-from uncertainty_suite.features import identity, probes
+from uncertainty_suite.features import probes
 from uncertainty_suite.features.block import Block
 from uncertainty_suite.features.inspector import Inspector
 from uncertainty_suite.features.passes import Tap
@@ -27,7 +29,7 @@ _MAX_BLOCK_ROWS = 8192
 class Extractor(Inspector):
     """Reads signals from a model through views of it. Get one with `Extractor.of(model)`."""
 
-    _steady: bytes | None = None
+    _unchanged: Fingerprint | None = None
 
     def extract(
         self,
@@ -98,25 +100,21 @@ class Extractor(Inspector):
                 yield {"inputs": inputs, "valid": valid, "y": y} | dict(found)
                 advance(len(valid))
 
-    def stamp(self) -> bytes:
-        """A value that is quick to get, and changes when the model is trained."""
-        return self._steady or identity.stamp(self.model, self._witnesses)
-
-    def fingerprint(self) -> str:
-        """A value that tells the model from any other."""
-        return identity.fingerprint(self.model) if self.is_keras else self.model.fingerprint()
+    def fingerprint(self, quick: bool = False) -> Any:
+        """The model's `Fingerprint`; if `quick`, the one that costs little enough for each call."""
+        return (quick and self._unchanged) or fingerprint(self.model, quick)
 
     @contextmanager
-    def steady(self) -> Iterator[None]:
+    def assume_unchanged(self) -> Iterator[None]:
         """Promise that the model is not trained inside the block, which saves checking it."""
-        if self._steady is not None:
+        if self._unchanged is not None:
             yield
             return
-        self._steady = self.stamp()
+        self._unchanged = self.fingerprint(quick=True)
         try:
             yield
         finally:
-            self._steady = None
+            self._unchanged = None
 
 
 def extract(

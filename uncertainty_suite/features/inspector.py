@@ -14,7 +14,6 @@ from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.engine import backend
 from uncertainty_suite.engine.inputs import prepare
-from uncertainty_suite.features.identity import witnesses
 from uncertainty_suite.features.layout import ModelLayout, kernel_and_bias, study
 from uncertainty_suite.features.passes import Passes, Tap
 from uncertainty_suite.features.pooling import POOLS
@@ -40,7 +39,6 @@ class Inspector(PerModel):
             )
         super().__init__(model)
         self._lock = threading.Lock()
-        self._witnesses: list[keras.Variable] = []
         self._marks: list[Any] | None = None
         self._layout: ModelLayout | None = None
         self._taps = functools.lru_cache(_KEPT_SIGNALS)(self._find_taps)
@@ -91,7 +89,6 @@ class Inspector(PerModel):
                     layout = study(self.model, prepare(self.model, source.example))
                     self.passes, self._layout = Passes(self.model, layout.channels_first), layout
                     self._taps.cache_clear()
-                    self._witnesses = witnesses(self.model)
                     self._marks = self._current_marks()
         return source
 

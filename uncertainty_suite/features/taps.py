@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import keras
 
 from uncertainty_suite import engine
-from uncertainty_suite.core.names import lookup
+from uncertainty_suite.core.registry import lookup
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.features.signals import LayerName
 

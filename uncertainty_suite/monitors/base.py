@@ -11,9 +11,9 @@ import numpy as np
 from uncertainty_suite import features
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_fraction
-from uncertainty_suite.core.files import PathLike
-from uncertainty_suite.core.names import lookup
-from uncertainty_suite.core.storage import save_state
+from uncertainty_suite.core.fingerprint import Fingerprint
+from uncertainty_suite.core.fitted import Columns, Fitted, columns_of
+from uncertainty_suite.core.registry import lookup
 from uncertainty_suite.features import Activations, Block, Signal
 from uncertainty_suite.monitors.bounds import Bounds
 from uncertainty_suite.monitors.numerics import NARROW
@@ -21,10 +21,8 @@ from uncertainty_suite.monitors.parameters import Parameter, number, tunable
 from uncertainty_suite.monitors.threads import one_blas_thread
 from uncertainty_suite.monitors.thresholds import most_accurate_threshold, threshold_at
 
-FORMAT = ("monitor", 1)
 
-
-class Monitor(ABC):
+class Monitor(Fitted, ABC):
     """Scores the inputs of a trained model. Higher is more suspicious.
 
     A subclass lists the signals that it `reads`, and `score` receives them in that order as NumPy
@@ -39,6 +37,8 @@ class Monitor(ABC):
         **parameters: Any of the subclass's parameters, and `threshold`.
     """
 
+    kind = "monitor"
+    fit_call = "fit(x_train, y_train) and calibrate(x_val)"
     names: ClassVar[tuple[str, ...]] = ()
     fits_on_validation: ClassVar[bool] = False
     """Whether `fit` should get rows that the model was not trained on."""
@@ -52,7 +52,6 @@ class Monitor(ABC):
         self._values = {name: declared.default for name, declared in self._declared().items()}
         self._fitted = False
         self._train: Activations | None = None
-        self._stamp: bytes | None = None
         self.set_parameters(parameters)
 
     @property
@@ -69,7 +68,7 @@ class Monitor(ABC):
     def score(self, *signals: Any, **_: Any) -> np.ndarray:
         """One number a row. Rows with NaN or infinity never come here."""
 
-    def learn(self, *signals: Any, **_: Any) -> None:  # noqa: B027
+    def learn(self, *signals: Any, **_: Any) -> None:
         """Find what `score` needs in the training data."""
 
     @property
@@ -83,9 +82,17 @@ class Monitor(ABC):
         return type(self).learn is not Monitor.learn
 
     @property
-    def is_initialized(self) -> bool:
-        """Whether the monitor can score."""
+    def is_fitted(self) -> bool:
+        """Whether the monitor can score. A change of parameters may undo a fit."""
         return self._fitted or not self.needs_fit
+
+    @property
+    def is_initialized(self) -> bool:
+        """Another name for `is_fitted`."""
+        return self.is_fitted
+
+    def model_fingerprint(self, quick: bool = False) -> Fingerprint | None:
+        return self.network.fingerprint(quick)
 
     def fit(
         self, x: Any, y: Any = None, *, batch_size: int | None = None, steps: int | None = None
@@ -97,8 +104,9 @@ class Monitor(ABC):
         """
         train = Activations.of(self.model, x, y, batch_size=batch_size, steps=steps)
         draft = copy.copy(self)
-        if self._stamp is not None and (self._fitted or self._stamp != self.network.stamp()):
-            draft._values["threshold"] = draft._stamp = None
+        if self._fitted or self.model_change():
+            draft._values["threshold"] = draft._fitted_for = None
+        draft.columns_ = train.columns
         draft._fitted = False
         draft._learn(train)
         vars(self).update(vars(draft))
@@ -119,11 +127,13 @@ class Monitor(ABC):
         """
         check_fraction("false_alarm_rate", false_alarm_rate)
         draft = copy.copy(self)
-        if not self.needs_fit:
-            draft._stamp = None
-        scores = draft.get_scores(x, batch_size=batch_size, steps=steps)
-        self.threshold = threshold_at(scores, false_alarm_rate)
-        self._stamp = self.network.stamp()
+        with nullcontext() if self.needs_fit else draft.fitting():  # a threshold is all it learns
+            if not self.needs_fit:
+                draft._fitted_for = None
+            draft.columns_ = self.columns_ or _columns_of(x)
+            scores = draft.get_scores(x, batch_size=batch_size, steps=steps)
+            draft.threshold = threshold_at(scores, false_alarm_rate)
+        vars(self).update(vars(draft))
         return self
 
     def get_scores(
@@ -137,7 +147,7 @@ class Monitor(ABC):
     ) -> np.ndarray:
         """One boolean a row, True for an alarm: `score > threshold`."""
         if self.threshold is None:
-            first = "" if self.is_initialized else "fit(x_train, y_train) and then "
+            first = "" if self.is_fitted else "fit(x_train, y_train) and then "
             raise ValueError(
                 f"{self.name} has no threshold. Call {first}calibrate(x_val), or set one with "
                 "set_parameters({'threshold': ...}). A new fit or a change of parameters clears it."
@@ -190,22 +200,28 @@ class Monitor(ABC):
             parameter = lookup(name, bounded, f"tunable parameter of {self.name}")
             bounds: Any = parameter.bounds
             if callable(bounds):
-                self._check_ready()
+                self.check_ready()
                 bounds = bounds(self)
             found[parameter.name] = bounds
         return found
 
-    def save(self, path: PathLike) -> None:
-        """Write the monitor to an HDF5 file, with a fingerprint of the model but not the model."""
-        self._check_ready()
-        state = {
-            "class": type(self).__name__,
-            "module": type(self).__module__,
-            "model": self.network.fingerprint(),
-            "parameters": self._values,
-            "learned": {k: v for k, v in vars(self).items() if k.endswith("_") and k[0] != "_"},
-        }
-        save_state(path, *FORMAT, state)
+    def check_ready(self, now: Fingerprint | None = None) -> None:
+        super().check_ready(now)
+        classes = getattr(self, "model_classes_", None)
+        if classes and self.network.is_studied and classes != self.network.classes:
+            was = f"a classifier of {classes} classes" if classes > 1 else "a regressor"
+            raise ValueError(
+                f"{self.name} was fitted on this model as {was}, but its loss no longer says so. "
+                "Compile it with the loss that it had then, or load it without compile=False."
+            )
+
+    def match_columns(self, x: Any) -> Any:
+        if isinstance(x, Activations) and x.columns and self.columns_ not in (None, x.columns):
+            raise ValueError(
+                f"Expected Activations of the columns {self.columns_}, as at the fit, got those of "
+                f"{x.columns}. Make them from the columns in that order."
+            )
+        return super().match_columns(x)
 
     def __repr__(self) -> str:
         values = ", ".join(f"{name}={value!r}" for name, value in self._values.items())
@@ -233,41 +249,27 @@ class Monitor(ABC):
         if self.network.is_studied:
             self.network.taps(*self.reads)  # refuses a model that lacks them
         if self.needs_fit:
-            signals = train.clean(self.model, self.learns_from)
-            is_narrow = all(array[0].size <= NARROW for array in trees.leaves(signals))
-            with one_blas_thread() if is_narrow else nullcontext():
-                self.learn(*signals)
+            with self.fitting():
+                self.columns_ = train.columns
+                signals = train.clean(self.model, self.learns_from)
+                is_narrow = all(array[0].size <= NARROW for array in trees.leaves(signals))
+                with one_blas_thread() if is_narrow else nullcontext():
+                    self.learn(*signals)
             if "predicted" in self.reads:
                 self.model_classes_ = self.network.classes
-            self._fitted, self._stamp = True, self.network.stamp()
+            self._fitted = True
             self._settle()
         if any(parameter.refit for parameter in self._declared().values()):
             self._train = train
 
+    @classmethod
+    def _from_parameters(cls, parameters: dict[str, Any], model: Any, **given: Any) -> Self:
+        if model is None:
+            raise TypeError("A monitor's file holds no model. Pass its model: load(path, model).")
+        return cls(model, **parameters, **given)
+
     def _restore(self, learned: dict[str, Any]) -> None:
-        vars(self).update(learned, _fitted=self.needs_fit, _stamp=self.network.stamp())
-
-    def _check_fitted(self) -> None:
-        if not self.is_initialized:
-            raise ValueError(
-                f"{self.name} is not fitted, or not for these parameters. "
-                "Call fit(x_train, y_train) first."
-            )
-
-    def _check_ready(self, stamp: bytes | None = None) -> None:
-        self._check_fitted()
-        if self._stamp is not None and self._stamp != (stamp or self.network.stamp()):
-            raise ValueError(
-                f"The model's weights have changed since {self.name} was fitted or calibrated. "
-                "Call fit and calibrate again."
-            )
-        classes = getattr(self, "model_classes_", None)
-        if classes and self.network.is_studied and classes != self.network.classes:
-            was = f"a classifier of {classes} classes" if classes > 1 else "a regressor"
-            raise ValueError(
-                f"{self.name} was fitted on this model as {was}, but its loss no longer says so. "
-                "Compile it with the loss that it had then, or load it without compile=False."
-            )
+        vars(self).update(learned, _fitted=self.needs_fit)
 
     def _score_block(self, block: Block) -> np.ndarray:
         scores = np.full(len(block), np.inf)
@@ -293,7 +295,11 @@ def score_all(
 ) -> list[np.ndarray]:
     """Each monitor's `get_scores(x)`, from one pass of the network."""
     for monitor in monitors:
-        monitor._check_fitted()
+        monitor.check_fitted()
+    named = [monitor for monitor in monitors if monitor.columns_ and _columns_of(x)]
+    if any(monitor.columns_ != named[0].columns_ for monitor in named):  # one pass cannot serve all
+        return [score_all([m], x, batch_size=batch_size, steps=steps)[0] for m in monitors]
+    x = named[0].match_columns(x) if named else x
     signals = [signal for monitor in monitors for signal in monitor.reads]
     parts: list[list[np.ndarray]] = [[np.empty(0)] for _ in monitors]
     model = shared_model(monitors)
@@ -301,10 +307,10 @@ def score_all(
         blocks = x.blocks(model, signals)
     else:
         blocks = features.Extractor.of(model).blocks(x, signals, batch_size, steps)
-    networks = {monitor.network for monitor in monitors if monitor._stamp is not None}
-    stamps = {network: network.stamp() for network in networks}
+    networks = {monitor.network for monitor in monitors if monitor._fitted_for is not None}
+    fingerprints = {network: network.fingerprint(quick=True) for network in networks}
     for monitor in monitors:
-        monitor._check_ready(stamps.get(monitor.network))
+        monitor.check_ready(fingerprints.get(monitor.network))
     for block in blocks:
         for monitor, scores in zip(monitors, parts, strict=True):
             scores.append(monitor._score_block(block))
@@ -321,3 +327,7 @@ def shared_model(monitors: Sequence[Monitor]) -> Any:
             "Monitors that share a pass must watch one model, but these watch several."
         )
     return looking[0].model
+
+
+def _columns_of(x: Any) -> Columns:
+    return x.columns if isinstance(x, Activations) else columns_of(x)

@@ -8,7 +8,6 @@ import numpy as np
 from uncertainty_suite import quantifiers
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_count
-from uncertainty_suite.core.files import PathLike
 from uncertainty_suite.models.stochastic import as_quantified
 from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.parameters import tunable
@@ -44,6 +43,10 @@ class QuantifierMonitor(Monitor):
     def name(self) -> str:
         return self.quantifier if isinstance(self.quantifier, str) else type(self).__name__
 
+    @property
+    def samples_model(self) -> bool:
+        return self._formula.takes_samples
+
     def score(self, inputs: Any) -> np.ndarray:
         seed = self.seed
         for leaf in trees.leaves(inputs):
@@ -61,14 +64,14 @@ class QuantifierMonitor(Monitor):
         )
         return np.mean([s.reshape(len(s), -1).mean(axis=1) for s in trees.leaves(scores)], axis=0)
 
-    def save(self, path: PathLike) -> None:
+    def _parameters_to_save(self) -> dict[str, Any]:
         if not quantifiers.is_named(self._formula):
             raise ValueError(
                 f"A file holds only a quantifier's name, and {self.quantifier!r} does not give "
                 f"{self._formula!r}. Register a subclass with these settings by "
                 "us.quantifiers.register, or keep the threshold and pass it as threshold=."
             )
-        super().save(path)
+        return super()._parameters_to_save()
 
     def _settle(self) -> None:
         if self._formula is None or self.quantifier != self._formula.name:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Literal, TypeVar
 
-from uncertainty_suite.core.names import lookup
+from uncertainty_suite.core.registry import Registry
 from uncertainty_suite.quantifiers.arrays import Array
 
 DEFAULT_SAMPLES = 64
@@ -66,7 +66,7 @@ class Quantifier(ABC):
 
 QuantifierLike = str | Quantifier | type[Quantifier]
 _Q = TypeVar("_Q", bound=Quantifier | type[Quantifier])
-_REGISTRY: dict[str, Quantifier] = {}
+_REGISTRY = Registry[Quantifier]("quantifier")
 
 
 def register(quantifier: _Q) -> _Q:
@@ -75,12 +75,7 @@ def register(quantifier: _Q) -> _Q:
     Defining a class again, as notebooks do, replaces it. The names of other classes are refused.
     """
     new = get(quantifier)
-    taken = {name.casefold(): known for name, known in _REGISTRY.items()}
-    for name in new.aliases:
-        known = taken.get(name.casefold(), new)
-        if _origin(known) != _origin(new):
-            raise ValueError(f"The name {name!r} already belongs to {known!r}. Choose another.")
-    _REGISTRY.update(dict.fromkeys(new.aliases, new))
+    _REGISTRY.add(new, *new.aliases)
     return quantifier
 
 
@@ -91,7 +86,7 @@ def get(quantifier: QuantifierLike) -> Quantifier:
     if inspect.isclass(quantifier) and issubclass(quantifier, Quantifier):
         return quantifier()
     if isinstance(quantifier, str):
-        return lookup(quantifier, _REGISTRY, "quantifier")
+        return _REGISTRY.find(quantifier)
     raise TypeError(
         f"Expected a quantifier's name or a Quantifier, got {quantifier!r}. "
         f"Subclass us.quantifiers.Quantifier, or choose from: {', '.join(names())}."
@@ -100,14 +95,10 @@ def get(quantifier: QuantifierLike) -> Quantifier:
 
 def names() -> list[str]:
     """The usual name of each registered quantifier."""
-    return list(dict.fromkeys(quantifier.name for quantifier in _REGISTRY.values()))
+    return _REGISTRY.names()
 
 
 def is_named(quantifier: Quantifier) -> bool:
     """Whether its name alone gives an equal quantifier, so that it can be saved by name."""
     known = _REGISTRY.get(quantifier.name)
     return type(known) is type(quantifier) and vars(known) == vars(quantifier)
-
-
-def _origin(quantifier: Quantifier) -> tuple[str, str]:
-    return type(quantifier).__module__, type(quantifier).__qualname__

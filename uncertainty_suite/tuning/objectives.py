@@ -10,7 +10,7 @@ import numpy as np
 
 from uncertainty_suite.compat.names import NAMED_OBJECTIVES
 from uncertainty_suite.core.checks import check_fraction
-from uncertainty_suite.core.names import lookup
+from uncertainty_suite.core.registry import lookup
 from uncertainty_suite.monitors import threshold_at
 
 Objective = Callable[[Any], float]

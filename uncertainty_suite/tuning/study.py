@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from uncertainty_suite import features, monitors
-from uncertainty_suite.core.names import spelling
+from uncertainty_suite.core.registry import spelling
 from uncertainty_suite.data.datasets import Split
 from uncertainty_suite.data.loading import load_dataset
 from uncertainty_suite.features import Activations

@@ -141,7 +141,7 @@ class Tuner:
         tried: dict[str, tuple[Parameters, float, float]] = {}
         rows = []
         bar = progress(f"Tuning {self.monitor.name}", None, verbose)
-        with self.monitor.network.steady(), bar as advance:
+        with self.monitor.network.assume_unchanged(), bar as advance:
 
             def value(point: Parameters) -> float:
                 if (key := _key(point)) not in tried:
