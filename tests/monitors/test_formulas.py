@@ -10,8 +10,12 @@ from scipy.stats import spearmanr
 from sklearn.cluster import KMeans
 
 from uncertainty_suite import features, monitors
-from uncertainty_suite.monitors.mahalanobis import distance, fit_gaussians, in_single_precision
-from uncertainty_suite.monitors.neighbours import largest_products
+from uncertainty_suite.monitors.distances import (
+    distance,
+    fit_gaussians,
+    in_single_precision,
+    largest_products,
+)
 from uncertainty_suite.monitors.numerics import held_out, norm
 from uncertainty_suite.monitors.ranges import gram_sums
 

@@ -2,6 +2,16 @@
 
 from typing import NamedTuple
 
+MONITOR_ALIASES = {
+    "ash": "ash_p",
+    "gaussian": "gauss",
+    "hopfield": "she",
+    "mds_new": "mds",
+    "rmd_new": "rmd",
+    "scaling": "temperature",
+}
+"""Monitizer's names for monitors."""
+
 PARAMETER_ALIASES = {"confidence_threshold": "threshold"}
 """Monitizer's names for the parameters of monitors."""
 
@@ -46,3 +56,8 @@ NAMED_OBJECTIVES = {
 def parameter_name(name: str) -> str:
     """Our name for a monitor's parameter."""
     return PARAMETER_ALIASES.get(name, name)
+
+
+def layer_name(name: object) -> str:
+    """A layer's name or position, without the type that MindArmour writes after it."""
+    return str(name).strip().removesuffix("[:Tensor]")

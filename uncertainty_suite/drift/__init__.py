@@ -8,9 +8,8 @@ from uncertainty_suite.data.corruptions import (
     speckle_noise,
 )
 from uncertainty_suite.drift.base import DriftResult, load
-from uncertainty_suite.drift.encoder import UntrainedEncoder
 from uncertainty_suite.drift.experiment import DriftDetectionExperiment
-from uncertainty_suite.drift.extractors import ModelFeatures, UncertaintyFeatures
+from uncertainty_suite.drift.extractors import ModelFeatures, UncertaintyFeatures, UntrainedEncoder
 from uncertainty_suite.drift.featurewise import FeatureDriftResult, KSDriftDetector
 from uncertainty_suite.drift.kernels import ExpKernel, GaussianKernel, RationalQuadraticKernel
 from uncertainty_suite.drift.mmd import KernelMMDDriftDetector

@@ -15,11 +15,9 @@ from uncertainty_suite.core.fingerprint import Fingerprint
 from uncertainty_suite.core.fitted import Fitted
 from uncertainty_suite.data.datasets import seed_for
 from uncertainty_suite.drift import extractors, samples, saving
-from uncertainty_suite.drift.embedding import Reduction
 from uncertainty_suite.drift.extractors import as_extractor
-from uncertainty_suite.drift.intake import Intake
-from uncertainty_suite.drift.samples import Sample
-from uncertainty_suite.drift.ties import Ties
+from uncertainty_suite.drift.samples import Reduction, Sample, Ties
+from uncertainty_suite.drift.schema import InputSchema
 
 
 @dataclass(frozen=True)
@@ -88,25 +86,25 @@ class Detector(Fitted):
         """
         self.__post_init__()
         with self.fitting():
-            intake, features = Intake.fit(self._extractor, reference)
-            if self.categorical and intake.columns is None:
+            schema, features = InputSchema.fit(self._extractor, reference)
+            if self.categorical and schema.columns is None:
                 raise TypeError(
                     "categorical names columns of a DataFrame, but the reference is none."
                 )
             is_table = isinstance(features, pd.DataFrame)
             names = samples.categorical_columns(features, self.categorical) if is_table else []
             features = self._as_sample(features, names, "the reference")
-            self.columns_ = intake.columns
-            self._learn(Sample(features.numbers.copy(), features.labels, features.names), intake)
+            self.columns_ = schema.columns
+            self._learn(Sample(features.numbers.copy(), features.labels, features.names), schema)
         return self
 
     @property
     def _fitted_extractor(self) -> Any:
         """A new `feature_extractor` takes effect at the next `fit`."""
-        return self._intake.extractor if self.is_fitted else self._extractor
+        return self._schema.extractor if self.is_fitted else self._extractor
 
     def _parameters_to_save(self) -> dict[str, Any]:
-        return saving.encode_parameters(self.get_parameters(), self._intake.extractor)
+        return saving.encode_parameters(self.get_parameters(), self._schema.extractor)
 
     @classmethod
     def _from_parameters(cls, parameters: dict[str, Any], model: Any, **given: Any) -> Self:
@@ -118,14 +116,16 @@ class Detector(Fitted):
             name: value for name, value in self.get_learned().items() if name not in self._derived
         }
         features = [self._features.numbers, self._features.labels, self._features.names]
-        return own | {"features": features, "row_shape": self._intake.shape, "state": self._state()}
+        return own | {"features": features, "row_shape": self._schema.shape, "state": self._state()}
 
     def _restore(self, learned: dict[str, Any]) -> None:
         features, shape, state = map(learned.pop, ("features", "row_shape", "state"))
         super()._restore(learned)
-        self._learn(Sample(*features), Intake(self._extractor, shape, learned["columns_"]), state)
+        self._learn(
+            Sample(*features), InputSchema(self._extractor, shape, learned["columns_"]), state
+        )
 
-    def _learn(self, features: Sample, intake: Intake, state: Any = None) -> None:
+    def _learn(self, features: Sample, schema: InputSchema, state: Any = None) -> None:
         """Fit on the features, for `fit` and for loading."""
         needed = self._least_reference() * (1 if self.reducer is None else 2)
         if len(features) < needed or not features.width:
@@ -134,10 +134,10 @@ class Detector(Fitted):
                 f"rows of {features.width} columns. Pass more of the data."
             )
         before = self.get_learned()
-        self._features, self._intake = features, intake
+        self._features, self._schema = features, schema
         self._steps, self.reference_ = [], features
         self._flags = samples.flag_columns(features)
-        if intake.extractor is not None:
+        if schema.extractor is not None:
             self._add_step(Ties.fit(features))
         if self.reducer is not None:
             order = self._rng("split").permutation(len(features))
@@ -166,10 +166,10 @@ class Detector(Fitted):
 
     def _features_of(self, x: Any, what: str, least: int = 1) -> Sample:
         """The features of new rows, reduced as the reference's were."""
-        x = self._intake.opened(x)
+        x = self._schema.opened(x)
         if isinstance(x, np.ndarray | pd.DataFrame):
             _check_rows(len(x), least, what)
-        features = self._as_sample(self._intake(x, what), self._features.categorical, what)
+        features = self._as_sample(self._schema(x, what), self._features.categorical, what)
         _check_rows(len(features), least, what)
         if features.width != self._features.width:
             raise ValueError(

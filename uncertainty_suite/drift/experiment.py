@@ -10,8 +10,8 @@ from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.core.progress import progress
 from uncertainty_suite.drift.base import BatchDetector
 from uncertainty_suite.drift.extractors import as_extractor, fingerprint, samples_model
-from uncertainty_suite.drift.intake import Intake
 from uncertainty_suite.drift.samples import Sample
+from uncertainty_suite.drift.schema import InputSchema
 
 
 class DriftDetectionExperiment:
@@ -54,7 +54,9 @@ class DriftDetectionExperiment:
         self.sample_size = check_count("sample_size", sample_size, minimum=2)
         self.seed = detector.seed if seed is None else check_count("seed", seed, minimum=0)
         self._extractor = as_extractor(feature_extractor)
-        self._intake: Intake | None = None  # of the experiment's own extractor, once it has run
+        self._schema: InputSchema | None = (
+            None  # of the experiment's own extractor, once it has run
+        )
         self._fitted_for: Any = None
         self._drifted_rows()
 
@@ -63,9 +65,9 @@ class DriftDetectionExperiment:
         if self._extractor is None:
             self.detector.fit(x_train)
         else:
-            intake, features = Intake.fit(self._extractor, x_train)
+            schema, features = InputSchema.fit(self._extractor, x_train)
             self.detector.fit(features)
-            self._intake, self._fitted_for = intake, fingerprint(self._extractor, quick=True)
+            self._schema, self._fitted_for = schema, fingerprint(self._extractor, quick=True)
         return self
 
     def evaluate(
@@ -107,7 +109,11 @@ class DriftDetectionExperiment:
         return int(rows)
 
     def _features_of(self, x: Any, what: str) -> Sample:
-        own = x if self._extractor is None else (self._intake or Intake(self._extractor))(x, what)
+        own = (
+            x
+            if self._extractor is None
+            else (self._schema or InputSchema(self._extractor))(x, what)
+        )
         return self.detector._features_of(own, what)
 
     def _draw(

@@ -10,9 +10,8 @@ from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.core.progress import progress
 from uncertainty_suite.core.trees import row_slices
 from uncertainty_suite.drift.base import BatchDetector, DriftResult
-from uncertainty_suite.drift.embedding import Embedding
 from uncertainty_suite.drift.kernels import Kernel, Points, get_kernel
-from uncertainty_suite.drift.samples import Sample
+from uncertainty_suite.drift.samples import Embedding, Sample
 
 _MOST_ROWS = 250_000
 _SMALL_SHARE = 0.02

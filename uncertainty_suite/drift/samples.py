@@ -1,4 +1,4 @@
-"""Checked rows of numbers and categories, from arrays, tables and streams."""
+"""Checked rows of numbers and categories, and the steps that prepare them for a test."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +13,11 @@ from uncertainty_suite.data import Source, cells
 _ROWS_AT_ONCE = 2**16
 _LARGEST = 1e150  # above it, squares overflow
 _MOST_NUMBERS_AS_LABELS = 20
+_RARE_SHARE = 0.01
+_RARE_COUNT = 3
+_SHARES = 200
+_CANCELLING = 100
+_ROUNDING = {4: 1e-5, 8: 1e-11}  # by the bytes of a float
 
 
 @dataclass(frozen=True)
@@ -154,3 +159,116 @@ def _gap(what: str, row: int, column: object, value: object) -> ValueError:
         f"Found {str(value).replace('nan', 'NaN')} in {what} at row {row}, column {column!r} "
         "(counting from 0), where a finite value is needed. Drop the row or fill the cell."
     )
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """Standardises a table's numbers and one-hot encodes its categories. Arrays stay as they are.
+
+    Categories under 1% of the rows share one column.
+    """
+
+    centre: np.ndarray | float
+    scale: np.ndarray | float
+    categories: list[dict[str, int]]
+
+    @classmethod
+    def fit(cls, sample: Sample) -> Self:
+        """Learn the scales and the common categories, whatever the order of the rows."""
+        if sample.names is None:
+            return cls(0.0, 1.0, [])
+        least = max(_RARE_COUNT, _RARE_SHARE * len(sample))
+        counts = [pd.Series(column).value_counts() for column in sample.labels.T]
+        common = [sorted(count.index[count >= least]) for count in counts]
+        varies = np.ptp(sample.numbers, axis=0) > 0
+        scale = np.where(varies, sample.numbers.std(axis=0), 1.0)
+        indices = [{label: index for index, label in enumerate(labels)} for labels in common]
+        return cls(sample.numbers.mean(axis=0), scale, indices)
+
+    def __call__(self, sample: Sample) -> np.ndarray:
+        if sample.names is None:
+            return sample.numbers
+        parts = [(sample.numbers - self.centre) / self.scale]
+        for column, indices in zip(sample.labels.T, self.categories, strict=True):
+            codes = [indices.get(label, len(indices)) for label in column]
+            parts.append(np.eye(len(indices) + 1)[codes])
+        return np.hstack(parts)
+
+
+class Reduction:
+    """A copy of a scikit-learn transformer, fitted on rows that take no part in the test.
+
+    A reducer picks the directions in which its own rows happen to spread most. New rows spread
+    less along them, so a test against those same rows would find drift where there is none.
+    """
+
+    def __init__(self, reducer: Any, sample: Sample, seed: int) -> None:
+        from sklearn.base import clone
+
+        self._transformer = clone(reducer, safe=False)
+        if hasattr(reducer, "get_params"):
+            unseeded = [
+                name
+                for name, value in self._transformer.get_params().items()
+                if name.endswith("random_state") and value is None
+            ]
+            self._transformer.set_params(**dict.fromkeys(unseeded, seed % 2**32))
+        reads_table = sample.names is not None and _reads_tables(reducer)
+        self._points = Sample.frame if reads_table else Embedding.fit(sample)
+        try:
+            self._transformer.fit(self._points(sample))
+        except ValueError as error:
+            raise ValueError(
+                f"The reducer is fitted on half of the reference, {len(sample)} rows, and failed: "
+                f"{error}"
+            ) from error
+
+    def __call__(self, sample: Sample) -> Sample:
+        reduced = self._transformer.transform(self._points(sample))
+        dense = reduced.toarray() if hasattr(reduced, "toarray") else np.asarray(reduced)
+        return Sample.of(finite_numbers(dense, "the reducer's output"))
+
+
+def _reads_tables(reducer: Any) -> bool:
+    """Whether the reducer's first step picks or encodes columns itself."""
+    from sklearn.compose import ColumnTransformer
+    from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
+
+    if hasattr(reducer, "steps"):
+        return _reads_tables(reducer.steps[0][1])
+    if hasattr(reducer, "estimator"):
+        return _reads_tables(reducer.estimator)
+    return isinstance(reducer, ColumnTransformer | OneHotEncoder | OrdinalEncoder)
+
+
+@dataclass(frozen=True)
+class Ties:
+    """Each feature's values that fill about 1% of the reference or more, padded with NaN.
+
+    A network or a reducer rounds differently for each size of batch. Where the reference repeats a
+    value, the same input then lies just beside it in a new batch, which would look like drift.
+    """
+
+    levels: np.ndarray
+    tolerance: np.ndarray
+
+    @classmethod
+    def fit(cls, sample: Sample) -> Self:
+        """Find the repeated values. A 0 is left out, since it comes exactly, as from a ReLU."""
+        ordered = np.sort(sample.numbers, axis=0)
+        quantiles = ordered[:: max(1, len(ordered) // _SHARES)]
+        repeats = (quantiles[1:] == quantiles[:-1]) & (quantiles[1:] != 0)
+        repeats[1:] &= ~repeats[:-1]
+        levels = np.sort(np.where(repeats, quantiles[1:], np.nan), axis=0)
+        size = np.abs(quantiles[[len(quantiles) // 100, -1 - len(quantiles) // 100]]).max(axis=0)
+        if size.size:  # a value near 0 is a difference of usual ones, and has their error
+            size = np.clip(np.median(size), size, _CANCELLING * size)
+        most = repeats.sum(axis=0).max(initial=0)
+        return cls(levels[:most], _ROUNDING[ordered.itemsize] * size)
+
+    def __call__(self, sample: Sample) -> Sample:
+        """Move each value that is within rounding of a repeated one onto it."""
+        numbers = sample.numbers
+        for level in self.levels:
+            numbers = np.where(np.abs(numbers - level) <= self.tolerance, level, numbers)
+        return replace(sample, numbers=numbers)

@@ -12,10 +12,10 @@ import numpy as np
 
 from uncertainty_suite import quantifiers
 from uncertainty_suite.core.registry import Registry
-from uncertainty_suite.drift.encoder import UntrainedEncoder
 from uncertainty_suite.drift.extractors import (
     ModelFeatures,
     UncertaintyFeatures,
+    UntrainedEncoder,
     as_extractor,
     describe,
     reads_a_model,

@@ -10,7 +10,7 @@ from keras import ops
 from uncertainty_suite.features import Layers, Signal
 from uncertainty_suite.features.pooling import masked_mean
 from uncertainty_suite.monitors.base import Monitor
-from uncertainty_suite.monitors.mahalanobis import distance, fit_gaussians, in_single_precision
+from uncertainty_suite.monitors.distances import distance, fit_gaussians, in_single_precision
 from uncertainty_suite.monitors.numerics import energy, held_out, unit
 
 _MAX_CHANNELS = 512

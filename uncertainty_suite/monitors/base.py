@@ -1,4 +1,4 @@
-"""What all monitors share: parameters, fitting, batching, thresholds and saving."""
+"""What all monitors share: parameters, fitting, thresholds, and one pass for many of them."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -9,17 +9,20 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from uncertainty_suite import features
+from uncertainty_suite.compat.names import parameter_name
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_fraction
 from uncertainty_suite.core.fingerprint import Fingerprint
 from uncertainty_suite.core.fitted import Columns, Fitted, columns_of
 from uncertainty_suite.core.registry import lookup
 from uncertainty_suite.features import Activations, Block, Signal
-from uncertainty_suite.monitors.bounds import Bounds
-from uncertainty_suite.monitors.numerics import NARROW
-from uncertainty_suite.monitors.parameters import Parameter, number, tunable
-from uncertainty_suite.monitors.threads import one_blas_thread
-from uncertainty_suite.monitors.thresholds import most_accurate_threshold, threshold_at
+from uncertainty_suite.monitors.numerics import (
+    NARROW,
+    most_accurate_threshold,
+    one_blas_thread,
+    threshold_at,
+)
+from uncertainty_suite.monitors.parameters import Bounds, Parameter, number, tunable
 
 
 class Monitor(Fitted, ABC):
@@ -175,8 +178,7 @@ class Monitor(Fitted, ABC):
         declared = self._declared()
         given = {}
         for name, value in parameters.items():
-            name = "threshold" if name == "confidence_threshold" else name  # Monitizer's, for odin
-            parameter = lookup(name, declared, f"parameter of {self.name}")
+            parameter = lookup(parameter_name(name), declared, f"parameter of {self.name}")
             given[parameter.name] = parameter.checked(value)
         changed = {name for name, value in given.items() if value != self._values[name]}
         draft = copy.copy(self)
@@ -331,3 +333,25 @@ def shared_model(monitors: Sequence[Monitor]) -> Any:
 
 def _columns_of(x: Any) -> Columns:
     return x.columns if isinstance(x, Activations) else columns_of(x)
+
+
+def prefetch(monitors: Sequence[Monitor], activations: Activations, training: bool = False) -> None:
+    """Cache, in one pass, all that the monitors read to score or, with `training`, to fit."""
+    if training:
+        activations.load(*(s for m in monitors if m.needs_fit for s in m.learns_from))
+    else:
+        activations.load(*(s for m in monitors for s in m.reads))
+
+
+def fit_all(
+    monitors: Sequence[Monitor],
+    x: Any,
+    y: Any = None,
+    *,
+    batch_size: int | None = None,
+    steps: int | None = None,
+) -> list[Monitor]:
+    """Fit each monitor on the same rows, and return them."""
+    train = Activations.of(shared_model(monitors), x, y, batch_size=batch_size, steps=steps)
+    prefetch(monitors, train, training=True)
+    return [monitor.fit(train) for monitor in monitors]

@@ -1,14 +1,22 @@
-"""Monitors that read only the model's output: logits z, or probabilities p = softmax(z)."""
+"""Monitors of the logits z, of the probabilities p = softmax(z), and of their gradients."""
+
+from typing import Any
 
 import numpy as np
-from scipy.special import entr
+from scipy.special import entr, softmax
 
 from uncertainty_suite.calibration import fit_temperature
 from uncertainty_suite.core.checks import check_count
+from uncertainty_suite.features.probes import after_sharpening
 from uncertainty_suite.monitors.base import Monitor
-from uncertainty_suite.monitors.bounds import FloatBounds, IntegerBounds
 from uncertainty_suite.monitors.numerics import class_means, energy, max_softmax
-from uncertainty_suite.monitors.parameters import positive, tunable
+from uncertainty_suite.monitors.parameters import (
+    FloatBounds,
+    IntegerBounds,
+    number,
+    positive,
+    tunable,
+)
 
 
 class MSP(Monitor):
@@ -57,7 +65,7 @@ class Temperature(Monitor):
     Pass validation rows there: a model is too sure of its training rows.
     """
 
-    names = ("temperature", "scaling")
+    names = ("temperature",)
     learns_from = ("logits", "labels")
     fits_on_validation = True
     temperature: float | None = tunable(
@@ -102,3 +110,35 @@ class KLMatching(Monitor):
 
     def score(self, probs: np.ndarray) -> np.ndarray:
         return -entr(probs).sum(axis=1) - (probs @ self.log_templates_.T).max(axis=1)
+
+
+class ODIN(Monitor):
+    """−max softmax(z / T), after a step ε · sign ∇ log max softmax(z / T) (Liang et al., 2018).
+
+    ε, the `perturbation`, is in the units of the input. Its default suits pixels in [0, 1].
+    """
+
+    names = ("odin",)
+    reads = ("inputs",)
+    temperature: float = tunable(1000.0, FloatBounds(1, 1000, log=True), positive)
+    perturbation: float = tunable(0.0014, FloatBounds(0, 0.1), number(0))
+
+    def score(self, inputs: Any) -> np.ndarray:
+        logits = after_sharpening(self.network, inputs, self.temperature, self.perturbation)
+        return -max_softmax(logits, self.temperature)
+
+
+class GradNorm(Monitor):
+    """−‖h‖₁ · Σ |C · softmax(z / T) − 1| / T, for C classes (Huang et al., 2021).
+
+    That is the L1 norm of the head's gradient towards a uniform output, in closed form.
+    """
+
+    names = ("gradnorm",)
+    reads = ("features", "logits")
+    temperature: float = tunable(1.0, FloatBounds(0.1, 100, log=True), positive)
+
+    def score(self, features: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        probs = softmax(logits.astype(float) / self.temperature, axis=1)
+        slope = np.abs(probs.shape[1] * probs - 1).sum(axis=1) / self.temperature
+        return -np.abs(features).sum(axis=1, dtype=float) * slope

@@ -5,9 +5,8 @@ import numpy as np
 from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.features import NotApplicable
 from uncertainty_suite.monitors.base import Monitor
-from uncertainty_suite.monitors.bounds import FloatBounds, IntegerBounds
 from uncertainty_suite.monitors.numerics import by_chunks, energy, groups, norm, scatter
-from uncertainty_suite.monitors.parameters import number, tunable
+from uncertainty_suite.monitors.parameters import FloatBounds, IntegerBounds, number, tunable
 
 _TINY = 1e-30
 
@@ -15,7 +14,7 @@ _TINY = 1e-30
 class SHE(Monitor):
     """−h · m_ŷ, m_c the mean h of the correctly classified rows of class c (Zhang et al., 2023)."""
 
-    names = ("she", "hopfield")
+    names = ("she",)
     reads = ("features", "predicted")
     learns_from = ("features", "logits", "classes")
 

@@ -2,32 +2,13 @@
 
 from typing import Any
 
+from uncertainty_suite.compat.names import MONITOR_ALIASES
 from uncertainty_suite.core.files import PathLike
 from uncertainty_suite.core.registry import Registry
-from uncertainty_suite.monitors import (
-    auto,
-    clusters,
-    confidence,
-    geometry,
-    gradients,
-    mahalanobis,
-    neighbours,
-    ranges,
-    shaping,
-)
+from uncertainty_suite.monitors import auto, confidence, distances, geometry, ranges, shaping
 from uncertainty_suite.monitors.base import Monitor
 
-_FAMILIES = (
-    auto,
-    confidence,
-    gradients,
-    shaping,
-    neighbours,
-    mahalanobis,
-    geometry,
-    ranges,
-    clusters,
-)
+_FAMILIES = (auto, confidence, shaping, distances, geometry, ranges)
 _BUILT_IN = Registry[type[Monitor]](
     "monitor",
     {
@@ -38,6 +19,8 @@ _BUILT_IN = Registry[type[Monitor]](
         for name in vars(member).get("names", ())
     },
 )
+for alias, usual in MONITOR_ALIASES.items():
+    _BUILT_IN.add(_BUILT_IN.find(usual), alias)
 
 
 def names() -> list[str]:

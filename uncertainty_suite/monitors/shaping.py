@@ -14,9 +14,15 @@ from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.features import Activation, Signal
 from uncertainty_suite.features.probes import logits_after
 from uncertainty_suite.monitors.base import Monitor
-from uncertainty_suite.monitors.bounds import FloatBounds, IntegerBounds
 from uncertainty_suite.monitors.numerics import by_chunks, energy
-from uncertainty_suite.monitors.parameters import layer_parameter, number, percent, tunable
+from uncertainty_suite.monitors.parameters import (
+    FloatBounds,
+    IntegerBounds,
+    layer_parameter,
+    number,
+    percent,
+    tunable,
+)
 
 _MAX_EXPONENT = 200.0
 
@@ -104,7 +110,7 @@ class Pruning(Shaping):
 class AshP(Pruning):
     """Keeps the largest activations and zeroes the rest (Djurisic et al., 2023)."""
 
-    names = ("ash_p", "ash")
+    names = ("ash_p",)
 
     def shape(self, activations: np.ndarray) -> np.ndarray:
         return activations * self._largest(activations)

@@ -1,6 +1,6 @@
 """Choose a monitor's parameters and threshold on validation data."""
 
-from uncertainty_suite.monitors.bounds import (
+from uncertainty_suite.monitors.parameters import (
     FloatBounds,
     IntegerBounds,
     LayerSubset,

@@ -13,13 +13,13 @@ from uncertainty_suite.core import streams, trees
 from uncertainty_suite.core.fitted import match_columns
 from uncertainty_suite.data import Source, cells
 from uncertainty_suite.drift import extractors, samples
-from uncertainty_suite.drift.encoder import UntrainedEncoder
+from uncertainty_suite.drift.extractors import UntrainedEncoder
 
 _ROWS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
-class Intake:
+class InputSchema:
     """A feature extractor, or None, and the rows that it was given as the reference.
 
     Attributes:
@@ -34,18 +34,18 @@ class Intake:
     @classmethod
     def fit(cls, extractor: Any, x: Any) -> tuple[Self, Any]:
         """Note the form of the reference, and return its features too."""
-        intake = cls(extractor)
-        x = intake.opened(x)
+        schema = cls(extractor)
+        x = schema.opened(x)
         if isinstance(x, pd.DataFrame):
             if not x.columns.is_unique:
                 raise ValueError(
                     f"Expected distinct column names, got {list(x)}. Rename the repeats."
                 )
-            intake = replace(intake, columns=x.columns.tolist())
+            schema = replace(schema, columns=x.columns.tolist())
         rows: Any = x.example if isinstance(x, Source) else x
         if streams.is_array(rows) and None not in tuple(rows.shape):
-            intake = replace(intake, shape=list(rows.shape[1:]))
-        return intake, intake(x, "the reference")
+            schema = replace(schema, shape=list(rows.shape[1:]))
+        return schema, schema(x, "the reference")
 
     def opened(self, x: Any) -> Any:
         """A table, an array, a `Source` of a stream, or whatever else the extractor reads."""
