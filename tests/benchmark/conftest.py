@@ -45,14 +45,14 @@ def model(data):
 @pytest.fixture
 def passes(monkeypatch):
     """The number of rows that the network has been given since the fixture was made."""
-    from uncertainty_suite import engine
+    from uncertainty_suite.engine.backend import Program
 
     counted = []
-    call = engine.Runner.__call__
+    call = Program.__call__
 
     def counting(self, batch, *args, **kwargs):
         counted.append(len(keras.tree.flatten(batch)[0]))
         return call(self, batch, *args, **kwargs)
 
-    monkeypatch.setattr(engine.Runner, "__call__", counting)
+    monkeypatch.setattr(Program, "__call__", counting)
     return counted

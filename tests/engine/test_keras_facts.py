@@ -1,4 +1,4 @@
-"""What `network/internals.py` and the views assume of Keras."""
+"""What `engine/internals.py` and the views assume of Keras."""
 
 import keras
 import numpy as np
@@ -6,7 +6,7 @@ import pytest
 from keras import layers, ops
 
 from uncertainty_suite import engine
-from uncertainty_suite.engine import internals
+from uncertainty_suite.engine import Network, backend, internals
 
 pytestmark = pytest.mark.core
 X = np.linspace(-1, 1, 12, dtype="float32").reshape(3, 4)
@@ -53,7 +53,7 @@ def test_a_view_runs_its_own_copies_and_the_original_does_not(model):
             engine.override(copy, activation=lambda x: 0 * x)
 
     before = ops.convert_to_numpy(model(X))
-    assert not engine.Runner(model, engine.view(model, silence))(X).any()
+    assert not Network.of(model).compile(engine.view(model, silence))(X).any()
     np.testing.assert_array_equal(ops.convert_to_numpy(model(X)), before)
 
 
@@ -72,14 +72,16 @@ def test_a_program_writes_no_variable():
             return x
 
     model = keras.Sequential([keras.Input((4,)), Counter()])
-    engine.Runner(model)(X)
+    Network.of(model).compile(engine.view(model))(X)
     assert model.get_weights() == [0]
 
 
 def test_input_gradient_matches_the_formula():
     model = keras.Sequential([keras.Input((4,)), layers.Dense(1, "tanh", use_bias=False)])
     view, (kernel,) = engine.view(model), model.get_weights()
-    runner = engine.Runner(model, lambda x: engine.input_gradient(lambda x: ops.sum(view(x)), x))
+    runner = Network.of(model).compile(
+        lambda x: backend.input_gradient(lambda x: ops.sum(view(x)), x)
+    )
     np.testing.assert_allclose(runner(X), (1 - np.tanh(X @ kernel) ** 2) * kernel.T, atol=1e-5)
 
 

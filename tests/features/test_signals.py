@@ -68,7 +68,7 @@ BUILDS = {
 @pytest.mark.core
 @pytest.mark.parametrize("build", BUILDS)
 def test_true_logits_features_and_head(build):
-    extractor = Extractor.of(with_weights(BUILDS[build]()))
+    extractor = Extractor.of(with_weights(BUILDS[build]()), from_logits=build == "linear" or None)
     close(extractor.extract(X, "logits"), LOGITS)
     close(extractor.extract(X, "features"), HIDDEN)
     close(extractor.extract(X, "probs"), softmax(LOGITS, axis=1))
@@ -228,7 +228,7 @@ def test_the_model_and_the_global_random_state_stay_as_they_were():
 
 def test_new_weights_and_new_layers_are_seen():
     model = sequential(layers.Dense(3))
-    extractor = Extractor.of(model)
+    extractor = Extractor.of(model, from_logits=True)
     extractor.extract(X, "logits")
     close(extract(with_weights(model), X, "logits"), LOGITS)
     model.add(layers.Dense(2))

@@ -13,6 +13,7 @@ import pytest
 from keras import layers
 
 import uncertainty_suite as us
+from uncertainty_suite.engine import Network
 
 core = pytest.mark.core
 on_tensorflow = pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="needs it")
@@ -121,8 +122,7 @@ def test_the_wrapper_keeps_to_the_inner_models_ways(digits, tmp_path):
     model.set_weights([0 * weight for weight in model.get_weights()])
     model.load_weights(tmp_path / "plain.weights.h5")
     np.testing.assert_array_equal(model.predict(x, verbose=0), expected)
-    with pytest.raises(ValueError, match="predict_step of its own"):
-        model.predict_samples(x)
+    np.testing.assert_allclose(model.predict_samples(x, 4).sum(axis=-1), 100, rtol=1e-5)
 
 
 @core
@@ -205,10 +205,10 @@ def test_adapting_is_seen_and_training_compiles_nothing_again(build, rows):
     scale.adapt(x)
     expected = model.predict(x, verbose=0).max(axis=1)
     np.testing.assert_allclose(model.predict_quantified(x, "sm")[1], expected, atol=1e-5)
-    sampler = model.sampler(x)
+    key = Network.of(model).structure_key()
     model.compile("sgd", "sparse_categorical_crossentropy")
     model.fit(x, np.zeros(9), verbose=0)
-    assert model.sampler(x) is sampler
+    assert Network.of(model).structure_key() == key
 
 
 @core

@@ -210,14 +210,14 @@ def test_a_mode_samples_only_its_layers(tmp_path):
     assert {key for key in samples if samples[key].std()} == {"bernoulli", "dropout", "noise"}
 
 
-def test_a_custom_layer_opts_in(rows):
+def test_a_custom_layer_is_sampled_with_or_without_opting_in(rows):
     class SampledShift(Shift):
         use_for_sampling = True
 
     by_class = us.models.StochasticSequential([keras.Input((2,)), SampledShift()])
     plain = keras.Sequential([keras.Input((2,)), Shift(name="shift")])
-    assert not us.models.stochastic_from_keras(plain).sampled_layers()
-    for model in (by_class, us.models.stochastic_from_keras(plain, include=["shift"])):
+    included = us.models.stochastic_from_keras(plain, include=["shift"])
+    for model in (by_class, included, us.models.stochastic_from_keras(plain)):
         samples = model.predict_samples(np.zeros((3, 2)), 200, seed=0)
         assert samples.std(axis=1) == pytest.approx(1, abs=0.2)
 
@@ -227,7 +227,7 @@ def test_choosing_layers_is_checked(rows):
     assert not us.models.stochastic_from_keras(plain, exclude=plain.layers[1]).sampled_layers()
     with pytest.raises(ValueError, match="one of these paths: d, dropout"):
         us.models.stochastic_from_keras(plain, exclude=["typo"])
-    with pytest.raises(ValueError, match=r"has no keras.random.SeedGenerator"):
+    with pytest.raises(ValueError, match="draws no random numbers"):
         us.models.stochastic_from_keras(plain, include=["d"]).predict_samples(rows(1, 6))
 
 

@@ -6,7 +6,7 @@ import pytest
 from keras import layers, ops
 
 import uncertainty_suite as us
-from uncertainty_suite.engine import sampler
+from uncertainty_suite.engine import sizes
 
 pytestmark = pytest.mark.core
 
@@ -89,7 +89,7 @@ def test_padding_masks_reach_the_sampled_layers():
 def test_samples_that_take_several_passes_are_the_same(classifier, rows, monkeypatch):
     x = rows(4, 6)
     expected = classifier.predict_quantified(x, ["std", "pcs"], 7, 4, seed=0)
-    monkeypatch.setattr(sampler, "element_budget", lambda: 16 * 3)
+    monkeypatch.setattr(sizes, "element_budget", lambda: 16 * 3)
     found = classifier.predict_quantified(x, ["std", "pcs"], 7, 4, seed=0)
     np.testing.assert_allclose(found[0], expected[0], atol=1e-6)
     np.testing.assert_allclose(found[1], expected[1], atol=1e-6)
@@ -106,6 +106,7 @@ class Counting(keras.Layer):
 @pytest.mark.skipif(keras.backend.backend() == "torch", reason="PyTorch does not compile")
 def test_many_small_calls_do_not_compile_again(build, rows):
     model = build((6,), layers.Dropout(0.5), Counting(), layers.Dense(3, "softmax"))
+    model.predict_quantified(rows(2, 6), "var_ratio", 4)  # which checks the model
     Counting.calls = 0
     for call in range(500):
         model.predict_quantified(rows(1 + call % 50, 6), "var_ratio", 4, seed=call)

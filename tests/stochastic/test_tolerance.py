@@ -7,6 +7,7 @@ from keras import layers
 from scipy import stats
 
 import uncertainty_suite as us
+from uncertainty_suite.engine import Sampler
 
 
 class Count(us.quantifiers.Quantifier):
@@ -99,14 +100,13 @@ def test_a_tolerance_may_be_any_kind_of_number(build):
 @pytest.mark.core
 def test_no_pass_has_more_inputs_than_the_batch_size(classifier, rows, monkeypatch):
     x, sizes = rows(50, 6), []
-    sampler = classifier.sampler(x[:1])
-    draw = sampler.draw
+    draw = Sampler.draw
 
-    def counted(batch, key, positions, *rest):
+    def counted(self, batch, key, positions, *rest):
         sizes.append(len(positions))
-        return draw(batch, key, positions, *rest)
+        return draw(self, batch, key, positions, *rest)
 
-    monkeypatch.setattr(sampler, "draw", counted)
+    monkeypatch.setattr(Sampler, "draw", counted)
     classifier.predict_quantified(x, ["pe", "pcs"], batch_size=4, tolerance=0.05)
     assert max(sizes) == 4
 

@@ -27,7 +27,7 @@ from uncertainty_suite.core.registry import lookup, plain_name
 from uncertainty_suite.data.datasets import Dataset
 from uncertainty_suite.data.files import DOWNLOADS, store
 from uncertainty_suite.data.loading import load_dataset
-from uncertainty_suite.models.stochastic import as_quantified
+from uncertainty_suite.models.stochastic import as_predictor
 from uncertainty_suite.tuning.inputs import AssumedScaling, image_shape
 
 _DATA_FLAGS = ("ood", "held_out", "pixel_range", "image_shape", "tabular", "max_rows")
@@ -227,7 +227,7 @@ def _sampled_model(args: Namespace, model: Any) -> Any:
         raise ValueError("--ensemble needs quantifiers, such as -q mutual_information.")
     if args.ensemble:
         return open_model(args.ensemble)
-    return as_quantified(model) if args.quantifiers else model
+    return as_predictor(model, sampled=True) if args.quantifiers else model
 
 
 def _choose_classes(args: Namespace, names: list[str]) -> list[str]:

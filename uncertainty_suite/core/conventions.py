@@ -14,15 +14,18 @@ class Conventions:
             every dropout and noise layer.
         skips_padding: Whether padding is left out of scores, and of pooling also where only an
             input such as `padding_mask` marks it.
+        asks_for_logits: Whether linear outputs that nothing declares stay undecided, where
+            otherwise a monitor takes two or more of them for logits.
         shared_masks: Whether all rows get the same masks, so that a row's score is its own.
     """
 
     follows_predict: bool = True
     finds_noise: bool = True
     skips_padding: bool = True
+    asks_for_logits: bool = True
     shared_masks: bool = True
 
 
 CURRENT = Conventions()
-VERSION_1 = Conventions(False, False, False, False)
+VERSION_1 = Conventions(False, False, False, False, False)
 """Those of the files of format version 1."""

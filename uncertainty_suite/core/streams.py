@@ -18,7 +18,12 @@ def is_py_dataset(x: Any) -> bool:
 
 def is_tf_data(x: Any) -> bool:
     """Whether `x` is a `tf.data.Dataset`. Asking imports no TensorFlow."""
-    return hasattr(x, "element_spec") and hasattr(x, "cardinality")
+    return hasattr(x, "element_spec") and callable(getattr(type(x), "cardinality", None))
+
+
+def is_per_replica(x: Any) -> bool:
+    """Whether `x` is a batch that TensorFlow's `DistributedDataset` has dealt out to devices."""
+    return type(x).__name__ == "PerReplica"
 
 
 def is_ragged(x: Any) -> bool:
@@ -38,4 +43,6 @@ def is_stream(x: Any) -> bool:
 
 def is_endless(x: Any) -> bool:
     """Whether a stream declares that it never ends."""
-    return bool(x.cardinality() == -1) if is_tf_data(x) else getattr(x, "num_batches", 0) is None
+    if not hasattr(x, "cardinality"):
+        return getattr(x, "num_batches", 0) is None
+    return bool((x.cardinality() if is_tf_data(x) else x.cardinality) == -1)

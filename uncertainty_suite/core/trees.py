@@ -22,6 +22,11 @@ def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     return optree.tree_map(function, tree, *others)
 
 
+def structure(tree: Tree) -> Any:
+    """A hashable value that is equal for trees that differ in their leaves alone."""
+    return optree.tree_structure(tree)
+
+
 def shaped_like(tree: Tree, values: Iterable[Any]) -> Tree:
     """Put `values` in the places of the tree's leaves."""
     return optree.tree_structure(tree).unflatten(values)
@@ -35,6 +40,15 @@ def count_rows(tree: Tree) -> int:
 def take_rows(tree: Tree, rows: Any) -> Tree:
     """Index the first axis of each array."""
     return map_leaves(lambda leaf: leaf[rows], tree)
+
+
+def pad_rows(array: np.ndarray, rows: int) -> np.ndarray:
+    """Lengthen an array to `rows` by repeating its last row, which the model is sure to accept."""
+    if len(array) >= rows:
+        return array
+    if len(array) == 0:
+        return np.full((rows, *array.shape[1:]), "" if array.dtype == object else 0, array.dtype)
+    return np.concatenate([array, np.repeat(array[-1:], rows - len(array), axis=0)])
 
 
 def row_slices(rows: int, size: int) -> list[slice]:

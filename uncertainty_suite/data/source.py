@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from numbers import Number
 from typing import Any
@@ -19,6 +19,7 @@ Pair = tuple[Tree, Tree]  # inputs, and their labels or None
 
 KERAS_BATCH_SIZE = 32
 """The rows of a step in Keras, when no `batch_size` is given."""
+_FIRST_ROWS = 3
 
 
 class Source:
@@ -26,16 +27,17 @@ class Source:
 
     Args:
         x: Arrays (NumPy, memory-mapped, HDF5, pandas, sparse, tensors), alone or in a list or
-            dict; or a stream (`tf.data`, `PyDataset`, PyTorch loader, generator) of `x`, `(x, y)`
-            or `(x, y, weights)`.
+            dict; one row as a dict of scalars; or a stream (`tf.data`, `PyDataset`, PyTorch
+            loader, generator) of `x`, `(x, y)` or `(x, y, weights)`.
         steps: How many batches to read, as in Keras.
         shapes: The shape of one row of each model input, which tells a stream of single rows from
-            a stream of batches.
+            a stream of batches. If it names them, a DataFrame's columns are taken by those names.
         rows_per_step: What a step is for input that does not come in batches.
 
     Attributes:
         rows: How many rows there are, if that is known before reading.
         example: A batch of the first row; of no row if there is none; None for an empty stream.
+        first_labels: Returns the labels of a stream's first batch, or None.
     """
 
     def __init__(
@@ -51,17 +53,24 @@ class Source:
         self._stream: Iterator[Pair] | None = None
         self._arrays = None
         self._consumed = False
+        self.first_labels: Callable[[], Tree] = lambda: None
         if streams.is_stream(x):
             stream = _open_stream(x, steps, shapes, rows_per_step)
             first = next(stream, None)
             self._stream = stream if first is None else itertools.chain([first], stream)
-            self.example = first and trees.take_rows(first[0], slice(1))
+            self._first = first and trees.take_rows(first[0], slice(_FIRST_ROWS))
+            self.example = trees.take_rows(self._first, slice(1))
+            self.first_labels = first[1] if first else self.first_labels
         else:
-            self._arrays = _as_arrays(x)
+            self._arrays = _as_arrays(_one_row(x) if _is_record(x) else _by_column(x, shapes))
             self.rows = _common_rows(self._arrays)
             if steps is not None:
                 self.rows = min(self.rows, steps * rows_per_step)
             self.example = self._slice(0, min(1, self.rows))
+
+    def first_rows(self) -> Tree:
+        """A batch of the first few rows, which uses up nothing of a stream."""
+        return self._first if self._arrays is None else self._slice(0, min(_FIRST_ROWS, self.rows))
 
     def batches(self, size: int | None) -> Iterator[Tree]:
         """Yield the inputs, `size` rows at a time. Empty arrays give one empty batch.
@@ -93,6 +102,35 @@ class Source:
             lambda x: trees.to_numpy((x.iloc if hasattr(x, "iloc") else x)[start:stop]),
             self._arrays,
         )
+
+
+def _is_record(x: Any) -> bool:
+    """Whether `x` is one row, as a dict with a number or a text for each name."""
+    return isinstance(x, Mapping) and bool(x) and all(map(_is_scalar, x.values()))
+
+
+def _is_scalar(value: Any) -> bool:
+    return value is None or np.isscalar(value) or getattr(value, "shape", None) == ()
+
+
+def _one_row(record: Mapping[Any, Any]) -> dict[Any, np.ndarray]:
+    return {name: trees.to_numpy(value)[None] for name, value in record.items()}
+
+
+def _by_column(x: Any, shapes: Tree) -> Any:
+    """A DataFrame's columns, if the model has a named input for each number or text of a row."""
+    is_named = isinstance(shapes, Mapping) and all(
+        shape in ((), (1,), (None,)) for shape in shapes.values()
+    )
+    if not (hasattr(x, "columns") and is_named):
+        return x
+    missing = [name for name in shapes if name not in x.columns]
+    if missing and len(shapes) > 1:
+        raise ValueError(
+            f"Expected a column for each of the model's inputs, but {missing} are not among "
+            f"{list(x.columns)}. Rename or add them."
+        )
+    return x if missing else {name: x[name] for name in shapes}
 
 
 def _holds_arrays(x: Any) -> bool:
@@ -144,7 +182,9 @@ def _open_stream(x: Any, steps: int | None, shapes: Tree, rows_per_step: int) ->
     elements = itertools.chain([first], elements)
     inputs, label = _unpack(first)
     one_label = isinstance(label, Number) or getattr(label, "shape", None) == ()
-    single = (one_label and shapes is None) or _is_single_row(_copy(inputs), shapes)
+    single = (one_label and shapes is None) or _is_single_row(
+        _copy(_by_column(inputs, shapes)), shapes
+    )
     if single and steps is not None:
         steps *= rows_per_step
     if single and streams.is_tf_data(x) and _has_fixed_shapes(x):  # far faster than a row at a time
@@ -155,7 +195,7 @@ def _open_stream(x: Any, steps: int | None, shapes: Tree, rows_per_step: int) ->
 
     for element in itertools.islice(elements, steps):
         inputs, labels = _unpack(element)
-        batch = read(inputs)
+        batch = read(_by_column(inputs, shapes))
         _common_rows(batch)
         yield batch, lambda labels=labels: read(labels)
 
@@ -197,6 +237,8 @@ def _copy(part: Any) -> Tree:
         return {key: _copy(value) for key, value in part.items()}
     if isinstance(part, list | tuple) and (isinstance(part, tuple) or _holds_arrays(part)):
         return [*map(_copy, part)] if isinstance(part, list) else (*map(_copy, part),)
+    if streams.is_per_replica(part):
+        return trees.join_rows(map(_copy, part.values))
     _refuse_ragged(part)
     return None if part is None else np.array(trees.to_numpy(part))
 

@@ -9,14 +9,14 @@ from typing import Any
 import keras
 import numpy as np
 
-from uncertainty_suite import engine
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.files import PARTIAL_PREFIX, PathLike, atomic_write
 from uncertainty_suite.core.registry import spelling
 from uncertainty_suite.core.trees import Tree
+from uncertainty_suite.data import Source
 from uncertainty_suite.deploy import runtimes
 from uncertainty_suite.engine import inputs, internals
-from uncertainty_suite.layers.quantify import blank_row, layer_of
+from uncertainty_suite.models.quantify import layer_of
 
 _RUNTIMES = {
     "tf_saved_model": runtimes.saved_model,
@@ -86,14 +86,14 @@ def _made_up(declared: Tree, row_shapes: list[list[int]]) -> Tree:
     generator = np.random.default_rng(0)
 
     def rows(like: keras.KerasTensor, shape: list[int]) -> np.ndarray:
-        batch = blank_row(shape, like.dtype).repeat(_CHECKED_ROWS, axis=0)
+        batch = inputs.blank_row(shape, like.dtype).repeat(_CHECKED_ROWS, axis=0)
         return generator.random(batch.shape).astype(batch.dtype) if "float" in like.dtype else batch
 
     return trees.shaped_like(declared, map(rows, trees.leaves(declared), row_shapes))
 
 
 def _few_rows(model: keras.Model, example: Any) -> Tree:
-    batch = next(iter(engine.read(model, example).batches(_CHECKED_ROWS)))
+    batch = next(iter(Source(example, shapes=inputs.row_shapes(model)).batches(_CHECKED_ROWS)))
     return inputs.prepare(model, batch)
 
 

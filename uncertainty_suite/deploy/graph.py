@@ -1,21 +1,20 @@
 """Build the Keras model that returns predictions and scores."""
 
 from collections.abc import Mapping
+from dataclasses import asdict, replace
 from typing import Any
 
 import keras
 
-from uncertainty_suite import engine
 from uncertainty_suite.core import trees
+from uncertainty_suite.core.conventions import CURRENT
 from uncertainty_suite.core.trees import Tree
-from uncertainty_suite.engine import inputs, internals
-from uncertainty_suite.layers.quantify import Quantify, blank_row, layer_of
-from uncertainty_suite.models.quantified import heads_of
-from uncertainty_suite.models.stochastic import as_quantified
+from uncertainty_suite.engine import Network, inputs, internals
+from uncertainty_suite.models.predictor import Request
+from uncertainty_suite.models.quantify import Quantify, layer_of
+from uncertainty_suite.models.stochastic import as_predictor
 from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES
 from uncertainty_suite.quantifiers.scoring import Wanted
-
-_ANY_LENGTH = 32  # tried for an axis of free length when there is no example
 
 
 def to_keras(
@@ -27,6 +26,7 @@ def to_keras(
     as_confidence: bool | None = None,
     from_logits: bool | None = None,
     multi_label: bool | None = None,
+    shared_masks: bool = False,
     example: Any = None,
 ) -> keras.Model:
     """Return a Functional model whose outputs are those of `model.predict_quantified`.
@@ -39,7 +39,8 @@ def to_keras(
         seed: With a seed, each batch gets the masks of `predict_quantified(batch, seed=seed)`.
             With None, the masks are derived from the batch's first input.
         example: A batch of inputs. A subclassed model needs one, and keeps its row shapes.
-        quantifier, num_samples, as_confidence, from_logits, multi_label: As in
+            So does a model that preprocesses its inputs in `predict`, if it is given one.
+        quantifier, num_samples, as_confidence, from_logits, multi_label, shared_masks: As in
             `predict_quantified`.
     """
     if not isinstance(model, keras.Model):
@@ -49,23 +50,24 @@ def to_keras(
         )
     if layer_of(model) is not None:
         raise TypeError(f"{model.name!r} is converted already. Pass the model it was made from.")
-    ours = as_quantified(model)
-    inner = getattr(ours, "inner", ours)
-    row = _first_row(inner, example)
+    ours, network = as_predictor(model, sampled=True), Network.of(model)
+    row = _first_row(network, example)
     options = {"from_logits": from_logits, "multi_label": multi_label, "seed": seed}
     ours.predict_quantified(row, quantifier, num_samples, **options)  # for all its checks
-    heads = trees.leaves(heads_of(ours, row))
+    request = Request(point=True, samples=False)
+    heads = trees.leaves(ours.run(ours.open_inputs(row, request), request).heads)
     layer = Quantify(
         ours,
         quantifier,
-        heads=[head.told(from_logits, multi_label).value for head in heads],
+        heads=[head.decide(from_logits, multi_label).value for head in heads],
         row_shapes=[list(x.shape[1:]) for x in trees.leaves(row)],
         num_samples=num_samples,
         seed=seed,
         as_confidence=as_confidence,
+        conventions=asdict(replace(CURRENT, shared_masks=shared_masks)),
         name="quantify",
     )
-    symbolic = _new_inputs(inner, row)
+    symbolic = _new_inputs(network, row, example is None)
     pairs = layer(symbolic)
     labels = quantifier if isinstance(quantifier, Mapping) else layer.scorer.quantifiers
     titles = [str(getattr(each, "name", each)) for each in labels]
@@ -77,24 +79,22 @@ def to_keras(
     return keras.Model(symbolic, layer.scorer.arrange(named), name=f"{model.name}_quantified")
 
 
-def _first_row(model: keras.Model, example: Any) -> Tree:
-    if example is not None:
-        batch = inputs.prepare(model, engine.read(model, example).example)
-        return trees.take_rows(batch, slice(1))
-    if (graph := internals.graph_of(model)) is None:
+def _first_row(network: Network, example: Any) -> Tree:
+    """One row of raw inputs, in the structure and types that the result will take."""
+    if example is None and internals.graph_of(network.model) is None:
         raise ValueError(
-            f"{model.name!r} does not declare its inputs. Pass a batch of them as example=."
+            f"{network.model.name!r} does not declare its inputs. Pass a batch of them as example=."
         )
-    return trees.map_leaves(
-        lambda x: blank_row([n or _ANY_LENGTH for n in x.shape[1:]], x.dtype),
-        internals.graph_inputs(graph),
-    )
+    source = network.open(network.made_up_row() if example is None else example)
+    declaring = network.model if network.route.takes_declared_inputs else None
+    return inputs.prepare(declaring, source.example)
 
 
-def _new_inputs(model: keras.Model, row: Tree) -> Tree:
-    if (graph := internals.graph_of(model)) is not None:
-        declared = internals.graph_inputs(graph)
-        return trees.map_leaves(lambda x: _input(x, x.name), declared)
+def _new_inputs(network: Network, row: Tree, is_made_up: bool) -> Tree:
+    graph = internals.graph_of(network.model)
+    is_text = network.row_shapes() is None
+    if graph is not None and (network.route.takes_declared_inputs or (is_made_up and not is_text)):
+        return trees.map_leaves(lambda x: _input(x, x.name), internals.graph_inputs(graph))
     like = inputs.symbolic(row, 1)
     return trees.shaped_like(like, map(_input, trees.leaves(like), _names(like, "input")))
 

@@ -83,11 +83,11 @@ class UncertaintyFeatures:
 
     def __init__(self, model: Any, quantifier: Any = "softmax_entropy", **options: Any) -> None:
         from uncertainty_suite import features, quantifiers
-        from uncertainty_suite.models.stochastic import as_quantified
+        from uncertainty_suite.models.stochastic import as_predictor
 
         self.model = model
         self._extractor = features.Extractor.of(model)
-        self._quantified = as_quantified(model)
+        self._quantified = as_predictor(model, sampled=True)
         listed = quantifier if isinstance(quantifier, list | tuple) else [quantifier]
         self._quantifiers = [quantifiers.get(each) for each in listed]
         self._seed = options.pop("seed", None) or 0

@@ -1,9 +1,10 @@
 """All that differs between TensorFlow, JAX and PyTorch."""
 
 import functools
+import sys
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,7 +15,6 @@ import optree
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.engine import internals
-from uncertainty_suite.engine.views import all_layers
 
 _NAME = keras.backend.backend()
 TRACING_DRAWS_SEEDS = _NAME != "torch"
@@ -60,97 +60,161 @@ def assign(variable: keras.Variable, value: np.ndarray) -> None:
         variable.assign(value)
 
 
-def compile_function(function: Callable[..., Tree], model: keras.Layer) -> "Program":
-    """Compile a function that calls views of `model`, in the best way for the back end."""
-    kinds = {"tensorflow": _TensorFlowProgram, "jax": _JaxProgram, "torch": _TorchProgram}
-    if _NAME not in kinds:
-        raise RuntimeError(
-            f"Expected one of the Keras back ends {list(kinds)}, got {_NAME!r}. Set KERAS_BACKEND."
-        )
-    return kinds[_NAME](function, model)
+def is_concrete(value: Any) -> bool:
+    """Whether a tensor has values, as it has outside a trace."""
+    if _NAME == "jax":
+        import jax
+
+        return not isinstance(value, jax.core.Tracer)
+    return hasattr(value, "numpy") and not getattr(value, "is_meta", False)
+
+
+def to_tensors(arrays: Tree) -> Tree:
+    """Tensors for NumPy arrays. Text stays as it is where the back end has no tensors of it."""
+
+    def convert(array: Any) -> Any:
+        if getattr(array, "dtype", None) == np.dtype(object) and _NAME != "tensorflow":
+            return array
+        is_locked = _NAME == "torch" and isinstance(array, np.ndarray) and not array.flags.writeable
+        return keras.ops.convert_to_tensor(array.copy() if is_locked else array)
+
+    return trees.map_leaves(convert, arrays)
+
+
+def without_gradients() -> AbstractContextManager[Any]:
+    """Keeps PyTorch from recording what runs inside."""
+    return sys.modules["torch"].no_grad() if _NAME == "torch" else nullcontext()
+
+
+def call_step(model: keras.Model, inputs: Tree) -> Tree:
+    """Run `model.predict_step`, whose arguments differ on JAX."""
+    data = keras.utils.pack_x_y_sample_weight(inputs)
+    if _NAME != "jax":
+        return model.predict_step(data)
+    groups = (model.trainable_variables, model.non_trainable_variables)
+    return model.predict_step(tuple([v.value for v in group] for group in groups), data)[0]
 
 
 class Program:
-    """`program(inputs, *arrays, **settings)` takes and returns NumPy arrays.
+    """A function of views of a model, compiled if it can be, that takes and returns NumPy arrays.
 
-    Settings are hashable constants of the compiled code. The weights are read at each call, and
-    no variable is ever written.
+    The weights are read at each call, and no variable is ever written.
+
+    Args:
+        function: `function(inputs, *arrays, **settings)`, in `keras.ops`. Each tensor that it
+            returns has one row for each input.
+        layers: The model, and all layers that the function runs.
+        eager: Whether not even to try compiling.
+        pads: Whether a batch may get further rows, so that few sizes are compiled.
 
     Attributes:
-        compiles_each_shape: Whether it pays to pad batches to a few sizes.
+        fell_back: Whether compiling failed, as it does for code that needs the tensors' values.
     """
 
-    compiles_each_shape = False
+    def __init__(
+        self, function: Callable[..., Tree], layers: list[keras.Layer], eager: bool, pads: bool
+    ) -> None:
+        kinds = {"tensorflow": _TensorFlow, "jax": _Jax, "torch": None}
+        if _NAME not in kinds:
+            raise RuntimeError(
+                f"Expected one of the Keras back ends {list(kinds)}, got {_NAME!r}. "
+                "Set KERAS_BACKEND."
+            )
+        self._function, self._pads, self._lock = function, pads, weights_lock(layers[0])
+        kind = None if eager else kinds[_NAME]
+        self._compiled = kind(function, layers) if kind else None
+        self.fell_back = False
 
-    def __init__(self, function: Callable[..., Tree], model: keras.Layer) -> None:
-        self._function = function
+    def __call__(
+        self, inputs: Tree, *arrays: Any, pad_to: int | None = None, **settings: Any
+    ) -> Tree:
+        """Run one batch.
 
-    def __call__(self, inputs: Tree, *arrays: Any, **settings: Any) -> Tree:
-        return trees.map_leaves(trees.to_numpy, self._run(inputs, arrays, settings))
+        Args:
+            inputs: Arrays with one row for each input.
+            arrays: Further arguments, whose values may change with no new compiling.
+            pad_to: The batch size of the job, so that its last batch needs no program of its own.
+            settings: Hashable constants; each new value compiles again.
+        """
+        rows = trees.count_rows(inputs)
+        padded, compiled = max(rows, 1), self._compiled
+        if self._pads and compiled and compiled.compiles_each_shape:
+            padded = max(padded, pad_to or 1 << (padded - 1).bit_length())
+        if padded != rows:
+            inputs = trees.map_leaves(lambda array: trees.pad_rows(array, padded), inputs)
+        with self._lock:
+            outputs = trees.map_leaves(trees.to_numpy, self._run(inputs, arrays, settings))
+        return outputs if padded == rows else trees.take_rows(outputs, slice(rows))
 
     def _run(self, inputs: Tree, arrays: Sequence[Any], settings: dict[str, Any]) -> Tree:
-        raise NotImplementedError
+        if compiled := self._compiled:
+            with suppress(_NotTraceable):
+                return compiled(inputs, arrays, settings)
+        with without_gradients(), keras.StatelessScope():
+            outputs = self._function(*to_tensors((inputs, *arrays)), **settings)
+        if compiled:  # the function is sound, or it would have raised here too
+            self._compiled, self.fell_back = None, True
+        return outputs
 
-    def _stateless(self, state: Any, args: Sequence[Any], settings: dict[str, Any]) -> Tree:
+
+class _NotTraceable(Exception):
+    """The function failed on tensors that have no values."""
+
+
+def _traced(function: Callable[..., Tree], state: Any, args: Any, settings: Any) -> Tree:
+    try:
         with keras.StatelessScope(state):
-            return self._function(*args, **settings)
+            return function(*args, **settings)
+    except Exception as error:
+        raise _NotTraceable from error
 
 
-class _TorchProgram(Program):
-    def _run(self, inputs: Tree, arrays: Sequence[Any], settings: dict[str, Any]) -> Tree:
-        import torch
-
-        writable = trees.map_leaves(lambda x: x if x.flags.writeable else x.copy(), inputs)
-        with torch.no_grad():
-            args = trees.map_leaves(keras.ops.convert_to_tensor, (writable, *arrays))
-            return self._stateless(None, args, settings)
-
-
-class _JaxProgram(Program):
+class _Jax:
     compiles_each_shape = True
 
-    def __init__(self, function: Callable[..., Tree], model: keras.Layer) -> None:
-        super().__init__(function, model)
-        self._variables = model.variables
-        self._lock = weights_lock(model)
+    def __init__(self, function: Callable[..., Tree], layers: list[keras.Layer]) -> None:
+        self._function = function
+        self._variables = list({id(v): v for layer in layers for v in layer.variables}.values())
         self._program = functools.lru_cache(_KEPT_PROGRAMS)(self._compile)
 
-    def _run(self, inputs: Tree, arrays: Sequence[Any], settings: dict[str, Any]) -> Tree:
-        shapes = tuple(leaf.shape for leaf in trees.leaves(inputs))
-        with self._lock:
-            values = [internals.held_value(variable) for variable in self._variables]
-            if any(value is None for value in values):
-                raise RuntimeError(
-                    "The model has no weights at the moment: on JAX, Keras takes them away during "
-                    "fit, evaluate and predict. Wait until the other thread's call has ended."
-                )
-            return self._program(shapes, **settings)(values, inputs, *arrays)
+    def __call__(self, inputs: Tree, arrays: Sequence[Any], settings: dict[str, Any]) -> Tree:
+        leaves = trees.leaves(inputs)
+        if any(leaf.dtype == object for leaf in leaves):
+            raise _NotTraceable
+        values = [internals.held_value(variable) for variable in self._variables]
+        if any(value is None for value in values):
+            raise RuntimeError(
+                "The model has no weights at the moment: on JAX, Keras takes them away during "
+                "fit, evaluate and predict. Wait until the other thread's call has ended."
+            )
+        return self._program(tuple(x.shape for x in leaves), **settings)(values, inputs, *arrays)
 
     def _compile(self, shapes: Any, /, **settings: Any) -> Callable[..., Tree]:
         import jax
 
         def pure(values: list[Any], *args: Any) -> Tree:
-            return self._stateless(list(zip(self._variables, values, strict=True)), args, settings)
+            state = list(zip(self._variables, values, strict=True))
+            return _traced(self._function, state, args, settings)
 
         return jax.jit(pure)
 
 
-class _TensorFlowProgram(Program):
+class _TensorFlow:
     """Traces one graph for all batch sizes, and one more for all lengths of an axis that varies.
 
     XLA compiles the whole function where that is fastest, and otherwise its `fused` parts. Inputs
     of varying shape go without it, since it would compile again for each.
     """
 
-    def __init__(self, function: Callable[..., Tree], model: keras.Layer) -> None:
-        super().__init__(function, model)
-        self._supports_jit = all(layer.supports_jit for layer in all_layers(model))
+    def __init__(self, function: Callable[..., Tree], layers: list[keras.Layer]) -> None:
+        self._function = function
+        self._supports_jit = all(layer.supports_jit for layer in layers)
         self._xla_refused = False
         self._seen: dict[Any, list[tuple[int | None, ...]]] = {}
         self._graphs = functools.lru_cache(_KEPT_PROGRAMS)(self._trace)
         self.compiles_each_shape = True
 
-    def _run(self, inputs: Tree, arrays: Sequence[Any], settings: dict[str, Any]) -> Tree:
+    def __call__(self, inputs: Tree, arrays: Sequence[Any], settings: dict[str, Any]) -> Tree:
         import tensorflow as tf
 
         arguments: Tree = (inputs, *arrays)
@@ -184,7 +248,7 @@ class _TensorFlowProgram(Program):
         def traced(*tensors: Any) -> Tree:
             _tracing.fuse = xla
             try:
-                return self._stateless(None, structure.unflatten(tensors), settings)
+                return _traced(self._function, None, structure.unflatten(tensors), settings)
             finally:
                 _tracing.fuse = False
 
@@ -225,17 +289,6 @@ def fused(function: Callable[..., Any]) -> Callable[..., Any]:
         return loop.get_concrete_function()()
 
     return choose
-
-
-def randomness_traced() -> list[int]:
-    """While shapes are traced: a value that changes with each seed drawn or random operation."""
-    marks = list(map(id, internals.stateless_writes()))
-    if _NAME == "tensorflow":
-        import tensorflow as tf
-
-        operations = tf.compat.v1.get_default_graph().get_operations()
-        marks.append(sum("Random" in operation.type for operation in operations))
-    return marks
 
 
 def input_gradient(function: Callable[[Tree], Any], inputs: Tree) -> Tree:

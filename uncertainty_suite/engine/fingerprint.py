@@ -14,7 +14,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from numbers import Integral, Real
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import keras
 import numpy as np
@@ -22,8 +21,10 @@ import numpy as np
 from uncertainty_suite.core import streams, trees
 from uncertainty_suite.core.fingerprint import Fingerprint, Settings, digest, join, of_weights
 from uncertainty_suite.engine import backend, internals
-from uncertainty_suite.engine.selection import NOISE_LAYERS, Selection, sampled_layers
-from uncertainty_suite.engine.views import all_layers, view_marks
+from uncertainty_suite.engine.network import Network, Wrapper
+from uncertainty_suite.engine.observation import NOISE_LAYERS, Observation
+from uncertainty_suite.engine.selection import Choice, noise_sources
+from uncertainty_suite.engine.views import all_layers
 
 _READ_WHOLE = 2**14  # elements of a weight
 _FEWEST_READ, _MOST_READ = 256, 4096  # of a larger one
@@ -40,15 +41,11 @@ _CONTAINERS = (keras.Model, keras.layers.Wrapper, keras.layers.Pipeline)
 
 
 class _Description(NamedTuple):
-    """What is known of a model for as long as it has this structure key."""
+    """What is known of a model for as long as its structure stays."""
 
-    structure_key: Any
     weights: list[keras.Variable]
     settings: Settings
     noise: Settings
-
-
-_descriptions: WeakKeyDictionary[keras.Layer, _Description] = WeakKeyDictionary()
 
 
 def fingerprint(model: Any, quick: bool = False) -> Fingerprint | None:
@@ -62,8 +59,10 @@ def fingerprint(model: Any, quick: bool = False) -> Fingerprint | None:
             return Fingerprint(found := model.fingerprint(), version_1=found)
         weights = getattr(model, "weights", None)
         return None if weights is None else Fingerprint(of_weights(weights))
-    with backend.weights_lock(model):
-        known = _describe(model)
+    network, choice = Network.of(model), model.choice() if isinstance(model, Wrapper) else Choice()
+    with backend.weights_lock(network.model):
+        network.structure_key()
+        known = network.cached((_Description, choice), lambda: _describe(network.model, choice))
         if quick:
             return Fingerprint(weights_checksum(known.weights), known.settings, known.noise)
         digests = [*map(digest, model.weights)]
@@ -107,20 +106,12 @@ def _places_to_read(shape: tuple[int, ...]) -> np.ndarray | None:
     return np.sort(np.ravel_multi_index(indices, shape))
 
 
-def _describe(model: keras.Layer) -> _Description:
-    """The model's settings, read again only once its structure key has changed."""
-    network = model._network() if hasattr(model, "_network") else model
-    preprocessor = getattr(network, "preprocessor", None)  # a KerasHub task's, outside its graph
-    roots = {"": network}
+def _describe(model: keras.Layer, choice: Choice) -> _Description:
+    preprocessor = getattr(model, "preprocessor", None)  # a KerasHub task's, outside its graph
+    roots = {"": model}
     if isinstance(preprocessor, keras.Layer):
         roots["preprocessor"] = preprocessor
-    selection = getattr(model, "selection", None)
-    key = selection, *map(view_marks, roots.values())
-    known = _descriptions.get(model)
-    if known is not None and known.structure_key == key:
-        return known
-
-    chosen = sampled_layers(network, selection if isinstance(selection, Selection) else Selection())
+    chosen = noise_sources(model, choice, Observation()).sampled  # the same before any input
     sampled, seen = set(map(id, chosen.values())), set(map(id, roots.values()))
     settings: Settings = {}
     noise: Settings = {}
@@ -134,8 +125,7 @@ def _describe(model: keras.Layer) -> _Description:
     settings[""]["preprocessor"] = type(preprocessor).__name__
     layers = {id(layer): layer for root in roots.values() for layer in all_layers(root)}
     weights = [weight for layer in layers.values() for weight in internals.own_variables(layer)]
-    known = _descriptions[model] = _Description(key, weights, settings, noise)
-    return known
+    return _Description(weights, settings, noise)
 
 
 def _parts(label: str, part: Any, seen: set[int]) -> Iterator[tuple[str, Any, dict[str, Any]]]:

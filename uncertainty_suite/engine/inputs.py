@@ -8,24 +8,16 @@ import numpy as np
 
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.trees import Tree
-from uncertainty_suite.data.source import KERAS_BATCH_SIZE, Source, fits
+from uncertainty_suite.data.source import fits
 from uncertainty_suite.engine import internals
-from uncertainty_suite.engine.views import all_layers
 
-
-def read(
-    model: keras.Layer, x: Any, steps: int | None = None, batch_size: int | None = None
-) -> Source:
-    """Open `x` as a `Source` for `model`. `batch_size` only says how many rows make a step."""
-    if isinstance(x, Source):
-        return x
-    return Source(x, steps, row_shapes(model), batch_size or KERAS_BATCH_SIZE)
+_ANY_LENGTH = 32  # tried for an axis of free length
 
 
 def row_shapes(model: keras.Layer) -> Tree:
     """The shape of one row of each input, by name or in a list; None if the model does not say."""
     if (graph := internals.graph_of(model)) is not None:
-        return {name: tensor.shape[1:] for name, tensor in _named_inputs(graph).items()}
+        return {name: tensor.shape[1:] for name, tensor in named_inputs(graph).items()}
     shape = (model.get_build_config() or {}).get("input_shape")
     if isinstance(shape, Mapping):
         return {name: _any_lengths(each) for name, each in shape.items()}
@@ -34,12 +26,12 @@ def row_shapes(model: keras.Layer) -> Tree:
     return list(map(_any_lengths, shape if isinstance(shape[0], list | tuple) else [shape]))
 
 
-def select(model: keras.Layer, batch: Tree) -> Tree:
+def select(model: keras.Layer | None, batch: Tree) -> Tree:
     """The arrays of `batch` that the model reads, in its structure and checked for shape."""
     graph = internals.graph_of(model)
     if graph is None:
         return batch
-    declared = _named_inputs(graph)
+    declared = named_inputs(graph)
     if isinstance(batch, Mapping) and all(name in batch for name in declared):
         arrays = [batch[name] for name in declared]
     else:
@@ -70,7 +62,7 @@ def select(model: keras.Layer, batch: Tree) -> Tree:
     return keras.tree.pack_sequence_as(internals.graph_inputs(graph), arrays)
 
 
-def cast(model: keras.Layer, inputs: Tree) -> Tree:
+def cast(model: keras.Layer | None, inputs: Tree) -> Tree:
     """Give selected inputs the model's types; floats become `floatx` where it declares none."""
     graph = internals.graph_of(model)
     if graph is None:
@@ -80,7 +72,7 @@ def cast(model: keras.Layer, inputs: Tree) -> Tree:
     )
 
 
-def prepare(model: keras.Layer, batch: Tree) -> Tree:
+def prepare(model: keras.Layer | None, batch: Tree) -> Tree:
     """The batch in the structure and types that the model takes."""
     return cast(model, select(model, batch))
 
@@ -95,20 +87,26 @@ def symbolic(inputs: Tree, rows: int) -> Tree:
     return trees.map_leaves(like, inputs)
 
 
-def ensure_built(model: keras.Layer, example: Tree) -> None:
-    """Create the weights that `predict` would create on its first call."""
-    if not all(layer.built for layer in all_layers(model)):
-        inputs = prepare(model, example)
-        model(trees.map_leaves(lambda array: pad_rows(array, 1), inputs), training=False)
+def made_up_row(model: keras.Layer) -> Tree:
+    """A batch of one input of the shapes that the model declares; None if it declares none."""
+    if (graph := internals.graph_of(model)) is not None:
+        declared = internals.graph_inputs(graph)
+        return trees.map_leaves(lambda x: blank_row(x.shape[1:], x.dtype), declared)
+
+    def like(shape: Any) -> Tree:
+        if isinstance(shape, Mapping):
+            return {name: like(each) for name, each in shape.items()}
+        is_nested = isinstance(shape[0], list | tuple | Mapping)
+        return [*map(like, shape)] if is_nested else blank_row(shape[1:], keras.config.floatx())
+
+    shape = (model.get_build_config() or {}).get("input_shape")
+    return like(shape) if shape else None
 
 
-def pad_rows(array: np.ndarray, rows: int) -> np.ndarray:
-    """Lengthen an array to `rows` by repeating its last row, which the model is sure to accept."""
-    if len(array) >= rows:
-        return array
-    if len(array) == 0:
-        return np.full((rows, *array.shape[1:]), "" if array.dtype == object else 0, array.dtype)
-    return np.concatenate([array, np.repeat(array[-1:], rows - len(array), axis=0)])
+def blank_row(shape: Any, dtype: str) -> np.ndarray:
+    """A batch of one input that any model accepts."""
+    shape = (1, *(n or _ANY_LENGTH for n in shape))
+    return np.full(shape, "a", object) if dtype == "string" else np.ones(shape, dtype)
 
 
 def without_nan(array: np.ndarray) -> np.ndarray:
@@ -116,7 +114,8 @@ def without_nan(array: np.ndarray) -> np.ndarray:
     return np.nan_to_num(array, posinf=0, neginf=0) if array.dtype.kind == "f" else array
 
 
-def _named_inputs(graph: internals.Functional) -> dict[str, keras.KerasTensor]:
+def named_inputs(graph: internals.Functional) -> dict[str, keras.KerasTensor]:
+    """The symbolic inputs in their flattened order, by the keys or names that users give them."""
     declared = internals.graph_inputs(graph)
     if isinstance(declared, Mapping) and not any(map(keras.tree.is_nested, declared.values())):
         keys = {id(tensor): key for key, tensor in declared.items()}

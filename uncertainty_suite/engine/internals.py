@@ -1,12 +1,17 @@
 """All that we use of Keras's private API. `tests/network/test_keras_facts.py` pins each use."""
 
 import re
-from collections.abc import Callable
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import keras
 from keras.src import backend as _backend
-from keras.src.backend.common import masking, stateless_scope, tensor_attributes
+from keras.src.backend.common import global_state, masking, stateless_scope, tensor_attributes
+from keras.src.layers.layer import CallContext
 from keras.src.models.functional import Functional
 
 from uncertainty_suite.core.trees import Tree
@@ -18,6 +23,7 @@ set_mask: Callable[[Any, Any], None] = masking.set_keras_mask
 get_tensor_attr: Callable[[Any, str], Any] = tensor_attributes.get_tensor_attr
 set_tensor_attr: Callable[[Any, str, Any], None] = tensor_attributes.set_tensor_attr
 
+_CALL_CONTEXT, _GLOBAL_GENERATOR = "current_call_ctx", "global_seed_generator"
 _PLAIN_LOADERS = re.compile(r"keras\.src\.layers\.(layer|core|convolutional)\b")
 
 
@@ -39,12 +45,12 @@ def graph_of(layer: Any) -> Functional | None:
 
 def graph_inputs(graph: Functional) -> Tree:
     """The symbolic inputs, in the structure that the user gave them."""
-    return graph._inputs_struct
+    return _untracked(graph._inputs_struct)
 
 
 def graph_outputs(graph: Functional) -> Tree:
     """The symbolic outputs, in the structure that a call returns."""
-    return _unpack_singleton(graph._outputs_struct)
+    return _unpack_singleton(_untracked(graph._outputs_struct))
 
 
 def nodes(graph: Functional) -> list[Any]:
@@ -68,9 +74,85 @@ def run_graph(graph: Functional, inputs: list[Any], call: Callable[..., Any]) ->
     return _unpack_singleton(graph._run_through_graph(inputs, call_fn=call))
 
 
-def route_nodes(graph: Functional, replace: Callable[[Any], Any]) -> None:
-    """Make a copy of a graph call `replace(operation)` in place of each of its operations."""
-    vars(graph)["_get_operation_for_node"] = lambda node: replace(node.operation)
+def adapt_copy(copy: keras.Layer, replace: Callable[[Any], Any]) -> None:
+    """Fit the shallow copy of a layer for a view, in which `replace(layer)` stands for each layer.
+
+    Rematerialisation only saves memory in training, and hides the tensors inside a layer.
+    """
+    vars(copy)["_remat_mode"] = None
+    if isinstance(copy, Functional):
+        vars(copy)["_get_operation_for_node"] = lambda node: replace(node.operation)
+
+
+def run_noting_clones(
+    run: Callable[..., Tree], note: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Tree:
+    """Do a graph's `_run_through_graph`. If that is cloning it, leave a note for `cloned_with`."""
+    if "operation_fn" not in kwargs or "call_fn" not in kwargs:
+        return run(*args, **kwargs)
+    clone, clones = kwargs.pop("operation_fn"), dict[int, Any]()
+    outputs = run(*args, operation_fn=lambda x: clones.setdefault(id(x), clone(x)), **kwargs)
+    vars(keras.tree.flatten(outputs)[0])["_cloned_with"] = partial(note, clones)
+    return outputs
+
+
+def cloned_with(outputs: Tree) -> Callable[[keras.Model], Any] | None:
+    """For the outputs of a graph that was just cloned, once: the `note`, given the clones."""
+    return vars(keras.tree.flatten(outputs)[0]).pop("_cloned_with", None)
+
+
+def attachments(model: keras.Layer) -> dict[Any, Any]:
+    """A place for what must live as long as `model` and no longer, although it refers to it.
+
+    No weak dictionary can do that. Keras neither saves, copies nor shows this one.
+    """
+    return vars(model._tracker).setdefault("uncertainty_suite", {})
+
+
+def tracked_layers(layer: Any) -> list[keras.Layer]:
+    """Keras's own list of the layers in `layer`, which is quicker to read than `children`."""
+    return vars(layer).get("_layers", [])
+
+
+def is_torch_module(value: Any) -> bool:
+    """Whether this is one of PyTorch's own modules, and not a Keras layer."""
+    torch = sys.modules.get("torch")
+    return bool(torch) and isinstance(value, torch.nn.Module) and not isinstance(value, keras.Layer)
+
+
+def with_modules(layer: keras.Layer) -> list[Any]:
+    """The layer, and the PyTorch modules that it wraps."""
+    wraps = isinstance(layer, keras.layers.TorchModuleWrapper)
+    return [layer, *layer.module.modules()] if wraps else [layer]
+
+
+@contextmanager
+def call_context(training: bool) -> Iterator[Any]:
+    """Run layers as if inside a call with this flag. The yielded context holds it as `training`."""
+    before = global_state.get_global_attribute(_CALL_CONTEXT)
+    context = CallContext(entry_layer=None)
+    context.training = training
+    global_state.set_global_attribute(_CALL_CONTEXT, context)
+    try:
+        yield context
+    finally:
+        global_state.set_global_attribute(_CALL_CONTEXT, before)
+
+
+@contextmanager
+def global_generator(generator: keras.random.SeedGenerator) -> Iterator[None]:
+    """Make random calls that have no seed draw from this generator, in this thread."""
+    before = global_state.get_global_attribute(_GLOBAL_GENERATOR)
+    global_state.set_global_attribute(_GLOBAL_GENERATOR, generator)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute(_GLOBAL_GENERATOR, before)
+
+
+def is_seed(variable: keras.Variable) -> bool:
+    """Whether a variable is the state of a `SeedGenerator`."""
+    return variable.name == "seed_generator_state"
 
 
 def producer(tensor: keras.KerasTensor) -> tuple[Any, int, list[keras.KerasTensor]]:
@@ -136,9 +218,13 @@ def trace_shapes(function: Callable[[Tree], Any], inputs: Tree) -> None:
     _backend.compute_output_spec(traced, *keras.tree.flatten(inputs))
 
 
-def stateless_writes() -> list[Any]:
-    """The values of variables, seed generators' among them, in the current StatelessScope."""
-    return list(stateless_scope.get_stateless_scope().state_mapping.values())
+@contextmanager
+def other_values(values: dict[int, Any]) -> Iterator[None]:
+    """Give variables these values, by their ids, and undo all that is assigned meanwhile."""
+    outer, scope = stateless_scope.get_stateless_scope(), keras.StatelessScope()
+    scope.state_mapping = (outer.state_mapping if outer else {}) | values
+    with scope:
+        yield
 
 
 def reclaim_weights(model: keras.Model) -> None:
@@ -156,3 +242,10 @@ def held_value(variable: keras.Variable) -> Any:
 
 def _unpack_singleton(outputs: Tree) -> Tree:
     return outputs[0] if isinstance(outputs, list | tuple) and len(outputs) == 1 else outputs
+
+
+def _untracked(structure: Tree) -> Tree:
+    """Plain containers for Keras's tracked ones, such as the inputs of a `FeatureSpace`."""
+    if isinstance(structure, dict) and not isinstance(structure, OrderedDict):
+        return {key: _untracked(value) for key, value in structure.items()}
+    return [*map(_untracked, structure)] if isinstance(structure, list) else structure

@@ -27,10 +27,15 @@ def key_of(seed: int | None) -> np.ndarray:
 
 
 class RowKeys(NamedTuple):
-    """Two independent words for each (input, sample) pair, so that no two pairs share noise."""
+    """Two independent words for each (input, sample) pair, so that no two pairs share noise.
+
+    With `by_axis`, an element's noise follows from its index on each axis, and not from its place
+    in the flattened row. It is then the same however far the row is padded.
+    """
 
     first: Tensor
     second: Tensor
+    by_axis: bool = False
 
     @classmethod
     def of(cls, key: Tensor, inputs: Tensor, first_sample: Tensor, count: int) -> "RowKeys":
@@ -41,10 +46,20 @@ class RowKeys(NamedTuple):
         second = _mix(_mix(key[1] + samples * _GOLDEN) + inputs)
         return cls(ops.reshape(first, (-1,)), ops.reshape(second, (-1,)))
 
+    @classmethod
+    def shared(cls, key: Tensor, inputs: Tensor, first_sample: Tensor, count: int) -> "RowKeys":
+        """Keys as from `of`, but the same for every input."""
+        return cls.of(key, ops.zeros_like(inputs), first_sample, count)._replace(by_axis=True)
+
+    def at_step(self, steps: Tensor) -> "RowKeys":
+        """The keys for one round of a loop, given the round's number for each row."""
+        steps = ops.reshape(steps, (ops.shape(self.first)[0], -1))[:, 0]
+        return self._replace(first=_mix(self.first + steps * _GOLDEN))
+
     def draw(self, number: int) -> "RowKeys":
         """The keys of the `number`-th draw within a pass."""
-        first, second = np.random.SeedSequence(number).generate_state(2).view(np.int32)
-        return RowKeys(self.first + int(first), self.second + int(second))
+        first, second = _words(number)
+        return self._replace(first=self.first + first, second=self.second + second)
 
 
 @fused
@@ -83,17 +98,27 @@ def _normal(x: Tensor, keys: RowKeys) -> Tensor:
     """Box and Muller's transform, whose functions every export format has."""
     shape = list(ops.shape(x))
     radius = ops.cast(ops.bitwise_right_shift(_bits(shape, keys), 9), "float32") * 2**-23
-    angle = ops.cast(_bits(shape, RowKeys(keys.second, keys.first)), "float32") * (math.pi * 2**-31)
+    angle = ops.cast(_bits(shape, RowKeys(keys.second, keys.first, keys.by_axis)), "float32") * (
+        math.pi * 2**-31
+    )
     return ops.cast(ops.sqrt(-2 * ops.log(radius + (0.5 + 2**-24))) * ops.cos(angle), x.dtype)
 
 
 def _bits(shape: list[Any], keys: RowKeys) -> Tensor:
     """Uniform int32 values. The leading elements belong to the first row, and so on."""
-    width = shape[0] // ops.shape(keys.first)[0] * math.prod(shape[1:])
-    elements = ops.expand_dims(ops.arange(width, dtype="int32") * _GOLDEN, 0)
+    lengths = [shape[0] // ops.shape(keys.first)[0], *shape[1:]]
+    elements = ops.zeros((), "int32")
+    for axis, length in enumerate(lengths if keys.by_axis else [math.prod(lengths)]):
+        stride = _words(axis)[0] | 1 if keys.by_axis else _GOLDEN
+        elements = ops.expand_dims(elements, -1) + ops.arange(length, dtype="int32") * stride
+    elements = ops.reshape(elements, (1, -1))
     bits = _fold(ops.expand_dims(keys.first, 1) + elements) * _MULTIPLIERS[0]
     bits = (_fold(bits) + ops.expand_dims(keys.second, 1)) * _MULTIPLIERS[1]
     return ops.reshape(bits, shape)
+
+
+def _words(number: int) -> list[int]:
+    return key_of(number).tolist()
 
 
 def _mix(words: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,13 +14,15 @@ from uncertainty_suite.core import trees
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.engine import backend, internals
 from uncertainty_suite.engine.noise import RowKeys, Tensor
-from uncertainty_suite.engine.runner import PROBE_ROWS, computed, widest
+from uncertainty_suite.engine.randomness import Watcher
+from uncertainty_suite.engine.routes import Route
+from uncertainty_suite.engine.sizes import PROBE_ROWS, computed, widest
 
 _ELEMENT_WORK = 16  # writing an element takes about as long as so many multiplications in a product
 
 
 @dataclass
-class Survey:
+class Plan:
     """What a trace of the shapes, with `PROBE_ROWS` inputs and one sample, shows of a model.
 
     Attributes:
@@ -35,6 +38,8 @@ class Survey:
         unshared: The ids of operations that cannot run once for all samples: their outputs do not
             have one row for each input, or they are random of their own accord.
         training: The ids of custom layers that reach their dropout only in training mode.
+        output_shapes: The shapes of the samples, as text.
+        enters_graphs: Whether Functional models are run node by node, which shares the most work.
     """
 
     once_width: float = 0
@@ -48,6 +53,8 @@ class Survey:
     rowless: set[int] = field(default_factory=set)
     unshared: set[int] = field(default_factory=set)
     training: set[int] = field(default_factory=set)
+    output_shapes: Tree = None
+    enters_graphs: bool = True
 
 
 @dataclass(eq=False)
@@ -68,67 +75,78 @@ class Pass:
     """Runs a view of a model on `samples` rows for each input.
 
     Args:
+        route: How the model is called.
         copies: The view's layer for the id of each of the model's layers.
         random: The ids of the layers that are sampled or have a sampled layer inside.
-        survey: Filled in if `surveying`, and otherwise followed.
+        plan: Filled in if `planning`, and otherwise followed.
 
     Attributes:
         keys: The source of noise, or None while the noise is off.
+        draws: How often it has been drawn from.
+        steps: Inside a recurrent layer's loop, the number of the step for each row.
     """
 
     def __init__(
         self,
+        route: Route,
         copies: dict[int, keras.Layer],
         random: Collection[int],
-        survey: Survey,
-        surveying: bool,
+        plan: Plan,
+        planning: bool,
     ) -> None:
-        self.survey, self.surveying = survey, surveying
+        self.plan, self.planning = plan, planning
         self.keys: RowKeys | None = None
-        self._draws = 0
-        self._copies, self._random = copies, random
+        self.draws = 0
+        self.steps: Tensor = None
+        self._route, self._copies, self._random = route, copies, random
         self._samples = 1
         self._sharing = False
         self._done: dict[tuple[Any, ...], tuple[Tree, Tree]] = {}
         self._origins: dict[int, tuple[_Once, Tensor]] = {}
 
-    def run(self, model: keras.Layer, inputs: Tree, samples: int, keys: RowKeys | None) -> Tree:
+    def run(self, inputs: Tree, samples: int, keys: RowKeys | None) -> Tree:
         """The outputs, with the samples of each input in consecutive rows.
 
         A later run on the same inputs reuses the shared work.
         """
-        self._samples, self.keys, self._draws, self._origins = samples, keys, 0, {}
-        outputs = self._repeat(self._call(model, _map_tensors(_Once, inputs)))
-        if self.surveying:
+        self._samples, self.keys, self.draws, self._origins = samples, keys, 0, {}
+        model, shared = self._route.model, _map_tensors(_Once, inputs)
+        with internals.call_context(training=False):
+            if self._route.has_step:
+                outputs = self._route.call(self._copies[id(model)], self._repeat(shared))
+            else:
+                outputs = self._repeat(self._call(model, shared))
+        if self.planning:
             numbered = enumerate(trees.leaves(outputs))
-            self.survey.fixed_outputs = {i for i, x in numbered if id(x) in self._origins}
-            self.survey.output_width = widest(outputs)
+            self.plan.fixed_outputs = {i for i, x in numbered if id(x) in self._origins}
+            self.plan.output_width = widest(outputs)
         return outputs
 
     def next_keys(self, layer: keras.Layer) -> RowKeys:
         """Keys for noise that no earlier draw of this pass has used."""
         assert self.keys is not None
-        self._draws += 1
-        self.survey.drawn.add(id(layer))
-        return self.keys.draw(self._draws)
+        self.draws += 1
+        self.plan.drawn.add(id(layer))
+        keys = self.keys.draw(self.draws)
+        return keys if self.steps is None else keys.at_step(self.steps)
 
     def intercept(
-        self, layer: keras.Layer, call: Callable[..., Tree], *args: Any, **kwargs: Any
+        self, layer: keras.Layer, call: Callable[..., Tree], /, *args: Any, **kwargs: Any
     ) -> Tree:
         """Stand in for a layer's `call`.
 
         A subclassed model is fed repeated rows. Where it hands them straight to a layer that is not
         random, that layer can still run once, and the compiler drops the repeat that nobody reads.
         """
-        if self.surveying:
-            call = partial(self._surveyed, layer, call)
+        if self.planning:
+            call = partial(self._weighed, layer, call)
         tensors = [x for x in keras.tree.flatten((args, kwargs)) if ops.is_tensor(x)]
         if tensors and all(id(x) in self._origins for x in tensors) and self._can_share(layer):
             args, kwargs = _map_tensors(lambda x: self._origins[id(x)][0], (args, kwargs))
             return self._repeat(self._run_once(layer, call, args, kwargs))
         return call(*args, **kwargs)
 
-    def _surveyed(
+    def _weighed(
         self, layer: keras.Layer, call: Callable[..., Tree], /, *args: Any, **kwargs: Any
     ) -> Tree:
         outputs = call(*args, **kwargs)
@@ -138,14 +156,14 @@ class Pass:
         fan_in = sum(math.prod(w.shape[:-1]) for w in weights if w.name.endswith("kernel"))
         work = widest(made) * (fan_in + _ELEMENT_WORK)
         if self._sharing:
-            self.survey.once_work += work
+            self.plan.once_work += work
         else:
-            self.survey.sample_work += work
+            self.plan.sample_work += work
         return outputs
 
     def _call(self, operation: Any, /, *args: Any, **kwargs: Any) -> Tree:
         graph = internals.graph_of(operation)
-        if graph is None or id(operation) not in self._random:
+        if graph is None or id(operation) not in self._random or not self.plan.enters_graphs:
             return self._apply(operation, self._copies.get(id(operation), operation), args, kwargs)
 
         def enter(inputs: Tree, mask: Tree = None, **context: Any) -> list[Tensor]:
@@ -171,22 +189,21 @@ class Pass:
         return self._done[key][1]
 
     def _can_share(self, operation: Any) -> bool:
-        barred = id(operation) in self._random or id(operation) in self.survey.unshared
+        barred = id(operation) in self._random or id(operation) in self.plan.unshared
         return not (barred or self._sharing)
 
     def _run_once(self, owner: Any, function: Callable[..., Tree], args: Any, kwargs: Any) -> Tree:
         args, kwargs = keras.tree.map_structure(
             lambda x: x.tensor if isinstance(x, _Once) else x, (args, kwargs)
         )
-        before = backend.randomness_traced() if self.surveying else None
         self._sharing = True
-        outputs = self._measured(function(*args, **kwargs))
+        with Watcher() if self.planning else nullcontext() as watcher:
+            outputs = self._measured(function(*args, **kwargs))
         self._sharing = False
-        if self.surveying and (
-            backend.randomness_traced() != before
-            or not all(map(_has_probe_rows, keras.tree.flatten(outputs)))
+        if watcher and (
+            watcher.take().drew or not all(map(_has_probe_rows, keras.tree.flatten(outputs)))
         ):
-            self.survey.unshared.add(id(owner))
+            self.plan.unshared.add(id(owner))
             return _map_tensors(_Sampled, outputs)
         return _map_tensors(_Once, outputs)
 
@@ -207,10 +224,10 @@ class Pass:
         return keras.tree.map_structure(rows, values)
 
     def _measured(self, outputs: Tree) -> Tree:
-        if self.surveying and self._sharing:
-            self.survey.once_width = max(self.survey.once_width, widest(outputs))
-        elif self.surveying:
-            self.survey.sample_width = max(self.survey.sample_width, widest(outputs))
+        if self.planning and self._sharing:
+            self.plan.once_width = max(self.plan.once_width, widest(outputs))
+        elif self.planning:
+            self.plan.sample_width = max(self.plan.sample_width, widest(outputs))
         return outputs
 
 

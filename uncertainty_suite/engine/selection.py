@@ -1,6 +1,5 @@
 """Which layers of a model are sampled."""
 
-import inspect
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -8,15 +7,15 @@ from typing import Any
 
 import keras
 
-from uncertainty_suite import engine
 from uncertainty_suite.engine import internals
-
-NOISE_LAYERS = (
-    keras.layers.Dropout,
-    keras.layers.AlphaDropout,
-    keras.layers.GaussianDropout,
-    keras.layers.GaussianNoise,
+from uncertainty_suite.engine.observation import (
+    Observation,
+    has_seeds,
+    is_augmentation,
+    is_noise_layer,
 )
+from uncertainty_suite.engine.views import all_layers, walk
+
 Position = tuple[int, ...]
 """The index of a layer among its parent's children, after those of its parents. Unlike a generated
 name, it is the same after loading."""
@@ -69,7 +68,7 @@ class Selection:
 def positions(model: keras.Layer, wanted: Iterable[keras.Layer | str]) -> tuple[Position, ...]:
     """Find layers that are given as objects, by path, or by a name that only one layer has."""
     position_of: dict[int, Position] = {id(model): ()}
-    paths = dict(engine.walk(model))
+    paths = dict(walk(model))
     for parent in (model, *paths.values()):
         for index, child in enumerate(internals.children(parent)):
             position_of.setdefault(id(child), (*position_of[id(parent)], index))
@@ -87,54 +86,105 @@ def positions(model: keras.Layer, wanted: Iterable[keras.Layer | str]) -> tuple[
     return tuple(map(find, [wanted] if isinstance(wanted, str | keras.Layer) else wanted))
 
 
-def sampled_layers(model: keras.Layer, selection: Selection) -> dict[str, keras.Layer]:
-    """The layers that sampling turns on, by path."""
+@dataclass(frozen=True)
+class Choice:
+    """A `Selection` as it applies to one model: the layers themselves, for their positions."""
+
+    mode: StochasticMode | None = None
+    include: tuple[keras.Layer, ...] = ()
+    exclude: tuple[keras.Layer, ...] = ()
+
+    @classmethod
+    def of(cls, owner: keras.Layer, selection: Selection) -> "Choice":
+        include, exclude = (
+            tuple(layer_at(owner, position) for position in listed)
+            for listed in (selection.include, selection.exclude)
+        )
+        return cls(selection.mode, include, exclude)
+
+
+@dataclass
+class NoiseSources:
+    """Each source of a model's noise, by path: those that are `sampled`, and why others are not."""
+
+    sampled: dict[str, keras.Layer] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+
+def noise_sources(model: keras.Layer, choice: Choice, seen: Observation) -> NoiseSources:
+    """Decide what sampling turns on, from the layers' kinds and what training mode has shown."""
+    included, left_out = _choices(model, choice)
+    sources = NoiseSources()
+    for path, layer in [(model.name, model), *walk(model, borrowed=True)]:
+        key = id(layer)
+        is_known = is_noise_layer(layer) or (is_augmentation(layer) and has_seeds(layer))
+        if not (is_known or key in included or key in seen.effects or key in seen.failures):
+            continue
+        reason = left_out.get(key) or (None if key in included else _rule_against(layer, seen))
+        if reason is None:
+            sources.sampled[path] = layer
+        else:
+            sources.skipped[path] = reason
+    return sources
+
+
+def _choices(model: keras.Layer, choice: Choice) -> tuple[set[int], dict[int, str]]:
+    """The ids of the layers that the user wants, and of those that they do not, with the reason."""
     included: set[int] = set()
-    excluded: set[int] = set()
-    owners = [(model, selection)] + [
-        (layer, layer.selection)
-        for layer in engine.all_layers(model)
+    left_out: dict[int, str] = {}
+    owners = [(model, choice)] + [
+        (layer, Choice.of(layer, layer.selection))
+        for layer in all_layers(model)
         if isinstance(getattr(layer, "selection", None), Selection)
     ]
-    for owner, choice in owners:
-        included.update(id(_at(owner, position)) for position in choice.include)
-        for position in choice.exclude:
-            excluded.update(map(id, engine.all_layers(_at(owner, position))))
-        if choice.mode is not None:
-            unbound = (
-                x
-                for x in engine.all_layers(owner)
-                if getattr(x, "stochastic_mode", None) != choice.mode
-            )
-            excluded.update(id(x) for x in unbound if id(x) not in included)
-    return {
-        path: layer
-        for path, layer in [(model.name, model), *engine.walk(model)]
-        if id(layer) not in excluded and (id(layer) in included or _is_random(layer))
-    }
+    for owner, chosen in owners:
+        included.update(map(id, chosen.include))
+        for layer in all_layers(owner, borrowed=True) if chosen.mode else ():
+            if getattr(layer, "stochastic_mode", None) != chosen.mode and id(layer) not in included:
+                left_out[id(layer)] = "it is not bound to the stochastic_mode"
+        for layer in chosen.exclude:
+            inside = all_layers(layer, borrowed=True)
+            left_out |= dict.fromkeys(map(id, inside), "it is excluded")
+    return included, left_out
 
 
-def is_recurrent_cell(layer: keras.Layer) -> bool:
-    """Whether `layer` is one of the cells that draw their own dropout masks."""
-    return hasattr(layer, "get_recurrent_dropout_mask")
-
-
-def _is_random(layer: keras.Layer) -> bool:
+def _rule_against(layer: keras.Layer, seen: Observation) -> str | None:
+    """Why a source of noise is not sampled by default; None if it is."""
     if hasattr(layer, "use_for_sampling"):
-        return bool(layer.use_for_sampling)
-    if isinstance(layer, keras.layers.GaussianNoise):
-        return layer.stddev > 0
-    if isinstance(layer, NOISE_LAYERS):
-        return layer.rate > 0
-    if is_recurrent_cell(layer):
-        return layer.dropout > 0 or layer.recurrent_dropout > 0
-    if isinstance(layer, keras.layers.Attention):
-        return layer.dropout > 0
-    draws_in_inference_too = "training" not in inspect.signature(layer.call).parameters
-    return draws_in_inference_too and bool(internals.seed_generators(layer))
+        return None if layer.use_for_sampling else "its use_for_sampling is False"
+    if id(layer) in seen.frozen:
+        return "it is called with training=False, so training never had it on"
+    if is_noise_layer(layer):
+        return None
+    if is_augmentation(layer):
+        return "it augments the data"
+    if id(layer) in seen.failures:
+        return f"it fails in training mode, so its noise is unknown: {seen.failures[id(layer)]}"
+    if seen.effects[id(layer)].wrote:
+        raise ValueError(
+            f"In training mode the layer {layer.name!r} adds noise and also updates its state, as "
+            "batch normalisation does, and one cannot be had without the other. Decide with "
+            f"stochastic_from_keras(model, exclude=[{layer.name!r}]); or with include=, which "
+            "samples it in training mode and never keeps the updates."
+        )
+    return None
 
 
-def _at(layer: keras.Layer, position: Position) -> keras.Layer:
+def for_clone(
+    model: keras.Layer, selection: Selection, clones: dict[int, keras.Layer], clone: keras.Layer
+) -> Selection:
+    """The same selection for a clone of the model, given the clone of each of its layers by id."""
+
+    def moved(position: Position) -> Position:
+        (top,) = positions(clone, clones[id(layer_at(model, position[:1]))])
+        return *top, *position[1:]
+
+    include, exclude = (tuple(map(moved, each)) for each in (selection.include, selection.exclude))
+    return Selection(selection.mode, include, exclude)
+
+
+def layer_at(layer: keras.Layer, position: Position) -> keras.Layer:
+    """The layer that stands at this position inside `layer`."""
     for index in position:
         layer = internals.children(layer)[index]
     return layer

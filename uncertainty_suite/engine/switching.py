@@ -7,25 +7,31 @@ from typing import Any
 import keras
 from keras import layers, ops
 
-from uncertainty_suite import engine
-from uncertainty_suite.engine import backend, internals, noise
+from uncertainty_suite.engine import backend, internals, noise, randomness
 from uncertainty_suite.engine.noise import Tensor
+from uncertainty_suite.engine.observation import (
+    NOISE_LAYERS,
+    freeze_torch_statistics,
+    is_recurrent_cell,
+)
 from uncertainty_suite.engine.passes import Pass
-from uncertainty_suite.engine.runner import PROBE_ROWS
-from uncertainty_suite.engine.selection import NOISE_LAYERS, is_recurrent_cell
+from uncertainty_suite.engine.sizes import PROBE_ROWS
+from uncertainty_suite.engine.views import override, pin_training, wrap_call
 
 Running = Callable[[], Pass]
 Formula = Callable[[Tensor, noise.RowKeys], Tensor]
 
 
-def switch_on(layer: keras.Layer, copy: keras.Layer, running: Running) -> None:
-    """Turn `copy` into the sampling form of `layer`."""
+def switch_on(
+    layer: keras.Layer, copy: keras.Layer, running: Running, effects: randomness.Effects | None
+) -> None:
+    """Turn `copy` into the sampling form of `layer`, whose `effects` in training may be known."""
     if (add_noise := _formula(layer)) is not None:
 
         def call(inputs: Tensor, training: Any = None) -> Tensor:
             return _draw(layer, running(), add_noise, inputs)
 
-        engine.override(copy, call=call)
+        override(copy, call=call)
         return
     follow_the_pass(copy, running)
     if is_recurrent_cell(layer):
@@ -35,21 +41,74 @@ def switch_on(layer: keras.Layer, copy: keras.Layer, running: Running) -> None:
 
         internals.draw_cell_masks(copy, mask)
     else:
-        _key_generators(layer, copy, running)
+        _key_generators(layer, copy, running, effects)
+        freeze_torch_statistics(copy)
 
 
 def follow_the_pass(copy: keras.Layer, running: Running) -> None:
     """Put a layer in training mode whenever the noise is on."""
-    engine.pin_training(copy, lambda: running().keys is not None)
+    pin_training(copy, lambda: running().keys is not None)
 
 
 def open_if_needed(layer: keras.Layer, copy: keras.Layer, running: Running) -> None:
-    """Put a custom layer in training mode if the survey found that its dropout needs that."""
+    """Put a custom layer in training mode if the plan says that its dropout needs that."""
 
     def training() -> bool:
-        return running().keys is not None and id(layer) in running().survey.training
+        return running().keys is not None and id(layer) in running().plan.training
 
-    engine.pin_training(copy, training)
+    pin_training(copy, training)
+
+
+def count_steps(copy: keras.layers.RNN, running: Running) -> None:
+    """Give the noise in a recurrent cell new masks at each step, though a loop is traced once.
+
+    The step's number travels as one more state. Masked steps leave the states as they are, so
+    padding does not count.
+    """
+    loop, draws_before = copy.inner_loop, []
+
+    def inner_loop(sequences: Tensor, initial_state: Any, mask: Any, training: Any = False) -> Any:
+        if running().keys is None:
+            return loop(sequences, initial_state, mask, training)
+        steps = ops.zeros((ops.shape(sequences)[0], 1), "int32")
+        draws_before.append(running().draws)
+        try:
+            last, outputs, states = loop(sequences, [*initial_state, steps], mask, training)
+        finally:
+            draws_before.pop()
+        return last, outputs, list(states)[:-1]
+
+    def step(call: Callable[..., Any], inputs: Tensor, states: Any, **kwargs: Any) -> Any:
+        if not draws_before:
+            return call(inputs, states, **kwargs)
+        current, (*own, steps) = running(), states
+        current.draws, current.steps = draws_before[-1], steps
+        outputs, new = call(inputs, type(states)(own), **kwargs)
+        current.steps = None
+        return outputs, [*(new if keras.tree.is_nested(new) else [new]), steps + 1]
+
+    override(copy, inner_loop=inner_loop)
+    wrap_call(copy.cell, step)
+
+
+def fold_steps(layer: keras.Layer, copy: keras.Layer, running: Running) -> None:
+    """Make a `TimeDistributed` take all steps as one batch, where their number may vary."""
+    shape = (layer.get_build_config() or {}).get("input_shape") or (None, 0)
+
+    def folded(call: Callable[..., Any], inputs: Tensor, **kwargs: Any) -> Tensor:
+        keys = running().keys
+        if keys is None or not (keys.by_axis or None in (shape[1], inputs.shape[1])):
+            return call(inputs, **kwargs)
+
+        def fold(x: Tensor) -> Tensor:
+            return ops.reshape(x, (-1, *ops.shape(x)[2:]))
+
+        rows, mask = fold(inputs), kwargs.get("mask")
+        internals.set_mask(rows, None if mask is None or len(mask.shape) < 3 else fold(mask))
+        outputs = copy.layer(rows)
+        return ops.reshape(outputs, (*ops.shape(inputs)[:2], *ops.shape(outputs)[1:]))
+
+    wrap_call(copy, folded)
 
 
 def _formula(layer: keras.Layer) -> Formula | None:
@@ -82,40 +141,53 @@ def _shared(x: Tensor, noise_shape: Any) -> tuple[int, ...]:
 def _draw(layer: keras.Layer, current: Pass, add_noise: Formula, x: Tensor) -> Tensor:
     if current.keys is None:
         return x
-    x, keys, survey = ops.convert_to_tensor(x), current.next_keys(layer), current.survey
-    if current.surveying:
+    x, keys, plan = ops.convert_to_tensor(x), current.next_keys(layer), current.plan
+    if current.planning:
         if (x.shape[0] or 0) % PROBE_ROWS:
-            survey.batch_noise = True
-            survey.rowless.add(id(layer))
+            plan.batch_noise = True
+            plan.rowless.add(id(layer))
         return ops.negative(x)  # a new tensor of that shape, which is far quicker to trace
-    if id(layer) in survey.rowless:
-        keys = noise.RowKeys(keys.first[:1], keys.second[:1])
+    if id(layer) in plan.rowless:
+        keys = keys._replace(first=keys.first[:1], second=keys.second[:1])
     return add_noise(x, keys)
 
 
-def _key_generators(layer: keras.Layer, copy: keras.Layer, running: Running) -> None:
+def _key_generators(
+    layer: keras.Layer, copy: keras.Layer, running: Running, effects: randomness.Effects | None
+) -> None:
     """Leave the drawing to the layer, with seeds that come from the pass."""
     rowwise = isinstance(layer, (*NOISE_LAYERS, layers.Attention))
     rowwise = rowwise and getattr(layer, "noise_shape", None) is None
-    generators = {
-        name: _PassSeeds(value, layer, running, rowwise)
-        for name, value in vars(layer).items()
-        if isinstance(value, keras.random.SeedGenerator)
-    }
-    if not generators:
+    own = {k: v for k, v in vars(layer).items() if isinstance(v, keras.random.SeedGenerator)}
+    stand_ins = {name: _PassSeeds(each, layer, running, rowwise) for name, each in own.items()}
+    if not own and effects is None:
         raise ValueError(
-            f"The layer {layer.name!r} is to be sampled, but has no keras.random.SeedGenerator, so "
-            "its samples could not be made to differ. Give it one as an attribute and pass it as "
-            "seed= to each random call. Dropout layers inside it are sampled without this."
+            f"The layer {layer.name!r} is to be sampled, but draws no random numbers in training "
+            "mode, so its samples could not be made to differ. Dropout layers inside it are "
+            "sampled without being named."
         )
-    call = copy.call
+    held = {id(each.state) for each in own.values()}
+    others = [state for key, state in effects.seeds.items() if key not in held] if effects else []
+    draws_elsewhere = effects is not None and bool(others or effects.native)
 
-    def counted(*args: Any, **kwargs: Any) -> Any:
-        if running().surveying and not backend.TRACING_DRAWS_SEEDS:
-            next(iter(generators.values())).next()
-        return call(*args, **kwargs)
+    def seeded(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        current = running()
+        if own and current.planning and not backend.TRACING_DRAWS_SEEDS:
+            next(iter(stand_ins.values())).next()
+        if current.keys is None or not draws_elsewhere:
+            return call(*args, **kwargs)
+        with randomness.seeded(_seed_words(layer, current, rowwise), others):
+            return call(*args, **kwargs)
 
-    engine.override(copy, call=counted, **generators)
+    override(copy, **stand_ins)
+    wrap_call(copy, seeded)
+
+
+def _seed_words(layer: keras.Layer, current: Pass, rowwise: bool) -> Tensor:
+    if current.planning and not rowwise:
+        current.plan.batch_noise = True
+    keys = current.next_keys(layer)
+    return ops.abs(ops.bitwise_right_shift(ops.stack([keys.first[0], keys.second[0]]), 1))
 
 
 class _PassSeeds(keras.random.SeedGenerator):
@@ -131,8 +203,4 @@ class _PassSeeds(keras.random.SeedGenerator):
         current = self._running()
         if current.keys is None:
             return super().next(ordered)
-        if current.surveying and not self._rowwise:
-            current.survey.batch_noise = True
-        keys = current.next_keys(self._layer)
-        words = ops.abs(ops.bitwise_right_shift(ops.stack([keys.first[0], keys.second[0]]), 1))
-        return ops.cast(words, self.state.dtype)
+        return ops.cast(_seed_words(self._layer, current, self._rowwise), self.state.dtype)

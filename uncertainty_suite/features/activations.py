@@ -10,9 +10,9 @@ import numpy as np
 
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.fitted import columns_of
+from uncertainty_suite.engine.taps import Tap
 from uncertainty_suite.features.block import Block
 from uncertainty_suite.features.extractor import NO_ROWS, Extractor
-from uncertainty_suite.features.passes import Tap
 from uncertainty_suite.features.signals import Signal
 from uncertainty_suite.features.spill import Spill
 
@@ -36,6 +36,7 @@ class Activations:
         y: Labels, if `x` holds none.
         memory_mb: Whatever is kept beyond this goes to a temporary HDF5 file.
         keep_inputs: Whether to keep a stream's inputs, for signals that are asked for later.
+        from_logits, handles_nan: As for a monitor. Those that read it must agree on `handles_nan`.
     """
 
     def __init__(
@@ -48,9 +49,11 @@ class Activations:
         *,
         memory_mb: float = 256,
         keep_inputs: bool = True,
+        from_logits: bool | None = None,
+        handles_nan: bool = False,
     ) -> None:
-        self.model = model
-        self._extractor = Extractor.of(model)
+        self._extractor = Extractor.of(model, from_logits, handles_nan)
+        self.model = self._extractor.model
         self._batch_size = batch_size
         self._source = self._extractor.open(x, steps, batch_size)
         self._is_stream = self._source.rows is None
@@ -87,6 +90,30 @@ class Activations:
             return self._y
         self.load()
         return trees.join_rows(b["y"] for b in self._cache.blocks) if self._has_labels() else None
+
+    @property
+    def first_labels(self) -> Any:
+        """Some of the labels, or None, from no pass over the data."""
+        return self._source.first_labels() if self._y is None else self._y
+
+    def read_by(self, model: Any) -> "Activations":
+        """The same cache, as a model or its `Extractor` reads it. That says what the logits are."""
+        own, other = self._extractor, model if isinstance(model, Extractor) else None
+        if (model if other is None else other.model) is not self.model:
+            raise ValueError("These Activations belong to another model. Make them for this one.")
+        if other is None or other is own:
+            return self
+        if other.handles_nan != own.handles_nan or (
+            own.is_keras and other.network is not own.network
+        ):
+            raise ValueError(
+                "These Activations were computed in another way than this monitor needs. Give both "
+                "the same handles_nan; or pass the inputs themselves."
+            )
+        twin = copy.copy(self)
+        twin._extractor = other
+        other.open(self._source)
+        return twin
 
     def __len__(self) -> int:
         if self._source.rows is not None:
@@ -141,12 +168,13 @@ class Activations:
 
     def blocks(self, model: Any, signals: Sequence[Signal]) -> Iterator[Block]:
         """Yield the signals of `model` for a bounded number of rows at a time."""
-        for stored in self._stored(model, signals):
-            yield Block(self._extractor, stored)
+        reader = self if set(signals) == {"inputs"} else self.read_by(model)
+        for stored in reader._stored(signals):
+            yield Block(reader._extractor, stored)
 
     def clean(self, model: Any, signals: Sequence[Signal]) -> list[Any]:
         """The signals of `model` for all rows, none of which may hold NaN or infinity."""
-        whole = self._whole(signals, model)
+        whole = self.read_by(model)._whole(signals)
         valid, values = whole.finite(signals)
         if not valid.all():
             raise ValueError(
@@ -155,8 +183,8 @@ class Activations:
             )
         return values
 
-    def _whole(self, signals: Sequence[Signal], model: Any = None) -> Block:
-        stored = self._stored(self.model if model is None else model, signals)
+    def _whole(self, signals: Sequence[Signal]) -> Block:
+        stored = self._stored(signals)
         if self._source.example is None or self._source.rows == 0:
             raise ValueError(NO_ROWS)
         first = next(stored)
@@ -164,10 +192,8 @@ class Activations:
         joined = dict(zip(first, trees.join_rows(columns, len(self)), strict=True))
         return Block(self._extractor, joined | {"y": self.labels})
 
-    def _stored(self, model: Any, signals: Sequence[Signal]) -> Iterator[dict[Any, Any]]:
+    def _stored(self, signals: Sequence[Signal]) -> Iterator[dict[Any, Any]]:
         taps = self._taps(signals)
-        if taps and model is not self.model:
-            raise ValueError("These Activations belong to another model. Make them for this one.")
         self.load(*signals)
         inputs = self._inputs() if "inputs" in signals else None
         for block in self._cache.blocks:

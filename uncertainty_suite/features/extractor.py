@@ -13,12 +13,13 @@ from uncertainty_suite.core.progress import progress
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.engine.fingerprint import fingerprint
-from uncertainty_suite.engine.inputs import select, without_nan
+from uncertainty_suite.engine.inputs import without_nan
+from uncertainty_suite.engine.pooling import Pool
+from uncertainty_suite.engine.taps import LayerName, Tap
 from uncertainty_suite.features import probes
 from uncertainty_suite.features.block import Block
 from uncertainty_suite.features.inspector import Inspector
-from uncertainty_suite.features.passes import Tap
-from uncertainty_suite.features.signals import Activation, LayerName, Pool, Signal
+from uncertainty_suite.features.signals import Activation, Signal
 
 NO_ROWS = "Expected at least one row, got none. Note that a generator can be read only once."
 
@@ -76,8 +77,8 @@ class Extractor(Inspector):
         """How many rows to handle at a time, outside the network."""
         if source.rows == 1:
             return 1
-        if self.is_keras and source.example is not None:
-            rows = _BATCHES_IN_A_BLOCK * self.passes.batch_size(source.example)
+        if self.is_keras and source.example is not None and not self.network.route.obstacle:
+            rows = _BATCHES_IN_A_BLOCK * self.network.batch_size(source)
             return min(rows, _MAX_BLOCK_ROWS)
         return max(2**26 // max(sum(x.size for x in trees.leaves(source.example)), 2**10), 1)
 
@@ -93,8 +94,8 @@ class Extractor(Inspector):
             check_count("batch_size", batch_size)
         with progress("Reading the model", rows) as advance:
             for inputs, y in pairs:
-                used = select(self.model, inputs) if self.is_keras else inputs
-                valid = trees.finite_rows(used)
+                used = self.network.route.select(inputs) if self.is_keras else inputs
+                valid = trees.finite_rows(used) | self.handles_nan
                 used = used if valid.all() else trees.map_leaves(without_nan, used)
                 found = self.run(used, taps, batch_size) if taps else {}
                 yield {"inputs": inputs, "valid": valid, "y": y} | dict(found)
@@ -126,6 +127,8 @@ def extract(
     pool: Pool = "mean",
     batch_size: int | None = None,
     steps: int | None = None,
+    from_logits: bool | None = None,
+    handles_nan: bool = False,
 ) -> Any:
     """One signal of a model for any Keras input. `layer=` is short for an `Activation`.
 
@@ -135,4 +138,4 @@ def extract(
     (5, 8)
     """
     signal = signal if layer is None else Activation(layer, pool)
-    return Extractor.of(model).extract(x, signal, batch_size, steps)
+    return Extractor.of(model, from_logits, handles_nan).extract(x, signal, batch_size, steps)

@@ -1,60 +1,103 @@
 """Which arrays of a model each signal is made from."""
 
 import functools
-import threading
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
 
 import keras
 import numpy as np
 
-from uncertainty_suite import engine
-from uncertainty_suite.core.per_model import PerModel
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.conventions import CURRENT, Conventions
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
-from uncertainty_suite.engine import backend
-from uncertainty_suite.engine.inputs import prepare
+from uncertainty_suite.engine import Network, heads, internals
+from uncertainty_suite.engine.pooling import POOLS
+from uncertainty_suite.engine.taps import OUTPUT, LayerName, Point, Tap, find, forward_of
 from uncertainty_suite.features.layout import ModelLayout, kernel_and_bias, study
-from uncertainty_suite.features.passes import Passes, Tap
-from uncertainty_suite.features.pooling import POOLS
 from uncertainty_suite.features.signals import NAMED, Activation, Layers, NotApplicable, Signal
-from uncertainty_suite.features.taps import OUTPUT, Point, find
+from uncertainty_suite.models import Predictor, Request, StochasticModel
+from uncertainty_suite.quantifiers import Head
 
 _NARROW = 2048
 _KEPT_SIGNALS = 256
 _OTHERS = " Monitors that read only features, such as auto, mds and knn, still work."
 
 
-class Inspector(PerModel):
-    """Knows a model's layout. Of a `LazyEnsemble`, which has none, it can only read the inputs."""
+class Inspector:
+    """Knows a model's layout. Of a `LazyEnsemble`, which has none, it can only read the inputs.
 
-    passes: Passes
+    Args:
+        from_logits: Whether linear outputs are logits, or else a regressor's. None asks the loss.
+        handles_nan: Trust the model with NaN and infinity in its inputs.
+    """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(
+        self,
+        model: Any,
+        from_logits: bool | None = None,
+        handles_nan: bool = False,
+        conventions: Conventions = CURRENT,
+    ) -> None:
         self.is_keras = isinstance(model, keras.Model)
-        if not self.is_keras and not hasattr(model, "predict_quantified"):
+        if not self.is_keras and not isinstance(model, Predictor):
             raise TypeError(
                 f"Expected a Keras model, got {type(model).__name__}. "
                 "Open a saved one with us.models.load_model(path)."
             )
-        super().__init__(model)
-        self._lock = threading.Lock()
-        self._marks: list[Any] | None = None
+        self.model, self.from_logits = model, from_logits
+        self.handles_nan, self.conventions = handles_nan, conventions
         self._layout: ModelLayout | None = None
+        self._studied_as: tuple[Any, ...] = ()
         self._taps = functools.lru_cache(_KEPT_SIGNALS)(self._find_taps)
+
+    @classmethod
+    def of(
+        cls,
+        model: Any,
+        from_logits: bool | None = None,
+        handles_nan: bool = False,
+        conventions: Conventions = CURRENT,
+    ) -> Self:
+        """The one for this model and these arguments. Given one already, it returns that."""
+        if isinstance(model, cls):
+            return model
+        known = internals.attachments(model) if isinstance(model, keras.Model) else {}
+        key = (cls, id(model), from_logits, handles_nan, conventions)
+        return known.get(key) or known.setdefault(key, cls(model, *key[2:]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self).of, (self.model, self.from_logits, self.handles_nan, self.conventions)
+
+    @property
+    def network(self) -> Network:
+        """The handle on the Keras model."""
+        return Network.of(self.model, self.conventions.follows_predict)
 
     @property
     def is_studied(self) -> bool:
         """Whether the model has been shown an input, so that its `layout` is known."""
-        return self._layout is not None
+        return self.is_keras and self.network.example is not None
 
     @property
     def layout(self) -> ModelLayout:
         """What is where in the model."""
         if self._layout is None:
             self._require_keras()
-            raise ValueError("The model has not been shown any input yet. Call fit(x) first.")
+            if not self.is_studied:
+                raise ValueError("The model has not been shown any input yet. Call fit(x) first.")
+            self.open(self.network.example)
+            self.network.require_route()
+        assert self._layout is not None
         return self._layout
+
+    def decided_by(self, targets: Any) -> Self:
+        """The one whose `from_logits` is settled, if the loss or these targets can settle it."""
+        if self.from_logits is not None or not self.is_studied or not self.layout.is_open:
+            return self
+        head = self._head(None if targets is None else trees.to_numpy(targets))
+        decided = {Head.LOGITS: True, Head.VALUES: False}.get(head)
+        return self.of(self.model, decided, self.handles_nan, self.conventions)
 
     @property
     def hidden_layers(self) -> list[str]:
@@ -80,16 +123,16 @@ class Inspector(PerModel):
     def open(self, x: Any, steps: int | None = None, batch_size: int | None = None) -> Source:
         """Open `x` for this model, and study the model if it, its layers or its loss are new."""
         if not self.is_keras:
-            return self.model._read(x, steps, batch_size)
-        source = engine.read(self.model, x, steps, batch_size)
-        if source.example is not None:
-            with backend.weights_lock(self.model), self._lock:
-                if self._marks != self._current_marks():
-                    engine.ensure_built(self.model, source.example)
-                    layout = study(self.model, prepare(self.model, source.example))
-                    self.passes, self._layout = Passes(self.model, layout.channels_first), layout
-                    self._taps.cache_clear()
-                    self._marks = self._current_marks()
+            return self.model.open_inputs(x, Request(True, False, batch_size=batch_size), steps)
+        network = self.network
+        source = network.open(x, steps, batch_size)
+        state = network.structure_key(), network.route, getattr(self.model, "loss", None)
+        if source.example is not None and state != self._studied_as:
+            self._layout = None
+            self._taps.cache_clear()
+            if network.route.obstacle is None:  # or else only its inputs can be read
+                self._layout = network.cached("layouts", lambda: study(network))[self._head()]
+                self._studied_as = state
         return source
 
     def check(self, signals: Iterable[Signal]) -> None:
@@ -105,7 +148,7 @@ class Inspector(PerModel):
                 is_all = isinstance(signal, Layers) and signal.layers == "all"
                 for part in [] if is_all else self.expand(signal):
                     if part.layer is not None:
-                        find(self.model, part.layer)
+                        self._find(part.layer)
             elif signal not in NAMED:
                 raise ValueError(
                     f"Unknown signal {signal!r}. Choose from: {', '.join(NAMED)}; or, for a layer, "
@@ -129,31 +172,84 @@ class Inspector(PerModel):
         """The logits and, unless they are very wide, the features. Every pass yields both."""
         point = self.layout.features
         is_narrow = point is not None and max(self.layout.shapes[point], default=1) <= _NARROW
-        return self.taps("predicted", *["features"] * is_narrow)
+        undecided = [Tap(OUTPUT, "flat")] * (self.layout.is_open and not self.layout.link)
+        return undecided + self.taps("predicted", *["features"] * is_narrow)
 
     def run(
         self, inputs: Tree, taps: Sequence[Tap], batch_size: int | None = None
     ) -> dict[Tap, np.ndarray]:
         """One forward pass over a block of inputs."""
         taps = list(dict.fromkeys([*self.usual_taps(), *taps]))
-        found = self.passes.apply(
-            lambda forward, x: forward(x), taps, inputs, batch_size=batch_size
-        )
+        found = self.apply(lambda forward, x: forward(x), taps, inputs, batch_size=batch_size)
         return dict(zip(taps, found, strict=True))
 
-    def _current_marks(self) -> list[Any]:
-        """The loss counts, since it tells logits from a regressor's outputs."""
-        return [*engine.view_marks(self.model), getattr(self.model, "loss", None)]
+    def apply(
+        self,
+        function: Callable[..., Tree],
+        taps: Sequence[Tap],
+        inputs: Tree,
+        per_row: Sequence[np.ndarray] = (),
+        scalars: Sequence[float] = (),
+        batch_size: int | None = None,
+    ) -> Tree:
+        """Run `function(forward, batch, *per_row, *scalars)` over arrays of inputs.
+
+        It is compiled once for its code and taps, so all else that varies must be an argument.
+        """
+        network, source = self.network, Source(inputs)
+
+        def build() -> Callable[..., Tree]:
+            forward = forward_of(network, taps, self.layout.channels_first)
+            return lambda rows, *numbers: function(forward, *rows, *numbers)
+
+        program = network.program((function.__code__, tuple(taps)), build)
+        found = (
+            program(
+                (batch.inputs, *trees.take_rows(tuple(per_row), batch.rows)),
+                *map(np.float32, scalars),
+                pad_to=batch.pad_to,
+            )
+            for batch in network.batches(source, batch_size or network.batch_size(source), True)
+        )
+        return trees.join_rows(found, source.rows)
+
+    def _head(self, targets: np.ndarray | None = None) -> Head:
+        """Which of the layouts applies."""
+        network, loss = self.network, getattr(self.model, "loss", None)
+        outputs = next(iter(trees.leaves(network.example_outputs)), None)
+        head = trees.leaves(network.heads(self.model))[0]
+        if head is Head.UNKNOWN:  # a layout is open only if the outputs are no probabilities
+            head = Head.VALUES if heads.is_regression_loss(loss) else Head.LINEAR
+        if head is Head.LINEAR and not self.conventions.asks_for_logits:
+            is_wide = network.cached("layouts", lambda: study(network))[head].units > 1
+            return Head.LOGITS if is_wide else Head.VALUES
+        flat = None if outputs is None else outputs.reshape(len(outputs), -1)
+        head = head.decide(self.from_logits, None, targets, flat)
+        if head is Head.SIGMOID or head is Head.LINEAR:
+            return head
+        return Head.LOGITS if head.are_logits else Head.VALUES
+
+    def _find(self, name: LayerName) -> Point:
+        """A layer of the user's model, as a point of the model that it stands for."""
+        if not isinstance(self.model, StochasticModel):
+            return find(self.model, name)
+        point = find(self.model, name)
+        return point._replace(path=point.path.partition("/")[2])
 
     def _find_taps(self, signal: Signal) -> list[Tap]:
         self.check([signal])
         if isinstance(signal, Activation | Layers):
-            return [Tap(self._point(part), part.pool) for part in self.expand(signal)]
+            skips = self.conventions.skips_padding
+            return [Tap(self._point(part), part.pool, skips) for part in self.expand(signal)]
         if signal == "inputs":
             return []
         layout = self.layout
-        if signal in ("features", "outputs"):
-            return self._taps(Activation(None)) if signal == "features" else [Tap(None, "mean")]
+        if signal == "features":
+            return self._taps(Activation(None))
+        if signal == "outputs" and self.network.route.finish is not None:
+            raise NotApplicable("The model's own predict changes its outputs. Move that into call.")
+        if signal == "outputs":
+            return [Tap(None, "mean", self.conventions.skips_padding)]
         if signal in ("predicted", "classes") and layout.link is None:
             return []
         if layout.link is None or (signal == "logits" and layout.logits is None):
@@ -166,7 +262,7 @@ class Inspector(PerModel):
 
     def _point(self, activation: Activation) -> Point:
         layout = self.layout
-        point = layout.features if activation.layer is None else find(self.model, activation.layer)
+        point = layout.features if activation.layer is None else self._find(activation.layer)
         if point is None:
             raise NotApplicable(layout.lack)
         if point not in layout.shapes:

@@ -5,25 +5,33 @@ Names and classes mislead: a softmax may be an activation, a layer, an operation
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import keras
 import numpy as np
 from scipy.special import expit, log_softmax, logsumexp
 
-from uncertainty_suite import engine
 from uncertainty_suite.core import trees
-from uncertainty_suite.core.trees import Tree
-from uncertainty_suite.engine.inputs import pad_rows, without_nan
-from uncertainty_suite.engine.outputs import loss_name
-from uncertainty_suite.features.pooling import pooled
-from uncertainty_suite.features.taps import OUTPUT, Point, Tapped, layers_of
+from uncertainty_suite.engine import Network, backend, routes, view
+from uncertainty_suite.engine.pooling import pooled
+from uncertainty_suite.engine.randomness import Watcher
+from uncertainty_suite.engine.taps import OUTPUT, Point, Tapped, layers_of
 from uncertainty_suite.quantifiers import Head
 
 _ROWS = 3
 _RECTIFIERS = (keras.layers.ReLU, keras.layers.LeakyReLU, keras.layers.PReLU, keras.layers.ELU)
-_REGRESSION = ("mse", "mae", "mape", "msle", "mean", "huber", "log_cosh", "logcosh")
+_LACKS = {
+    Head.VALUES: (
+        "The model is a regressor, by its loss, its targets or from_logits=False. If it is a "
+        "classifier, pass from_logits=True."
+    ),
+    Head.LINEAR: (
+        "The model's outputs could be logits or a regressor's values: it ends in neither a softmax "
+        "nor a sigmoid, and has no loss that tells. Pass from_logits=True if they are logits, or "
+        "give fit the labels."
+    ),
+}
 
 
 @dataclass
@@ -37,6 +45,7 @@ class ModelLayout:
         units: The width of the output. One unit of a classifier stands for two classes.
         head: The layer for which logits = features · kernel + bias.
         lack: Why there are no logits.
+        is_open: Whether its numbers leave the meaning of its one output to a `Head`.
     """
 
     shapes: dict[Point, tuple[int, ...]]
@@ -47,15 +56,25 @@ class ModelLayout:
     features: Point | None = None
     head: keras.Layer | None = None
     lack: str = ""
+    is_open: bool = False
     hidden: list[str] = field(default_factory=list)
 
 
-def study(model: keras.Model, example: Tree) -> ModelLayout:
-    """Run rows like `example`, which has the model's structure and types, and see what is where."""
-    layers = layers_of(model)
+def study(network: Network) -> dict[Head, ModelLayout]:
+    """Run rows like the network's example, and see what is where.
+
+    Numbers cannot tell logits from a regressor's values. So there is a layout for each `Head` that
+    may be decided on: `LOGITS`, `SIGMOID`, `VALUES`, and `LINEAR` for none.
+    """
+    layers, finishes = layers_of(network.model), network.route.finish is not None
     points = [Point(path, side) for path in ("", *layers) for side in ("input", "linear", "output")]
-    with keras.StatelessScope():
-        outputs, seen = Tapped(model, points)(trees.map_leaves(_probe, example))
+    raw = trees.map_leaves(lambda x: trees.pad_rows(x[:_ROWS], _ROWS), network.example)
+    rows = network.prepare(raw) if finishes else trees.map_leaves(_probe, network.prepare(raw))
+    with Watcher():
+        outputs, seen, _ = Tapped(network, points)(backend.to_tensors(rows))
+    if finishes:
+        outputs = network.finish(raw, trees.map_leaves(trees.to_numpy, outputs))
+        seen[OUTPUT] = keras.ops.convert_to_tensor(trees.leaves(outputs)[0])
     # Some models fold time steps or ensemble members into the batch axis for a while.
     seen = {point: tensor for point, tensor in seen.items() if tuple(tensor.shape[:1]) == (_ROWS,)}
     if OUTPUT not in seen:
@@ -67,36 +86,62 @@ def study(model: keras.Model, example: Tree) -> ModelLayout:
         {point: tuple(tensor.shape[1:]) for point, tensor in seen.items()},
         any(getattr(layers[path], "data_format", "") == "channels_first" for path in weighted),
     )
-    if len(keras.tree.flatten(outputs)) > 1:
+    probe = _Probe(seen, routes.tolerance_of(network.model) > 0.01)
+    several = len(keras.tree.flatten(outputs)) > 1
+    if several:
         layout.lack = (
             "The model has several outputs. Watch one of them, as in "
             "keras.Model(model.inputs, model.outputs[0]), or name a layer."
         )
     else:
-        probe = _Probe(seen, any("16" in layer.compute_dtype for layer in layers.values()))
-        _find_logits(layout, probe, model, trees.leaves(engine.heads(model, example))[0])
-        layout.features = OUTPUT
-        if weighted:
-            _find_head(layout, probe, weighted[-1], layers[weighted[-1]])
-    layout.hidden = _hidden(layout, layers, weighted)
-    return layout
+        _find_logits(layout, probe)
+    if finishes and layout.logits is None:  # no pass yields what `predict` makes of the outputs
+        layout.link, layout.is_open = None, False
+        layout.lack = "The model's own predict changes its outputs. Move that work into call."
+
+    def given(head: Head) -> ModelLayout:
+        found = replace(layout)
+        if found.is_open and head is Head.SIGMOID:
+            found.link = "sigmoid"
+        elif found.is_open and head is not Head.VALUES and (head.are_logits or found.units > 1):
+            found.link, found.logits = "logits", OUTPUT
+        if not several:
+            found.features = OUTPUT
+            if weighted:
+                _find_head(found, probe, weighted[-1], layers[weighted[-1]])
+        if found.is_open and head in _LACKS:
+            found.link, found.logits, found.head, found.lack = None, None, None, _LACKS[head]
+        found.hidden = _hidden(found, layers, weighted)
+        return found
+
+    heads = (Head.LOGITS, Head.SIGMOID, Head.VALUES, Head.LINEAR)
+    return (
+        {head: given(head) for head in heads}
+        if layout.is_open
+        else dict.fromkeys(heads, given(Head.LINEAR))
+    )
 
 
 def kernel_and_bias(head: keras.Layer) -> tuple[np.ndarray, np.ndarray]:
     """A layer's weights as a matrix `(features, units)` and a vector."""
-    kernel = keras.ops.convert_to_numpy(head.kernel).astype("float32")
     bias = getattr(head, "bias", None)
+    if head.quantization_mode and isinstance(head, keras.layers.Dense):
+        linear, width = view(head), head.get_build_config()["input_shape"][-1]
+        vars(linear).update(activation=None, bias=None, use_bias=False, _input_spec=None)
+        with keras.StatelessScope():  # it stores whole numbers and scales, in a form of its own
+            kernel = trees.to_numpy(linear(keras.ops.eye(width)))
+    else:
+        kernel = keras.ops.convert_to_numpy(head.kernel)
     bias = np.zeros(kernel.shape[-1]) if bias is None else keras.ops.convert_to_numpy(bias)
-    return kernel.reshape(-1, kernel.shape[-1]), bias.astype("float32").ravel()
+    return kernel.astype("float32").reshape(-1, kernel.shape[-1]), bias.astype("float32").ravel()
 
 
-def _probe(example: np.ndarray) -> Any:
-    """The example's row, and two random ones in case it is blank or not finite."""
-    rows = pad_rows(example[:1], _ROWS).copy()
+def _probe(example: np.ndarray) -> np.ndarray:
+    """The example's first row, and random ones in case it is blank."""
+    rows = example.copy()
     if rows.dtype.kind == "f":
         rows[1:] = np.random.default_rng(0).random(rows[1:].shape)
-        rows = without_nan(rows)
-    return keras.ops.convert_to_tensor(rows)
+    return rows
 
 
 class _Probe:
@@ -127,7 +172,7 @@ class _Probe:
         return "log_softmax" if self.close(logs, after) else None
 
 
-def _find_logits(layout: ModelLayout, probe: _Probe, model: keras.Model, declared: Head) -> None:
+def _find_logits(layout: ModelLayout, probe: _Probe) -> None:
     shape = layout.shapes[OUTPUT]
     if math.prod(shape) != max(shape, default=1):
         layout.lack = (
@@ -145,7 +190,6 @@ def _find_logits(layout: ModelLayout, probe: _Probe, model: keras.Model, declare
         "The model's probabilities are not the softmax of any layer's values, so it has no logits "
         "to read. Apply the softmax directly to a layer's output."
     )
-    loss = loss_name(getattr(model, "loss", None))
     if (
         units > 1
         and outputs.min(initial=0) >= 0
@@ -154,15 +198,8 @@ def _find_logits(layout: ModelLayout, probe: _Probe, model: keras.Model, declare
         layout.link = "softmax"
     elif units > 1 and np.allclose(logsumexp(outputs, axis=1), 0, atol=probe.tolerance / 10):
         layout.link = "log_softmax"
-    elif declared is Head.SIGMOID:
-        layout.link = "sigmoid"
-    elif declared is Head.SIGMOID_LOGITS or (units > 1 and not loss.startswith(_REGRESSION)):
-        layout.link, layout.logits = "logits", OUTPUT
     else:
-        layout.lack = (
-            "The model looks like a regressor: it has a regression loss, or one unit and no "
-            "sigmoid. If it is a classifier, compile it with its loss and from_logits=True."
-        )
+        layout.is_open = True
 
 
 def _find_head(layout: ModelLayout, probe: _Probe, path: str, layer: keras.Layer) -> None:

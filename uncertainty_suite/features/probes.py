@@ -7,13 +7,13 @@ import keras
 import numpy as np
 from keras import ops
 
-from uncertainty_suite import engine
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
+from uncertainty_suite.engine import backend
+from uncertainty_suite.engine.taps import Forward, LayerName
 from uncertainty_suite.features.inspector import Inspector, two_sided
-from uncertainty_suite.features.passes import Forward
-from uncertainty_suite.features.signals import Activation, LayerName, NotApplicable, Signal
+from uncertainty_suite.features.signals import Activation, NotApplicable, Signal
 
 
 def gradient(inspector: Inspector, inputs: Tree, signal: Signal, cotangent: np.ndarray) -> Tree:
@@ -23,7 +23,7 @@ def gradient(inspector: Inspector, inputs: Tree, signal: Signal, cotangent: np.n
         return _slope(lambda moved: forward(moved)[0] * weights, batch)
 
     taps, cotangent = _prepare(inspector, inputs, signal, cotangent)
-    found = inspector.passes.apply(pull_back, taps, inputs, [cotangent])
+    found = inspector.apply(pull_back, taps, inputs, [cotangent])
     return found.reshape(inputs.shape) if isinstance(inputs, np.ndarray) else found
 
 
@@ -36,7 +36,7 @@ def after_step(
         return forward(_climb(lambda x: forward(x)[0] * weights, batch, size))[0]
 
     taps, cotangent = _prepare(inspector, inputs, signal, cotangent)
-    return inspector.passes.apply(stepped, taps, inputs, [cotangent], [step])
+    return inspector.apply(stepped, taps, inputs, [cotangent], [step])
 
 
 def after_sharpening(
@@ -59,7 +59,8 @@ def after_sharpening(
     taps, units = inspector.taps("logits"), inspector.layout.units
     if step == 0:
         return two_sided(inspector.run(inputs, taps)[taps[0]])
-    return two_sided(inspector.passes.apply(sharpened, taps, inputs, scalars=[temperature, step]))
+    _require_gradients(inspector)
+    return two_sided(inspector.apply(sharpened, taps, inputs, scalars=[temperature, step]))
 
 
 def logits_after(
@@ -84,10 +85,11 @@ def logits_after(
 
     def one(batch: Tree) -> np.ndarray:
         edited = edit(inspector.run(batch, [tap])[tap]).astype("float32")
-        return inspector.passes.apply(resumed, (tap, logits), batch, [edited])
+        return inspector.apply(resumed, (tap, logits), batch, [edited])
 
+    source = Source(inputs)
     return two_sided(
-        trees.join_rows(map(one, Source(inputs).batches(inspector.passes.batch_size(inputs))))
+        trees.join_rows(map(one, source.batches(inspector.network.batch_size(source))))
     )
 
 
@@ -96,10 +98,19 @@ def _prepare(inspector: Inspector, inputs: Tree, signal: Signal, cotangent: np.n
     inspector.open(inputs)
     if not isinstance(signal, Activation) and signal not in ("logits", "features", "outputs"):
         raise ValueError(f"Gradients are of logits, features, outputs or a layer, got {signal!r}.")
+    _require_gradients(inspector)
     taps = inspector.taps(signal)
     if signal == "logits" and inspector.layout.units == 1:
         cotangent = np.diff(cotangent, axis=1) / 2
     return taps, np.asarray(cotangent, "float32")
+
+
+def _require_gradients(inspector: Inspector) -> None:
+    if inspector.network.route.on_host is not None:
+        raise NotApplicable(
+            "The model's own predict prepares its inputs outside the network, so no gradient "
+            "reaches them. Set perturbation=0, or move that work into the model."
+        )
 
 
 def _slope(function: Callable[[Tree], Any], batch: Tree) -> Tree:
@@ -115,7 +126,7 @@ def _slope(function: Callable[[Tree], Any], batch: Tree) -> Tree:
         found = dict(zip(real, values, strict=True))
         return trees.shaped_like(batch, [found.get(i, other) for i, other in enumerate(others)])
 
-    slopes = engine.input_gradient(
+    slopes = backend.input_gradient(
         lambda values: ops.sum(function(placed(values, leaves))), [leaves[i] for i in real]
     )
     return placed(slopes, [ops.zeros_like(leaf) for leaf in leaves])

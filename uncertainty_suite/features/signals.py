@@ -1,17 +1,10 @@
 """The things that can be read from a pass of a model."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-LayerName = str | int
-"""A layer's name, its path such as "backbone/conv", or its position in `model.layers`."""
-
-Pool = str | Callable[..., Any]
-"""How a map becomes a row: "mean", "max", "flat", "sample" (up to 1,024 of its values), or a
-function in `keras.ops` to `(rows, width)` from `(rows, positions, channels)`, or for a flat layer
-from `(rows, units)`. Masked positions come as zeros, and a function with a parameter `mask=None`
-also gets the mask, as `(rows, positions, 1)`."""
+from uncertainty_suite.engine.pooling import Pool
+from uncertainty_suite.engine.taps import LayerName
 
 NAMED = {
     "logits": "the true logits, from before any softmax or sigmoid",

@@ -1,9 +1,8 @@
 """One way to get probabilities, scores and spreads, from arrays of outputs or from a model."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +10,6 @@ import numpy as np
 from uncertainty_suite.core import trees
 from uncertainty_suite.data import Source
 from uncertainty_suite.metrics.inputs import (
-    USUAL_BATCH_SIZE,
     as_floats,
     as_probabilities,
     as_spread,
@@ -70,13 +68,11 @@ class OutputReader:
 
     def open(self, x: Any) -> Source:
         """The model's inputs, to be read in batches."""
-        if self.samples_model and hasattr(self.model, "_read"):
-            return self.model._read(x, None, None)
-        if not is_keras(self.model):
+        if self.model is None:
             return Source(x)
-        from uncertainty_suite import engine
+        from uncertainty_suite.models import Request, as_predictor
 
-        return engine.read(self.model, x)
+        return as_predictor(self.model).open_inputs(x, Request(point=True, samples=False))
 
     def read_probabilities(self, x: Any) -> np.ndarray:
         """`(inputs, classes)`, averaged over the samples if there are any."""
@@ -135,17 +131,24 @@ class OutputReader:
         )
 
     def _predict(self, x: Any) -> np.ndarray:
-        size = self.batch_size or USUAL_BATCH_SIZE
-        if is_keras(self.model):
-            from uncertainty_suite.metrics.plain import PlainModel
+        from uncertainty_suite.models import Request, as_predictor
+        from uncertainty_suite.models.keras_models import Plain
+        from uncertainty_suite.models.predictor import gather
 
-            self._plain = PlainModel.of(self.model)  # held, so that it stays compiled
-            outputs = self._plain.predict(x, self.batch_size, self._hashes_outputs)
-        elif isinstance(x, Iterator):
-            predict = partial(self.model.predict, batch_size=size, verbose=0)
-            outputs = trees.join_rows(map(predict, Source(x).batches(size)))
-        else:
-            outputs = self.model.predict(x, batch_size=size, verbose=0)
+        plain = (
+            Plain(self.model, self._hashes_outputs)
+            if is_keras(self.model)
+            else as_predictor(self.model)
+        )
+        request = Request(point=True, samples=False, batch_size=self.batch_size)
+        source, outputs = plain.open_inputs(x, request), np.empty(0)
+        if source.example is not None:
+            outputs = gather(
+                plain.run(source, request),
+                lambda chunk, _: trees.blank_rows(chunk.point, ~chunk.valid),
+                source,
+                0,
+            )
         if isinstance(outputs, list | tuple):
             raise ValueError(
                 f"Expected a model with one output, got {len(outputs)}. Pass one output as an "

@@ -4,21 +4,28 @@ from uncertainty_suite.engine.selection import StochasticMode
 from uncertainty_suite.models.ensemble import EnsembleError, LazyEnsemble
 from uncertainty_suite.models.loading import load_model
 from uncertainty_suite.models.packed import PackedEnsemble, pack
+from uncertainty_suite.models.predictor import Chunk, Outputs, Predictor, Request
 from uncertainty_suite.models.stochastic import (
     StochasticFunctional,
     StochasticModel,
     StochasticSequential,
+    as_predictor,
     stochastic_from_keras,
 )
 
 __all__ = [
+    "Chunk",
     "EnsembleError",
     "LazyEnsemble",
+    "Outputs",
     "PackedEnsemble",
+    "Predictor",
+    "Request",
     "StochasticFunctional",
     "StochasticMode",
     "StochasticModel",
     "StochasticSequential",
+    "as_predictor",
     "load_model",
     "pack",
     "stochastic_from_keras",

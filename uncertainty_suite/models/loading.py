@@ -7,8 +7,8 @@ from typing import Any
 import keras
 
 from uncertainty_suite.core.files import PathLike
-from uncertainty_suite.layers.quantify import layer_of
-from uncertainty_suite.models.quantified import Quantified
+from uncertainty_suite.models.predictor import Predictor
+from uncertainty_suite.models.quantify import layer_of
 from uncertainty_suite.models.stochastic import stochastic_from_keras
 
 
@@ -36,5 +36,5 @@ def load_model(
             "Copy or save it again."
         )
     model = keras.saving.load_model(path, custom_objects, **keras_arguments)
-    is_ours = isinstance(model, Quantified) or layer_of(model) is not None
+    is_ours = isinstance(model, Predictor) or layer_of(model) is not None
     return model if is_ours else stochastic_from_keras(model)

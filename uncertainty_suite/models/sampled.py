@@ -1,59 +1,43 @@
 """What the stochastic models add to a Keras model."""
 
 import functools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import keras
 import numpy as np
 
-from uncertainty_suite import engine
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.progress import Advance
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
-from uncertainty_suite.engine import Sampler, Selection, backend, internals
-from uncertainty_suite.engine.runner import rows_within_budget
-from uncertainty_suite.models.atomic import SavesAtomically
-from uncertainty_suite.models.quantified import Answer, Chunk, Quantified, Request
+from uncertainty_suite.engine import Network, Sampler, Selection, Wrapper, key_of, sizes
+from uncertainty_suite.engine.network import Batch
+from uncertainty_suite.engine.observation import Observation
+from uncertainty_suite.engine.sampler import Drawn
+from uncertainty_suite.engine.selection import Choice, NoiseSources, noise_sources
+from uncertainty_suite.models.keras_models import KerasPredictor, plain_chunks
+from uncertainty_suite.models.predictor import Chunk, Outputs, Request, Tracer
 
 
-def _holding_the_weights(name: str) -> Callable[..., Any]:
-    """Keras's method of that name, during which other threads' sampling waits if it must."""
-
-    @functools.wraps(getattr(keras.Model, name), assigned=("__name__", "__doc__"))
-    def method(self: "Stochastic", *args: Any, **kwargs: Any) -> Any:
-        with backend.weights_lock(self._network()):
-            return getattr(super(Stochastic, self), name)(*args, **kwargs)
-
-    return method
-
-
-@dataclass
-class _Prepared:
-    """What is kept between calls, for as long as the model has the same `marks`."""
-
-    marks: list[Any]
-    sampler: Sampler
-    heads: Tree = None
-
-
-class Stochastic(Quantified, SavesAtomically):
+class Stochastic(KerasPredictor, Wrapper):
     """A mixin for Keras models that sample their random layers.
 
     It has no property that gives layers, since Keras would save those as the model's state.
     """
 
     selection = Selection()
-    fit = _holding_the_weights("fit")
-    evaluate = _holding_the_weights("evaluate")
-    predict = _holding_the_weights("predict")
-    _can_stop_early = True
+    can_stop_early = True
 
     def sampled_layers(self) -> dict[str, keras.Layer]:
         """The layers that sampling turns on, by path."""
-        return engine.sampled_layers(self._network(), self.selection)
+        return self._noise_sources().sampled
+
+    def skipped_layers(self) -> dict[str, str]:
+        """The layers that can be random and are not sampled, by path, each with the reason."""
+        return self._noise_sources().skipped
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"selection": self.selection.get_config()}  # type: ignore[misc]
@@ -67,72 +51,102 @@ class Stochastic(Quantified, SavesAtomically):
             model.selection = Selection.from_config(selection)
         return model
 
-    def sampler(self, example: Tree) -> Sampler:
-        """The engine behind `predict_samples`, for batches like `example`."""
-        return self._prepare(example).sampler
+    def wrapped_model(self) -> keras.Model:
+        return self
 
-    def _prepare(self, example: Tree) -> _Prepared:
-        def marks() -> list[Any]:
-            return [self.selection, *engine.view_marks(self._network())]
+    def chooses_among(self) -> keras.Model:
+        """The model to whose layers the positions of the `selection` refer."""
+        return self
 
-        with backend.weights_lock(self._network()):
-            internals.reclaim_weights(self)  # a callback may be sampling during `fit`
-            prepared = vars(self).get("_prepared")
-            if prepared is None or prepared.marks != marks():
-                engine.ensure_built(self._network(), example)
-                prepared = _Prepared(marks(), Sampler(self._network(), self.selection))
-                vars(self)["_prepared"] = prepared  # past Keras's tracking, so it is never saved
-            return prepared
+    def choice(self) -> Choice:
+        return Choice.of(self.chooses_among(), self.selection)
 
-    def _answer(self, source: Source, request: Request, **options: Any) -> Answer:
-        inner, prepared = self._network(), self._prepare(source.example)
-        sampler, heads, fixed = prepared.sampler, None, set[int]()
-        example = sampler.runner.prepare(source.example)
-        if request.scoring:
-            if prepared.heads is None:
-                with backend.weights_lock(inner):
-                    prepared.heads = engine.layer_heads(inner, source.example)
-            heads = engine.with_losses(self, engine.with_losses(inner, prepared.heads))
+    def run(self, source: Source, request: Request) -> Outputs:
+        network = self._network(request)
+        heads = network.heads(self) if request.scoring else None
+        if not request.samples and network.route.is_for_keras:
+            return Outputs(heads, functools.partial(plain_chunks, network, source, request))
+        sampler, fixed = self._sampler(request), set[int]()
+        example = network.prepare(source.example)
         if request.samples and (request.num_samples > 1 or not request.scoring):
             sampler.require_noise(example)
-            fixed = sampler.survey(example).fixed_outputs
-        return Answer(heads, functools.partial(_chunks, sampler, example, source, request), fixed)
+            fixed = sampler.plan(example).fixed_outputs
+        return Outputs(heads, _Job(network, sampler, example, source, request).chunks, fixed)
+
+    def tracer(self, example: Tree, request: Request) -> Tracer:
+        self.open_inputs(example, request)
+        count = request.num_samples if request.samples else 0
+        return self._sampler(request).tracer(example, count, request.point, request.shared_masks)
+
+    def _sampler(self, request: Request) -> Sampler:
+        return Sampler.of(self._network(request), self.choice(), request.conventions.finds_noise)
+
+    def _noise_sources(self) -> NoiseSources:
+        """Custom layers show their noise only when run: on the last input, or on a made-up one."""
+        network = Network.of(self)
+        if network.example is not None:
+            network.open(network.example)
+        elif self.built:
+            with suppress(Exception), warnings.catch_warnings(action="ignore"):
+                network.open(network.made_up_row())
+        if network.example is None or network.route.obstacle:
+            return noise_sources(network.model, self.choice(), Observation())
+        sampler = Sampler.of(network, self.choice())
+        return sampler.sources_reached(network.prepare(network.example))
 
 
-def _chunks(
-    sampler: Sampler, example: Tree, source: Source, request: Request, advance: Advance
-) -> Iterator[Chunk]:
-    count = request.num_samples if request.samples else 0
-    step = request.first_samples or count
-    if step < count and (survey := sampler.survey(example)).once_work > step * survey.sample_work:
-        step = count  # each round would repeat the shared work, which is most of it
-    size = request.batch_size or sampler.batch_size(example, step)
-    key = engine.key_of(request.seed)
+class _Job:
+    """The drawing for one call."""
 
-    def draw(
-        batch: Tree, rows: np.ndarray, chosen: np.ndarray, samples: range, point: bool = False
-    ) -> tuple[Tree, Tree]:
-        parts = np.split(chosen, range(size, len(chosen), size))
-        return trees.join_rows(
-            sampler.draw(trees.take_rows(batch, at), key, rows[at], samples, point) for at in parts
+    def __init__(
+        self, network: Network, sampler: Sampler, example: Tree, source: Source, request: Request
+    ) -> None:
+        self._network, self._sampler, self._example = network, sampler, example
+        self._source, self._request, self._key = source, request, key_of(request.seed)
+
+    def chunks(self, advance: Advance) -> Iterator[Chunk]:
+        request, plan = self._request, self._sampler.plan(self._example)
+        count = request.num_samples if request.samples else 0
+        step = request.first_samples or count
+        if plan.once_work > step * plan.sample_work or self._network.route.keeps_batches:
+            step = count  # each round would repeat the shared work, which is most of it
+        length = size = request.batch_size or self._sampler.batch_size(self._example, step)
+        if step < count:  # as inputs settle and drop out, a longer chunk keeps later batches full
+            held = sizes.rows_within_budget(plan.output_width * count)
+            length = max(size, min(held, 32 * size))
+        for batch in self._network.batches(self._source, length, request.handles_nan):
+            if step == count:
+                drawn, more = self._draw(batch, slice(None), range(count), request.point), None
+            else:
+                everyone = np.arange(len(batch.valid))
+                drawn = self._draw_some(batch, size, everyone, range(step), request.point)
+                more = functools.partial(self._more, batch, size)
+            yield Chunk(batch.valid, drawn.samples, drawn.point, more, drawn.padding)
+            del drawn  # frees the samples before the next ones are drawn
+            advance(len(batch.valid))
+
+    def _more(self, batch: Batch, size: int, chosen: np.ndarray, samples: range) -> Tree:
+        return self._draw_some(batch, size, chosen, samples, False).samples
+
+    def _draw_some(
+        self, batch: Batch, size: int, chosen: np.ndarray, samples: range, point: bool
+    ) -> Drawn:
+        parts, batch = np.split(chosen, range(size, len(chosen), size)), batch._replace(pad_to=None)
+        return trees.join_rows(self._draw(batch, at, samples, point) for at in parts)
+
+    def _draw(self, batch: Batch, at: Any, samples: range, point: bool) -> Drawn:
+        network, shared = self._network, self._request.shared_masks
+        rows = None if shared else np.arange(batch.rows.start, batch.rows.stop)[at]
+        drawn = self._sampler.draw(
+            trees.take_rows(batch.inputs, at), self._key, rows, samples, point, batch.pad_to
         )
-
-    def more(batch: Tree, rows: np.ndarray, chosen: np.ndarray, samples: range) -> Tree:
-        return draw(batch, rows, chosen, samples)[0]
-
-    length = size
-    if step < count:  # as inputs settle and drop out, a longer chunk keeps the later batches full
-        held = rows_within_budget(sampler.survey(example).output_width * count)
-        length = max(size, min(held, 32 * size))
-    first_row = 0
-    for batch, valid, pad_to in sampler.runner.batches(source, length, request.handles_nan):
-        rows = np.arange(first_row, first_row + len(valid))
-        first_row += len(valid)
-        if step == count:
-            samples, point = sampler.draw(batch, key, rows, range(count), request.point, pad_to)
-            yield Chunk(valid, samples, point)
-        else:
-            samples, point = draw(batch, rows, np.arange(len(rows)), range(step), request.point)
-            yield Chunk(valid, samples, point, functools.partial(more, batch, rows))
-        del samples  # frees them before the next ones are drawn
-        advance(len(valid))
+        if network.route.finish is None and network.route.pinned:
+            return drawn
+        raw = trees.take_rows(batch.raw, at)
+        each = [
+            network.finish(raw, trees.take_rows(drawn.samples, np.s_[:, sample]))
+            for sample in range(len(samples))
+        ]
+        stacked = trees.map_leaves(lambda *x: np.stack(x, axis=1), *each) if each else None
+        predicted = (part.outputs for part in network.predict(Source(raw), handles_nan=True))
+        return Drawn(stacked, trees.join_rows(predicted) if point else None, [])

@@ -3,15 +3,17 @@
 import functools
 from collections.abc import Iterable
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import keras
 
-from uncertainty_suite import engine
 from uncertainty_suite.core.trees import Tree
-from uncertainty_suite.engine import Selection, backend, internals
+from uncertainty_suite.engine import Network, Selection, backend, internals, selection
 from uncertainty_suite.engine.selection import StochasticMode, as_mode
 from uncertainty_suite.layers.noise import register
+from uncertainty_suite.models.keras_models import Foreign, Plain
+from uncertainty_suite.models.predictor import Predictor
 from uncertainty_suite.models.sampled import Stochastic
 
 Layers = Iterable[keras.Layer | str]
@@ -32,7 +34,7 @@ class StochasticSequential(Stochastic, keras.Sequential):
         """Add a layer. With `prevent_use_for_sampling`, nothing in it is ever sampled."""
         super().add(layer, rebuild=rebuild)
         if prevent_use_for_sampling:
-            exclude = self.selection.exclude + engine.positions(self, layer)
+            exclude = self.selection.exclude + selection.positions(self, layer)
             self.selection = replace(self.selection, exclude=exclude)
 
     def pop(self, rebuild: bool = True) -> keras.Layer:
@@ -67,6 +69,19 @@ class StochasticFunctional(Stochastic, internals.Functional):
             stochastic_mode, name = None, stochastic_mode
         super().__init__(inputs, outputs, name=name, **kwargs)
         self.selection = Selection(as_mode(stochastic_mode))
+        if (selection_for := internals.cloned_with(outputs)) is not None:
+            self.selection = selection_for(self)
+
+    def wrapped_model(self) -> keras.Model:
+        origin = vars(self).get("_origin")
+        if origin is None or internals.graph_of(origin.model) is not origin.graph:
+            return self
+        return origin.model
+
+    def _run_through_graph(self, *args: Any, **kwargs: Any) -> Tree:
+        """`clone_model` calls this and then the constructor, and would forget the selection."""
+        choose = functools.partial(selection.for_clone, self, self.selection)
+        return internals.run_noting_clones(super()._run_through_graph, choose, *args, **kwargs)
 
 
 @register
@@ -95,7 +110,7 @@ class StochasticModel(Stochastic, keras.Model):
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         """The inner model's `predict`."""
-        with backend.weights_lock(self.inner):
+        with backend.weights_lock(Network.of(self).model):
             return self.inner.predict(*args, **kwargs)
 
     def save_weights(self, *args: Any, **kwargs: Any) -> None:
@@ -115,7 +130,10 @@ class StochasticModel(Stochastic, keras.Model):
         inner = keras.saving.deserialize_keras_object(config["inner"], custom_objects)
         return super().from_config(config | {"inner": inner}, custom_objects)
 
-    def _network(self) -> keras.Model:
+    def wrapped_model(self) -> keras.Model:
+        return self.inner
+
+    def chooses_among(self) -> keras.Model:
         return self.inner
 
 
@@ -152,13 +170,26 @@ def stochastic_from_keras(
         )
         if (arguments := internals.compile_arguments(keras_model)) is not None:
             model.compile(**arguments)
+        # In a namespace, since Keras would save a model that is an attribute as this one's state.
+        vars(model)["_origin"] = SimpleNamespace(model=keras_model, graph=graph)
     else:
         model = StochasticModel(keras_model, name=keras_model.name)
-    find = functools.partial(engine.positions, model._network())
+    find = functools.partial(selection.positions, model.chooses_among())
     model.selection = Selection(None, find(include), find(exclude))
     return model
 
 
-def as_quantified(model: Any) -> Any:
-    """`model` itself if it answers `predict_quantified`, and otherwise a stochastic form of it."""
-    return model if hasattr(model, "predict_quantified") else stochastic_from_keras(model)
+def as_predictor(model: Any, sampled: bool = False) -> Predictor:
+    """The `Predictor` for one of our models, a Keras model, or any object with `predict`.
+
+    A plain Keras model is `sampled` through its random layers, or else gives what `predict` gives.
+    """
+    if isinstance(model, Predictor):
+        return model
+    if sampled:
+        return stochastic_from_keras(model)
+    if isinstance(model, keras.Model):
+        return Plain(model)
+    if not hasattr(model, "predict"):
+        raise TypeError(f"model must be a Keras model or an ensemble, got {model!r}.")
+    return Foreign(model)

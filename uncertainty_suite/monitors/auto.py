@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from keras import ops
 
+from uncertainty_suite.engine.pooling import masked_mean
 from uncertainty_suite.features import Layers, Signal
-from uncertainty_suite.features.pooling import masked_mean
 from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.distances import distance, fit_gaussians, in_single_precision
 from uncertainty_suite.monitors.numerics import energy, held_out, unit

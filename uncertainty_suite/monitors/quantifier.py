@@ -8,7 +8,7 @@ import numpy as np
 from uncertainty_suite import quantifiers
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_count
-from uncertainty_suite.models.stochastic import as_quantified
+from uncertainty_suite.models.stochastic import as_predictor
 from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.parameters import tunable
 from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES
@@ -37,7 +37,7 @@ class QuantifierMonitor(Monitor):
     def __init__(self, model: Any, quantifier: Any = "pred_entropy", **parameters: Any) -> None:
         self._formula: Any = None
         super().__init__(model, quantifier=quantifier, **parameters)
-        self._sampled = as_quantified(model)
+        self._sampled = as_predictor(model, sampled=True)
 
     @property
     def name(self) -> str:

@@ -25,19 +25,42 @@ class Head(Enum):
     SIGMOID_LOGITS = "sigmoid_logits"
     LINEAR = "linear"
     """Neither probabilities nor declared to be logits."""
+    VALUES = "values"
+    """A regressor's predictions, by its loss or its targets."""
     OTHER_AXIS = "other_axis"
     """Logits whose classes are not on the last axis."""
     UNKNOWN = "unknown"
     """Taken for probabilities, which the values must then bear out."""
 
-    def told(self, from_logits: bool | None = None, multi_label: bool | None = None) -> "Head":
-        """The head once the user has had a say. A softmax or sigmoid is never applied twice."""
+    @property
+    def are_logits(self) -> bool:
+        """Whether a softmax or a sigmoid has yet to be applied."""
+        return self in (Head.LOGITS, Head.SIGMOID_LOGITS)
+
+    def decide(
+        self,
+        from_logits: bool | None = None,
+        multi_label: bool | None = None,
+        targets: np.ndarray | None = None,
+        outputs: np.ndarray | None = None,
+    ) -> "Head":
+        """What the outputs mean, given all that is known. This is decided nowhere else.
+
+        A softmax or sigmoid in the model counts first, and is never applied twice. Then come the
+        user's arguments, the model's loss, and last the `targets` of a fit. Those need some rows
+        of `outputs`, which may be other rows. `LINEAR` is left if nothing decides.
+        """
+        if from_logits is None and targets is not None and outputs is not None:
+            is_open = self is Head.UNKNOWN and bool(_outside_unit_range(outputs).any())
+            if is_open or self is Head.LINEAR:
+                found = _by_targets(np.asarray(targets), outputs.shape[1:])
+                return found.decide(None, multi_label)
         if self in (Head.SOFTMAX, Head.SIGMOID):
             return Head.SIGMOID if multi_label else self
         if self is Head.OTHER_AXIS:
             return self
         if from_logits is None:
-            if self is Head.LINEAR:
+            if self in (Head.LINEAR, Head.VALUES):
                 return self
             from_logits = self is not Head.UNKNOWN
         if multi_label is None:
@@ -54,7 +77,7 @@ class Head(Enum):
         """
         xp = namespace(outputs)
         one_unit = outputs.shape[-1] == 1
-        if self is Head.LINEAR:
+        if self in (Head.LINEAR, Head.VALUES):
             raise ValueError(
                 "Expected class probabilities, but the model ends in neither a softmax nor a "
                 "sigmoid, and its loss does not say from_logits. If the outputs are logits, pass "
@@ -67,7 +90,7 @@ class Head(Enum):
                 "The model ends in a softmax over one unit, which is 1 for every input. "
                 "Use a sigmoid, or two units."
             )
-        logits = self in (Head.LOGITS, Head.SIGMOID_LOGITS)
+        logits = self.are_logits
         if self._is_unitwise(outputs):
             unit = outputs[..., 0] if one_unit else outputs
             outputs = xp.stack([xp.zeros_like(unit) if logits else 1 - unit, unit], axis=-1)
@@ -75,9 +98,9 @@ class Head(Enum):
 
     def check(self, outputs: np.ndarray, first_row: int = 0) -> None:
         """Refuse outputs that should be probabilities and are not. NaN passes."""
-        if self in (Head.LOGITS, Head.SIGMOID_LOGITS, Head.LINEAR, Head.OTHER_AXIS):
+        if self not in (Head.SOFTMAX, Head.SIGMOID, Head.UNKNOWN):
             return
-        outside = (outputs < -1e-6) | (outputs > 1 + 1e-6)
+        outside = _outside_unit_range(outputs)
         if outside.any():
             at = tuple(np.argwhere(outside)[0])
             raise ValueError(
@@ -97,3 +120,22 @@ class Head(Enum):
 
     def _is_unitwise(self, outputs: Array) -> bool:
         return self in (Head.SIGMOID, Head.SIGMOID_LOGITS) or outputs.shape[-1] == 1
+
+
+def _outside_unit_range(outputs: np.ndarray) -> np.ndarray:
+    return (outputs < -1e-6) | (outputs > 1 + 1e-6)
+
+
+def _by_targets(targets: np.ndarray, row_shape: tuple[int, ...]) -> Head:
+    """What linear outputs with rows of this shape must be, to have been trained on these."""
+    if targets.dtype.kind not in "biuf" or not targets.size:
+        return Head.LINEAR
+    units, targets = row_shape[-1] if row_shape else 1, targets.astype(float)
+    are_flags = bool(np.isin(targets, (0, 1)).all())
+    if units == 1:
+        return Head.SIGMOID_LOGITS if are_flags else Head.VALUES
+    if targets.ndim > 1 and targets.shape[-1] == units:
+        if targets.min() >= 0 and np.allclose(targets.sum(axis=-1), 1, atol=1e-3):
+            return Head.LOGITS
+        return Head.SIGMOID_LOGITS if are_flags else Head.VALUES
+    return Head.LOGITS if np.isin(targets, np.arange(units)).all() else Head.VALUES

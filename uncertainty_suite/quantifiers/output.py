@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -76,6 +77,31 @@ def score(
         for stripe in trees.row_slices(largest.shape[axis], step)
     ]
     return trees.map_leaves(lambda *parts: np.concatenate(parts, axis=1), *stripes)
+
+
+def without_padding(
+    apply: Callable[[Array, Array], list[Any]], samples: Array, point: Array, real: Array
+) -> list[Any]:
+    """`apply(samples, point)`, with NaN, or the class -1, at the positions that are not `real`."""
+    if real is None:
+        return apply(samples, point)
+    xp, rank = namespace(real), len(real.shape)
+
+    def filled(x: Array, mask: Array, value: float) -> Array:
+        for _ in range(len(x.shape) - len(mask.shape)):
+            mask = xp.expand_dims(mask, -1)
+        return xp.where(mask, x, xp.full((), value, x.dtype))
+
+    def uniform(x: Array, mask: Array) -> Array:
+        """Padded outputs may be anything, which would fail the check for probabilities."""
+        return None if x is None else filled(x, mask, 1 / x.shape[-1])
+
+    def blanked(x: Array) -> Array:
+        has_positions = tuple(x.shape[1:rank]) == tuple(real.shape[1:])
+        return filled(x, real, math.nan if "float" in str(x.dtype) else -1) if has_positions else x
+
+    pairs = apply(uniform(samples, xp.expand_dims(real, 1)), uniform(point, real))
+    return trees.map_leaves(blanked, pairs)
 
 
 def for_arithmetic(outputs: trees.Tree, unknown: np.ndarray, any_order: bool = False) -> trees.Tree:

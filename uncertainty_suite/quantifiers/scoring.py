@@ -17,6 +17,8 @@ from uncertainty_suite.quantifiers.heads import Head
 Pair = tuple[Tree, Tree]
 Wanted = QuantifierLike | Sequence[QuantifierLike] | Mapping[str | int, QuantifierLike]
 """One quantifier, several, or one for each of the outputs that a dict names."""
+Padding = list[Any] | None
+"""For each flattened output, None or booleans for all its axes but the last: False is padding."""
 
 
 class _Task(NamedTuple):
@@ -91,13 +93,17 @@ class Scorer:
                     "or position, and give the fixed ones a point quantifier, or none."
                 )
 
-    def calculate(self, heads: Tree, samples: Tree = None, point: Tree = None) -> list[Pair]:
+    def calculate(
+        self, heads: Tree, samples: Tree = None, point: Tree = None, padding: Padding = None
+    ) -> list[Pair]:
         """Apply the formulas to arrays or tensors. It looks at no value, so it can be traced.
 
         `heads`, `samples` and `point` have the structure of the model's outputs. Without `point`,
-        point quantifiers read the mean of the samples.
+        point quantifiers read the mean of the samples. Padded positions get the score NaN.
         """
-        return self._calculate(heads, samples, point, output.calculate, lambda outputs: outputs)
+        return self._calculate(
+            heads, samples, point, padding, output.calculate, lambda outputs: outputs
+        )
 
     def score(
         self,
@@ -106,6 +112,7 @@ class Scorer:
         point: Tree = None,
         valid: np.ndarray | None = None,
         first_row: int = 0,
+        padding: Padding = None,
     ) -> list[Pair]:
         """`calculate` on NumPy arrays, with checks.
 
@@ -115,16 +122,22 @@ class Scorer:
             self.check_sample_count(trees.leaves(samples)[0].shape[1])
 
         def piece(rows: slice) -> list[Pair]:
-            drawn, plain, usable = trees.take_rows((samples, point, valid), rows)
-            return self._score(heads, drawn, plain, usable, first_row + rows.start)
+            drawn, plain, usable, masks = trees.take_rows((samples, point, valid, padding), rows)
+            return self._score(heads, drawn, plain, usable, first_row + rows.start, masks)
 
         pieces = trees.slices_within((samples, point), output.CHUNK_ELEMENTS)
         if len(pieces) == 1:
-            return self._score(heads, samples, point, valid, first_row)
+            return self._score(heads, samples, point, valid, first_row, padding)
         return trees.join_rows(map(piece, pieces), trees.count_rows((samples, point)))
 
     def _score(
-        self, heads: Tree, samples: Tree, point: Tree, valid: np.ndarray | None, first_row: int
+        self,
+        heads: Tree,
+        samples: Tree,
+        point: Tree,
+        valid: np.ndarray | None,
+        first_row: int,
+        padding: Padding,
     ) -> list[Pair]:
         unknown = ~trees.finite_rows((samples, point))
         if valid is not None:
@@ -132,7 +145,7 @@ class Scorer:
         one_output = partial(output.score, unknown=unknown, first_row=first_row)
         convert = partial(output.for_arithmetic, unknown=unknown)
         with np.errstate(invalid="ignore", over="ignore"):
-            pairs = self._calculate(heads, samples, point, one_output, convert)
+            pairs = self._calculate(heads, samples, point, padding, one_output, convert)
         return [
             _finish(task.quantifier, pair, unknown)
             for task, pair in zip(self._tasks, pairs, strict=True)
@@ -152,6 +165,7 @@ class Scorer:
         heads: Tree,
         samples: Tree,
         point: Tree,
+        padding: Padding,
         one_output: Callable[..., list[Pair]],
         convert: Callable[[Tree], Tree],
     ) -> list[Pair]:
@@ -166,7 +180,8 @@ class Scorer:
                 if quantifier.reads != "outputs" and number in trees.leaves(chosen[index])
             ]
             arrays = [None if x is None else trees.leaves(x)[number] for x in (samples, point)]
-            pairs = one_output([self.quantifiers[index] for index in readers], head, *arrays)
+            apply = partial(one_output, [self.quantifiers[index] for index in readers], head)
+            pairs = output.without_padding(apply, *arrays, padding[number] if padding else None)
             for index, pair in zip(readers, pairs, strict=True):
                 results[index][number] = pair
 
@@ -230,7 +245,7 @@ def quantify(
         _refuse_list_of_samples(scorer, outputs)
     for leaf in trees.leaves(outputs):
         sampled = _is_sampled(scorer, leaf.shape, sampled)
-    heads = trees.map_leaves(lambda _: Head.UNKNOWN.told(from_logits, multi_label), outputs)
+    heads = trees.map_leaves(lambda _: Head.UNKNOWN.decide(from_logits, multi_label), outputs)
     samples, point = (outputs, None) if sampled else (None, outputs)
     return scorer.arrange(scorer.score(heads, samples, point), return_alias_dict)
 

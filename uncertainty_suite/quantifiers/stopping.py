@@ -11,7 +11,7 @@ from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.quantifiers.arrays import Array
 from uncertainty_suite.quantifiers.base import Quantifier
 from uncertainty_suite.quantifiers.classification import VariationRatio
-from uncertainty_suite.quantifiers.scoring import Pair, Scorer
+from uncertainty_suite.quantifiers.scoring import Padding, Pair, Scorer
 
 _ROUND = 8  # samples at a time, and the groups of the jackknife
 
@@ -50,6 +50,7 @@ class StoppingRule:
         first_row: int,
         more: Callable[[np.ndarray, range], Tree],
         fixed: Collection[int],
+        padding: Padding,
     ) -> list[Pair]:
         """`Scorer.score`, where `more(positions, samples)` serves the inputs that need more.
 
@@ -57,10 +58,11 @@ class StoppingRule:
         """
         active = np.arange(trees.count_rows(samples))
         valid = np.ones(len(active), bool) if valid is None else valid
-        results = self._scorer.score(heads, samples, point, valid, first_row)
+        results = self._scorer.score(heads, samples, point, valid, first_row, padding)
         while (count := trees.leaves(samples)[0].shape[1]) < self._most:
             unsettled = np.zeros(len(active), bool)
-            for _, errors in self._errors.score(heads, samples, None, valid[active]):
+            masks = trees.take_rows(padding, active)
+            for _, errors in self._errors.score(heads, samples, None, valid[active], 0, masks):
                 for error in trees.leaves(errors):  # NaN will stay NaN, and so has settled
                     unsettled |= (abs(error) > self._tolerance).any(tuple(range(1, error.ndim)))
             noisy = [x for place, x in enumerate(trees.leaves(samples)) if place not in fixed]
@@ -74,9 +76,8 @@ class StoppingRule:
                 trees.take_rows(samples, unsettled),
                 drawn,
             )
-            better = self._scorer.score(
-                heads, samples, trees.take_rows(point, active), valid[active]
-            )
+            its_point, masks = trees.take_rows((point, padding), active)
+            better = self._scorer.score(heads, samples, its_point, valid[active], 0, masks)
             for whole, part in zip(trees.leaves(results), trees.leaves(better), strict=True):
                 whole[active] = part
         return results

@@ -30,7 +30,7 @@ def in_memory(data: Any) -> bool:
 
 def row_shape(model: Any) -> tuple[int | None, ...] | None:
     """The shape of one input, if the model has a single input and declares it."""
-    shapes = engine.row_shapes(model) if isinstance(model, keras.Model) else None
+    shapes = engine.Network.of(model).row_shapes() if isinstance(model, keras.Model) else None
     shapes = list(shapes.values()) if isinstance(shapes, dict) else shapes
     return tuple(shapes[0]) if shapes and len(shapes) == 1 else None
 

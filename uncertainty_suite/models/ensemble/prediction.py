@@ -15,7 +15,7 @@ from uncertainty_suite.models.ensemble import archive, residents
 from uncertainty_suite.models.ensemble.running import Dispatcher
 from uncertainty_suite.models.ensemble.store import Member
 from uncertainty_suite.models.ensemble.tasks import Task
-from uncertainty_suite.models.quantified import Answer, Chunk, Quantified, Request, gather
+from uncertainty_suite.models.predictor import Chunk, Outputs, Predictor, Request, gather
 from uncertainty_suite.quantifiers.output import CHUNK_ELEMENTS
 
 # Each member is swapped in once for a block of inputs, so large members are worth large blocks.
@@ -23,7 +23,7 @@ _BLOCK_BYTES = (2**25, 2**30)
 _BLOCK_TO_MEMBER = 8
 
 
-class Predicting(Quantified):
+class Predicting(Predictor):
     """The predictions of an ensemble, which supplies `_members` and `_dispatcher`."""
 
     def predict(
@@ -37,16 +37,18 @@ class Predicting(Quantified):
         **options: Any,
     ) -> Any:
         """Return the mean of the members' outputs. The arguments are `predict_quantified`'s."""
-        request = Request(True, False, False, batch_size=batch_size, handles_nan=handles_nan)
-        source = self._read(x, steps, batch_size, **options)
+        request = Request(
+            True, False, False, batch_size=batch_size, handles_nan=handles_nan, options=options
+        )
+        source = self.open_inputs(x, request, steps)
         if source.example is None:
             return np.empty(0, np.float32)
 
         def average(chunk: Chunk, first_row: int) -> Tree:
             means = trees.map_leaves(lambda leaf: leaf.mean(axis=1), chunk.samples)
-            return means if handles_nan else trees.blank_rows(means, ~chunk.valid)
+            return trees.blank_rows(means, ~chunk.valid)
 
-        return gather(self._answer(source, request, **options), average, source, verbose)
+        return gather(self.run(source, request), average, source, verbose)
 
     def _members(self, models: Iterable[int] | None) -> list[Member]:
         raise NotImplementedError
@@ -63,16 +65,19 @@ class Predicting(Quantified):
             )
         return self._members(models), self._dispatcher(where)
 
-    def _read(self, x: Any, steps: int | None, batch_size: int | None, **options: Any) -> Source:
-        known = isinstance(x, np.ndarray)  # only a stream may lack the batch axis
-        shapes = None if known else _ask_first(residents.row_shapes, *self._choose(**options))
-        return Source(x, steps, shapes, batch_size or KERAS_BATCH_SIZE)
+    def open_inputs(self, x: Any, request: Request, steps: int | None = None) -> Source:
+        if isinstance(x, Source):
+            return x
+        shapes = None
+        if not isinstance(x, np.ndarray):  # a stream may lack the batch axis
+            shapes = _ask_first(residents.row_shapes, *self._choose(**request.options))
+        return Source(x, steps, shapes, request.batch_size or KERAS_BATCH_SIZE)
 
-    def _answer(self, source: Source, request: Request, **options: Any) -> Answer:
-        members, dispatcher = self._choose(**options)
-        heads = _ask_first(residents.Heads(source.example), members, dispatcher)
+    def run(self, source: Source, request: Request) -> Outputs:
+        members, dispatcher = self._choose(**request.options)
+        heads = _ask_first(residents.Heads(source.first_rows()), members, dispatcher)
         chunks = partial(_chunks, members, dispatcher, source, request)
-        return Answer(heads, chunks, steps_per_row=len(members))
+        return Outputs(heads, chunks, steps_per_row=len(members))
 
 
 def _ask_first(task: Task, members: Sequence[Member], dispatcher: Dispatcher) -> Any:
@@ -107,25 +112,28 @@ def _chunks(
 
     for block in source.batches(rows):
         while True:
-            heads, valid, outputs = zip(*run(trees.take_rows(block, slice(rows))), strict=True)
+            heads, valid, outputs, padding = zip(
+                *run(trees.take_rows(block, slice(rows))), strict=True
+            )
             _check_heads(members, heads)
             done = min(map(len, valid))
-            valid, outputs = trees.take_rows((valid, outputs), slice(done))
+            valid, outputs, masks = trees.take_rows((valid, outputs, padding[0]), slice(done))
             check_shapes(members, outputs)
             if checks:
                 refuse_identical(members, outputs)
                 checks = False
-            yield from _stacked(np.all(valid, axis=0), outputs)
+            yield from _stacked(np.all(valid, axis=0), outputs, masks)
             del outputs
             if done == trees.count_rows(block):
                 break
             block, rows = trees.take_rows(block, slice(done, None)), done
 
 
-def _stacked(valid: np.ndarray, outputs: Sequence[Tree]) -> Iterator[Chunk]:
+def _stacked(valid: np.ndarray, outputs: Sequence[Tree], padding: Any) -> Iterator[Chunk]:
     """A few rows at a time, since stacking a whole block would double its memory."""
     for part in trees.slices_within(outputs, CHUNK_ELEMENTS):
-        yield Chunk(valid[part], stack(trees.take_rows(outputs, part)))
+        masks = trees.take_rows(padding, part)
+        yield Chunk(valid[part], stack(trees.take_rows(outputs, part)), padding=masks)
 
 
 def stack(outputs: Sequence[Tree]) -> Tree:
@@ -144,7 +152,9 @@ def check_shapes(members: Sequence[Member], outputs: Sequence[Tree]) -> None:
 
 
 def _check_heads(members: Sequence[Member], heads: Sequence[Tree]) -> None:
-    kinds = [[head.value for head in trees.leaves(each)] for each in heads]
+    kinds = [
+        [head.value.replace("values", "linear") for head in trees.leaves(each)] for each in heads
+    ]
     for member, kind in zip(members, kinds, strict=True):
         if kind != kinds[0]:
             raise ValueError(

@@ -9,7 +9,6 @@ import numpy as np
 from uncertainty_suite import engine
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.trees import Tree
-from uncertainty_suite.data import Source
 from uncertainty_suite.engine import backend
 from uncertainty_suite.models.ensemble import archive, tasks
 from uncertainty_suite.models.ensemble.tasks import Outcome, Turn
@@ -35,14 +34,8 @@ class _Resident:
         self.model.optimizer = None  # its variables need neither memory nor loading
         self.size = turn.stored.size
         self.constants = archive.constants(self.model)
-        self.runner = engine.Runner(self.model)
+        self.network = engine.Network.of(self.model)
         self.holds: tuple[Any, ...] | None = _identity(turn)
-        self._heads: Tree = None
-
-    def heads(self, example: Tree) -> Tree:
-        if self._heads is None:
-            self._heads = engine.heads(self.model, example)
-        return self._heads
 
 
 _residents: OrderedDict[tuple[Any, ...], _Resident] = OrderedDict()
@@ -101,7 +94,7 @@ def _move_in(resident: _Resident, turn: Turn, kept: _Weights | None) -> bool:
 
 def row_shapes(turn: Turn) -> Outcome:
     """The task that tells the shapes of the member's inputs."""
-    return Outcome(engine.row_shapes(_resident_for(turn).model))
+    return Outcome(_resident_for(turn).network.row_shapes())
 
 
 @dataclass(frozen=True)
@@ -111,12 +104,12 @@ class Heads:
     example: Tree
 
     def __call__(self, turn: Turn) -> Outcome:
-        resident = _resident_for(turn)
+        network = _resident_for(turn).network
         try:
-            resident.runner.prepare(self.example)
+            network.open(self.example)
         except (TypeError, ValueError) as error:
             return Outcome(error)
-        return Outcome(resident.heads(self.example))
+        return Outcome(network.heads())
 
 
 class Part(NamedTuple):
@@ -125,6 +118,7 @@ class Part(NamedTuple):
     heads: Tree
     valid: np.ndarray
     outputs: Tree
+    padding: list[Any] | None
 
 
 @dataclass(frozen=True)
@@ -137,12 +131,12 @@ class Predict:
     max_bytes: int
 
     def __call__(self, turn: Turn) -> Outcome:
-        resident, source = _resident_for(turn), Source(self.inputs)
-        size = self.batch_size or resident.runner.batch_size(source)
+        network = _resident_for(turn).network
         pieces, room = [], self.max_bytes
-        for batch, valid, pad_to in resident.runner.batches(source, size, self.handles_nan):
-            pieces.append((valid, resident.runner(batch, pad_to=pad_to)))
-            room -= sum(leaf.nbytes for leaf in trees.leaves(pieces[-1]))
+        for piece in network.predict(network.open(self.inputs), self.batch_size, self.handles_nan):
+            pieces.append(piece)
+            room -= sum(leaf.nbytes for leaf in trees.leaves(piece))
             if room <= 0:
                 break
-        return Outcome(Part(resident.heads(source.example), *trees.join_rows(pieces)))
+        outputs, valid, padding = trees.join_rows(pieces)
+        return Outcome(Part(network.heads(), valid, outputs, padding))

@@ -1,27 +1,25 @@
 """The Keras model of a Packed-Ensemble."""
 
 import functools
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 from keras import ops, tree
 
-from uncertainty_suite import engine
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.progress import Advance
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
-from uncertainty_suite.engine import backend, internals
-from uncertainty_suite.engine.outputs import head_of_tensor, loss_name
+from uncertainty_suite.engine import internals, padding
+from uncertainty_suite.engine.heads import head_of_tensor, loss_name, of_graph, with_losses
 from uncertainty_suite.layers.noise import register
 from uncertainty_suite.layers.packed import JoinMembers, SplitMembers
 from uncertainty_suite.layers.packed.base import PackedLayer, Shape, repeat_rows
-from uncertainty_suite.models.atomic import SavesAtomically
+from uncertainty_suite.models.keras_models import KerasPredictor
 from uncertainty_suite.models.packed.graph import Graph, require_only_a_graph
 from uncertainty_suite.models.packed.members import Ownership, count_members
-from uncertainty_suite.models.quantified import Answer, Chunk, Quantified, Request
+from uncertainty_suite.models.predictor import Chunk, Outputs, Request, Tracer
 from uncertainty_suite.quantifiers import Head
 
 _ROWS = "_packed_rows"
@@ -69,7 +67,7 @@ class MemberMean(PackedLayer):
 
     @property
     def head(self) -> Head:
-        """What the result means, for `engine.heads`."""
+        """What the result means, for `Network.heads`."""
         if self.logits:
             return Head(self.logits)
         tensor = self.input
@@ -96,7 +94,7 @@ def rows_behind(mean: Any) -> Any:
 
 
 @register
-class PackedEnsemble(Quantified, SavesAtomically, internals.Functional):
+class PackedEnsemble(KerasPredictor, internals.Functional):
     """Independent narrow networks that train and predict as one Keras model.
 
     `us.models.pack` makes one from an ordinary model. For a network of packed layers, call
@@ -138,7 +136,7 @@ class PackedEnsemble(Quantified, SavesAtomically, internals.Functional):
             inputs, outputs = _with_means(inputs, outputs)
         super().__init__(inputs=inputs, outputs=outputs, name=name, **kwargs)
         self.output_names = [mean.name.removesuffix(_SUFFIX) for mean in self._means()]
-        self.adopt_heads([head.told(from_logits or None) for head in self.member_heads()])
+        self.adopt_heads([head.decide(from_logits or None) for head in self.member_heads()])
 
     @property
     def num_estimators(self) -> int:
@@ -156,7 +154,7 @@ class PackedEnsemble(Quantified, SavesAtomically, internals.Functional):
     def member_heads(self) -> list[Head]:
         """What each of the members' outputs means, in the order of the outputs."""
         named = {name: head for head, name in _LOGITS.items()}
-        heads = zip(self._means(), trees.leaves(engine.heads(self)), strict=True)
+        heads = zip(self._means(), trees.leaves(with_losses(self, of_graph(self))), strict=True)
         return [named[mean.logits] if mean.logits else head for mean, head in heads]
 
     def adopt_heads(self, heads: list[Head]) -> None:
@@ -188,11 +186,6 @@ class PackedEnsemble(Quantified, SavesAtomically, internals.Functional):
         self.compile(**keras.saving.deserialize_keras_object(config))
         if self.optimizer is not None:
             self.optimizer.build(self.trainable_variables)
-
-    @functools.wraps(keras.Model.predict, assigned=("__doc__",))
-    def predict(self, *args: Any, **kwargs: Any) -> Any:
-        with backend.weights_lock(self):
-            return super().predict(*args, **kwargs)
 
     def compute_loss(
         self,
@@ -244,29 +237,30 @@ class PackedEnsemble(Quantified, SavesAtomically, internals.Functional):
     def _means(self) -> list[MemberMean]:
         return [_maker(output) for output in self.outputs]
 
-    def _answer(self, source: Source, request: Request, **options: Any) -> Answer:
+    def run(self, source: Source, request: Request) -> Outputs:
+        network = self._network(request)
+        program = network.program("members", lambda: _with_padding(network.view()))
+
         def chunks(advance: Advance) -> Iterator[Chunk]:
-            runner = self._runner()
-            size = request.batch_size or runner.batch_size(source)
-            for batch, valid, pad_to in runner.batches(source, size, request.handles_nan):
-                yield Chunk(valid, runner(batch, pad_to=pad_to))
-                advance(len(valid))
+            results = network.map(program, source, request.batch_size, request.handles_nan)
+            for (samples, _, masks), batch in results:
+                yield Chunk(batch.valid, samples, padding=masks)
+                advance(len(batch.valid))
 
-        return Answer(self.member_heads(), chunks)
+        return Outputs(self.member_heads(), chunks)
 
-    def _runner(self) -> engine.Runner:
-        with backend.weights_lock(self):
-            marks, cached = engine.view_marks(self), vars(self).get("_cached")
-            if cached is None or cached.marks != marks:
-                cached = _Cached(marks, engine.Runner(self, engine.view(self).member_outputs))
-                engine.override(self, _cached=cached)  # past Keras's tracking: it is never saved
-            return cached.runner
+    def tracer(self, example: Tree, request: Request) -> Tracer:
+        return lambda inputs, key: _with_padding(self)(inputs)
 
 
-@dataclass
-class _Cached:
-    marks: list[Any]
-    runner: engine.Runner
+def _with_padding(model: PackedEnsemble) -> Callable[[Tree], tuple[Tree, None, list[Any]]]:
+    def function(inputs: Tree) -> tuple[Tree, None, list[Any]]:
+        means = model(inputs, training=False)
+        by_member, rows = model._means()[0].by_member, tree.map_structure(rows_behind, means)
+        samples = tree.map_structure(lambda x: ops.swapaxes(by_member(x), 0, 1), rows)
+        return samples, None, padding.of_outputs(model, inputs, means)
+
+    return function
 
 
 def _maker(tensor: Any) -> Any:

@@ -15,7 +15,7 @@ from uncertainty_suite import engine
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.core.trees import Tree
-from uncertainty_suite.engine import attributes, internals
+from uncertainty_suite.engine import attributes, heads, internals
 from uncertainty_suite.layers import packed
 from uncertainty_suite.layers.packed.base import PackedLayer, block_seed
 from uncertainty_suite.layers.packed.products import check_alpha, widened
@@ -82,7 +82,11 @@ def pack(
     name = f"packed_{keras_model.name}"
     ensemble = PackedEnsemble(built.inputs, outputs, name, from_logits=from_logits)
     Ownership(Graph(ensemble), members).require_distinct_members()
-    ensemble.adopt_heads(trees.leaves(engine.heads(keras_model)))
+    ensemble.adopt_heads(
+        trees.leaves(
+            heads.with_losses(keras_model, heads.of_graph(internals.graph_of(keras_model)))
+        )
+    )
     return ensemble
 
 

@@ -1,15 +1,21 @@
 """Find a layer, and read or replace what flows through it in a view of the model."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import keras
 
-from uncertainty_suite import engine
 from uncertainty_suite.core.registry import lookup
 from uncertainty_suite.core.trees import Tree
-from uncertainty_suite.features.signals import LayerName
+from uncertainty_suite.engine import padding
+from uncertainty_suite.engine.network import Network
+from uncertainty_suite.engine.pooling import Pool, pooled
+from uncertainty_suite.engine.views import override, walk, wrap_call
+
+LayerName = str | int
+"""A layer's name, its path such as "backbone/conv", or its position in `model.layers`."""
+
 
 _LOOPS = (keras.layers.RNN, keras.layers.TimeDistributed)
 
@@ -24,10 +30,23 @@ class Point(NamedTuple):
 OUTPUT = Point("")
 
 
+class Tap(NamedTuple):
+    """An array that a pass yields, with one flat row for each input.
+
+    Attributes:
+        point: Where it is read. With none, it holds all the model's outputs.
+        skips_padding: Whether a pooling heeds inputs such as `padding_mask`, besides Keras's masks.
+    """
+
+    point: Point | None
+    pool: Pool
+    skips_padding: bool = True
+
+
 def layers_of(model: keras.Layer) -> dict[str, keras.Layer]:
     """The layers by path, but for those inside a loop over time steps."""
     found: dict[str, keras.Layer] = {}
-    for path, layer in engine.walk(model):
+    for path, layer in walk(model):
         parent = path.rpartition("/")[0]
         if not parent or (parent in found and not isinstance(found[parent], _LOOPS)):
             found[path] = layer
@@ -66,34 +85,37 @@ class Tapped:
     tensors its first.
     """
 
-    def __init__(self, model: keras.Layer, points: Iterable[Point]) -> None:
-        self._points = set(points)
+    def __init__(self, network: Network, points: Iterable[Point]) -> None:
+        self._points, self._route = set(points), network.route
         self._running = threading.local()
-        paths = {id(layer): path for path, layer in layers_of(model).items()}
+        paths = {id(layer): path for path, layer in layers_of(network.model).items()}
 
         def customise(layer: keras.Layer, copy: keras.Layer) -> None:
             if id(layer) in paths:
                 self._hook(paths[id(layer)], copy)
 
-        self._view = engine.view(model, customise)
+        self._view = network.view(customise)
 
     def __call__(
         self, inputs: Tree, replace: dict[Point, Callable[[Any], Any]] | None = None
-    ) -> tuple[Tree, dict[Point, Any]]:
-        """The outputs, and the tensors in the order of their making. `replace` edits them."""
+    ) -> tuple[Tree, dict[Point, Any], dict[str, Any]]:
+        """The outputs, the tensors in the order of their making, and the inputs' padding masks.
+
+        `replace` edits the tensors at some points.
+        """
         seen: dict[Point, Any] = {}
         self._running.state = seen, replace or {}
         try:
-            inputs = self._note(Point("", "input"), inputs)
-            return self._note(OUTPUT, self._view(inputs)), seen
+            entered = self._note(Point("", "input"), self._route.enter(inputs))
+            outputs = self._note(OUTPUT, self._route.call(self._view, entered))
+            return outputs, seen, padding.input_masks(self._route.model, entered)
         finally:
             del self._running.state
 
     def _hook(self, path: str, copy: keras.Layer) -> None:
-        method = "quantized_call" if getattr(copy, "quantization_mode", None) else "call"
-        call, activation = getattr(copy, method), vars(copy).get("activation")
+        activation = vars(copy).get("activation")
 
-        def tapped_call(*args: Any, **kwargs: Any) -> Tree:
+        def tapped_call(call: Callable[..., Tree], /, *args: Any, **kwargs: Any) -> Tree:
             self._note(Point(path, "input"), (args, kwargs))
             return self._note(Point(path), call(*args, **kwargs))
 
@@ -101,9 +123,9 @@ class Tapped:
             return activation(self._note(Point(path, "linear"), tensor), *args, **kwargs)
 
         if {Point(path), Point(path, "input")} & self._points:
-            engine.override(copy, **{method: tapped_call})
+            wrap_call(copy, tapped_call)
         if Point(path, "linear") in self._points and callable(activation):
-            engine.override(copy, activation=tapped_activation)
+            override(copy, activation=tapped_activation)
 
     def _note(self, point: Point, tensors: Tree) -> Tree:
         seen, replace = self._running.state
@@ -115,3 +137,28 @@ class Tapped:
         if point not in replace:
             return tensors
         return keras.tree.pack_sequence_as(tensors, [replace[point](leaves[0]), *leaves[1:]])
+
+
+Forward = Callable[..., list[Any]]
+"""`forward(batch, replace=None)` gives the tensor of each tap. `replace` is that of `Tapped`."""
+
+
+def forward_of(network: Network, taps: Sequence[Tap], channels_first: bool) -> Forward:
+    """The function that reads these taps in one pass, for a program."""
+    tapped = Tapped(network, [tap.point for tap in taps if tap.point])
+
+    def forward(batch: Tree, replace: Any = None) -> list[Any]:
+        outputs, seen, masks = tapped(batch, replace)
+
+        def read(tap: Tap) -> Any:
+            tensors = [seen[tap.point]] if tap.point else keras.tree.flatten(outputs)
+            heeded, path = masks if tap.skips_padding else {}, (tap.point or OUTPUT).path
+            rows = [
+                pooled(x, tap.pool, channels_first, padding.mask_of(x, heeded, path))
+                for x in tensors
+            ]
+            return rows[0] if len(rows) == 1 else keras.ops.concatenate(rows, axis=1)
+
+        return [read(tap) for tap in taps]
+
+    return forward

@@ -1,20 +1,21 @@
-"""`predict_quantified` and `predict_samples`, for every kind of model."""
+"""What a kind of model supplies, and `predict_quantified` and `predict_samples` on top of it."""
 
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from uncertainty_suite import engine
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_count, check_seed
+from uncertainty_suite.core.conventions import CURRENT, Conventions
 from uncertainty_suite.core.progress import Advance, Verbosity, progress
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
+from uncertainty_suite.data.source import KERAS_BATCH_SIZE
 from uncertainty_suite.quantifiers import Head, Scorer
 from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES
-from uncertainty_suite.quantifiers.scoring import Wanted
+from uncertainty_suite.quantifiers.scoring import Padding, Wanted
 from uncertainty_suite.quantifiers.stopping import StoppingRule
 
 
@@ -27,6 +28,9 @@ class Request:
         samples: Whether samples are needed for themselves.
         scoring: Whether quantifiers will read the outputs.
         first_samples: If given, a chunk has only so many samples, and can draw `more`.
+        options: The keywords that only this kind of model knows.
+        num_samples, batch_size, seed, shared_masks, handles_nan, conventions: As in
+            `predict_quantified`.
     """
 
     point: bool
@@ -36,7 +40,10 @@ class Request:
     batch_size: int | None = None
     seed: int | None = None
     handles_nan: bool = False
+    shared_masks: bool = False
+    conventions: Conventions = CURRENT
     first_samples: int | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_count("num_samples", self.num_samples)
@@ -49,19 +56,21 @@ class Chunk(NamedTuple):
     """A model's raw outputs for some consecutive inputs, in the structure of its outputs.
 
     Attributes:
-        valid: For each input, whether it is free of NaN and infinity.
+        valid: For each input, whether it is free of NaN and infinity, or the model handles them.
         samples: Arrays of shape `(inputs, samples, ...)`.
         point: Arrays of shape `(inputs, ...)`. If None, point quantifiers read the samples' mean.
         more: Given some of the inputs' positions and a range of samples, draws those.
+        padding: Which positions of each output are real, if some may not be.
     """
 
     valid: np.ndarray
     samples: Tree
     point: Tree = None
     more: Callable[[np.ndarray, range], Tree] | None = None
+    padding: Padding = None
 
 
-class Answer(NamedTuple):
+class Outputs(NamedTuple):
     """What a model has ready for one call.
 
     Attributes:
@@ -78,10 +87,38 @@ class Answer(NamedTuple):
     steps_per_row: int = 1
 
 
-class Quantified:
-    """The methods that stochastic models and both kinds of ensemble share."""
+Tracer = Callable[[Tree, Any], tuple[Tree, Tree, Padding]]
+"""From inputs and a key of two int32 words to the `samples`, `point` and `padding` of a chunk."""
 
-    _can_stop_early = False
+
+class Predictor:
+    """The base of every kind of model. Quantifiers, calibrators and monitors need no more.
+
+    A new kind writes `run`. It writes `open_inputs` if it knows the shapes of its inputs, and
+    `tracer` to be exported.
+
+    Attributes:
+        gives_samples: False for a model that has only one output for each input.
+        can_stop_early: Whether its chunks can draw `more`, as `tolerance` needs.
+    """
+
+    gives_samples = True
+    can_stop_early = False
+
+    def run(self, source: Source, request: Request) -> Outputs:
+        """Return what the outputs mean, and the chunks of them for all rows of `source`."""
+        raise NotImplementedError
+
+    def open_inputs(self, x: Any, request: Request, steps: int | None = None) -> Source:
+        """Open `x`, which may be open already, for `run`."""
+        self._refuse_options(request)
+        if isinstance(x, Source):
+            return x
+        return Source(x, steps, rows_per_step=request.batch_size or KERAS_BATCH_SIZE)
+
+    def tracer(self, example: Tree, request: Request) -> Tracer:
+        """`run` for one batch of tensors like the arrays `example`, in `keras.ops` alone."""
+        raise TypeError(f"A {type(self).__name__} cannot be turned into one Keras model.")
 
     def predict_quantified(
         self,
@@ -99,6 +136,8 @@ class Quantified:
         tolerance: float | None = None,
         multi_label: bool | None = None,
         handles_nan: bool = False,
+        shared_masks: bool = False,
+        conventions: Conventions = CURRENT,
         sample_size: int | None = None,
         **options: Any,
     ) -> Any:
@@ -122,6 +161,9 @@ class Quantified:
             multi_label: Whether each unit is a two-class problem of its own. None asks the last
                 layer and the loss.
             handles_nan: Trust the model with NaN and infinity in its inputs.
+            shared_masks: Give sample s the same masks in every row. With a `seed`, a row's result
+                then depends on that row alone, but all rows share their sampling error.
+            conventions: Those of a stored monitor or calibrator, to get the scores that it knows.
             sample_size: Another name for `num_samples`.
             options: For a `LazyEnsemble`: `models`, `num_processes`, `context` and `executor`.
 
@@ -129,35 +171,42 @@ class Quantified:
             `(predictions, scores)`, each in the structure of the model's outputs; a list or dict
             of such pairs for a list or dict of quantifiers. A row with NaN or infinity in its
             input or output has the score NaN, and the prediction -1 (a class) or NaN (a value).
+            So has a padded position of a sequence.
         """
         scorer = Scorer(quantifier, as_confidence, getattr(self, "output_names", ()))
         count = _sample_count(num_samples, sample_size)
-        request = Request(
-            scorer.needs_point, scorer.needs_samples, True, count, batch_size, seed, handles_nan
-        )
-        if tolerance is not None and not self._can_stop_early:
+        if tolerance is not None and not self.can_stop_early:
             raise ValueError("An ensemble always asks all its members. Leave tolerance out.")
         rule = None if tolerance is None else StoppingRule(scorer, tolerance, count)
-        if rule is not None:
-            request = replace(request, first_samples=rule.first_samples)
-        source = self._read(x, steps, batch_size, **options)
+        request = Request(
+            point=scorer.needs_point,
+            samples=scorer.needs_samples,
+            num_samples=count,
+            batch_size=batch_size,
+            seed=seed,
+            handles_nan=handles_nan,
+            shared_masks=shared_masks,
+            conventions=conventions,
+            first_samples=rule.first_samples if rule else None,
+            options=options,
+        )
+        source = self.open_inputs(x, request, steps)
         if source.example is None:
             empty = [(np.empty(0, int), np.empty(0, np.float32)) for _ in scorer.quantifiers]
             return scorer.arrange(empty, return_alias_dict)
-        answer = self._answer(source, request, **options)
-        heads = _told(answer.heads, from_logits, multi_label)
-        if answer.fixed:
-            scorer.refuse_fixed(heads, set(answer.fixed))
+        outputs = self.run(source, request)
+        heads = decide_heads(outputs.heads, from_logits, multi_label)
+        if outputs.fixed:
+            scorer.refuse_fixed(heads, set(outputs.fixed))
 
         def score(chunk: Chunk, first_row: int) -> Tree:
-            valid = None if handles_nan else chunk.valid
+            padding = chunk.padding if conventions.skips_padding else None
+            arrays = (heads, chunk.samples, chunk.point, chunk.valid, first_row)
             if rule is not None and chunk.more is not None:
-                return rule.score(
-                    heads, chunk.samples, chunk.point, valid, first_row, chunk.more, answer.fixed
-                )
-            return scorer.score(heads, chunk.samples, chunk.point, valid, first_row)
+                return rule.score(*arrays, chunk.more, outputs.fixed, padding)
+            return scorer.score(*arrays, padding)
 
-        return scorer.arrange(gather(answer, score, source, verbose), return_alias_dict)
+        return scorer.arrange(gather(outputs, score, source, verbose), return_alias_dict)
 
     def predict_samples(
         self,
@@ -169,6 +218,8 @@ class Quantified:
         steps: int | None = None,
         verbose: Verbosity = "auto",
         handles_nan: bool = False,
+        shared_masks: bool = False,
+        conventions: Conventions = CURRENT,
         sample_size: int | None = None,
         **options: Any,
     ) -> Any:
@@ -177,48 +228,45 @@ class Quantified:
         The arguments are those of `predict_quantified`. An input with NaN or infinity gives NaN.
         """
         count = _sample_count(num_samples, sample_size)
-        request = Request(False, True, False, count, batch_size, seed, handles_nan)
-        source = self._read(x, steps, batch_size, **options)
+        request = Request(
+            point=False,
+            samples=True,
+            scoring=False,
+            num_samples=count,
+            batch_size=batch_size,
+            seed=seed,
+            handles_nan=handles_nan,
+            shared_masks=shared_masks,
+            conventions=conventions,
+            options=options,
+        )
+        source = self.open_inputs(x, request, steps)
         if source.example is None:
             return np.empty((0, count), np.float32)
 
         def keep(chunk: Chunk, first_row: int) -> Tree:
-            return chunk.samples if handles_nan else trees.blank_rows(chunk.samples, ~chunk.valid)
+            return trees.blank_rows(chunk.samples, ~chunk.valid)
 
-        return gather(self._answer(source, request, **options), keep, source, verbose)
+        return gather(self.run(source, request), keep, source, verbose)
 
-    def _read(self, x: Any, steps: int | None, batch_size: int | None, **options: Any) -> Source:
-        if options:
-            raise TypeError(f"{type(self).__name__} does not take the arguments {list(options)}.")
-        return engine.read(self._network(), x, steps, batch_size)
-
-    def _network(self) -> Any:
-        """The Keras model that is run."""
-        return self
-
-    def _answer(self, source: Source, request: Request, **options: Any) -> Answer:
-        """Each kind of model supplies this."""
-        raise NotImplementedError
-
-
-def heads_of(model: Quantified, x: Any) -> Tree:
-    """What `predict_quantified(x, ...)` takes each output of the model to mean."""
-    return model._answer(model._read(x, None, None), Request(point=True, samples=False)).heads
+    def _refuse_options(self, request: Request) -> None:
+        if names := list(request.options):
+            raise TypeError(f"{type(self).__name__} does not take the arguments {names}.")
 
 
 def gather(
-    answer: Answer, reduce: Callable[[Chunk, int], Tree], source: Source, verbose: Verbosity
+    outputs: Outputs, reduce: Callable[[Chunk, int], Tree], source: Source, verbose: Verbosity
 ) -> Tree:
-    """Join `reduce(chunk, its first row)` over the chunks of an answer."""
+    """Join `reduce(chunk, its first row)` over the chunks."""
 
     def results(advance: Advance) -> Iterator[Tree]:
         done = 0
-        for chunk in answer.chunks(advance):
+        for chunk in outputs.chunks(advance):
             yield reduce(chunk, done)
             done += len(chunk.valid)
             del chunk  # frees the samples before the next ones are drawn
 
-    total = None if source.rows is None else source.rows * answer.steps_per_row
+    total = None if source.rows is None else source.rows * outputs.steps_per_row
     with progress("Predicting", total, verbose) as advance:
         return trees.join_rows(results(advance), source.rows)
 
@@ -232,10 +280,11 @@ def _sample_count(num_samples: int, sample_size: int | None) -> int:
     return num_samples if sample_size is None else sample_size
 
 
-def _told(heads: Tree, from_logits: bool | None, multi_label: bool | None) -> Tree:
+def decide_heads(heads: Tree, from_logits: bool | None, multi_label: bool | None) -> Tree:
+    """`Head.decide` for each output. It refuses to take probabilities for logits."""
     if from_logits and set(trees.leaves(heads)) <= {Head.SOFTMAX, Head.SIGMOID}:
         raise ValueError(
             "from_logits=True, but the model ends in a softmax or a sigmoid, so its outputs are "
             "probabilities already. Leave from_logits out."
         )
-    return trees.map_leaves(lambda head: head.told(from_logits, multi_label), heads)
+    return trees.map_leaves(lambda head: head.decide(from_logits, multi_label), heads)

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 import keras
-import numpy as np
 from keras import ops
 
 from uncertainty_suite import engine, quantifiers
 from uncertainty_suite.core import trees
+from uncertainty_suite.core.conventions import VERSION_1, Conventions
 from uncertainty_suite.core.trees import Tree
-from uncertainty_suite.engine.passes import Survey
+from uncertainty_suite.engine.inputs import blank_row
 from uncertainty_suite.layers.noise import register
+from uncertainty_suite.models.predictor import Request
 from uncertainty_suite.quantifiers import Head, Scorer
 from uncertainty_suite.quantifiers.arrays import Array
 from uncertainty_suite.quantifiers.scoring import Wanted
@@ -25,6 +27,7 @@ class Quantify(keras.Layer):
     Args:
         heads: The value of each output's `Head`.
         row_shapes: The shape of one row of each input, with a usable length for every axis.
+        conventions: The fields of `Conventions`. Files of the first release have none.
     """
 
     def __init__(
@@ -36,6 +39,7 @@ class Quantify(keras.Layer):
         num_samples: int,
         seed: int | None,
         as_confidence: bool | None,
+        conventions: dict[str, bool] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**({"autocast": False} | kwargs))
@@ -44,17 +48,36 @@ class Quantify(keras.Layer):
         self.scorer = Scorer(quantifier, as_confidence, getattr(model, "output_names", ()))
         self.heads, self.row_shapes = heads, row_shapes
         self.num_samples, self.seed, self.as_confidence = num_samples, seed, as_confidence
-        self._survey: Survey | None = None
+        self.conventions = Conventions(**conventions) if conventions else VERSION_1
+        self._trace: Any = None
         self.built = True
+
+    def compute_output_spec(self, inputs: Tree) -> Any:
+        """Keras calls this when it builds the graph, while the model can still be run on values."""
+        if self._trace is None:
+            types = [x.dtype for x in trees.leaves(inputs)]
+            request = Request(
+                point=self.scorer.needs_point,
+                samples=self.scorer.needs_samples,
+                num_samples=self.num_samples,
+                shared_masks=self.conventions.shared_masks,
+                conventions=self.conventions,
+            )
+            example = trees.shaped_like(inputs, map(blank_row, self.row_shapes, types))
+            self._trace = self.model.tracer(example, request)
+        return super().compute_output_spec(inputs)
 
     def call(self, inputs: Tree) -> list[Tree]:
         known = _finite_rows(inputs)
         inputs = trees.map_leaves(lambda x: _only(known, x, 0) if _is_float(x) else x, inputs)
-        outputs = trees.map_leaves(_at_least_single, self._run(inputs))
-        samples, point = outputs
+        key = _key_from(inputs) if self.seed is None else engine.key_of(self.seed)
+        *outputs, padding = self._trace(inputs, key)
+        samples, point = outputs = trees.map_leaves(_at_least_single, outputs)
         heads = trees.shaped_like(point if samples is None else samples, map(Head, self.heads))
         known = _finite_rows(outputs, known)
-        pairs = self.scorer.calculate(heads, samples, point)
+        pairs = self.scorer.calculate(
+            heads, samples, point, padding if self.conventions.skips_padding else None
+        )
         return trees.map_leaves(lambda x: _only(known, x, math.nan if _is_float(x) else -1), pairs)
 
     def get_config(self) -> dict[str, Any]:
@@ -72,6 +95,7 @@ class Quantify(keras.Layer):
             **super().get_config(),
             **{name: getattr(self, name) for name in own},
             "model": model,
+            "conventions": asdict(self.conventions),
             "quantifier": names,
             "outputs": list(self.output_keys),
         }
@@ -83,28 +107,10 @@ class Quantify(keras.Layer):
             config["quantifier"] = dict(zip(outputs, config["quantifier"], strict=True))
         return cls(**config)
 
-    def _run(self, inputs: Tree) -> tuple[Tree, Tree]:
-        """The samples and the point prediction, either of which may be None."""
-        if hasattr(self.model, "member_outputs"):
-            return self.model.member_outputs(inputs), None
-        types = [keras.backend.standardize_dtype(x.dtype) for x in trees.leaves(inputs)]
-        example = trees.shaped_like(inputs, map(blank_row, self.row_shapes, types))
-        sampler = self.model.sampler(example)
-        if self._survey is None:  # made while the graph is built: JAX's predict hides the weights
-            self._survey = sampler.survey(example)
-        count = self.num_samples if self.scorer.needs_samples else 0
-        key = _key_from(inputs) if self.seed is None else engine.key_of(self.seed)
-        return sampler.trace(inputs, key, count, self.scorer.needs_point, self._survey)
-
 
 def layer_of(model: Any) -> Quantify | None:
     """The layer that does the work of what `deploy.to_keras` returned; None for anything else."""
     return next((x for x in getattr(model, "layers", ()) if isinstance(x, Quantify)), None)
-
-
-def blank_row(shape: Any, dtype: str) -> np.ndarray:
-    """A batch of one input that any model accepts."""
-    return np.full((1, *shape), "a", object) if dtype == "string" else np.ones((1, *shape), dtype)
 
 
 def _key_from(inputs: Tree) -> Array:

@@ -1,14 +1,14 @@
-"""Tell what each output of a model means, from its last layer and its loss."""
+"""What a model itself says of its outputs: by its last layers, its numbers and its loss."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import keras
+import numpy as np
 
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.trees import Tree
-from uncertainty_suite.engine import inputs, internals
-from uncertainty_suite.engine.views import observed_view
+from uncertainty_suite.engine import internals
 from uncertainty_suite.quantifiers import Head
 
 _BY_ACTIVATION = {
@@ -18,22 +18,57 @@ _BY_ACTIVATION = {
     "hard_sigmoid": Head.SIGMOID,
     "log_softmax": Head.LOGITS,
 }
+_REGRESSION = ("mse", "mae", "mape", "msle", "mean", "huber", "log_cosh", "logcosh")
 _RESHAPERS = (keras.layers.Reshape, keras.layers.Flatten, keras.layers.Identity)
 
 
-def heads(model: keras.Model, example: Tree = None) -> Tree:
-    """Return a `Head` for each output, in the outputs' structure.
+def of_graph(graph: internals.Functional) -> Tree:
+    """What the last layers show of each output, in the outputs' structure."""
+    return trees.map_leaves(head_of_tensor, internals.graph_outputs(graph))
 
-    A subclassed model shows its last layers only when run, so it needs an `example` batch.
+
+def unknown(outputs: Tree) -> Tree:
+    """The heads of outputs of which nothing is known."""
+    return Head.UNKNOWN if outputs is None else trees.map_leaves(lambda _: Head.UNKNOWN, outputs)
+
+
+class Tracer:
+    """Finds the last layers of a model that has no graph, from the calls of a view.
+
+    Attributes:
+        heads: What they show, once the outputs have been `read`.
+        is_unchanged: Whether the outputs are those of the model's `call`.
     """
-    return with_losses(model, layer_heads(model, example))
+
+    def __init__(self, model: keras.Model) -> None:
+        self._model = model
+        self._made_by: dict[int, tuple[Any, Head]] = {}
+        self._called: Tree = None
+
+    def record(self, layer: keras.Layer, arguments: Tree, outputs: Tree) -> None:
+        self._made_by.setdefault(id(outputs), (outputs, head_of_operation(layer)))
+        self._called = outputs if layer is self._model else self._called
+
+    def read(self, outputs: Tree) -> None:
+        self.heads = trees.map_leaves(
+            lambda x: self._made_by.get(id(x), (None, Head.UNKNOWN))[1], outputs
+        )
+        self.is_unchanged = [*map(id, trees.leaves(outputs))] == [
+            *map(id, trees.leaves(self._called))
+        ]
 
 
-def layer_heads(model: keras.Model, example: Tree = None) -> Tree:
-    """What the last layers alone show."""
-    if (graph := internals.graph_of(model)) is not None:
-        return trees.map_leaves(head_of_tensor, internals.graph_outputs(graph))
-    return Head.UNKNOWN if example is None else _trace_heads(model, example)
+def with_numbers(found: Tree, outputs: Tree) -> Tree:
+    """Take an output for a softmax if no layer tells, and its first rows are distributions."""
+
+    def one(head: Head, values: np.ndarray) -> Head:
+        if head is not Head.UNKNOWN or values.dtype.kind != "f" or values.ndim < 2:
+            return head
+        sums_to_one = values.shape[-1] > 1 and np.allclose(values.sum(axis=-1), 1, atol=1e-3)
+        return Head.SOFTMAX if sums_to_one and values.min() >= 0 else head
+
+    flat, numbers = trees.leaves(found), trees.leaves(outputs)
+    return trees.shaped_like(found, map(one, flat, numbers)) if len(flat) == len(numbers) else found
 
 
 def with_losses(model: keras.Model, found: Tree) -> Tree:
@@ -73,6 +108,11 @@ def loss_name(loss: Any) -> str:
     return name.lower()
 
 
+def is_regression_loss(loss: Any) -> bool:
+    """Whether this is one of Keras's losses for real values."""
+    return loss_name(loss).startswith(_REGRESSION)
+
+
 def _activation(operation: Any) -> str:
     """The name of the function that an operation applies last; "" if there is no telling."""
     if isinstance(operation, keras.layers.RNN) or not callable(
@@ -85,22 +125,6 @@ def _activation(operation: Any) -> str:
     if isinstance(operation, keras.layers.Activation):
         return "identity" if name == "linear" else name
     return name if hasattr(operation, "kernel") and not internals.children(operation) else ""
-
-
-def _trace_heads(model: keras.Model, example: Tree) -> Tree:
-    made_by: dict[int, tuple[Any, Head]] = {}
-    found = []
-
-    def record(layer: keras.Layer, arguments: Tree, outputs: Tree) -> None:
-        made_by.setdefault(id(outputs), (outputs, head_of_operation(layer)))
-
-    def run(tensors: Tree) -> None:
-        outputs = observed_view(model, record)(tensors)
-        unknown = (None, Head.UNKNOWN)
-        found.append(trees.map_leaves(lambda x: made_by.get(id(x), unknown)[1], outputs))
-
-    internals.trace_shapes(run, inputs.symbolic(inputs.cast(model, example), 2))
-    return found[-1]
 
 
 def _losses(model: keras.Model, outputs: Tree) -> list[Any]:
@@ -124,4 +148,6 @@ def _with_loss(head: Head, loss: Any, last_axis: int) -> Head:
         if binary:
             return Head.SIGMOID_LOGITS
         return Head.LOGITS if settings.get("axis", -1) in (-1, last_axis) else Head.OTHER_AXIS
+    if head is Head.LINEAR and is_regression_loss(loss):
+        return Head.VALUES
     return Head.SIGMOID if binary and head is Head.UNKNOWN else head

@@ -1,13 +1,18 @@
 """Turn a layer's output into one row an input, inside the compiled pass."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from keras import ops
 
-from uncertainty_suite.engine import internals
-from uncertainty_suite.features.signals import Pool
+Pool = str | Callable[..., Any]
+"""How a map becomes a row: "mean", "max", "flat", "sample" (up to 1,024 of its values), or a
+function in `keras.ops` to `(rows, width)` from `(rows, positions, channels)`, or for a flat layer
+from `(rows, units)`. Masked positions come as zeros, and a function with a parameter `mask=None`
+also gets the mask, as `(rows, positions, 1)`."""
+
 
 _SAMPLED = 1024
 _SPREAD = (np.arange(_SAMPLED) * (5**0.5 - 1) / 2 % 1).astype("float32")  # aliases with no stride
@@ -15,9 +20,8 @@ _SPREAD = (np.arange(_SAMPLED) * (5**0.5 - 1) / 2 % 1).astype("float32")  # alia
 POOLS = ("mean", "max", "flat", "sample")
 
 
-def pooled(tensor: Any, pool: Pool, channels_first: bool) -> Any:
-    """`(rows, width)` in float32. Positions that Keras has masked are left out of a pooling."""
-    mask = internals.get_mask(tensor)
+def pooled(tensor: Any, pool: Pool, channels_first: bool, mask: Any = None) -> Any:
+    """`(rows, width)` in float32. Positions where `mask` is False are left out of a pooling."""
     tensor, rows = ops.cast(tensor, "float32"), ops.shape(tensor)[0]
     if pool in ("flat", "sample") or len(tensor.shape) <= 2:
         flat = tensor if len(tensor.shape) == 2 else ops.reshape(tensor, (rows, -1))
@@ -28,9 +32,9 @@ def pooled(tensor: Any, pool: Pool, channels_first: bool) -> Any:
         tensor = ops.moveaxis(tensor, 1, -1)
     maps = ops.reshape(tensor, (rows, -1, ops.shape(tensor)[-1]))
     function = pool if callable(pool) else {"mean": masked_mean, "max": _masked_max}[pool]
-    if mask is None or len(mask.shape) != len(tensor.shape) - 1:
+    if mask is None:
         return function(maps)
-    mask = ops.reshape(ops.cast(mask, "bool"), (rows, -1, 1))
+    mask = ops.reshape(mask, (rows, -1, 1))
     takes_mask = "mask" in inspect.signature(function).parameters
     return function(ops.where(mask, maps, 0), **{"mask": mask} if takes_mask else {})
 

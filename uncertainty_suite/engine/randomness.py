@@ -1,0 +1,153 @@
+"""Notice and seed the random numbers that a layer draws for itself, by whatever means."""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+
+from uncertainty_suite.engine import backend, internals
+
+_NAME = keras.backend.backend()
+_STATELESS_FORMS = {
+    "RandomUniform": "StatelessRandomUniform",
+    "RandomStandardNormal": "StatelessRandomNormal",
+    "TruncatedNormal": "StatelessTruncatedNormal",
+}
+_OTHER_RANDOM_OPS = ("Random", "Multinomial", "Rng", "StatefulUniform", "StatefulStandard")
+_TORCH_GENERATOR = threading.RLock()  # it belongs to the process
+
+
+@dataclass
+class Effects:
+    """What some code did besides computing.
+
+    Attributes:
+        seeds: The states of the Keras seed generators that it drew from, by id.
+        native: Whether it drew from the back end's own generator, or from one that is unknown.
+        wrote: Whether it assigned any other variable.
+    """
+
+    seeds: dict[int, keras.Variable] = field(default_factory=dict)
+    native: bool = False
+    wrote: bool = False
+
+    @property
+    def drew(self) -> bool:
+        return self.native or bool(self.seeds)
+
+    def add(self, other: "Effects") -> None:
+        self.seeds |= other.seeds
+        self.native, self.wrote = self.native or other.native, self.wrote or other.wrote
+
+
+class Watcher(keras.StatelessScope):
+    """A scope in which layers change no variable and no global generator, and are watched."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._effects, self._stack = Effects(), ExitStack()
+        self._torch_state: Any = None
+
+    def __enter__(self) -> "Watcher":
+        self._stack.enter_context(_own_generators())
+        self._stack.enter_context(backend.without_gradients())
+        self._stack.enter_context(_on_operations(self._note))
+        self._torch_state = _torch_state()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        with self._stack:
+            self._effects, self._torch_state = self.take(), None
+            super().__exit__(*error)
+
+    def add_update(self, update: tuple[keras.Variable, Any]) -> None:
+        variable, value = update
+        if not internals.is_seed(variable):
+            self._effects.wrote = True
+            return
+        self._effects.seeds[id(variable)] = variable
+        if backend.is_concrete(value):  # what a traced loop computes must not outlive it
+            super().add_update(update)
+
+    def take(self) -> Effects:
+        """What has happened since the last call."""
+        effects, self._effects = self._effects, Effects()
+        if (before := self._torch_state) is not None:
+            self._torch_state = _torch_state()
+            effects.native |= before != self._torch_state
+        return effects
+
+    def _note(self, kind: str | bytes, *_: Any, **__: Any) -> None:
+        kind = kind.decode() if isinstance(kind, bytes) else kind
+        self._effects.native |= kind.startswith((*_STATELESS_FORMS, *_OTHER_RANDOM_OPS))
+
+
+@contextmanager
+def seeded(words: Any, seeds: Iterable[keras.Variable]) -> Iterator[None]:
+    """Make all that is drawn inside follow from two int32 `words`.
+
+    That holds for the generators whose states are `seeds`, and for the back end's own.
+    """
+    values = {id(x): keras.ops.cast(words + number, x.dtype) for number, x in enumerate(seeds)}
+    count = 0
+
+    def without_state(kind: str, inputs: Any, attributes: Any, outputs: Any, **call: Any) -> Any:
+        nonlocal count
+        if kind not in _STATELESS_FORMS or call.get("graph") is None:
+            return None
+        count += 1
+        draw = getattr(sys.modules["tensorflow"].raw_ops, _STATELESS_FORMS[kind])
+        return [draw(shape=inputs[0], seed=words - count, dtype=outputs[0].dtype)]
+
+    with _own_generators(), _on_operations(without_state), internals.other_values(values):
+        if _NAME == "torch" and backend.is_concrete(words):
+            sys.modules["torch"].manual_seed(int(words[0]) << 31 | int(words[1]))
+        yield
+
+
+@functools.cache
+def spare_generator() -> keras.random.SeedGenerator:
+    """Stands in for Keras's global generator. The first call must come from outside any trace."""
+    return keras.random.SeedGenerator(0)
+
+
+@contextmanager
+def _own_generators() -> Iterator[None]:
+    """Whatever is drawn inside leaves the global generators of Keras and the back end alone."""
+    with internals.global_generator(spare_generator()), ExitStack() as undo:
+        if _NAME == "torch":
+            torch = sys.modules["torch"]
+            gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+            undo.enter_context(_TORCH_GENERATOR)
+            undo.enter_context(torch.random.fork_rng(gpus))
+        elif _NAME == "tensorflow":
+            from tensorflow.python.eager import context
+
+            if generator := getattr(context.context(), "_rng", None):
+                undo.callback(generator.setstate, generator.getstate())
+        yield
+
+
+@contextmanager
+def _on_operations(callback: Callable[..., Any]) -> Iterator[None]:
+    """Show `callback` each TensorFlow operation of this thread. In a graph it may replace them."""
+    with ExitStack() as undo:
+        if _NAME == "tensorflow":
+            from tensorflow.python.framework import op_callbacks
+
+            op_callbacks.add_op_callback(callback)
+            undo.callback(op_callbacks.remove_op_callback, callback)
+        yield
+
+
+def _torch_state() -> list[bytes]:
+    if _NAME != "torch":
+        return []
+    torch = sys.modules["torch"]
+    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    return [state.numpy().tobytes() for state in (torch.get_rng_state(), *gpus)]

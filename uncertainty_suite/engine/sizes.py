@@ -1,0 +1,54 @@
+"""How many rows a pass should take."""
+
+import math
+
+import keras
+
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.trees import Tree
+from uncertainty_suite.engine import backend
+
+PROBE_ROWS = 83
+"""The batch length with which shapes are traced: a prime, so the batch axis can be told apart."""
+
+
+def element_budget() -> int:
+    """How many elements the widest activation of a pass may have.
+
+    On a CPU the best size is set by the caches, and is far below what memory allows. On a GPU,
+    the compiler's temporary memory can be hundreds of times the widest activation.
+    """
+    return 2**25 if backend.on_accelerator() else 2**22
+
+
+def rows_within_budget(width: float) -> int:
+    """A batch size, a power of two, for rows whose widest activation has `width` elements."""
+    return 1 << max(0, round(math.log2(element_budget() / max(width, 32))))
+
+
+def rows_for_a_pass(width: float) -> int:
+    """`rows_within_budget`, but passes of over 1,024 rows pay only for tiny networks or on GPUs."""
+    most = rows_within_budget(width)
+    return min(most, max(1024, most // 8))
+
+
+def widest(tensors: Tree) -> float:
+    """The elements for each row of the largest among tensors traced with `PROBE_ROWS` rows."""
+    shapes = [x.shape for x in keras.tree.flatten(tensors) if hasattr(x, "shape")]
+    ranked = [s for s in shapes if s is not None and getattr(s, "rank", 0) is not None]
+    known = [[PROBE_ROWS if n is None else n for n in s] for s in ranked]
+    return max((math.prod(shape) / PROBE_ROWS for shape in known), default=0)
+
+
+def computed(layer: keras.Layer, arguments: Tree, outputs: Tree) -> Tree:
+    """A call's outputs; for a recurrent layer also all its steps, even if it returns the last."""
+    if not isinstance(layer, keras.layers.RNN):
+        return outputs
+    sequences = next(filter(keras.ops.is_tensor, keras.tree.flatten(arguments)))
+    width = max(sequences.shape[-1] or 0, keras.tree.flatten(outputs)[0].shape[-1] or 0)
+    return outputs, keras.KerasTensor((*tuple(sequences.shape)[:-1], width))
+
+
+def size_class(example: Tree) -> tuple[int, ...]:
+    """Equal for inputs whose axes differ by under a factor of two, which can share a batch size."""
+    return tuple(n.bit_length() for leaf in trees.leaves(example) for n in leaf.shape[1:])

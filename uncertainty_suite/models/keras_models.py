@@ -1,0 +1,148 @@
+"""The predictors that are, or stand for, one Keras model in memory."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from uncertainty_suite.core import streams, trees
+from uncertainty_suite.core.files import atomic_write
+from uncertainty_suite.core.progress import Advance
+from uncertainty_suite.core.trees import Tree
+from uncertainty_suite.data import Source
+from uncertainty_suite.engine import Network, backend, internals
+from uncertainty_suite.models.predictor import Chunk, Outputs, Predictor, Request
+from uncertainty_suite.quantifiers import Head
+from uncertainty_suite.quantifiers.scoring import as_outputs
+
+_ROWS_FOR_PREDICT = 256
+
+
+def holding_the_weights(name: str) -> Callable[..., Any]:
+    """Keras's method of that name, during which other threads' programs wait if they must."""
+
+    @functools.wraps(getattr(keras.Model, name), assigned=("__name__", "__doc__"))
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with backend.weights_lock(Network.of(self).model):
+            return getattr(super(KerasPredictor, self), name)(*args, **kwargs)
+
+    return method
+
+
+class KerasPredictor(Predictor):
+    """A mixin for Keras models that are predictors. Their `save` cannot destroy an older file."""
+
+    fit = holding_the_weights("fit")
+    evaluate = holding_the_weights("evaluate")
+    predict = holding_the_weights("predict")
+
+    def open_inputs(self, x: Any, request: Request, steps: int | None = None) -> Source:
+        self._refuse_options(request)
+        network = self._network(request)
+        with backend.weights_lock(network.model):
+            internals.reclaim_weights(self)  # a callback may be asking during `fit`
+        return network.open(x, steps, request.batch_size)
+
+    def save(
+        self, filepath: Any, overwrite: bool = True, zipped: Any = None, **kwargs: Any
+    ) -> None:
+        """As in Keras. A local file is replaced only once the new one is whole."""
+        save = super().save  # type: ignore[misc]
+        name = str(filepath)
+        if (
+            overwrite
+            and zipped is not False
+            and name.endswith((".keras", ".h5"))
+            and "://" not in name
+        ):
+            with atomic_write(name) as partial:
+                save(partial, **kwargs)
+        else:
+            save(filepath, overwrite=overwrite, zipped=zipped, **kwargs)
+
+    def _network(self, request: Request) -> Network:
+        return Network.of(self, request.conventions.follows_predict)
+
+
+class Plain(Predictor):
+    """A Keras model that is not sampled, and gives what its `predict` gives.
+
+    Args:
+        by_keras: Leave each pass to Keras, whose rounding differs from that of our programs.
+    """
+
+    gives_samples = False
+
+    def __init__(self, model: keras.Model, by_keras: bool = False) -> None:
+        self.model, self._by_keras = model, by_keras
+
+    def open_inputs(self, x: Any, request: Request, steps: int | None = None) -> Source:
+        self._refuse_options(request)
+        if streams.is_ragged(x):
+            return _Unopened(x)
+        return Network.of(self.model).open(x, steps, request.batch_size)
+
+    def run(self, source: Source, request: Request) -> Outputs:
+        _refuse_samples(self.model, request)
+        if isinstance(source, _Unopened):
+            return Foreign(self.model).run(source, request)
+        network = Network.of(self.model)
+        chunks = functools.partial(plain_chunks, network, source, request, by_keras=self._by_keras)
+        return Outputs(network.heads(self.model), chunks)
+
+
+def plain_chunks(
+    network: Network, source: Source, request: Request, advance: Advance, by_keras: bool = False
+) -> Iterator[Chunk]:
+    """The chunks of what a network's `predict` gives."""
+    parts = network.predict(source, request.batch_size, request.handles_nan, by_keras)
+    for outputs, valid, padding in parts:
+        yield Chunk(valid, None, outputs, padding=padding)
+        advance(len(valid))
+
+
+class Foreign(Predictor):
+    """Any object with `predict(x, batch_size=, verbose=)`. It is trusted to check its inputs."""
+
+    gives_samples = False
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    def open_inputs(self, x: Any, request: Request, steps: int | None = None) -> Source:
+        is_open = isinstance(x, Source) or streams.is_stream(x)
+        return super().open_inputs(x, request, steps) if is_open else _Unopened(x)
+
+    def run(self, source: Source, request: Request) -> Outputs:
+        _refuse_samples(self.model, request)
+        size = request.batch_size or _ROWS_FOR_PREDICT
+
+        def chunks(advance: Advance) -> Iterator[Chunk]:
+            for batch in source.batches(size):
+                outputs = as_outputs(self.model.predict(batch, batch_size=size, verbose=0))
+                yield Chunk(np.ones(trees.count_rows(outputs), bool), None, outputs)
+
+        return Outputs(Head.UNKNOWN, chunks)
+
+
+class _Unopened(Source):
+    """Inputs that only a model's own `predict` can read, which gets them whole."""
+
+    def __init__(self, x: Any) -> None:
+        self.rows, self.example = None, x
+
+    def batches(self, size: int | None) -> Iterator[Tree]:
+        return iter([self.example])
+
+    def labelled(self, size: int | None) -> Iterator[tuple[Tree, Tree]]:
+        return Source(self.example).labelled(size)
+
+
+def _refuse_samples(model: Any, request: Request) -> None:
+    if request.samples:
+        raise TypeError(
+            f"The quantifier needs samples, which a plain {type(model).__name__} cannot give. "
+            "Pass model=us.models.stochastic_from_keras(model)."
+        )
