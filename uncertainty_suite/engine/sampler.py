@@ -256,8 +256,8 @@ class Sampler:
     def _verified(self, plan: Plan, example: Tree) -> Plan:
         """The plan, or a slower one, whose passes give the model's outputs with the noise off."""
         network = self._network
-        if not any(map(closures.has_own_code, network.layers)):
-            return plan
+        if self._plans or not any(map(closures.has_own_code, network.layers)):
+            return replace(plan, enters_graphs=all(x.enters_graphs for x in self._plans.values()))
         if self._seen.effects and plan.drawn & self._seen.effects.keys():
             usual = self._plan(example, set(), plan.unshared, noisy=False).output_shapes
             if plan.output_shapes != usual:

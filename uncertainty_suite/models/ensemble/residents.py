@@ -106,7 +106,7 @@ class Heads:
     def __call__(self, turn: Turn) -> Outcome:
         network = _resident_for(turn).network
         try:
-            network.open(self.example)
+            network.route.select(network.open(self.example).example)
         except (TypeError, ValueError) as error:
             return Outcome(error)
         return Outcome(network.heads())
