@@ -230,6 +230,6 @@ def test_new_weights_and_new_layers_are_seen():
     model = sequential(layers.Dense(3))
     extractor = Extractor.of(model, from_logits=True)
     extractor.extract(X, "logits")
-    close(extract(with_weights(model), X, "logits"), LOGITS)
+    close(extract(with_weights(model), X, "logits", from_logits=True), LOGITS)
     model.add(layers.Dense(2))
     close(extractor.extract(X), LOGITS)
