@@ -70,7 +70,11 @@ class Source:
 
     def first_rows(self) -> Tree:
         """A batch of the first few rows, which uses up nothing of a stream."""
-        return self._first if self._arrays is None else self._slice(0, min(_FIRST_ROWS, self.rows))
+        return (
+            self._first
+            if self._arrays is None
+            else self._slice(0, min(_FIRST_ROWS, self.rows or 0))
+        )
 
     def batches(self, size: int | None) -> Iterator[Tree]:
         """Yield the inputs, `size` rows at a time. Empty arrays give one empty batch.

@@ -52,7 +52,7 @@ def to_keras(
         raise TypeError(f"{model.name!r} is converted already. Pass the model it was made from.")
     ours, network = as_predictor(model, sampled=True), Network.of(model)
     row = _first_row(network, example)
-    options = {"from_logits": from_logits, "multi_label": multi_label, "seed": seed}
+    options: dict[str, Any] = {"from_logits": from_logits, "multi_label": multi_label, "seed": seed}
     ours.predict_quantified(row, quantifier, num_samples, **options)  # for all its checks
     request = Request(point=True, samples=False)
     heads = trees.leaves(ours.run(ours.open_inputs(row, request), request).heads)

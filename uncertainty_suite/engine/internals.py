@@ -117,7 +117,11 @@ def tracked_layers(layer: Any) -> list[keras.Layer]:
 def is_torch_module(value: Any) -> bool:
     """Whether this is one of PyTorch's own modules, and not a Keras layer."""
     torch = sys.modules.get("torch")
-    return bool(torch) and isinstance(value, torch.nn.Module) and not isinstance(value, keras.Layer)
+    return (
+        torch is not None
+        and isinstance(value, torch.nn.Module)
+        and not isinstance(value, keras.Layer)
+    )
 
 
 def with_modules(layer: keras.Layer) -> list[Any]:

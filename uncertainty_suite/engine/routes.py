@@ -219,7 +219,7 @@ def _checked(
     has_own_code = route.has_step or any(map(closures.has_own_code, all_layers(model)))
     if has_own_code and trees.count_rows(rows) > 1:
         alone, _ = run(route, trees.take_rows(rows, [0] * trees.count_rows(rows)))
-        if not agree(*(trees.take_rows(x, slice(1)) for x in (alone, found)), tolerance):
+        if not agree(trees.take_rows(alone, [0]), trees.take_rows(found, [0]), tolerance):
             return replace(route, keeps_batches=True)
     return route
 

@@ -71,7 +71,8 @@ class Sampler:
     @classmethod
     def of(cls, network: Network, choice: Choice, finds_noise: bool = True) -> "Sampler":
         """The one sampler of a network, which has opened some input, for this choice of layers."""
-        return network.cached((cls, choice, finds_noise), lambda: cls(network, choice, finds_noise))
+        key = "sampler", choice, finds_noise
+        return network.cached(key, lambda: cls(network, choice, finds_noise))
 
     def plan(self, example: Tree) -> Plan:
         """How to run inputs like `example`, a prepared batch."""

@@ -86,7 +86,7 @@ class Stochastic(KerasPredictor, Wrapper):
         network = Network.of(self)
         if network.example is not None:
             network.open(network.example)
-        elif self.built:
+        elif network.model.built:
             with suppress(Exception), warnings.catch_warnings(action="ignore"):
                 network.open(network.made_up_row())
         if network.example is None or network.route.obstacle:

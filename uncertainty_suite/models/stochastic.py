@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from uncertainty_suite.core.trees import Tree
-from uncertainty_suite.engine import Network, Selection, backend, internals, selection
+from uncertainty_suite.engine import Network, Selection, backend, internals, override, selection
 from uncertainty_suite.engine.selection import StochasticMode, as_mode
 from uncertainty_suite.layers.noise import register
 from uncertainty_suite.models.keras_models import Foreign, Plain
@@ -171,7 +171,7 @@ def stochastic_from_keras(
         if (arguments := internals.compile_arguments(keras_model)) is not None:
             model.compile(**arguments)
         # In a namespace, since Keras would save a model that is an attribute as this one's state.
-        vars(model)["_origin"] = SimpleNamespace(model=keras_model, graph=graph)
+        override(model, _origin=SimpleNamespace(model=keras_model, graph=graph))
     else:
         model = StochasticModel(keras_model, name=keras_model.name)
     find = functools.partial(selection.positions, model.chooses_among())

@@ -179,9 +179,11 @@ class Scorer:
                 for index, quantifier in enumerate(self.quantifiers)
                 if quantifier.reads != "outputs" and number in trees.leaves(chosen[index])
             ]
-            arrays = [None if x is None else trees.leaves(x)[number] for x in (samples, point)]
+            drawn, plain = (x if x is None else trees.leaves(x)[number] for x in (samples, point))
             apply = partial(one_output, [self.quantifiers[index] for index in readers], head)
-            pairs = output.without_padding(apply, *arrays, padding[number] if padding else None)
+            pairs = output.without_padding(
+                apply, drawn, plain, padding[number] if padding else None
+            )
             for index, pair in zip(readers, pairs, strict=True):
                 results[index][number] = pair
 
