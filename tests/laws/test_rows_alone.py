@@ -1,0 +1,190 @@
+"""The third law: a row's result depends on that row alone, and on the model as it was at `fit`."""
+
+import gc
+import weakref
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+from keras import layers
+
+import uncertainty_suite as us
+
+from .contract import (
+    NEW,
+    OLD,
+    Specimen,
+    close,
+    depends_on_each_row_alone,
+    same_distribution,
+    subject_of,
+    with_lively_weights,
+)
+from .zoo import VECTORS, ZOO, stack, tokens, transformer
+
+
+def padded(x, more):
+    return {name: np.pad(column, [(0, 0), (0, more)]) for name, column in x.items()}
+
+
+@pytest.mark.core
+def test_padding_changes_no_score():
+    it = subject_of(ZOO["transformer"])
+    for monitor in (
+        us.monitors.get("auto", it.model),
+        us.monitors.get("mds", it.model, layer_indices=["mixed"]),
+        us.monitors.QuantifierMonitor(it.model, "mi", num_samples=8),
+    ):
+        monitor.fit(it.old, it.labels)
+        close(monitor.get_scores(padded(it.new, 9)), monitor.get_scores(it.new), 1e-3)
+
+
+def test_pooling_takes_the_real_positions():
+    it = subject_of(ZOO["transformer"])
+    inner = keras.Model(it.model.input, it.model.get_layer("mixed").output)
+    maps, real = inner.predict(it.x, verbose=0), it.x["padding_mask"][..., None] > 0
+    close(us.features.extract(it.model, it.x, layer="mixed"), maps.mean(axis=1, where=real))
+    largest = maps.max(axis=1, where=real, initial=-1)
+    close(us.features.extract(it.model, it.x, layer="mixed", pool="max"), largest)
+
+
+def tagger_with_a_keras_mask():
+    parts = [
+        layers.Embedding(12, 8, mask_zero=True),
+        layers.Dropout(0.2),
+        layers.Dense(3, "softmax"),
+    ]
+    return keras.Sequential([keras.Input((None,), dtype="int32"), *parts])
+
+
+TAGGERS = {
+    "mask input": Specimen(lambda: transformer(for_each_token=True), tokens, "pixels"),
+    "Keras mask": Specimen(tagger_with_a_keras_mask, lambda *a: tokens(*a)["token_ids"], "pixels"),
+}
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("name", TAGGERS)
+def test_padded_tokens_are_not_scored(name):
+    it = subject_of(TAGGERS[name])
+    real = (it.x["token_ids"] if isinstance(it.x, dict) else it.x) > 0
+    point, sampled = it.stochastic.predict_quantified(it.x, ["max_softmax", "mi"], 8)
+    close(point[1][real], it.probs.max(axis=-1)[real])
+    for classes, scores in (point, sampled):
+        np.testing.assert_array_equal(np.isnan(scores), ~real)
+        np.testing.assert_array_equal(classes == -1, ~real)
+    scores = us.monitors.QuantifierMonitor(it.model, "max_softmax").get_scores(it.x)
+    close(scores, -it.probs.max(axis=-1).mean(axis=1, where=real))
+
+
+@pytest.mark.core
+def test_shared_masks_are_those_of_training_and_the_same_for_all_rows():
+    it = subject_of(ZOO["sequential"])
+
+    def draw(x, count=16, **options):
+        return it.stochastic.predict_samples(x, count, seed=0, shared_masks=True, **options)
+
+    depends_on_each_row_alone(draw, it.new)
+    close(draw(it.x, batch_size=5), draw(it.x))
+    expected = it.in_training(np.arange(2))
+    same_distribution(draw(it.x[:2], expected.shape[1]), expected)
+
+
+@pytest.mark.parametrize("method", ["thr", "aps", "raps"])
+def test_the_same_request_gets_the_same_sets_also_after_loading(method, tmp_path):
+    it = subject_of(ZOO["sequential"])
+    sets = us.calibration.ConformalClassifier(0.2, method, model=it.stochastic, num_samples=4)
+    first = sets.fit(it.old, it.labels).predict(it.x)
+    sets.save(tmp_path / "sets.h5")
+    for again in (sets, us.load(tmp_path / "sets.h5", it.stochastic)):
+        np.testing.assert_array_equal(again.predict(it.x), first)
+
+
+@pytest.mark.parametrize("has_model", [True, False])
+def test_a_row_with_nan_spoils_no_other(has_model):
+    it, ours = subject_of(ZOO["sequential"]), us.calibration
+    model, x = (it.model, it.x) if has_model else (None, it.probs)
+    spoilt, good = x[NEW].copy(), np.arange(len(NEW)) != 2
+    spoilt[2, 0] = np.nan
+
+    def results(kind, *arguments, **settings):
+        fitted = kind(*arguments, **settings, model=model).fit(x[OLD], it.labels)
+        return fitted.predict(spoilt), fitted.predict(x[NEW])
+
+    for scaler in (ours.TemperatureScaler, ours.VectorScaler, ours.IsotonicScaler):
+        found, clean = results(scaler)
+        close(found[good], clean[good])
+        assert np.isnan(found[2]).all()
+    for method in ("thr", "aps"):
+        found, clean = results(ours.ConformalClassifier, 0.2, method)
+        close(found[good], clean[good], 0)
+        assert found[2].all()
+    (classes, accepted), (_, clean) = results(ours.Abstainer, "max_softmax", coverage=0.9)
+    close(accepted[good], clean[good], 0)
+    assert classes[2] == -1 and not accepted[2]
+
+
+def fitted_things(model, x, labels):
+    """For each family, a fitted thing and the function that gives its results."""
+    monitor = us.monitors.get("mds", model).fit(x, labels).calibrate(x, 0.2)
+    scaler = us.calibration.TemperatureScaler(model=model).fit(x, labels)
+    detector = us.drift.KernelMMDDriftDetector(
+        feature_extractor=us.drift.ModelFeatures(model), seed=0
+    ).fit(x)
+    return [(monitor, monitor.get_scores), (scaler, scaler.predict), (detector, detector.score)]
+
+
+def test_columns_are_matched_by_the_names_seen_at_fit():
+    it = subject_of(ZOO["sequential"])
+    frame = pd.DataFrame(it.x, columns=list("abcdef"))
+    for _, results in fitted_things(it.model, frame.iloc[OLD], it.labels):
+        close(results(frame[list("fedcba")]), results(frame))
+        with pytest.raises(ValueError, match="'a'"):
+            results(frame.rename(columns={"a": "z"}))
+
+
+def test_another_dropout_rate_is_noticed():
+    it, model = subject_of(ZOO["sequential"]), ZOO["sequential"].build()
+    stochastic = us.models.stochastic_from_keras(model)
+    monitor = us.monitors.QuantifierMonitor(model, "mi", num_samples=8).calibrate(it.x, 0.2)
+    sets = us.calibration.ConformalClassifier(0.2, model=stochastic).fit(it.old, it.labels)
+    model.layers[2].rate = 0.02
+    for results in (monitor.evaluate, sets.predict):
+        with pytest.raises(ValueError, match="changed"):
+            results(it.new)
+
+
+def test_pruning_a_large_kernel_is_noticed():
+    model = with_lively_weights(stack(layers.Dense(600), layers.Dense(600, name="large")))
+    x = VECTORS(np.random.default_rng(0), len(OLD))
+    things = fitted_things(model, x, OLD % 3)
+    kernel = keras.ops.convert_to_numpy(model.get_layer("large").kernel)
+    model.get_layer("large").kernel.assign(kernel * (abs(kernel) > np.quantile(abs(kernel), 0.9)))
+    for _, results in things:
+        with pytest.raises(ValueError, match="changed"):
+            results(x)
+
+
+def test_a_file_refuses_a_model_with_another_rescaling(tmp_path):
+    ours, other = (with_lively_weights(stack(first=[layers.Rescaling(s)])) for s in (1, 1 / 255))
+    for thing, _ in fitted_things(ours, VECTORS(np.random.default_rng(0), len(OLD)), OLD % 3)[:2]:
+        thing.save(tmp_path / "thing.h5")
+        us.load(tmp_path / "thing.h5", ours)
+        with pytest.raises(ValueError, match="another model"):
+            us.load(tmp_path / "thing.h5", other)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("name", ["sequential", "subclassed"])
+def test_nothing_of_ours_keeps_a_model_alive(name):
+    def use():
+        model, x = ZOO[name].build(), VECTORS(np.random.default_rng(0), len(OLD))
+        for _, results in fitted_things(model, x, OLD % 3):
+            results(x)
+        us.models.stochastic_from_keras(model).predict_quantified(x, ["max_softmax", "mi"], 4)
+        return [weakref.ref(each) for each in (model, *model.layers, *model.weights)]
+
+    references = use()
+    gc.collect(), gc.collect()
+    assert [each() for each in references if each() is not None] == []
