@@ -146,7 +146,7 @@ def test_unregistered_layers_and_functions_work(tmp_path, classifier, x):
     ensemble.create(lambda i: classifier(i, [Halve()], activation=ones, loss=gap))
     assert ensemble.custom_objects == {"Halve": Halve, "ones": ones, "gap": gap}
     assert (ensemble.predict(x) == 1).all()
-    with pytest.raises(EnsembleError, match=r"class 'Halve'.*custom_objects="):
+    with pytest.raises(EnsembleError, match=r"not know 'Halve', 'gap', 'ones'.*custom_objects="):
         LazyEnsemble.load(tmp_path).predict(x)
     assert (
         LazyEnsemble.load(tmp_path, custom_objects=ensemble.custom_objects).predict(x) == 1

@@ -8,7 +8,7 @@ from scipy.stats import entropy
 
 from uncertainty_suite import quantifiers, quantify
 from uncertainty_suite.models import LazyEnsemble
-from uncertainty_suite.models.ensemble import prediction, residents
+from uncertainty_suite.models.ensemble import compiled, prediction
 
 
 @pytest.mark.core
@@ -124,8 +124,8 @@ def test_blocks_batches_and_streams_change_nothing(ensemble, x, seed, monkeypatc
     expected, rng = ensemble.predict_samples(x), np.random.default_rng(seed)
     monkeypatch.setattr(prediction, "_BLOCK_BYTES", (1, int(rng.integers(300, 3000))))
     monkeypatch.setattr(prediction, "CHUNK_ELEMENTS", int(rng.integers(1, 200)))
-    monkeypatch.setattr(residents, "_WEIGHT_BYTES", 12_000)
-    residents.forget()
+    monkeypatch.setattr(compiled, "_WEIGHT_BYTES", 12_000)
+    compiled.clear()
     inputs = [x, iter(x), iter(np.array_split(x, 7)), x.tolist()][seed]
     found = ensemble.predict_samples(inputs, batch_size=int(rng.integers(3, 9)))
     np.testing.assert_allclose(found, expected, atol=1e-6)

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from uncertainty_suite.models import EnsembleError, LazyEnsemble
-from uncertainty_suite.models.ensemble import shuffling
+from uncertainty_suite.models.ensemble import training
 
 
 @pytest.fixture
@@ -72,7 +72,7 @@ def test_each_member_and_each_fit_has_its_own_order(tmp_path, kind, monkeypatch)
         return model, None
 
     if kind == "large":
-        monkeypatch.setattr(shuffling, "_COPY_BYTES", 0)
+        monkeypatch.setattr(training, "_COPY_BYTES", 0)
     rows = np.arange(10.0)[:, None]
     ensemble = LazyEnsemble(2, tmp_path, seed=0)
     ensemble.create(create)

@@ -13,7 +13,7 @@ import pytest
 
 from uncertainty_suite.contexts import Context
 from uncertainty_suite.models import EnsembleError, LazyEnsemble
-from uncertainty_suite.models.ensemble import placement
+from uncertainty_suite.models.ensemble import dispatch
 
 
 @pytest.mark.core
@@ -103,26 +103,26 @@ def test_what_cannot_travel_is_explained_and_costs_no_training(ensemble, add_one
 @pytest.fixture
 def moves(ensemble, monkeypatch):
     """Makes workers always seem to pay under the default, and lists the members sent to them."""
-    sent, in_workers = [], placement._in_workers
+    sent, in_workers = [], dispatch._in_workers
 
     def record(job, pending, advance, count):
         sent.append([id_ for id_, _ in pending])
         return in_workers(job, pending, advance, count)
 
     ensemble.default_num_processes = None
-    monkeypatch.setattr(placement, "_workers_that_pay", lambda context, left, *_: 2 * (left > 1))
-    monkeypatch.setattr(placement, "_in_workers", record)
+    monkeypatch.setattr(dispatch, "_workers_that_pay", lambda context, left, *_: 2 * (left > 1))
+    monkeypatch.setattr(dispatch, "_in_workers", record)
     return sent
 
 
 def test_workers_pay_only_for_slow_members_that_leave_cores_idle(monkeypatch):
-    monkeypatch.setattr(placement, "_affordable", lambda: 4)
-    monkeypatch.setattr(placement.loky, "cpu_count", lambda: 4)
-    monkeypatch.setattr(placement.devices, "count_gpus", lambda: 0)
+    monkeypatch.setattr(dispatch, "_affordable", lambda: 4)
+    monkeypatch.setattr(dispatch.loky, "cpu_count", lambda: 4)
+    monkeypatch.setattr(dispatch.devices, "count_gpus", lambda: 0)
     times = [(60, 60), (60, 240), (0.1, 0.1), (1, 1)]
-    assert [placement._workers_that_pay(Context(), 8, *each) for each in times] == [4, 0, 0, 0]
-    monkeypatch.setattr(placement.devices, "count_gpus", lambda: 1)
-    assert placement._workers_that_pay(Context(), 8, 60, 60) == 0
+    assert [dispatch._workers_that_pay(Context(), 8, *each) for each in times] == [4, 0, 0, 0]
+    monkeypatch.setattr(dispatch.devices, "count_gpus", lambda: 1)
+    assert dispatch._workers_that_pay(Context(), 8, 60, 60) == 0
 
 
 def test_slow_members_move_to_workers_unless_they_cannot(ensemble, moves, x, by_keras, monkeypatch):

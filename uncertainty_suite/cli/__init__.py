@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     except Exception as error:  # Python's own status would be 1, which `drift` gives for drift
-        errors = sys.modules.get("uncertainty_suite.models.ensemble.errors")  # it imports Keras
+        errors = sys.modules.get("uncertainty_suite.models.ensemble")  # it imports Keras
         if errors and isinstance(error, errors.EnsembleError):
             return _refuse(error.summary)
         traceback.print_exc()

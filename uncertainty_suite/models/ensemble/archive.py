@@ -6,10 +6,8 @@ import io
 import json
 import re
 import tempfile
-import types
 import warnings
 import zipfile
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,11 +20,18 @@ import keras
 from uncertainty_suite import engine
 from uncertainty_suite.contexts import process
 from uncertainty_suite.core.fingerprint import digest, of_weights
-from uncertainty_suite.engine import internals
+from uncertainty_suite.engine import attributes, internals
 from uncertainty_suite.models.ensemble import store
 from uncertainty_suite.models.ensemble.store import Member
 
 _TRUSTED = ("keras", "uncertainty_suite")
+_LAMBDA = "<lambda>"
+_GARBAGE_BYTES = 2**25
+_MODEL_OVERHEAD_BYTES = 2**21  # its layers and traced graphs
+_ABOUT_COMPILE = re.compile("compile|optimizer")
+
+_loadable: set[tuple[str, bool]] = set()  # the designs that need no trial
+_dropped_bytes = 0
 
 
 @dataclass(frozen=True)
@@ -65,10 +70,27 @@ class Design:
         """Equal where loading would build the same model; a class defined anew is another."""
         return self.digest, safe_mode, *map(keras.saving.get_registered_object, self.custom)
 
+    def why_unloadable(self, safe_mode: bool) -> str | None:
+        """What Keras lacks to build such a model, and the remedy; None if it lacks nothing."""
+        if safe_mode and _LAMBDA in self.custom:
+            return (
+                "It holds a Python lambda, which Keras's safe mode refuses to load. Use a named "
+                "function or a layer of your own, or, if you trust these files, open the ensemble "
+                "with safe_mode=False."
+            )
+        names = (name for name in self.custom if name != _LAMBDA)
+        if unknown := [name for name in names if not keras.saving.get_registered_object(name)]:
+            return (
+                f"Keras does not know {', '.join(map(repr, unknown))}. Decorate each with "
+                "@keras.saving.register_keras_serializable() and import it, or open the ensemble "
+                "with custom_objects={name: object}."
+            )
+        return None
+
 
 def _custom_name(entry: dict[str, Any]) -> str | None:
     if entry["class_name"] == "__lambda__":
-        return "<lambda>"
+        return _LAMBDA
     if entry["class_name"] == "function":
         name = str(entry["config"])
         builtin = any(hasattr(m, name) for m in (keras.activations, keras.losses, keras.metrics))
@@ -79,33 +101,107 @@ def _custom_name(entry: dict[str, Any]) -> str | None:
     return None if str(module).split(".")[0] in _TRUSTED else entry.get("registered_name")
 
 
-def load(member: Member, safe_mode: bool) -> keras.Model:
-    """Build the member's model."""
+def load(member: Member, safe_mode: bool, optimizer: bool = True) -> keras.Model:
+    """Build the member's model, compiled as it was; without its `optimizer` if it only predicts."""
     with member.unchanged():
         if member.content is None:
-            return _load(member.path, safe_mode)
+            return _load(member.path, safe_mode, optimizer)
         with _scratch_file("member.keras") as path:
             path.write_bytes(member.content)
-            return _load(path, safe_mode)
+            return _load(path, safe_mode, optimizer)
 
 
-def _load(path: Path, safe_mode: bool) -> keras.Model:
+def _load(path: Path, safe_mode: bool, optimizer: bool) -> keras.Model:
+    _count_garbage(path)
     try:
-        return keras.saving.load_model(path, safe_mode=safe_mode)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            model = keras.saving.load_model(path, safe_mode=safe_mode)
     except (TypeError, ValueError) as error:
-        if missing := re.search(r"Could not locate (\w+ '.*?')", str(error)):
-            raise TypeError(
-                f"Keras does not know the {missing[1]}. Decorate it with "
-                "@keras.saving.register_keras_serializable() and import it, or open the ensemble "
-                "with custom_objects={name: object}."
-            ) from error
-        if "safe_mode" in str(error):
-            raise ValueError(
-                "It holds a Python lambda, which Keras's safe mode refuses to load. Use a named "
-                "function or a layer of your own, or, if you trust these files, open the ensemble "
-                "with safe_mode=False."
-            ) from error
+        with zipfile.ZipFile(path) as file:
+            if fault := Design.read(file).why_unloadable(safe_mode):
+                raise ValueError(fault) from error
         raise
+    if unrestored := [each for each in engine.all_layers(model) if _overrides_compile(each)]:
+        with zipfile.ZipFile(path) as file:
+            _restore_compile(model, unrestored, file, safe_mode, optimizer)
+        caught = [each for each in caught if not _ABOUT_COMPILE.search(str(each.message))]
+    for each in caught:
+        warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
+    if not optimizer:
+        for each in (model, *unrestored):
+            each.optimizer = None  # its variables need neither memory nor loading
+    return model
+
+
+def _restore_compile(
+    root: keras.Model,
+    models: list[keras.Model],
+    file: zipfile.ZipFile,
+    safe_mode: bool,
+    optimizer: bool,
+) -> None:
+    """Compile the models that override `compile`, which Keras leaves with their defaults.
+
+    The file holds what the override passed on to Keras's own `compile`, so that is called again.
+    """
+    configs = {}
+
+    def note(entry: dict[str, Any]) -> dict[str, Any]:
+        if "compile_config" in entry:
+            configs[entry["config"].get("name")] = entry["compile_config"]
+        return entry
+
+    configs[root.name] = json.loads(file.read(store.CONFIG), object_hook=note).get("compile_config")
+    for model in models:
+        if config := configs.get(model.name):
+            arguments = keras.saving.deserialize_keras_object(config, safe_mode=safe_mode)
+            keras.Model.compile(model, **arguments)
+            if optimizer and model.built and model.optimizer is not None:
+                model.optimizer.build(model.trainable_variables)
+        if not config or (optimizer and why_compile_is_lost(model)):
+            model.compiled = False  # so that nothing trains it with the defaults
+    if optimizer and any(model.compiled for model in models):
+        _load_variables(root, file)
+
+
+def _overrides_compile(layer: keras.Layer) -> bool:
+    """Whether it is a model with its own `compile`, and with no own way to restore that."""
+    return (
+        isinstance(layer, keras.Model)
+        and type(layer).compile is not keras.Model.compile
+        and type(layer).compile_from_config is keras.Model.compile_from_config
+    )
+
+
+def why_compile_is_lost(model: keras.Model) -> str | None:
+    """The reason that a file cannot hold all that the model was compiled with, if there is one."""
+    if _overrides_compile(model) and (names := attributes.assigned_by(type(model), "compile")):
+        return (
+            f"{type(model).__name__}.compile sets {', '.join(sorted(names))}, which Keras does not "
+            "save, so the member is loaded uncompiled. Give the class get_compile_config and "
+            "compile_from_config, or compile and fit it in a function for `modify`."
+        )
+    return None
+
+
+def try_loading(
+    path: Path, model: keras.Model, safe_mode: bool
+) -> tuple[dict[str, Any], str | None]:
+    """The user's classes and functions that the model's file needs, and why it still fails."""
+    with zipfile.ZipFile(path) as file:
+        design = Design.read(file)
+    held = attributes.custom_objects(model) if design.custom else {}
+    needed = {name: held[name] for name in design.custom if name in held and name != _LAMBDA}
+    if (design.digest, safe_mode) not in _loadable:
+        try:
+            with keras.saving.custom_object_scope(needed):
+                _load(path, safe_mode, optimizer=True)
+        except Exception as error:
+            return needed, str(error)[:600]
+        if not design.custom:
+            _loadable.add((design.digest, safe_mode))
+    return needed, None
 
 
 def have_equal_weights(members: Sequence[Member]) -> bool:
@@ -133,15 +229,20 @@ def _stored_weights(member: Member) -> list[str]:
 
 def swap_variables(model: keras.Model, archive: zipfile.ZipFile) -> bool:
     """Give a model of the same design this archive's variables; say whether all were replaced."""
-    # Given the archive itself, Keras would skip the checksum and seek slowly through the zip.
-    with _scratch_file(store.WEIGHTS) as path, warnings.catch_warnings():
-        archive.extract(store.WEIGHTS, path.parent)
+    with warnings.catch_warnings():
         warnings.filterwarnings("error", "Skipping")
         try:
-            model.load_weights(path)
+            _load_variables(model, archive)
         except (ValueError, UserWarning):
             return False
     return True
+
+
+def _load_variables(model: keras.Model, archive: zipfile.ZipFile) -> None:
+    # Given the archive itself, Keras would skip the checksum and seek slowly through the zip.
+    with _scratch_file(store.WEIGHTS) as path:
+        archive.extract(store.WEIGHTS, path.parent)
+        model.load_weights(path)
 
 
 @contextmanager
@@ -152,7 +253,7 @@ def saved(model: keras.Model, revision: int) -> Iterator[Path]:
         # Keras added it because of the global dtype policy, and would lose it under another.
         arguments = internals.compile_arguments(model)
         if arguments and arguments["optimizer"] is not optimizer:
-            model.compile(**arguments | {"optimizer": optimizer})
+            keras.Model.compile(model, **arguments | {"optimizer": optimizer})
     if model.built and isinstance(optimizer, keras.Optimizer) and not optimizer.built:
         optimizer.build(model.trainable_variables)  # as loading will, which expects its variables
     with _scratch_file("member.keras") as path:
@@ -160,49 +261,8 @@ def saved(model: keras.Model, revision: int) -> Iterator[Path]:
         # A model that is not built gets its own weights when it is first trained.
         fingerprint = of_weights(model.weights) if model.built else store.UNBUILT
         store.label(path, revision, fingerprint)
+        _count_garbage(path)
         yield path
-
-
-def why_unloadable(path: Path, safe_mode: bool) -> str | None:
-    """The reason that the file cannot be loaded, if there is one."""
-    try:
-        _load(path, safe_mode)
-    except Exception as error:
-        return str(error)[:600]
-    return None
-
-
-def constants(model: keras.Model) -> str:
-    """A fingerprint of the loaded state that compiling the model may freeze.
-
-    A layer that loads itself in its own way may compute with copies of what it has loaded, as
-    `Normalization` does. Swapping variables under compiled code would not reach those.
-    """
-    frozen: list[Any] = []
-    for layer in engine.all_layers(model):
-        if not internals.loads_only_variables(layer):
-            entries: dict[str, Any] = {}
-            layer.save_own_variables(entries)
-            frozen += entries.values()
-    return " ".join(map(digest, frozen))
-
-
-def find_custom_objects(model: keras.Model, names: tuple[str, ...]) -> dict[str, Any]:
-    """The classes and functions of these names, wherever the model holds them."""
-    wanted = {name for name in names if name != "<lambda>"}
-    found: dict[str, Any] = {}
-    queue, seen = deque([model]), {id(model)}
-    while queue and len(found) < len(wanted):
-        value = queue.popleft()
-        is_code = isinstance(value, type | types.FunctionType)
-        code = value if is_code else type(value)
-        if (name := keras.saving.get_registered_name(code)) in wanted:
-            found.setdefault(name, code)
-        if not is_code and not isinstance(value, types.ModuleType | types.FrameType):
-            fresh = [each for each in gc.get_referents(value) if id(each) not in seen]
-            seen.update(map(id, fresh))
-            queue.extend(fresh)
-    return found
 
 
 def reserve_names(model: keras.Model) -> None:
@@ -214,6 +274,19 @@ def reserve_names(model: keras.Model) -> None:
     for prefix, number in taken.items():
         while keras.backend.get_uid(prefix) <= number:
             pass
+
+
+def collect_garbage() -> None:
+    """Models are freed only by a full collection, which is too slow to run for each small one."""
+    global _dropped_bytes
+    if _dropped_bytes > _GARBAGE_BYTES:
+        _dropped_bytes = 0
+        gc.collect()
+
+
+def _count_garbage(path: Path) -> None:
+    global _dropped_bytes
+    _dropped_bytes += path.stat().st_size + _MODEL_OVERHEAD_BYTES
 
 
 @contextmanager

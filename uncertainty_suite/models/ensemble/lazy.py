@@ -2,23 +2,28 @@
 
 import inspect
 import secrets
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 import keras
+import numpy as np
 
 from uncertainty_suite.contexts import Context
+from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_count, check_seed
 from uncertainty_suite.core.files import PathLike
 from uncertainty_suite.core.fingerprint import join
 from uncertainty_suite.core.progress import Verbosity, progress
-from uncertainty_suite.models.ensemble import prediction, residents, running, tasks, training
-from uncertainty_suite.models.ensemble.isolation import Settings
-from uncertainty_suite.models.ensemble.placement import Placement
-from uncertainty_suite.models.ensemble.pool import POOL
+from uncertainty_suite.core.trees import Tree
+from uncertainty_suite.data import Source
+from uncertainty_suite.data.source import KERAS_BATCH_SIZE
+from uncertainty_suite.models.ensemble import compiled, dispatch, prediction, tasks, training
 from uncertainty_suite.models.ensemble.store import Member, Store
+from uncertainty_suite.models.ensemble.tasks import Settings
+from uncertainty_suite.models.ensemble.workers import POOL
+from uncertainty_suite.models.predictor import Chunk, Outputs, Predictor, Request, gather
 from uncertainty_suite.quantifiers import Scorer, quantify
 from uncertainty_suite.quantifiers.scoring import Wanted, as_outputs
 
@@ -33,7 +38,7 @@ class Where(TypedDict, total=False):
     executor: Executor | None
 
 
-class LazyEnsemble(prediction.Predicting):
+class LazyEnsemble(Predictor):
     """A deep ensemble (Lakshminarayanan et al., 2017) whose members are loaded only when needed.
 
     The constructor opens the folder, or makes it. Every method also takes these keywords:
@@ -92,7 +97,7 @@ class LazyEnsemble(prediction.Predicting):
                 f"Expected an ensemble's folder, but {folder} holds no ensemble.json. "
                 "LazyEnsemble(num_models, folder) starts one, and keeps any members that are there."
             )
-        if uncounted := store.survey([manifest.num_models])[0]:
+        if uncounted := store.scan([manifest.num_models])[0]:
             raise ValueError(
                 f"ensemble.json counts {manifest.num_models} members, but {uncounted[0].path} is "
                 "one more. Correct num_models there, or move the file out of the folder."
@@ -122,7 +127,7 @@ class LazyEnsemble(prediction.Predicting):
         """
         ids, task = self._ids(models), tasks.Call(create_function, keeps_model=True)
         with self._store.changing(self.num_models):
-            wanted = list(self._store.survey(ids)[1]) if resume else ids
+            wanted = list(self._store.scan(ids)[1]) if resume else ids
             if (
                 not resume
                 and models is None
@@ -135,7 +140,7 @@ class LazyEnsemble(prediction.Predicting):
                 )
             self._store.write_manifest(self.num_models, self.seed)
             reports = self._run("Creating", task, dict.fromkeys(wanted), verbose, where)
-            running.warn_of_twins(self._store.survey(range(self.num_models))[0])
+            dispatch.warn_of_twins(self._store.scan(range(self.num_models))[0])
         return [reports.get(id_) for id_ in ids]
 
     def modify(
@@ -190,6 +195,30 @@ class LazyEnsemble(prediction.Predicting):
             members = self._members(models)
             return self._run_on("Training", task, members, verbose, where, task.epochs)
 
+    def predict(
+        self,
+        x: Any,
+        batch_size: int | None = None,
+        verbose: Verbosity = "auto",
+        steps: int | None = None,
+        *,
+        handles_nan: bool = False,
+        **options: Any,
+    ) -> Any:
+        """Return the mean of the members' outputs. The arguments are `predict_quantified`'s."""
+        request = Request(
+            True, False, False, batch_size=batch_size, handles_nan=handles_nan, options=options
+        )
+        source = self.open_inputs(x, request, steps)
+        if source.example is None:
+            return np.empty(0, np.float32)
+
+        def average(chunk: Chunk, first_row: int) -> Tree:
+            means = trees.map_leaves(lambda leaf: leaf.mean(axis=1), chunk.samples)
+            return trees.blank_rows(means, ~chunk.valid)
+
+        return gather(self.run(source, request), average, source, verbose)
+
     def quantify_predictions(
         self,
         quantifier: Wanted,
@@ -216,6 +245,17 @@ class LazyEnsemble(prediction.Predicting):
         samples = prediction.stack(outputs)
         return quantify(samples, quantifier, sampled=True, as_confidence=as_confidence, **options)
 
+    def open_inputs(self, x: Any, request: Request, steps: int | None = None) -> Source:
+        if isinstance(x, Source):
+            return x
+        shapes = None
+        if not isinstance(x, np.ndarray):  # a stream may lack the batch axis, and a table has names
+            shapes = prediction.row_shapes(*self._choose(**request.options), request)
+        return Source(x, steps, shapes, request.batch_size or KERAS_BATCH_SIZE)
+
+    def run(self, source: Source, request: Request) -> Outputs:
+        return prediction.run(*self._choose(**request.options), source, request)
+
     def fingerprint(self) -> str:
         """A hash of all members' weights, which loads none. A copy of the folder has the same."""
         return join(f"{member.id}:{member.fingerprint}" for member in self._members(None))
@@ -224,8 +264,7 @@ class LazyEnsemble(prediction.Predicting):
     def release() -> None:
         """Stop the idle workers, and drop the compiled models that all ensembles keep for speed."""
         POOL.stop_idle()
-        residents.forget()
-        training.compiled.clear()
+        compiled.clear()
 
     def _ids(self, models: Ids) -> list[int]:
         if models is None:
@@ -246,17 +285,24 @@ class LazyEnsemble(prediction.Predicting):
         self._store.check_size(self.num_models)
         return self._store.members(ids)
 
-    def _dispatcher(self, where: Where, may_move: bool = True) -> running.Dispatcher:
+    def _choose(self, models: Ids = None, **where: Any) -> tuple[list[Member], dispatch.Dispatcher]:
+        if isinstance(models, Iterator):  # a prediction reads it twice
+            raise TypeError(
+                "models must be a list of members' ids such as [0, 2], not an iterator."
+            )
+        return self._members(models), self._dispatcher(where)
+
+    def _dispatcher(self, where: Mapping[str, Any], may_move: bool = True) -> dispatch.Dispatcher:
         if unknown := where.keys() - Where.__annotations__.keys():
             raise TypeError(
                 f"Unknown keyword {min(unknown)!r}. Those that say where members run are "
                 f"{', '.join(Where.__annotations__)}."
             )
         default = self.default_num_processes
-        placement = Placement.of(default if may_move else default or 0, **where)
+        placement = dispatch.Placement.of(default if may_move else default or 0, **where)
         settings = Settings.capture(self.custom_objects, self.safe_mode)
         seed = secrets.randbits(64) if self.seed is None else self.seed
-        return running.Dispatcher(placement, settings, seed, self._store, self.custom_objects)
+        return dispatch.Dispatcher(placement, settings, seed, self._store, self.custom_objects)
 
     def _run(
         self,

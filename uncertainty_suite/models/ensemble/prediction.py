@@ -1,21 +1,25 @@
-"""The caller's side of predicting. It builds no model, so it leaves the GPUs to the workers."""
+"""Gathers the members' predictions.
 
-from collections.abc import Iterable, Iterator, Sequence
+The tasks run where the members do. The caller builds no model, so it leaves the GPUs to workers.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from uncertainty_suite.core import trees
-from uncertainty_suite.core.progress import Advance, Verbosity
+from uncertainty_suite.core.progress import Advance
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
-from uncertainty_suite.data.source import KERAS_BATCH_SIZE
-from uncertainty_suite.models.ensemble import archive, residents
-from uncertainty_suite.models.ensemble.running import Dispatcher
+from uncertainty_suite.models.ensemble import archive, compiled
+from uncertainty_suite.models.ensemble.dispatch import Dispatcher
 from uncertainty_suite.models.ensemble.store import Member
-from uncertainty_suite.models.ensemble.tasks import Task
-from uncertainty_suite.models.predictor import Chunk, Outputs, Predictor, Request, gather
+from uncertainty_suite.models.ensemble.tasks import Outcome, Task, Work
+from uncertainty_suite.models.predictor import Chunk, Outputs, Request
+from uncertainty_suite.quantifiers import Head
 from uncertainty_suite.quantifiers.output import CHUNK_ELEMENTS
 
 # Each member is swapped in once for a block of inputs, so large members are worth large blocks.
@@ -23,61 +27,59 @@ _BLOCK_BYTES = (2**25, 2**30)
 _BLOCK_TO_MEMBER = 8
 
 
-class Predicting(Predictor):
-    """The predictions of an ensemble, which supplies `_members` and `_dispatcher`."""
+class _Part(NamedTuple):
+    """What one member's outputs mean, and the engine's `Prediction` for some leading rows."""
 
-    def predict(
-        self,
-        x: Any,
-        batch_size: int | None = None,
-        verbose: Verbosity = "auto",
-        steps: int | None = None,
-        *,
-        handles_nan: bool = False,
-        **options: Any,
-    ) -> Any:
-        """Return the mean of the members' outputs. The arguments are `predict_quantified`'s."""
-        request = Request(
-            True, False, False, batch_size=batch_size, handles_nan=handles_nan, options=options
-        )
-        source = self.open_inputs(x, request, steps)
-        if source.example is None:
-            return np.empty(0, np.float32)
+    heads: Tree
+    outputs: Tree
+    valid: np.ndarray
+    padding: list[Any] | None
 
-        def average(chunk: Chunk, first_row: int) -> Tree:
-            means = trees.map_leaves(lambda leaf: leaf.mean(axis=1), chunk.samples)
-            return trees.blank_rows(means, ~chunk.valid)
 
-        return gather(self.run(source, request), average, source, verbose)
+def row_shapes(members: Sequence[Member], dispatcher: Dispatcher, request: Request) -> Tree:
+    """The shape of one row of each of the members' inputs, as far as they say."""
+    return _ask_first(partial(_row_shapes, _for_members(request)), members, dispatcher)
 
-    def _members(self, models: Iterable[int] | None) -> list[Member]:
-        raise NotImplementedError
 
-    def _dispatcher(self, where: Any) -> Dispatcher:
-        raise NotImplementedError
+def run(
+    members: Sequence[Member], dispatcher: Dispatcher, source: Source, request: Request
+) -> Outputs:
+    """`Predictor.run`, with a sample for each member."""
+    request = _for_members(request)
+    heads = _ask_first(partial(_heads, request, source.first_rows()), members, dispatcher)
+    chunks = partial(_chunks, members, dispatcher, source, request)
+    return Outputs(heads, chunks, steps_per_row=len(members))
 
-    def _choose(
-        self, models: Iterable[int] | None = None, **where: Any
-    ) -> tuple[list[Member], Dispatcher]:
-        if isinstance(models, Iterator):
-            raise TypeError(
-                "models must be a list of members' ids such as [0, 2], not an iterator."
-            )
-        return self._members(models), self._dispatcher(where)
 
-    def open_inputs(self, x: Any, request: Request, steps: int | None = None) -> Source:
-        if isinstance(x, Source):
-            return x
-        shapes = None
-        if not isinstance(x, np.ndarray):  # a stream may lack the batch axis
-            shapes = _ask_first(residents.row_shapes, *self._choose(**request.options))
-        return Source(x, steps, shapes, request.batch_size or KERAS_BATCH_SIZE)
+def _for_members(request: Request) -> Request:
+    return replace(request, options={})  # an executor cannot travel
 
-    def run(self, source: Source, request: Request) -> Outputs:
-        members, dispatcher = self._choose(**request.options)
-        heads = _ask_first(residents.Heads(source.first_rows()), members, dispatcher)
-        chunks = partial(_chunks, members, dispatcher, source, request)
-        return Outputs(heads, chunks, steps_per_row=len(members))
+
+def _row_shapes(request: Request, work: Work) -> Outcome:
+    follows_predict = request.conventions.follows_predict
+    return Outcome(compiled.network_of(work.stored, work.safe_mode, follows_predict).row_shapes())
+
+
+def _heads(request: Request, example: Tree, work: Work) -> Outcome:
+    """Tell what the member's outputs mean; or give the error, if `example` does not suit it."""
+    network = compiled.network_of(work.stored, work.safe_mode, request.conventions.follows_predict)
+    try:
+        network.route.select(network.open(example).example)
+    except (TypeError, ValueError) as error:
+        return Outcome(error)
+    return Outcome(network.heads())
+
+
+def _predict(request: Request, inputs: Tree, room: int, work: Work) -> Outcome:
+    """Give the `_Part` for as many rows of `inputs` as fit in `room` bytes."""
+    network = compiled.network_of(work.stored, work.safe_mode, request.conventions.follows_predict)
+    pieces = []
+    for piece in network.predict(network.open(inputs), request.batch_size, request.handles_nan):
+        pieces.append(piece)
+        room -= sum(leaf.nbytes for leaf in trees.leaves(piece))
+        if room <= 0:
+            break
+    return Outcome(_Part(network.heads(), *trees.join_rows(pieces)))
 
 
 def _ask_first(task: Task, members: Sequence[Member], dispatcher: Dispatcher) -> Any:
@@ -103,30 +105,39 @@ def _chunks(
         rows = max(1, rows // request.batch_size) * request.batch_size
     checks = request.samples and request.scoring
 
-    def run(inputs: Tree) -> list[residents.Part]:
-        share = budget // len(members)
-        task = residents.Predict(inputs, request.batch_size, request.handles_nan, share)
-        by_id = {each.id: each for each in members}
+    by_id = {each.id: each for each in members}
+
+    def predict(inputs: Tree) -> list[_Part]:
+        task = partial(_predict, request, inputs, budget // len(members))
         parts = dispatcher.run(task, by_id, advance, 0, lambda part: advance(len(part.valid)))
         return list(parts.values())
 
     for block in source.batches(rows):
         while True:
-            heads, valid, outputs, padding = zip(
-                *run(trees.take_rows(block, slice(rows))), strict=True
-            )
-            _check_heads(members, heads)
-            done = min(map(len, valid))
-            valid, outputs, masks = trees.take_rows((valid, outputs, padding[0]), slice(done))
+            heads, *arrays = zip(*predict(trees.take_rows(block, slice(rows))), strict=True)
+            if request.scoring or request.point:  # raw samples are never combined
+                _check_heads(members, heads)
+            done = min(map(len, arrays[1]))
+            outputs, valid, padding = trees.take_rows(arrays, slice(done))
             check_shapes(members, outputs)
             if checks:
                 refuse_identical(members, outputs)
                 checks = False
-            yield from _stacked(np.all(valid, axis=0), outputs, masks)
-            del outputs
+            yield from _stacked(np.all(valid, axis=0), outputs, _real_in_all(padding))
+            del arrays, outputs
             if done == trees.count_rows(block):
                 break
             block, rows = trees.take_rows(block, slice(done, None)), done
+
+
+def _real_in_all(paddings: Sequence[list[Any] | None]) -> list[Any] | None:
+    """For each output, the positions that no member takes for padding."""
+
+    def joined(masks: Sequence[Any]) -> Any:
+        known = [mask for mask in masks if mask is not None]
+        return np.all(known, axis=0) if known else None
+
+    return [*map(joined, zip(*filter(None, paddings), strict=True))] or None
 
 
 def _stacked(valid: np.ndarray, outputs: Sequence[Tree], padding: Any) -> Iterator[Chunk]:
@@ -152,14 +163,15 @@ def check_shapes(members: Sequence[Member], outputs: Sequence[Tree]) -> None:
 
 
 def _check_heads(members: Sequence[Member], heads: Sequence[Tree]) -> None:
-    kinds = [
-        [head.value.replace("values", "linear") for head in trees.leaves(each)] for each in heads
-    ]
-    for member, kind in zip(members, kinds, strict=True):
-        if kind != kinds[0]:
+    def kind(head: Head) -> str:  # only the loss tells these two apart, and not all may have one
+        return (Head.LINEAR if head is Head.VALUES else head).value
+
+    kinds = [[*map(kind, trees.leaves(each))] for each in heads]
+    for member, own in zip(members, kinds, strict=True):
+        if own != kinds[0]:
             raise ValueError(
                 f"Expected outputs of one kind from all members, but member {members[0].id} ends "
-                f"in {kinds[0]} and member {member.id} in {kind}. Choose with models=."
+                f"in {kinds[0]} and member {member.id} in {own}. Choose with models=."
             )
 
 

@@ -9,15 +9,15 @@ import json
 import os
 import re
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import filelock
 
 from uncertainty_suite.core.files import PARTIAL_PREFIX, PathLike, atomic_write
-from uncertainty_suite.models.ensemble.errors import EnsembleError, itemize
 
 FORMAT = "uncertainty_suite.ensemble"
 VERSION = 1
@@ -27,7 +27,43 @@ CONFIG = "config.json"
 WEIGHTS = "model.weights.h5"
 UNBUILT = "none"
 
+_LISTED = 8
 _PARTIAL = re.compile(rf"{re.escape(PARTIAL_PREFIX)}\w+-(member-\d+\.keras|{re.escape(MANIFEST)})")
+
+
+class EnsembleError(RuntimeError):
+    """Some members failed, or cannot be read. What the others did has been kept.
+
+    Attributes:
+        failed: The ids of those members, in order.
+        tracebacks: For each of them, the traceback or the reason, as text.
+        results: For each member that finished, its report or result.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        tracebacks: Mapping[int, str] | None = None,
+        results: Mapping[int, Any] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.tracebacks = dict(sorted((tracebacks or {}).items()))
+        self.failed = list(self.tracebacks)
+        self.results = dict(sorted((results or {}).items()))
+
+    @property
+    def summary(self) -> str:
+        """The message on one line, without the traceback that may follow it."""
+        first, *rest = (line.strip() for line in str(self).partition("\n\n")[0].split("\n"))
+        return " ".join([first, *(line.removesuffix(".") + "." for line in rest)])
+
+
+def itemize(reasons: Mapping[int, str]) -> str:
+    """A line for each of the first few members."""
+    lines = [f"  member {id_}: {reasons[id_]}" for id_ in sorted(reasons)[:_LISTED]]
+    if len(reasons) > _LISTED:
+        lines.append(f"  and {len(reasons) - _LISTED} more")
+    return "\n".join(lines)
 
 
 @dataclass(frozen=True)
@@ -35,7 +71,7 @@ class Member:
     """One state of a member's file.
 
     Attributes:
-        stamp: Changes whenever the file does.
+        file_state: Changes whenever the file does.
         revision: How often the member has been changed since it was created.
         fingerprint: Equal only for members with equal weights.
         labelled: False if Keras alone saved the file. Equal weights may then differ in fingerprint.
@@ -45,11 +81,16 @@ class Member:
     id: int
     path: Path
     size: int
-    stamp: tuple[int, ...]
+    file_state: tuple[int, ...]
     revision: int
     fingerprint: str
     labelled: bool
     content: bytes | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """Equal only for the same file in the same state."""
+        return self.path, self.file_state
 
     def with_content(self) -> "Member":
         with self.unchanged():
@@ -72,7 +113,7 @@ class Member:
                 f"{self.path} is damaged ({error}). Restore it from a copy, or make it again "
                 f"with create(..., models=[{self.id}])."
             ) from error
-        if self.content is None and _stamp(self.path.stat()) != self.stamp:
+        if self.content is None and _file_state(self.path.stat()) != self.file_state:
             raise RuntimeError(
                 f"{self.path} was changed during this call. Call again once the process that "
                 "is changing the ensemble has finished."
@@ -172,7 +213,7 @@ class Store:
         with atomic_write(self.path(id_)) as partial:
             partial.write_bytes(content)
 
-    def survey(self, ids: Iterable[int]) -> tuple[list[Member], dict[int, str]]:
+    def scan(self, ids: Iterable[int]) -> tuple[list[Member], dict[int, str]]:
         """The members whose files are whole, and what is wrong with each of the others."""
         members, faults = [], {}
         for id_ in ids:
@@ -186,7 +227,7 @@ class Store:
 
     def members(self, ids: Iterable[int]) -> list[Member]:
         """All of these members, or an error that names those that are missing or truncated."""
-        members, faults = self.survey(ids)
+        members, faults = self.scan(ids)
         if faults:
             raise EnsembleError(
                 f"The ensemble in {self.folder} is incomplete:\n{itemize(faults)}\n"
@@ -227,8 +268,9 @@ class Store:
             checksum = archive.getinfo(WEIGHTS).CRC
             label = re.fullmatch(rb"revision=(\d+) weights=(\w+)", archive.comment)
         revision, fingerprint = (int(label[1]), label[2].decode()) if label else (0, str(checksum))
+        state = _file_state(status)
         return Member(
-            id_, self.path(id_), status.st_size, _stamp(status), revision, fingerprint, bool(label)
+            id_, self.path(id_), status.st_size, state, revision, fingerprint, bool(label)
         )
 
 
@@ -238,5 +280,5 @@ def label(path: Path, revision: int, fingerprint: str) -> None:
         archive.comment = f"revision={revision} weights={fingerprint}".encode()
 
 
-def _stamp(status: os.stat_result) -> tuple[int, ...]:
+def _file_state(status: os.stat_result) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns

@@ -1,29 +1,106 @@
-"""The work on one member, wherever it runs. It reads a member and returns one, but writes none."""
+"""The work on one member, wherever it runs. It reads a member and returns one, but writes none.
 
-import gc
+Each member gets the caller's Keras settings and a seed of its own, and leaves no trace of either.
+"""
+
+import random
 import sys
+import threading
 import traceback
-import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import keras
+import numpy as np
 
 from uncertainty_suite.contexts import Context
 from uncertainty_suite.core.progress import Advance
-from uncertainty_suite.models.ensemble import archive, isolation, shipping
+from uncertainty_suite.engine import global_state
+from uncertainty_suite.models.ensemble import archive
 from uncertainty_suite.models.ensemble.store import Member
+from uncertainty_suite.models.ensemble.workers import Pickled, Unsendable
 
-_GARBAGE_BYTES = 2**25
-_MODEL_OVERHEAD_BYTES = 2**21  # its layers and traced graphs
-
-_loadable: set[tuple[Any, ...]] = set()
-_dropped_bytes = 0
+# The random generators belong to the process, so its threads work one at a time.
+_LOCK = threading.RLock()
+_OPTIONS = ("floatx", "epsilon", "image_data_format")
 
 
 @dataclass(frozen=True)
-class Turn:
+class Settings:
+    """How the caller's Keras makes and loads models."""
+
+    options: Mapping[str, Any]
+    state: dict[str, Any]
+    registered: Mapping[str, Any]
+    custom_objects: Mapping[str, Any]
+    safe_mode: bool
+
+    @classmethod
+    def capture(cls, custom_objects: Mapping[str, Any], safe_mode: bool) -> "Settings":
+        registered = dict(keras.saving.get_custom_objects())
+        return cls(
+            {name: getattr(keras.config, name)() for name in _OPTIONS},
+            global_state.portable_global_state(),
+            registered,
+            dict(custom_objects) | registered,
+            safe_mode,
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # One by one: an object that cannot travel matters only to a member that uses it.
+        pickles = {}
+        for name, value in self.custom_objects.items():
+            with suppress(Unsendable):
+                pickles[name] = Pickled.of(value)
+        return _arrive, (self.options, self.state, list(self.registered), pickles, self.safe_mode)
+
+
+def _arrive(
+    options: Mapping[str, Any],
+    state: dict[str, Any],
+    registered: list[str],
+    pickles: Mapping[str, Pickled],
+    safe_mode: bool,
+) -> Settings:
+    objects = {}
+    for name, pickled in pickles.items():
+        with suppress(ImportError, AttributeError):
+            objects[name] = pickled.load()
+    known = {name: objects[name] for name in registered if name in objects}
+    for name, value in known.items():  # pickling loses the registration
+        package, separator, short = name.partition(">")
+        if separator:
+            keras.saving.register_keras_serializable(package, short)(value)
+    return Settings(options, state, known, objects, safe_mode)
+
+
+@contextmanager
+def _isolated(settings: Settings) -> Iterator[None]:
+    """Apply the settings, and afterwards restore them and every global random generator."""
+    with _LOCK, global_state.own_global_state(settings.state), ExitStack() as undo:
+        for name, value in settings.options.items():
+            change = getattr(keras.config, f"set_{name}")
+            undo.callback(change, getattr(keras.config, name)())
+            change(value)
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+        if keras.config.backend() == "torch":
+            cuda = sys.modules["torch"].cuda
+            gpus = range(cuda.device_count() if cuda.is_initialized() else 0)
+            undo.enter_context(sys.modules["torch"].random.fork_rng(gpus))
+        undo.enter_context(keras.saving.custom_object_scope(dict(settings.custom_objects)))
+        yield
+
+
+def _member_seed(seed: int, id_: int, revision: int) -> int:
+    """The seed for work on one state of one member. It fits every back end's integers."""
+    return int(np.random.SeedSequence(seed, spawn_key=(id_, revision)).generate_state(1)[0] >> 1)
+
+
+@dataclass(frozen=True)
+class Work:
     """What a task is given. `advance(count)` moves the caller's progress bar."""
 
     id: int
@@ -65,7 +142,7 @@ class Outcome:
         return cls(reason=f"{type(error).__name__}: {first_line}", traceback=text, began=began)
 
 
-Task = Callable[[Turn], Outcome]
+Task = Callable[[Work], Outcome]
 
 
 @dataclass(frozen=True)
@@ -73,57 +150,57 @@ class Job:
     """What is the same for all the members of one call."""
 
     task: Task
-    settings: isolation.Settings
+    settings: Settings
     seed: int
     context: Context
 
 
 def perform(job: Job, id_: int, member: Member | None, advance: Advance) -> Outcome:
     """Run the task on one member. A failure is an outcome too."""
-    seed = isolation.member_seed(job.seed, id_, 0 if member is None else member.revision + 1)
+    seed = _member_seed(job.seed, id_, 0 if member is None else member.revision + 1)
     try:
-        with job.context.around(id_), isolation.isolated(job.settings):
-            return job.task(Turn(id_, member, seed, job.settings.safe_mode, advance))
+        with job.context.around(id_), _isolated(job.settings):
+            return job.task(Work(id_, member, seed, job.settings.safe_mode, advance))
     except (Exception, SystemExit) as error:
         return Outcome.failure(error)
     finally:
-        _collect_garbage()
+        archive.collect_garbage()
     return Outcome(reason="The context's around() swallowed an exception.")
 
 
 def perform_elsewhere(
-    job: shipping.Parcel,
+    job: Pickled,
     id_: int,
     member: Member | None,
     advance: Advance = lambda count: None,
 ) -> Outcome:
     """`perform` in another process. The outcome can be pickled; `unpack` makes it whole."""
     try:
-        opened = job.open()
+        opened = job.load()
     except Exception as error:
         return Outcome.failure(error, began=False)
     try:
         outcome = perform(opened, id_, member, advance)
         objects = {
-            name: (value.__module__, value.__qualname__, shipping.pack(value))
+            name: (value.__module__, value.__qualname__, Pickled.of(value))
             for name, value in outcome.custom_objects.items()
         }
     except Exception as error:
         return Outcome.failure(error)
-    return _with_result(replace(outcome, custom_objects=objects), shipping.pack)
+    return _with_result(replace(outcome, custom_objects=objects), Pickled.of)
 
 
 def unpack(outcome: Outcome) -> Outcome:
     """The outcome of `perform_elsewhere`, as `perform` would have given it."""
     objects = {}
-    for name, (module, qualified, parcel) in outcome.custom_objects.items():
+    for name, (module, qualified, pickled) in outcome.custom_objects.items():
         # Unpickling a class of the caller's would overwrite its methods with copies.
         own = getattr(sys.modules.get(module), qualified, None)
         try:
-            objects[name] = own or parcel.open()
+            objects[name] = own or pickled.load()
         except ImportError:
             continue  # it exists only on the workers
-    return _with_result(replace(outcome, custom_objects=objects), shipping.Parcel.open)
+    return _with_result(replace(outcome, custom_objects=objects), Pickled.load)
 
 
 def _with_result(outcome: Outcome, convert: Callable[[Any], Any]) -> Outcome:
@@ -153,14 +230,24 @@ class Call:
                 f"Expected a function that is called for each member, got {self.function!r}."
             )
 
-    def __call__(self, turn: Turn) -> Outcome:
-        keras.utils.set_random_seed(turn.seed)
-        if turn.member is None:
-            returned = self.function(turn.id)
-        else:
-            model = load(turn)
-            archive.reserve_names(model)
-            returned = self.function(turn.id, model)
+    def __call__(self, work: Work) -> Outcome:
+        keras.utils.set_random_seed(work.seed)
+        if work.member is None:
+            return self._outcome(work, self.function(work.id))
+        model = archive.load(work.member, work.safe_mode)
+        archive.reserve_names(model)
+        lost = archive.why_compile_is_lost(model)
+        try:
+            outcome = self._outcome(work, self.function(work.id, model))
+        except ValueError as error:
+            if lost and not model.compiled:  # Keras only says that it must be compiled
+                raise ValueError(f"{error} {lost}") from error
+            raise
+        if lost and not model.compiled:
+            outcome.warnings.append(lost)
+        return outcome
+
+    def _outcome(self, work: Work, returned: Any) -> Outcome:
         if not self.keeps_model:
             return Outcome(detached(returned))
         if isinstance(returned, keras.Model):
@@ -171,33 +258,18 @@ class Call:
                 f"Expected the function to return (model, report), got {repr(returned)[:80]}. "
                 "The report may be None."
             )
-        return keep(turn, returned[0], detached(returned[1]))
+        return keep(work, returned[0], detached(returned[1]))
 
 
-def load(turn: Turn) -> keras.Model:
-    """A new model from the member's file."""
-    _count_garbage(turn.stored.size)
-    return archive.load(turn.stored, turn.safe_mode)
-
-
-def keep(turn: Turn, model: keras.Model, report: Any, check: bool = True) -> Outcome:
+def keep(work: Work, model: keras.Model, report: Any, check: bool = True) -> Outcome:
     """The outcome that makes `model` the member. With `check`, it says if that cannot be loaded."""
-    revision = 0 if turn.member is None else turn.member.revision + 1
+    revision = 0 if work.member is None else work.member.revision + 1
     with archive.saved(model, revision) as path:
         outcome = Outcome(report, path.read_bytes())
-        if not check:
-            return outcome
-        _count_garbage(path.stat().st_size)
-        with zipfile.ZipFile(path) as file:
-            design = archive.Design.read(file)
-        outcome.custom_objects = archive.find_custom_objects(model, design.custom)
-        if (design.digest, turn.safe_mode) not in _loadable:
-            with keras.saving.custom_object_scope(outcome.custom_objects):
-                fault = archive.why_unloadable(path, turn.safe_mode)
+        if check:
+            outcome.custom_objects, fault = archive.try_loading(path, model, work.safe_mode)
             if fault:
                 outcome.warnings.append(f"Saved, but it cannot be loaded again as it is. {fault}")
-            elif not design.custom:
-                _loadable.add((design.digest, turn.safe_mode))
     return outcome
 
 
@@ -206,16 +278,3 @@ def detached(report: Any) -> Any:
     if isinstance(report, keras.callbacks.History):
         report.set_model(None)
     return report
-
-
-def _count_garbage(size: int) -> None:
-    global _dropped_bytes
-    _dropped_bytes += size + _MODEL_OVERHEAD_BYTES
-
-
-def _collect_garbage() -> None:
-    """Models are freed only by a full collection, which is too slow to run for each small one."""
-    global _dropped_bytes
-    if _dropped_bytes > _GARBAGE_BYTES:
-        _dropped_bytes = 0
-        gc.collect()

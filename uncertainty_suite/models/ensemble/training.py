@@ -12,10 +12,12 @@ import keras
 import numpy as np
 from keras.callbacks import Callback
 
+from uncertainty_suite.core import trees
 from uncertainty_suite.data.source import KERAS_BATCH_SIZE
 from uncertainty_suite.engine import global_state
-from uncertainty_suite.models.ensemble import archive, shuffling, tasks
-from uncertainty_suite.models.ensemble.tasks import Outcome, Turn
+from uncertainty_suite.models.ensemble import archive, tasks
+from uncertainty_suite.models.ensemble.compiled import CompiledMember, Purpose
+from uncertainty_suite.models.ensemble.tasks import Outcome, Work
 
 _REUSE_BYTES = 2**26  # larger members train for so long that compiling does not count
 _STEPS_AT_ONCE = 64
@@ -26,9 +28,7 @@ _BATCH_HOOKS = [
 ]
 _FILES = {keras.callbacks.ModelCheckpoint: "filepath", keras.callbacks.CSVLogger: "filename"}
 _FOLDERS = {keras.callbacks.TensorBoard: "log_dir", keras.callbacks.BackupAndRestore: "backup_dir"}
-
-compiled: dict[tuple[Any, ...], tuple[keras.Model, str]] = {}
-"""The model that was trained last, and its constants. The next member may move into it."""
+_COPY_BYTES = 2**28  # larger arrays are shuffled batch by batch, not in a copy
 
 
 @dataclass(frozen=True)
@@ -63,62 +63,59 @@ class Fit:
         data = (self.arguments.get(name) for name in _DATA)
         callbacks = self.arguments["callbacks"]
         return (
-            shuffling.arrays_in(*data) is not None
+            _arrays_in(*data) is not None
             and not _is_factory(callbacks)
             and all(map(_is_stock, callbacks))
             and not any(isinstance(c, keras.callbacks.LearningRateScheduler) for c in callbacks)
         )
 
-    def __call__(self, turn: Turn) -> Outcome:
+    def __call__(self, work: Work) -> Outcome:
         if not self.is_self_contained:
-            keras.utils.set_random_seed(turn.seed)
-        arguments = _for_member(self.arguments, turn.id)
+            keras.utils.set_random_seed(work.seed)
+        arguments = _for_member(self.arguments, work.id)
         callbacks = arguments["callbacks"]
-        generator = np.random.default_rng(turn.seed)
-        with turn.stored.archive() as file:
-            design = archive.Design.read(file)
-            key = (*design.key(turn.safe_mode), _may_join_steps(arguments))
-            model, constants = compiled.pop(key, (None, None))
-            compiled.clear()
-            if model is not None and not (
-                archive.swap_variables(model, file) and archive.constants(model) == constants
-            ):
-                model = None
-        keeps_caches = model is not None and self.is_self_contained
+        generator = np.random.default_rng(work.seed)
+        joins_steps = _may_join_steps(arguments)
+        purpose = Purpose.TRAIN_IN_JOINED_STEPS if joins_steps else Purpose.TRAIN
+        compiled = CompiledMember.take(work.stored, work.safe_mode, purpose)
+        keeps_caches = compiled is not None and self.is_self_contained
         reseed = global_state.seed_tensorflow if keeps_caches else keras.utils.set_random_seed
-        if model is None:
-            reseed(turn.seed)
-            model = tasks.load(turn)
-            if key[-1] and _gains_from_joined_steps(model):
-                model.steps_per_execution = _STEPS_AT_ONCE
+        if compiled is None:
+            reseed(work.seed)
+            compiled = CompiledMember(work.stored, work.safe_mode, purpose)
+            if joins_steps and _gains_from_joined_steps(compiled.model):
+                compiled.model.steps_per_execution = _STEPS_AT_ONCE
+        model, was_built = compiled.model, compiled.model.built
         if not model.compiled:
-            raise ValueError("It is not compiled. Call model.compile(...) in the create function.")
-        was_built = model.built
-        reseed(turn.seed)  # whether or not loading has drawn numbers
-        others = _seed_layers(model, generator)
-        arguments |= shuffling.in_own_order(arguments, generator)
-        arguments["callbacks"] = [*callbacks, _Epochs(turn)]
+            raise ValueError(
+                archive.why_compile_is_lost(model)
+                or "It is not compiled. Call model.compile(...) in the create function."
+            )
+        reseed(work.seed)  # whether or not loading has drawn numbers
+        has_unsaved_state = _seed_layers(model, generator)
+        arguments |= _in_own_order(arguments, generator, type(model).fit is keras.Model.fit)
+        arguments["callbacks"] = [*callbacks, _Epochs(work)]
         history = model.fit(**arguments, verbose=0)
         # Code of the user's may keep state outside variables, which the next member must not get.
-        stock = not design.custom and all(map(_is_stock, callbacks))
+        stock = not compiled.design.custom and all(map(_is_stock, callbacks))
         # PyTorch has nothing compiled to keep, and only a new model draws numbers in a trial pass.
-        pays = turn.stored.size < _REUSE_BYTES and keras.config.backend() != "torch"
-        if pays and stock and was_built and not others:
-            compiled[key] = model, archive.constants(model)
-        return tasks.keep(turn, model, tasks.detached(history), check=False)
+        pays = work.stored.size < _REUSE_BYTES and keras.config.backend() != "torch"
+        if pays and stock and was_built and not has_unsaved_state:
+            compiled.put_back()
+        return tasks.keep(work, model, tasks.detached(history), check=False)
 
 
 class _Epochs(Callback):
-    def __init__(self, turn: Turn) -> None:
+    def __init__(self, work: Work) -> None:
         super().__init__()
-        self._turn = turn
+        self._work = work
 
     def on_train_begin(self, logs: Any = None) -> None:
         # Only a new model has had a trial batch, for which Keras 3.14 draws from NumPy.
-        np.random.seed(self._turn.seed)  # noqa: NPY002
+        np.random.seed(self._work.seed)  # noqa: NPY002
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._turn.advance(1)
+        self._work.advance(1)
 
 
 def _is_factory(value: Any) -> bool:
@@ -194,8 +191,8 @@ def _seed_layers(model: keras.Model, generator: np.random.Generator) -> bool:
 
 def _may_join_steps(arguments: Mapping[str, Any]) -> bool:
     """Whether nobody could tell if several training steps ran in one call."""
-    inputs = shuffling.arrays_in(arguments.get("x"))
-    if not inputs or shuffling.arrays_in(arguments.get("validation_data")) is None:
+    inputs = _arrays_in(arguments.get("x"))
+    if not inputs or _arrays_in(arguments.get("validation_data")) is None:
         return False
     watched = any(
         getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
@@ -219,3 +216,69 @@ def _gains_from_joined_steps(model: keras.Model) -> bool:
         and type(model).train_step is keras.Model.train_step
         and model.count_params() <= _SMALL_STEP
     )
+
+
+def _arrays_in(*values: Any) -> list[Any] | None:
+    """The arrays in these arguments, if they hold nothing else."""
+    leaves = [leaf for leaf in keras.tree.flatten(values) if leaf is not None]
+    return leaves if all(len(getattr(leaf, "shape", ())) for leaf in leaves) else None
+
+
+def _in_own_order(
+    arguments: Mapping[str, Any], generator: np.random.Generator, takes_batches: bool
+) -> dict[str, Any]:
+    """The arguments that give this member its own order of rows.
+
+    Keras shuffles arrays by the epoch's number alone, so all members would see the same batches.
+    Large arrays become a `PyDataset`, if the model's `fit` is known to take one: `takes_batches`.
+    """
+    data = {name: arguments.get(name) for name in ("x", "y", "sample_weight")}
+    leaves = _arrays_in(data)
+    if not leaves or arguments.get("shuffle", True) in (False, "batch"):
+        return {}
+    if len({leaf.shape[0] for leaf in leaves}) > 1:
+        return {}  # Keras names this fault
+    rows = training = leaves[0].shape[0]
+    if arguments.get("validation_data") is None:  # the last rows are held out, as in Keras
+        training = math.floor(rows * (1.0 - (arguments.get("validation_split") or 0.0)))
+    if all(isinstance(leaf, np.ndarray) for leaf in leaves) and (
+        takes_batches and sum(leaf.nbytes for leaf in leaves) > _COPY_BYTES and training > 0
+    ):
+        parts = keras.utils.pack_x_y_sample_weight(**data)
+        size = arguments.get("batch_size") or KERAS_BATCH_SIZE
+        changes = dict.fromkeys(data) | {"shuffle": False, "validation_split": 0.0}
+        if training < rows:
+            changes["validation_data"] = trees.take_rows(parts, slice(training, None))
+        return changes | {"x": _Batches(parts, training, size, generator)}
+    order = np.r_[generator.permutation(training), training:rows]
+    return keras.tree.map_structure(lambda leaf: _take(leaf, order), data)
+
+
+def _take(leaf: Any, order: np.ndarray) -> Any:
+    if leaf is None:
+        return None
+    if hasattr(leaf, "iloc"):
+        return leaf.iloc[order]
+    if hasattr(leaf, "tocsr"):
+        return leaf.tocsr()[order]
+    if keras.ops.is_tensor(leaf):
+        return keras.ops.take(leaf, order, axis=0)
+    return trees.to_numpy(leaf)[order]
+
+
+class _Batches(keras.utils.PyDataset):
+    """The first `rows` rows of arrays, in a new order for each epoch."""
+
+    def __init__(self, parts: Any, rows: int, size: int, generator: np.random.Generator) -> None:
+        super().__init__()
+        self._parts, self._size, self._generator = parts, size, generator
+        self._order = generator.permutation(rows)
+
+    def __len__(self) -> int:
+        return math.ceil(len(self._order) / self._size)
+
+    def __getitem__(self, index: int) -> Any:
+        return trees.take_rows(self._parts, self._order[index * self._size :][: self._size])
+
+    def on_epoch_end(self) -> None:
+        self._order = self._generator.permutation(len(self._order))

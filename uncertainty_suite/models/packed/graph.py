@@ -11,7 +11,7 @@ import numpy as np
 from keras import tree
 
 from uncertainty_suite.core.trees import Tree
-from uncertainty_suite.engine import internals
+from uncertainty_suite.engine import internals, routes
 from uncertainty_suite.layers.packed.base import ties_values
 from uncertainty_suite.layers.packed.products import is_elementwise
 
@@ -138,9 +138,7 @@ class Graph:
 def require_only_a_graph(model: keras.Model) -> None:
     """Refuse a model that does more than run its graph: a new model would not do the same."""
     for name in _ENTRY_POINTS:
-        owner = next(cls for cls in type(model).__mro__ if name in vars(cls))
-        is_known = internals.is_built_in(owner) or owner.__module__.startswith("uncertainty_suite.")
-        if name in vars(model) or not is_known:
+        if routes.overrides(model, name):
             has_preprocessor = getattr(model, "preprocessor", None) is not None
             raise ValueError(
                 f"Expected a model that only runs its layers, but {model.name!r} has its own "

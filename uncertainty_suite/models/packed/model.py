@@ -1,7 +1,7 @@
 """The Keras model of a Packed-Ensemble."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -145,11 +145,7 @@ class PackedEnsemble(KerasPredictor, internals.Functional):
 
     def member_outputs(self, x: Tree, training: bool = False) -> Tree:
         """The members' raw outputs, as tensors `(inputs, members, ...)`, for one batch."""
-        by_member = self._means()[0].by_member
-        return tree.map_structure(
-            lambda mean: ops.swapaxes(by_member(rows_behind(mean)), 0, 1),
-            self(x, training=training),
-        )
+        return self._samples_behind(self(x, training=training))
 
     def member_heads(self) -> list[Head]:
         """What each of the members' outputs means, in the order of the outputs."""
@@ -220,6 +216,21 @@ class PackedEnsemble(KerasPredictor, internals.Functional):
         y_pred = tree.pack_sequence_as(y_pred, [layer.as_output(mean) for layer, mean in means])
         return super().compute_metrics(x, y, y_pred, sample_weight)
 
+    def run(self, source: Source, request: Request) -> Outputs:
+        network = self._network(request)
+        program = network.program("members", lambda: network.view()._trace)
+
+        def chunks(advance: Advance) -> Iterator[Chunk]:
+            results = network.map(program, source, request.batch_size, request.handles_nan)
+            for (samples, _, masks), batch in results:
+                yield Chunk(batch.valid, samples, padding=masks)
+                advance(len(batch.valid))
+
+        return Outputs(self.member_heads(), chunks)
+
+    def tracer(self, example: Tree, request: Request) -> Tracer:
+        return lambda inputs, key: self._trace(inputs)
+
     def _member(self, outputs: Tree, member: int) -> Tree:
         by_member = self._means()[0].by_member
 
@@ -237,30 +248,14 @@ class PackedEnsemble(KerasPredictor, internals.Functional):
     def _means(self) -> list[MemberMean]:
         return [_maker(output) for output in self.outputs]
 
-    def run(self, source: Source, request: Request) -> Outputs:
-        network = self._network(request)
-        program = network.program("members", lambda: _with_padding(network.view()))
+    def _trace(self, inputs: Tree) -> tuple[Tree, None, list[Any]]:
+        """The `samples`, `point` and `padding` of a chunk, as tensors."""
+        means = self(inputs, training=False)
+        return self._samples_behind(means), None, padding.of_outputs(self, inputs, means)
 
-        def chunks(advance: Advance) -> Iterator[Chunk]:
-            results = network.map(program, source, request.batch_size, request.handles_nan)
-            for (samples, _, masks), batch in results:
-                yield Chunk(batch.valid, samples, padding=masks)
-                advance(len(batch.valid))
-
-        return Outputs(self.member_heads(), chunks)
-
-    def tracer(self, example: Tree, request: Request) -> Tracer:
-        return lambda inputs, key: _with_padding(self)(inputs)
-
-
-def _with_padding(model: PackedEnsemble) -> Callable[[Tree], tuple[Tree, None, list[Any]]]:
-    def function(inputs: Tree) -> tuple[Tree, None, list[Any]]:
-        means = model(inputs, training=False)
-        by_member, rows = model._means()[0].by_member, tree.map_structure(rows_behind, means)
-        samples = tree.map_structure(lambda x: ops.swapaxes(by_member(x), 0, 1), rows)
-        return samples, None, padding.of_outputs(model, inputs, means)
-
-    return function
+    def _samples_behind(self, means: Tree) -> Tree:
+        by_member = self._means()[0].by_member
+        return tree.map_structure(lambda y: ops.swapaxes(by_member(rows_behind(y)), 0, 1), means)
 
 
 def _maker(tensor: Any) -> Any:

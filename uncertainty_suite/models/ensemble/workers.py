@@ -1,22 +1,34 @@
-"""The warm workers, which all the ensembles of a process share."""
+"""The warm workers, which all the ensembles of a process share, and how values travel to them.
+
+For a worker on this machine, large arrays are written once to a scratch file that every worker
+maps. That file holds only the arrays' bytes; the pickle itself travels through a pipe.
+"""
 
 import functools
+import io
+import marshal
+import mmap
 import multiprocessing.util
 import os
+import pickle
 import shutil
 import tempfile
 import threading
+import types
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
+import cloudpickle
 import keras
 import loky
+import numpy as np
 
 from uncertainty_suite.contexts import Context, process
 from uncertainty_suite.contexts.process import Worker
-from uncertainty_suite.models.ensemble import shipping
 
 IDLE_SECONDS = 300.0
 
@@ -30,6 +42,8 @@ _THREAD_COUNTS = (
 )
 # Variables that are read once, so that a change in the caller needs new workers.
 _READ_AT_START = ("CUDA_", "TF_", "XLA_", "JAX_", "KERAS_", "PYTORCH_", "PYTHON", "LD_")
+_LARGE_BYTES = 2**18
+_ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
@@ -41,7 +55,7 @@ class Slot:
     environment: tuple[tuple[str, str], ...]
 
 
-def slots(context: Context, count: int) -> list[Slot]:
+def slots_for(context: Context, count: int) -> list[Slot]:
     """The places of `count` workers, which share the cores evenly."""
     share = max(1, loky.cpu_count() // count)
     common = {name: value for name, value in os.environ.items() if name.startswith(_READ_AT_START)}
@@ -49,7 +63,7 @@ def slots(context: Context, count: int) -> list[Slot]:
     for name in _THREAD_COUNTS:
         limit = os.environ.get(name, "")
         common[name] = str(min(share, int(limit) or share) if limit.isdigit() else share)
-    pickled = shipping.pack(context).pickled
+    pickled = Pickled.of(context).data
     environments = (common | dict(context.environment(number)) for number in range(count))
     return [
         Slot(number, pickled, tuple(sorted((name, str(value)) for name, value in each.items())))
@@ -142,3 +156,89 @@ class Pool:
 
 
 POOL = Pool()
+
+
+class Unsendable(TypeError):
+    """Something cannot be pickled, so it cannot leave this process."""
+
+
+@dataclass(frozen=True)
+class Pickled:
+    """A pickled value, and where in the file `path` its large arrays lie."""
+
+    data: bytes
+    path: Path | None = None
+    spans: tuple[tuple[int, int], ...] = ()
+
+    @classmethod
+    def of(cls, value: Any) -> "Pickled":
+        """A pickle that needs no file."""
+        return cls(_dumps(_Pickler, value))
+
+    def load(self) -> Any:
+        """A new copy of the value. Writing to its arrays changes no other copy."""
+        if self.path is None:
+            return pickle.loads(self.data)
+        mapped = np.memmap(self.path, mode="c")
+        return pickle.loads(self.data, buffers=[mapped[a:b] for a, b in self.spans])
+
+
+@contextmanager
+def pickled_in(scratch: str, value: Any) -> Iterator[Pickled]:
+    """A pickle whose large arrays lie in the folder `scratch` until the block ends."""
+    descriptor, name = tempfile.mkstemp(dir=scratch, prefix="arrays-")
+    spans = []
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+
+            def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+                raw = buffer.raw()
+                if raw.nbytes >= _LARGE_BYTES:
+                    file.write(bytes(-file.tell() % _ALIGNMENT))
+                    spans.append((file.tell(), file.tell() + raw.nbytes))
+                    file.write(raw)
+                return raw.nbytes < _LARGE_BYTES
+
+            pickled = _dumps(_LocalPickler, value, buffer_callback=stays_inside)
+        yield Pickled(pickled, Path(name) if spans else None, tuple(spans))
+    finally:
+        Path(name).unlink(missing_ok=True)
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Keeps the file names of functions, so that a worker's traceback shows the user's lines."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is types.CodeType:
+            return marshal.loads, (marshal.dumps(obj),)
+        return super().reducer_override(obj)
+
+
+class _LocalPickler(_Pickler):
+    """Also keeps out of the pickle the arrays that NumPy would copy into it."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is np.memmap:
+            whole = isinstance(obj.base, mmap.mmap) and obj.mode != "c"
+            if whole and obj.filename and Path(obj.filename).exists():
+                order = "C" if obj.flags.c_contiguous else "F"
+                return np.memmap, (obj.filename, obj.dtype, "c", obj.offset, obj.shape, order)
+            return np.asarray, (np.asarray(obj),)
+        if type(obj) is np.ndarray and not obj.flags.forc:
+            return np.asarray, (np.ascontiguousarray(obj),)
+        return super().reducer_override(obj)
+
+
+def _dumps(pickler: type[cloudpickle.Pickler], value: Any, **options: Any) -> bytes:
+    pickled = io.BytesIO()
+    try:
+        pickler(pickled, protocol=5, **options).dump(value)
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:
+        raise Unsendable(
+            f"The function or its data cannot be sent to another process ({error}). Make open "
+            "files, generators and tf.data sets inside the function (fit takes a function of the "
+            "member's id as x), or pass num_processes=0."
+        ) from error
+    return pickled.getvalue()

@@ -1,16 +1,19 @@
-"""Runs a job on its members: in the caller, in workers, or on the user's executor."""
+"""Runs a call's members, here, in workers or on an executor, and saves what they return."""
 
-import concurrent.futures as futures
 import functools
+import inspect
 import math
 import multiprocessing
 import multiprocessing.connection
 import time
 import uuid
-from collections import deque
-from collections.abc import Callable, Generator
+import warnings
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Generator, Mapping
+from concurrent import futures
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import loky
@@ -19,20 +22,29 @@ import psutil
 from uncertainty_suite.contexts import Context, GpuGrowth, devices, process
 from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.core.progress import Advance
-from uncertainty_suite.models.ensemble import pool, shipping, tasks
-from uncertainty_suite.models.ensemble.pool import POOL
-from uncertainty_suite.models.ensemble.store import Member
-from uncertainty_suite.models.ensemble.tasks import Job, Outcome
+from uncertainty_suite.models.ensemble import tasks
+from uncertainty_suite.models.ensemble.store import UNBUILT, EnsembleError, Member, Store, itemize
+from uncertainty_suite.models.ensemble.tasks import Call, Job, Outcome, Settings, Task
+from uncertainty_suite.models.ensemble.workers import (
+    POOL,
+    Pickled,
+    Slot,
+    Unsendable,
+    pickled_in,
+    slots_for,
+)
 
 Pending = deque[tuple[int, Member | None]]
 Outcomes = Generator[tuple[int, Outcome], None, None]
 AdvanceMember = Callable[[int, int], None]
-"""Is told a member's id and how many steps it has just made."""
+"""Takes a member's id and how many steps it has just made."""
 
 _COLD_START_SECONDS = 8.0
 _WARM_START_SECONDS = 1.0
 _POLL_SECONDS = 0.25
 _IN_FLIGHT_BYTES = 2**30
+_RESULTS = "\nThe others finished; what they returned is in this error's .results."
+_KEPT = _RESULTS + " They are saved. To run only the failed ones again, pass models={ids}."
 
 
 @dataclass(frozen=True)
@@ -86,6 +98,64 @@ class Placement:
         return _in_caller(job, pending, advance, may_move=self.num_processes is None)
 
 
+@dataclass(frozen=True)
+class Dispatcher:
+    """Runs the tasks of one call. What new members need to load is added to `custom_objects`."""
+
+    placement: Placement
+    settings: Settings
+    seed: int
+    store: Store
+    custom_objects: dict[str, Any]
+
+    def run(
+        self,
+        task: Task,
+        members: Mapping[int, Member | None],
+        advance: Advance = lambda count: None,
+        steps: int = 1,
+        on_result: Callable[[Any], None] = lambda result: None,
+    ) -> dict[int, Any]:
+        """Return each member's result, in id order, or raise once all the others have finished.
+
+        `advance` is moved by `steps` for each member.
+        """
+        job = Job(task, self.settings, self.seed, self.placement.context)
+        results: dict[int, Any] = {}
+        failures: dict[int, Outcome] = {}
+        notes: dict[str, list[int]] = defaultdict(list)
+        shown: Counter[int] = Counter()
+        advice = _RESULTS if isinstance(task, Call) else ""
+
+        def move(id_: int, count: int) -> None:
+            shown[id_] += count
+            advance(count)
+
+        with closing(self.placement.run(job, deque(members.items()), move)) as outcomes:
+            for id_, outcome in outcomes:
+                if outcome.content is not None:
+                    try:
+                        self.store.write(id_, outcome.content)
+                        advice = _KEPT
+                    except OSError as error:
+                        outcome = Outcome.failure(error)
+                if outcome.reason is None:
+                    results[id_] = outcome.result
+                    self.custom_objects.update(outcome.custom_objects)
+                    on_result(outcome.result)
+                else:
+                    failures[id_] = outcome
+                for note in outcome.warnings:
+                    notes[note].append(id_)
+                move(id_, max(0, steps - shown[id_]))
+                del outcome
+        for note, ids in notes.items():
+            _warn(f"{_name(sorted(ids))}: {note}")
+        if failures:
+            raise _error(failures, results, advice)
+        return dict(sorted(results.items()))
+
+
 def _check_executor(executor: Any, context: Any, num_processes: int | None) -> None:
     if not isinstance(executor, futures.Executor):
         raise TypeError(
@@ -120,7 +190,7 @@ def _in_workers_if_possible(
     """Nobody asked for workers, so the members that cannot reach them stay in `pending`."""
     left = dict(pending)
     moved = _in_workers(job, pending, advance, count)
-    with closing(moved), suppress(shipping.Unsendable, OSError):
+    with closing(moved), suppress(Unsendable, OSError):
         for id_, outcome in moved:
             if not outcome.began:
                 pending.clear()
@@ -139,7 +209,7 @@ def _workers_that_pay(context: Context, left: int, wall: float, cpu: float) -> i
     count = min(left, _affordable())
     if count < 2 or devices.count_gpus():  # the caller has taken the GPU's memory by now
         return 0
-    start = _WARM_START_SECONDS if POOL.is_warm(pool.slots(context, count)) else _COLD_START_SECONDS
+    start = _WARM_START_SECONDS if POOL.is_warm(slots_for(context, count)) else _COLD_START_SECONDS
     each = max(wall, cpu * count / loky.cpu_count())
     return count if start + math.ceil(left / count) * each < 0.85 * left * wall else 0
 
@@ -151,9 +221,9 @@ def _affordable() -> int:
 
 
 def _in_workers(job: Job, pending: Pending, advance: AdvanceMember, count: int) -> Outcomes:
-    slots = pool.slots(job.context, count)
-    busy: dict[pool.Slot, int] = {}
-    with shipping.packed_in(POOL.scratch, job) as parcel, POOL.lend(slots) as workers:
+    slots = slots_for(job.context, count)
+    busy: dict[Slot, int] = {}
+    with pickled_in(POOL.scratch, job) as pickled, POOL.lend(slots) as workers:
         try:
             while pending or busy:
                 free = [slot for slot in slots if slot not in busy][: len(pending)]
@@ -170,7 +240,7 @@ def _in_workers(job: Job, pending: Pending, advance: AdvanceMember, count: int) 
                     id_, member = pending.popleft()
                     busy[slot] = id_
                     workers[slot].send(
-                        functools.partial(tasks.perform_elsewhere, parcel, id_, member)
+                        functools.partial(tasks.perform_elsewhere, pickled, id_, member)
                     )
                 multiprocessing.connection.wait([workers[s].pipe for s in busy], _POLL_SECONDS)
                 for slot, id_ in list(busy.items()):
@@ -207,16 +277,18 @@ def _on_executor(
 ) -> Outcomes:
     """Send each member's file with its task, so that the workers need not see the folder."""
     threads = isinstance(executor, futures.ThreadPoolExecutor)
-    parcel = None if threads else shipping.pack(job)
+    pickled = None if threads else Pickled.of(job)
     if limit is None:
         size = max((member.size for _, member in pending if member), default=1)
-        limit = max(2, _IN_FLIGHT_BYTES // (size + len(parcel.pickled if parcel else b"")))
+        limit = max(2, _IN_FLIGHT_BYTES // (size + len(pickled.data if pickled else b"")))
 
     def submit(id_: int, member: Member | None) -> futures.Future:
-        if parcel is None:
+        if pickled is None:
             return executor.submit(tasks.perform, job, id_, member, lambda count: None)
         # Dask would merge equal calls, even those of separate jobs.
-        return executor.submit(_remote, parcel, id_, member and member.with_content(), uuid.uuid4())
+        return executor.submit(
+            _remote, pickled, id_, member and member.with_content(), uuid.uuid4()
+        )
 
     running: dict[futures.Future, int] = {}
     try:
@@ -231,18 +303,57 @@ def _on_executor(
             for future in list(running):
                 advance(running[future], 0)
                 if future.done():
-                    yield running.pop(future), _outcome_of(future, packed=not threads)
+                    yield running.pop(future), _outcome_of(future, is_pickled=not threads)
     finally:
         for future in running:
             future.cancel()
 
 
-def _remote(job: shipping.Parcel, id_: int, member: Member | None, token: uuid.UUID) -> Outcome:
+def _remote(job: Pickled, id_: int, member: Member | None, token: uuid.UUID) -> Outcome:
     return tasks.perform_elsewhere(job, id_, member)
 
 
-def _outcome_of(future: futures.Future, packed: bool) -> Outcome:
+def _outcome_of(future: futures.Future, is_pickled: bool) -> Outcome:
     try:
-        return tasks.unpack(future.result()) if packed else future.result()
+        return tasks.unpack(future.result()) if is_pickled else future.result()
     except Exception as error:
         return Outcome.failure(error)
+
+
+def _error(
+    failures: Mapping[int, Outcome], results: Mapping[int, Any], advice: str
+) -> EnsembleError:
+    ids = sorted(failures)
+    reasons = {id_: str(outcome.reason) for id_, outcome in failures.items()}
+    message = f"{len(ids)} of {len(ids) + len(results)} members failed:\n{itemize(reasons)}"
+    if results:
+        message += advice.format(ids=ids)
+    if (first := failures[ids[0]].traceback) != reasons[ids[0]]:
+        lines = "\n".join(line[:500] for line in first.splitlines())  # Keras quotes whole inputs
+        message += f"\n\nIn member {ids[0]}:\n{lines}"
+    return EnsembleError(message, {id_: each.traceback for id_, each in failures.items()}, results)
+
+
+def warn_of_twins(members: list[Member]) -> None:
+    twins = defaultdict(list)
+    for member in members:
+        twins[member.fingerprint].append(member.id)
+    for fingerprint, ids in twins.items():
+        if len(ids) > 1 and fingerprint != UNBUILT:
+            _warn(
+                f"{_name(ids)} have identical weights, so their agreement means nothing. Does the "
+                "create function fix a seed? Each member is seeded already: pass seed= to "
+                "LazyEnsemble instead."
+            )
+
+
+def _warn(message: str) -> None:
+    """Raise a warning that points at the user's call."""
+    frame, level = inspect.currentframe(), 1
+    while frame and Path(frame.f_code.co_filename).parent == Path(__file__).parent:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
+
+
+def _name(ids: list[int]) -> str:
+    return f"Member {ids[0]}" if len(ids) == 1 else f"Members {ids}"
