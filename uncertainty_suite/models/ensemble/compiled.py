@@ -43,11 +43,13 @@ class CompiledMember:
             del _cache[0]
         self.design, self._purpose = _design(member, purpose), purpose
         self.model = archive.load(member, safe_mode, optimizer=purpose is not Purpose.PREDICT)
-        self._key, self._size = self.design.key(safe_mode), member.size
+        self._key = self.design.key(safe_mode)
+        self._size: int = member.size
         self._frozen_layers = _frozen_layers(self.model)
         self._constants = self._read_constants()
         self._weight_bytes = 4 * sum(math.prod(weight.shape) for weight in self.model.weights)
         self._weights: dict[tuple[Any, ...], list[np.ndarray]] = {}
+        self._held: tuple[Any, ...] | None = None
         self._checked: set[tuple[Any, ...]] = set()
         self._hold(member)
 
@@ -106,7 +108,6 @@ class CompiledMember:
 
     def _hold(self, member: Member) -> None:
         """Note that the model has this member's weights, unless training will change them."""
-        self._held: tuple[Any, ...] | None = None
         if self._purpose is Purpose.PREDICT:
             self._held = member.identity
             if 0 < self._weight_bytes <= _WEIGHT_BYTES // 2:
