@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
+from scipy import special, stats
 
 from uncertainty_suite import metrics
 from uncertainty_suite.calibration import ConformalClassifier, ConformalRegressor
-from uncertainty_suite.calibration.draws import draws_for, row_keys
-from uncertainty_suite.quantifiers import MeanVariance
+from uncertainty_suite.calibration.draws import SLACK, hashed_draws, smooth_draws
+from uncertainty_suite.quantifiers import MeanVariance, Quantifier
 
 METHODS = ["thr", "aps", "raps"]
 
@@ -30,7 +31,8 @@ def test_small_sets_cover_as_theory_says(simulate, method, rows, expected):
 def test_sets_follow_the_published_score(simulate, method, penalty, classes):
     conformal = ConformalClassifier(0.1, method, 0.05, free_classes=2).fit(*simulate(500, classes))
     probs, _ = simulate(100, classes)
-    draws = draws_for(row_keys(probs), conformal.salt_, conformal.repeated_)
+    *_, second, top = np.sort(probs).T
+    draws = smooth_draws(top, second, conformal.phase_) + SLACK
     for row, draw, members in zip(probs, draws, conformal.predict(probs), strict=True):
         for p, member in zip(row, members, strict=True):
             score = row[row > p].sum() + (1 - draw) * p + penalty * max((row >= p).sum() - 2, 0)
@@ -50,14 +52,68 @@ def test_sets_do_not_depend_on_the_batch(simulate, method):
 
 @pytest.mark.parametrize("method", METHODS[1:])
 @pytest.mark.parametrize("row", [[0.25] * 4, [0.97, 0.03, 0, 0], [0.4, 0.4, 0.1, 0.1]])
-def test_identical_rows_are_covered_closely_together_and_safely_alone(method, row):
+def test_identical_rows_get_the_smallest_one_set_that_covers(method, row):
+    probs, labels = np.tile(row, (20_000, 1)), np.random.default_rng(0).choice(4, 20_000, p=row)
+    sets = ConformalClassifier(0.05, method).fit(probs, labels).predict(probs)
+    assert (sets == sets[0]).all()
+    assert sets[0].sum() == np.searchsorted(np.cumsum(row), 0.95) + 1
+
+
+def test_version_1_spreads_the_draws_of_repeated_rows_evenly():
+    probs = np.array([[0.5, 0.5]] * 4 + [[0.9, 0.1]], "f")
+    key = np.uint64(7140727368477310976)  # that of the first row
+    draws = hashed_draws(probs, {"salt_": 1, "repeated_": np.array([key])})
+    assert sorted(draws[:4]) == [0.25, 0.5, 0.75, 1]
+
+
+def with_true_draws(held_out, probs, rng):
+    """APS at alpha = 0.1 as published, with a new random number for each row."""
+
+    def scores(p):
+        above = (p[:, None, :] * (p[:, None, :] > p[:, :, None])).sum(axis=-1)
+        return above + rng.random((len(p), 1)) * p
+
+    own = np.take_along_axis(scores(held_out[0]), held_out[1][:, None], axis=1)
+    return scores(probs) <= np.quantile(own, 0.9, method="higher")
+
+
+@pytest.mark.parametrize("distinct", [40_000, 1000, 200])
+@pytest.mark.parametrize("sharpness", [0.1, 2, 6])
+def test_sets_are_as_good_as_with_true_draws_also_if_rows_repeat(distinct, sharpness):
     rng = np.random.default_rng(0)
-    probs, labels = np.tile(row, (20_000, 1)), rng.choice(4, (2, 20_000), p=row)
-    conformal = ConformalClassifier(0.1, method).fit(probs, labels[0])
-    sets = conformal.predict(probs)
-    assert metrics.set_coverage(np.sort(labels[1]), sets) == pytest.approx(0.9, abs=0.01)
-    for size in (1, 2, 3):
-        assert (conformal.predict(probs[:size]) @ row).mean() >= 0.89
+    logits = sharpness * rng.normal(size=(distinct, 6))[rng.integers(distinct, size=40_000)]
+    labels = np.split((logits + rng.gumbel(size=logits.shape)).argmax(axis=1), 2)
+    old, new = np.split(special.softmax(logits, axis=1), 2)
+    sets = ConformalClassifier(0.1).fit(old, labels[0]).predict(new)
+    expected = with_true_draws((old, labels[0]), new, rng)
+    assert metrics.set_coverage(labels[1], sets) == pytest.approx(0.9, abs=0.01)
+    assert metrics.set_size(sets) == pytest.approx(metrics.set_size(expected), rel=0.03)
+    if distinct == 40_000:  # hard and easy inputs alike
+        for rows in np.array_split(new.max(axis=1).argsort(), 5):
+            assert (sets * new)[rows].sum(axis=1).mean() == pytest.approx(0.9, abs=0.02)
+
+
+def test_draws_are_uniform_and_ignore_rounding(simulate):
+    probs, labels = simulate(20_000, 10)
+    *_, second, top = np.sort(probs).T
+    assert stats.kstest(smooth_draws(top, second, 0.3), "uniform").pvalue > 0.01
+    rounded = probs * (1 + 1e-6 * np.random.default_rng(1).normal(size=probs.shape))
+    conformal = ConformalClassifier().fit(probs, labels)
+    assert (conformal.predict(probs) != conformal.predict(rounded)).any(axis=1).mean() < 5e-4
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_rounding_does_not_shut_out_the_rows_that_tie_with_the_threshold(method):
+    row, rng = np.array([0.7, 0.25, 0.05]), np.random.default_rng(0)
+    conformal = ConformalClassifier(0.1, method).fit([row] * 999, rng.choice(3, 999, p=row))
+    sets = conformal.predict(row * (1 + 1e-6 * rng.normal(size=(100, 3))))
+    assert (sets == [True, True, False]).all()
+
+
+def test_a_row_that_is_wholly_certain_never_gets_an_empty_set(simulate):
+    for seed in range(30):
+        conformal = ConformalClassifier(0.3, seed=seed).fit(*simulate(100))
+        assert (conformal.predict(np.eye(5)) == np.eye(5)).all()
 
 
 def test_an_overconfident_network_in_single_precision_is_covered_closely(simulate):
@@ -113,6 +169,21 @@ def test_a_variance_is_read_as_a_variance():
     head, outputs = MeanVariance(mean=0, variance=1), [[[0.0, 4.0]]] * 9
     conformal = ConformalRegressor(0.1, head.total_variance).fit(outputs, [2] * 9)
     np.testing.assert_allclose(conformal.predict([[[1.0, 9.0]]]), [[-2], [4]])
+
+
+@pytest.mark.parametrize(
+    ("attributes", "reach"),
+    [
+        ({"is_variance": True}, 2),
+        ({"names": ("my_variance",)}, 2),
+        ({"names": ("root_of_variance",), "is_variance": False}, 4),
+    ],
+)
+def test_a_quantifier_says_whether_its_score_is_a_variance(attributes, reach):
+    own = {"takes_samples": True, "reads": "values", "calculate": lambda _, x: (x[:, 0], x[:, 1])}
+    quantifier = type("Own", (Quantifier,), own | attributes)()
+    conformal = ConformalRegressor(0.1, quantifier).fit([[0.0, 1.0]] * 9, [1] * 9)
+    np.testing.assert_allclose(conformal.predict([[0.0, 4.0]]), [[-reach], [reach]])
 
 
 @pytest.mark.parametrize("outputs", [np.ones(20), np.ones((20, 1)), [np.ones(20), np.ones(20)]])

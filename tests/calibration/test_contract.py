@@ -61,8 +61,6 @@ def test_bad_input_is_named(make, simulate, tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             make().fit(*arguments)
-    with pytest.raises(ValueError, match="no NaN"):
-        make().fit(probs, labels).predict(holed)
     with pytest.raises(ValueError, match="for 5 classes, as at fit, got 3"):
         make().fit(probs, labels).predict(simulate(5, 3)[0])
     with pytest.raises(RuntimeError, match="not fitted"):

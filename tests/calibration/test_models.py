@@ -42,7 +42,7 @@ def model(request, tmp_path_factory):
 )
 def test_a_model_stands_for_its_samples(model, make, digits, tmp_path):
     x, y = digits.x_test, digits.y_test
-    samples = model.predict_samples(x, **OPTIONS)
+    samples = model.predict_samples(x, **OPTIONS, shared_masks=True)
     expected = make().fit(samples, y).predict(samples)
     make(model=model, **OPTIONS).fit(x, y).save(tmp_path / "saved.h5")
     for loaded_with, given in ((model, x), (None, samples)):
@@ -148,8 +148,9 @@ def test_a_regressor_gets_intervals(digits):
     conformal = calibration.ConformalRegressor(0.2, model=model, **OPTIONS)
     bounds = conformal.fit(digits.x_train, digits.y_train).predict(digits.x_test)
     assert us.metrics.interval_coverage(digits.y_test, *bounds) == pytest.approx(0.8, abs=0.06)
-    with pytest.raises(ValueError, match=r"no NaN.*row 1"):
-        conformal.predict(digits.x_test[:2] * [[1], [np.nan]])
+    lower, upper = conformal.predict(digits.x_test[:2] * [[1], [np.nan]])
+    np.testing.assert_allclose([lower[0], upper[0]], [bounds[0][0], bounds[1][0]], atol=1e-4)
+    assert (lower[1], upper[1]) == (-np.inf, np.inf)
 
 
 def test_a_plain_model_gives_its_predictions(digits):

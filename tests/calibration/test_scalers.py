@@ -94,7 +94,7 @@ def test_logits_are_read_as_at_fit(simulate):
     probs, labels = simulate(300, 2)
     scaler = TemperatureScaler().fit(special.logit(probs[:, 1]), labels)
     assert scaler.predict([0.3])[0, 1] == pytest.approx(special.expit(0.3 / scaler.temperature_))
-    with pytest.raises(ValueError, match="fitted on an array of logits"):
+    with pytest.raises(ValueError, match="fitted on logits"):
         scaler.predict(probs)
     with pytest.raises(ValueError, match="from_logits=True"):
         TemperatureScaler().fit(probs, labels).predict(np.log(probs))

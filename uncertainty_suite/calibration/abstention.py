@@ -9,12 +9,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from uncertainty_suite import quantifiers
-from uncertainty_suite.calibration.base import Calibrator, check_classes
-from uncertainty_suite.calibration.ranks import share_rank
+from uncertainty_suite.calibration.base import Calibrator, check_classes, share_rank
+from uncertainty_suite.calibration.reader import Reader
 from uncertainty_suite.core.checks import check_fraction
-from uncertainty_suite.core.fitted import columns_of
-from uncertainty_suite.metrics.inputs import as_column, as_flags, as_labels, as_targets, check_rows
-from uncertainty_suite.metrics.labelled import Labelled
+from uncertainty_suite.metrics.inputs import (
+    as_column,
+    as_flags,
+    as_labels,
+    as_numbers,
+    as_targets,
+    check_rows,
+    one_each,
+)
 from uncertainty_suite.quantifiers.base import QuantifierLike
 
 _CANDIDATES = 1000
@@ -60,23 +66,58 @@ class Abstainer(Calibrator):
         for name in ("confidence", "max_error" if self.coverage is None else "coverage"):
             check_fraction(name, getattr(self, name))
 
+    @property
+    def samples_model(self) -> bool:
+        return super().samples_model and self._quantifier.takes_samples
+
     def fit(self, x: Any, labels: ArrayLike | None = None) -> Self:
         """Choose the threshold from held-out outputs, or the model's inputs.
 
         `coverage` needs no labels.
         """
-        data = Labelled(x, labels, self)
-        predictions, scores, probs = self._read(data.x)
-        wrong = None
-        if data.has_labels:
-            wrong = self._wrong(predictions, probs, data.labels())
-        self.fit_scores(scores, wrong)
-        self.columns_ = columns_of(x)
-        self.classes_ = None if probs is None else probs.shape[1]
+        with self.learning(x, labels) as (reader, truth):
+            predictions, scores, probs = self._read(reader)
+            self._learn(scores, self._wrong(predictions, probs, truth.all()) if truth else None)
+            self.classes_ = None if probs is None else probs.shape[1]
         return self
 
     def fit_scores(self, scores: ArrayLike, wrong: ArrayLike | None = None) -> Self:
         """Choose it from any scores (higher is less sure), and whether each prediction is wrong."""
+        with self.fitting():
+            self._learn(scores, wrong)
+            self.classes_ = None
+        return self
+
+    def predict(self, x: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Return the predictions, and for each input whether it is accepted.
+
+        A row with NaN or infinity is rejected, and gets the class -1 or the value NaN.
+        """
+        reader = self.reader(x)
+        if self.quantifier is None and self.classes_ is None:
+            raise ValueError(
+                "This threshold was fitted on scores of an unknown kind. Use accept_scores, or "
+                "name the quantifier that made them."
+            )
+        predictions, scores, probs = self._read(reader)
+        if probs is not None and self.classes_ is not None:
+            check_classes(probs, self.classes_)
+        return predictions, self._accept(scores)
+
+    def accept(self, x: Any) -> np.ndarray:
+        """Return True for each input that is accepted."""
+        return self.predict(x)[1]
+
+    def accept_scores(self, scores: ArrayLike) -> np.ndarray:
+        """`accept`, for scores like those of `fit_scores`. NaN is rejected."""
+        self.check_ready()
+        return self._accept(scores)
+
+    @property
+    def _quantifier(self) -> quantifiers.Quantifier:
+        return quantifiers.get(self.quantifier or "max_softmax")
+
+    def _learn(self, scores: ArrayLike, wrong: ArrayLike | None) -> None:
         values = as_column("scores", scores, infinite=True)
         if wrong is not None:
             wrong = as_flags("wrong", wrong)
@@ -88,52 +129,26 @@ class Abstainer(Calibrator):
         else:
             threshold = _threshold_for_error(values, wrong, self.max_error, 1 - self.confidence)
         accepted = values <= threshold
-        with self.fitting():
-            self.threshold_, self.coverage_ = float(threshold), float(accepted.mean())
-            self.error_ = None if wrong is None else float(wrong[accepted].mean())
-            self.classes_ = None
-        return self
-
-    def predict(self, x: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Return the predictions, and for each input whether it is accepted."""
-        self.check_ready()
-        if self.quantifier is None and self.classes_ is None:
-            raise ValueError(
-                "This threshold was fitted on scores of an unknown kind. Use accept_scores, or "
-                "name the quantifier that made them."
-            )
-        predictions, scores, probs = self._read(self.match_columns(x))
-        if probs is not None and self.classes_ is not None:
-            check_classes(probs, self.classes_)
-        return predictions, self._accept(scores)
-
-    def accept(self, x: Any) -> np.ndarray:
-        """Return True for each input that is accepted."""
-        return self.predict(x)[1]
-
-    def accept_scores(self, scores: ArrayLike) -> np.ndarray:
-        """`accept`, for scores like those of `fit_scores`."""
-        self.check_ready()
-        return self._accept(scores)
+        self.threshold_, self.coverage_ = float(threshold), float(accepted.mean())
+        self.error_ = None if wrong is None else float(wrong[accepted].mean())
 
     def _accept(self, scores: ArrayLike) -> np.ndarray:
-        values = as_column("scores", scores, infinite=True)
+        values = one_each("scores", as_numbers("scores", scores))
         return values <= values.dtype.type(self.threshold_)
 
-    def _read(self, x: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    def _read(self, reader: Reader) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         """The predictions, their scores, and any class probabilities."""
         if self.quantifier is None and self.model is None:
-            x = self.read_outputs(x)
-            if x.size == len(x):
+            outputs = reader.outputs()
+            if outputs.size == len(outputs):
                 raise ValueError(
                     "One number for each input could be a score or a probability. For scores, use "
                     "fit_scores and accept_scores. For a sigmoid's outputs, name a quantifier."
                 )
-        quantifier = quantifiers.get(self.quantifier or "max_softmax")
-        if quantifier.reads == "probabilities":
-            return self.read_classes(x, [quantifier])[0]
-        centre, scale, _ = self.read_spreads(x, [quantifier])[0]
-        return centre, _worst(scale), None
+        if self._quantifier.reads == "probabilities":
+            return reader.classes([self._quantifier])[0]
+        centre, scale, _ = reader.spreads([self._quantifier], padding=True)[0]
+        return centre, _worst(scale, centre, self.model is not None), None
 
     def _wrong(
         self, predictions: np.ndarray, probs: np.ndarray | None, labels: np.ndarray
@@ -147,11 +162,17 @@ class Abstainer(Calibrator):
                 "For regression, set tolerance to the largest error that counts as right, "
                 f"got {self.tolerance}."
             )
-        return _worst(abs(as_targets("labels", labels, predictions) - predictions)) > self.tolerance
+        errors = abs(as_targets("labels", labels, predictions) - predictions)
+        return _worst(errors, predictions, self.model is not None) > self.tolerance
 
 
-def _worst(elements: np.ndarray) -> np.ndarray:
-    return elements.reshape(len(elements), -1).max(axis=1)
+def _worst(elements: np.ndarray, predictions: np.ndarray, may_be_padded: bool) -> np.ndarray:
+    """Each row's highest element, but for padding, which has no prediction. NaN if unknown."""
+    elements, absent = (
+        each.reshape(len(each), -1) for each in (elements, ~np.isfinite(predictions))
+    )
+    unknown = absent.all(axis=1) if may_be_padded else absent.any(axis=1)
+    return np.where(unknown, np.nan, elements.max(axis=1, where=~absent, initial=-np.inf))
 
 
 def _threshold_for_share(scores: np.ndarray, share: float) -> float:
@@ -163,7 +184,7 @@ def _threshold_for_share(scores: np.ndarray, share: float) -> float:
             f"So many scores equal {threshold:.4g} that the threshold accepts "
             f"{accepted / len(scores):.0%} of the inputs, not {share:.0%}. "
             "A finer score, such as an entropy, can come closer.",
-            stacklevel=3,
+            stacklevel=4,
         )
     return threshold
 

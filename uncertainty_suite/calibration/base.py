@@ -1,30 +1,88 @@
-"""What calibrators, conformal predictors and thresholds share: their state, and its file."""
+"""What scalers, conformal predictors and abstainers share."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from uncertainty_suite import quantifiers
+from uncertainty_suite.calibration.reader import Labels, Reader, predictor_of
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_seed
 from uncertainty_suite.core.files import PathLike
 from uncertainty_suite.core.fingerprint import Fingerprint
 from uncertainty_suite.core.fitted import Fitted
-from uncertainty_suite.metrics.reader import OutputReader
-from uncertainty_suite.quantifiers.base import QuantifierLike
+from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES, QuantifierLike
 
 
 @dataclass(kw_only=True, eq=False)
-class Calibrator(OutputReader, Fitted):
-    """Learns from held-out data. Parameters are fields, and what `fit` learns ends in `_`."""
+class Calibrator(Fitted):
+    """Learns from held-out data. Parameters are fields, and what `fit` learns ends in `_`.
+
+    A subclass fits inside `with self.learning(x, labels) as (reader, labels):`, and afterwards
+    reads new rows through `self.reader(x)`.
+
+    Attributes:
+        model: With a model, `x` is always its inputs; without, `x` is outputs that you have. A
+            stochastic model or an ensemble is sampled, and any other needs only `predict`.
+        seed: Sets the masks of a sampled model, which all rows share. Without it, `fit` draws one.
+        num_samples, batch_size, from_logits, handles_nan: As in `predict_quantified`.
+        from_logits_: Whether `fit` took the outputs for logits.
+    """
 
     kind = "calibrator"
     fit_call = "fit with held-out data"
+    from_logits_ = False
+
+    model: Any = field(default=None, repr=False)
+    num_samples: int = field(default=DEFAULT_SAMPLES, repr=False)
+    batch_size: int | None = field(default=None, repr=False)
+    seed: int | None = field(default=None, repr=False)
+    from_logits: bool | None = field(default=None, repr=False)
+    handles_nan: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        predictor_of(self.model)
         check_seed(self.seed)
+
+    @property
+    def samples_model(self) -> bool:
+        return self.model is not None and predictor_of(self.model).gives_samples
+
+    @contextmanager
+    def learning(self, x: Any, labels: ArrayLike | None) -> Iterator[tuple[Reader, Labels]]:
+        """`fitting`, which yields a reader of `x` and its labels, and keeps what reading showed."""
+        with self.fitting(x):
+            self.from_logits_ = False
+            reader = self._reader(x)
+            yield reader, reader.with_labels(labels)
+            self.from_logits_ = reader.head.are_logits
+            if reader.takes_named_inputs and isinstance(self.columns_, list):
+                self.columns_ = None  # the model picks its own columns, and ignores the others
+
+    def reader(self, x: Any) -> Reader:
+        """A reader of new rows, which gives each the result that it would get alone."""
+        self.check_ready()
+        return self._reader(self.match_columns(x))
+
+    def _reader(self, x: Any, **options: Any) -> Reader:
+        return Reader(
+            x,
+            self.model,
+            num_samples=self.num_samples,
+            batch_size=self.batch_size,
+            seed=self.seed if self.seed_ is None else self.seed_,
+            from_logits=self.from_logits,
+            handles_nan=self.handles_nan,
+            shared_masks=self.conventions.shared_masks,
+            conventions=self.conventions,
+            were_logits=self.from_logits_,
+            **options,
+        )
 
     def model_fingerprint(self, quick: bool = False) -> Fingerprint | None:
         if self.model is None:
@@ -78,3 +136,26 @@ def check_classes(outputs: np.ndarray, fitted: int) -> np.ndarray:
 def row_chunks(outputs: np.ndarray) -> list[slice]:
     """Split the rows into parts whose temporaries stay in the processor's cache."""
     return trees.row_slices(len(outputs), max(64, 2**16 // outputs.shape[1]))
+
+
+def share_rank(inputs: int, share: float) -> int:
+    """The least k for which a new score is at most the k-th lowest with chance `share`.
+
+    It is `inputs + 1` if even the highest is not enough.
+    """
+    return max(math.ceil(round((inputs + 1) * share, 8)), 1)
+
+
+def covering_rank(inputs: int, alpha: float, name: str = "alpha") -> int:
+    """⌈(inputs + 1)(1 − alpha)⌉, counted from 1. `name` is what the user calls `alpha`.
+
+    >>> covering_rank(19, 0.1)
+    18
+    """
+    rank = share_rank(inputs, 1 - alpha)
+    if rank > inputs:
+        raise ValueError(
+            f"{name}={alpha:g} needs at least {math.ceil(round(1 / alpha, 8)) - 1} calibration "
+            f"inputs, got {inputs}. Add data, or raise {name}."
+        )
+    return rank

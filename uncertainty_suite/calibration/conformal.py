@@ -11,13 +11,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from uncertainty_suite import quantifiers
-from uncertainty_suite.calibration.base import Calibrator, check_classes, row_chunks
-from uncertainty_suite.calibration.draws import draws_for, row_keys
-from uncertainty_suite.calibration.ranks import covering_rank
+from uncertainty_suite.calibration.base import Calibrator, check_classes, covering_rank, row_chunks
+from uncertainty_suite.calibration.draws import SLACK, hashed_draws, smooth_draws
+from uncertainty_suite.calibration.reader import Reader, unknown_rows
+from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_count, check_fraction, check_number
+from uncertainty_suite.core.conventions import VERSION_1
 from uncertainty_suite.core.registry import lookup
 from uncertainty_suite.metrics.inputs import as_labels, as_targets, fast_order, pick
-from uncertainty_suite.metrics.labelled import Labelled
 from uncertainty_suite.quantifiers.base import QuantifierLike
 from uncertainty_suite.quantifiers.output import FEW_CLASSES
 
@@ -39,7 +40,8 @@ class ConformalClassifier(Calibrator):
             (Sadinle et al., 2019). `"aps"` adds classes, the likeliest first, up to a total, and
             covers hard inputs better (Romano et al., 2020). `"raps"` is that with a `penalty` on
             each class after the first `free_classes` (Angelopoulos et al., 2021). The last two
-            admit the class at the boundary by a draw, which `seed` changes.
+            admit the class at the boundary by a draw, which follows from the row's probabilities
+            and `seed`.
         allow_empty: If False, an empty set gets the likeliest class, which raises the coverage.
     """
 
@@ -56,48 +58,50 @@ class ConformalClassifier(Calibrator):
         check_count("free_classes", self.free_classes, minimum=0)
         check_number("penalty", self.penalty, low=0)
 
-    @property
-    def _hashes_outputs(self) -> bool:
-        return self.method != "thr"
-
     def fit(self, x: Any, labels: ArrayLike | None = None) -> Self:
         """Learn from probabilities (or the model's inputs) that nothing else was fitted on."""
-        with self.fitting(x):
-            data = Labelled(x, labels, self)
-            probs = self.read_probabilities(data.x)
-            truth = as_labels(data.labels(), probs)
+        with self.learning(x, labels) as (reader, given):
+            probs = reader.probabilities()
+            truth = as_labels(given.all(), probs)
             rank = covering_rank(len(probs), self.alpha)
             if self.method == "thr":
                 conformity = pick(truth, probs)
             else:
-                keys = row_keys(probs)
-                generator = np.random.default_rng([self.seed or 0, int(keys.sum())])
-                draws = generator.random(len(probs))
-                conformity = np.concatenate(
-                    [self._of_truth(probs[r], draws[r], truth[r]) for r in row_chunks(probs)]
-                )
-                keys.sort()
-                self.repeated_ = np.unique(keys[1:][keys[1:] == keys[:-1]])
-                self.salt_ = int(generator.integers(2**63))
+                self.phase_ = np.random.default_rng(self.seed or 0).random()
+                parts = [self._of_truth(probs[rows], truth[rows]) for rows in row_chunks(probs)]
+                conformity = np.concatenate(parts)
             self.threshold_ = float(np.partition(conformity, -rank)[-rank])
             self.classes_ = probs.shape[1]
         return self
 
     def predict(self, x: Any) -> np.ndarray:
-        """Return booleans of shape `(inputs, classes)`: True for the classes in each set."""
-        self.check_ready()
-        x = self.match_columns(x)
-        probs = check_classes(self.read_probabilities(x), self.classes_)
-        if self.method == "thr":
-            sets = probs >= probs.dtype.type(self.threshold_)
+        """Return booleans of shape `(inputs, classes)`: True for the classes in each set.
+
+        A row with NaN or infinity gets all classes.
+        """
+        probs = check_classes(self.reader(x).probabilities(), self.classes_)
+        is_old = self.conventions == VERSION_1
+        if self.method == "thr":  # rounding must not shut out a tie with the threshold
+            slack = 0 if is_old else 1e-5 * min(self.threshold_, 1 - self.threshold_)
+            sets = probs >= probs.dtype.type(self.threshold_ - slack)
         else:
-            draws = draws_for(row_keys(probs), self.salt_, self.repeated_)
+            hashed = hashed_draws(probs, self.get_learned()) if is_old else None
             sets = np.empty(probs.shape, bool)
             for rows in row_chunks(probs):
-                sets[rows] = self._likeliest(probs[rows], draws[rows])
+                ascending = np.sort(probs[rows])
+                draws = self._draws(ascending) + SLACK if hashed is None else hashed[rows]
+                sets[rows] = self._likeliest(probs[rows], ascending, draws)
         if not self.allow_empty:
             sets[np.arange(len(sets)), probs.argmax(axis=1)] = True
+        sets[unknown_rows(probs)] = True
         return sets
+
+    def _reader(self, x: Any, **options: Any) -> Reader:
+        hashes_outputs = self.conventions == VERSION_1 and self.method != "thr"
+        return super()._reader(x, by_keras=hashes_outputs)
+
+    def _draws(self, ascending: np.ndarray) -> np.ndarray:
+        return smooth_draws(ascending[:, -1], ascending[:, -2], self.phase_)
 
     def _by_rank(self, ascending: np.ndarray, draws: np.ndarray) -> np.ndarray:
         """The conformity of each class: the mass of the less likely ones, and a part of its own.
@@ -118,17 +122,17 @@ class ConformalClassifier(Calibrator):
             conformity -= self.penalty * np.maximum(rank - self.free_classes, 0)
         return conformity
 
-    def _of_truth(self, probs: np.ndarray, draws: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    def _of_truth(self, probs: np.ndarray, truth: np.ndarray) -> np.ndarray:
         own = pick(truth, probs)[:, None]
         columns = np.asarray(probs, order=fast_order(probs))
         behind = _count(columns < own)
         if np.count_nonzero(equal := columns == own) > len(probs):
             behind += _count(equal & (np.arange(probs.shape[1]) > truth[:, None]))
-        return pick(behind, self._by_rank(np.sort(probs), draws))
-
-    def _likeliest(self, probs: np.ndarray, draws: np.ndarray) -> np.ndarray:
-        """Conformity falls with rank, so a set is its first few classes; of equals, the lowest."""
         ascending = np.sort(probs)
+        return pick(behind, self._by_rank(ascending, self._draws(ascending)))
+
+    def _likeliest(self, probs: np.ndarray, ascending: np.ndarray, draws: np.ndarray) -> np.ndarray:
+        """Conformity falls with rank, so a set is its first few classes; of equals, the lowest."""
         size = _count(self._by_rank(ascending, draws) >= self.threshold_)
         least = np.where(size > 0, pick(-size, ascending), np.inf)[:, None]
         sets = probs >= least
@@ -173,10 +177,9 @@ class ConformalRegressor(Calibrator):
 
     def fit(self, x: Any, targets: ArrayLike | None = None) -> Self:
         """Learn from outputs (or the model's inputs) that nothing else was fitted on."""
-        with self.fitting(x):
-            data = Labelled(x, targets, self)
-            centre, std = self._read(data.x)
-            errors = abs(as_targets("targets", data.labels(), centre) - centre)
+        with self.learning(x, targets) as (reader, given):
+            centre, std = self._read(reader)
+            errors = abs(as_targets("targets", given.all(), centre) - centre)
             rank = covering_rank(len(errors), self.alpha)
             ratios = np.divide(errors, std, out=np.full_like(errors, np.inf), where=std > 0)
             factor = np.partition(ratios, rank - 1, axis=0)[rank - 1]
@@ -191,10 +194,11 @@ class ConformalRegressor(Calibrator):
         return self
 
     def predict(self, x: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Return the lower and the upper bounds, each in the shape of the predictions."""
-        self.check_ready()
-        x = self.match_columns(x)
-        centre, std = self._read(x)
+        """Return the lower and the upper bounds, each in the shape of the predictions.
+
+        A row with NaN or infinity gets −∞ and +∞.
+        """
+        centre, std = self._read(self.reader(x))
         if np.squeeze(centre[0]).shape != np.squeeze(self.factor_).shape:
             raise ValueError(
                 f"Expected predictions of shape {self.factor_.shape} for each input, as at fit, "
@@ -202,10 +206,12 @@ class ConformalRegressor(Calibrator):
             )
         factor, floor = (each.reshape(centre.shape[1:]) for each in (self.factor_, self.floor_))
         reach = factor * np.maximum(std, floor) * (1 + 1e-12)  # rounding must not shut out a tie
+        if (unknown := ~trees.finite_rows((centre, std))).any():
+            centre[unknown], reach[unknown] = 0, np.inf
         return centre - reach, centre + reach
 
-    def _read(self, x: Any) -> tuple[np.ndarray, np.ndarray]:
-        centre, std, _ = self.read_spreads(x, [quantifiers.get(self.quantifier)])[0]
+    def _read(self, reader: Reader) -> tuple[np.ndarray, np.ndarray]:
+        centre, std, _ = reader.spreads([quantifiers.get(self.quantifier)])[0]
         return centre.astype(np.float64), np.maximum(std, self.min_std, dtype=np.float64)
 
 

@@ -4,23 +4,41 @@ A generator that is seeded anew in each call would give the same draw to every i
 served alone, and coverage would be lost. One that keeps its state would not repeat its answers.
 """
 
+from typing import Any
+
 import numpy as np
 
+_STEEPNESS = 64
 
-def row_keys(probs: np.ndarray) -> np.ndarray:
-    """A 64-bit hash of each row, at single precision."""
+SLACK = 1e-3
+"""More than rounding moves a smooth draw. New rows get it on top, so that ties stay covered."""
+
+
+def smooth_draws(top: np.ndarray, second: np.ndarray, phase: float) -> np.ndarray:
+    """A number in [0, 1] from each row's two highest probabilities. Higher gives larger sets.
+
+    It is a triangle wave of their log ratio: too fast to say anything of the class, and too slow
+    for a network's rounding, which differs with the batch, to move it much. Any fixed function of
+    the row keeps the guarantee, since held-out and new rows stay exchangeable.
+
+    Rows that are wholly certain are common and all alike, so they get 1, and never an empty set.
+    """
+    is_certain = second <= 0
+    margin = np.log(top, dtype=np.float64) - np.log(np.where(is_certain, 1, second), dtype=float)
+    turns = margin * (_STEEPNESS / 2) + phase
+    return np.where(is_certain, 1, 2 * abs(turns - np.rint(turns)))
+
+
+def hashed_draws(probs: np.ndarray, learned: dict[str, Any]) -> np.ndarray:
+    """The draws of a version-1 file: a hash of each row's bits, at single precision.
+
+    Rows that were repeated during calibration do not share one draw. The k copies of one get
+    1/k, 2/k, ..., 1 in a random order, which for any k covers at least as often as uniform draws.
+    """
+    salt, repeated = learned["salt_"], learned["repeated_"]
     bits = np.ascontiguousarray(probs, np.float32).view(np.uint32)
     weights = _scramble(np.arange(1, bits.shape[1] + 1, dtype=np.uint64)) | 1
-    return np.einsum("nc,c->n", bits, weights)
-
-
-def draws_for(keys: np.ndarray, salt: int, repeated: np.ndarray) -> np.ndarray:
-    """A number in [0, 1] for each key. Higher draws give larger sets.
-
-    Rows that `repeated` during calibration are too common to share one draw. The k copies of one
-    get 1/k, 2/k, ..., 1 in a random order, which for any k covers at least as often as uniform
-    draws do.
-    """
+    keys = np.einsum("nc,c->n", bits, weights)
     draws = (_scramble(keys + np.uint64(salt)) >> 11) * 2.0**-53
     if len(repeated):
         common = repeated[repeated.searchsorted(keys).clip(max=len(repeated) - 1)] == keys

@@ -1,5 +1,7 @@
 """Make a classifier's probabilities match how often it is right."""
 
+import functools
+import warnings
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -7,10 +9,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from uncertainty_suite.calibration.base import Calibrator, check_classes, row_chunks
-from uncertainty_suite.calibration.temperature import fit_temperature, optimal_temperature
-from uncertainty_suite.metrics.inputs import as_labels
-from uncertainty_suite.metrics.labelled import Labelled
+from uncertainty_suite.calibration.reader import Reader, sum_to_one, to_probabilities
+from uncertainty_suite.metrics.inputs import as_floats, as_labels
+from uncertainty_suite.quantifiers import Head
 from uncertainty_suite.quantifiers.arrays import softmax
+
+_LOWEST, _HIGHEST = 1e-4, 1e4
+_TINY = float(np.finfo(np.float32).tiny)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -18,52 +23,50 @@ class Scaler(Calibrator):
     """Maps outputs to better probabilities.
 
     Outputs are `(inputs, classes)`, `(inputs, samples, classes)`, whose mean probabilities are
-    calibrated, or one unit for two classes. Unless `from_logits` says, `fit` takes them for
-    logits if any lies outside [0, 1], and `predict` reads them as `fit` did.
+    calibrated, or one unit for two classes. Unless `from_logits` or the model says, `fit` takes
+    them for logits if any lies outside [0, 1], and `predict` reads them as `fit` did.
     """
+
+    floor_ = None  # what stands for a probability of 0; a version-1 file finds it in each batch
 
     def fit(self, x: Any, labels: ArrayLike | None = None) -> Self:
         """Learn from data that the model was not trained on."""
-        with self.fitting(x):
-            data = Labelled(x, labels, self)
-            outputs = self._read(data.x)
-            outside = bool(outputs.min() < 0 or outputs.max() > 1 + 1e-6)
-            are_logits = outside if self.from_logits is None else self.from_logits
-            are_logits = are_logits and not self.samples_model
-            logits = self._logits(outputs, are_logits)
-            self._fit(logits, as_labels(data.labels(), logits))
-            self.classes_, self.on_logits_ = logits.shape[1], are_logits
+        with self.learning(x, labels) as (reader, truth):
+            outputs, head = _read(reader)
+            if head is Head.UNKNOWN and self.from_logits is None:
+                head = head.decide(targets=truth.all(), outputs=outputs)
+            # Values are outputs that the labels do not fit, which `as_labels` explains.
+            self.on_logits_ = head.are_logits or head is Head.VALUES
+            self.floor_ = None
+            logits = self._logits(outputs, self.on_logits_)
+            self._fit(logits, as_labels(truth.all(), logits))
+            self.classes_, self.floor_ = logits.shape[1], _least(np.exp(min(logits.min(), 0)))
         return self
 
     def predict(self, x: Any) -> np.ndarray:
-        """Return calibrated probabilities, of shape `(inputs, classes)`."""
-        self.check_ready()
-        x = self.match_columns(x)
-        outputs = self._read(x)
-        if self.on_logits_ and (self.samples_model or _sum_to_one(outputs)):
+        """Return calibrated probabilities, `(inputs, classes)`. A row with NaN gets NaN."""
+        outputs, head = _read(self.reader(x))
+        if self.on_logits_ and (head in (Head.SOFTMAX, Head.SIGMOID) or sum_to_one(outputs)):
             raise ValueError(
-                f"This {type(self).__name__} was fitted on an array of logits, but got "
-                "probabilities. Pass logits, or fit it again."
+                f"This {type(self).__name__} was fitted on logits, but got probabilities. "
+                "Pass logits, or fit it again."
             )
-        are_logits = self.on_logits_ or bool(self.from_logits and not self.samples_model)
-        logits = check_classes(self._logits(outputs, are_logits), self.classes_)
+        logits = self._logits(outputs, self.on_logits_ or head.are_logits)
+        check_classes(logits, self.classes_)
         probs = np.empty_like(logits)
         for rows in row_chunks(logits):
             probs[rows] = self._apply(np.asfortranarray(logits[rows]))
         return probs
 
-    def _read(self, x: Any) -> np.ndarray:
-        return self.read_probabilities(x) if self.samples_model else self.read_outputs(x)
-
     def _logits(self, outputs: np.ndarray, are_logits: bool) -> np.ndarray:
-        if are_logits and outputs.ndim == 2 and outputs.shape[1] > 1:
+        if self.on_logits_ and outputs.ndim == 2 and outputs.shape[1] > 1:
             return outputs
-        if are_logits and outputs.size == len(outputs):
+        if self.on_logits_ and outputs.size == len(outputs):
             return np.column_stack([np.zeros_like(outputs), outputs])
-        probs = self.to_probabilities(outputs, are_logits)
-        floor = np.full(probs.shape[1], np.finfo(np.float32).tiny, probs.dtype)
+        probs, least = to_probabilities(outputs, are_logits), _TINY
         if probs.dtype == np.float64:
-            floor = np.minimum(floor, probs.min(where=probs > 0, initial=1))
+            least = self.floor_ or _least(probs.min(where=probs > 0, initial=1))
+        floor = np.full(probs.shape[1], least, probs.dtype)
         if outputs.ndim == 1 or outputs.shape[-1] == 1:  # a sigmoid rounds to 1 far sooner than 0
             floor[0] = np.finfo(probs.dtype).eps / 4
         return np.log(np.maximum(probs, floor))
@@ -160,6 +163,57 @@ class IsotonicScaler(Scaler):
         return (self.inputs_ * mapped / mapped.sum(axis=0) + 1 / len(mapped)).T / (self.inputs_ + 1)
 
 
+def fit_temperature(logits: ArrayLike, labels: ArrayLike) -> float:
+    """Return the T that minimises the negative log-likelihood of `softmax(logits / T)`.
+
+    `logits` is `(inputs, classes)`; logarithms of probabilities serve too. When no input is
+    misclassified the likelihood only grows as T falls to 0, which would make the model certain
+    of everything, so T stays at 1 with a warning. Guo et al. (2017), arXiv:1706.04599.
+
+    >>> round(fit_temperature([[0.0, 2.0]] * 4, [1, 1, 1, 0]), 3)  # 2 / ln 3
+    1.82
+    """
+    values = as_floats("logits", logits)
+    if values.ndim != 2 or values.shape[1] < 2:
+        raise ValueError(f"logits must have shape (inputs, classes), got {values.shape}.")
+    temperature = optimal_temperature(values, as_labels(labels, values))
+    if temperature is None:
+        warnings.warn(
+            f"The model gets all {len(values)} inputs right, so they cannot show how overconfident "
+            "it is, and the temperature stays at 1. Fit on more data that it was not trained on.",
+            stacklevel=2,
+        )
+    return temperature or 1.0
+
+
+def optimal_temperature(logits: np.ndarray, labels: np.ndarray) -> float | None:
+    """`fit_temperature` for checked arrays. None if no input is misclassified."""
+    from scipy.optimize import brentq
+
+    gaps = logits.T.copy()  # with the classes first, sums over them are fast
+    gaps -= gaps.max(axis=0)
+    observed = gaps[labels, np.arange(len(labels))].sum(dtype=np.float64)
+    if observed == 0:
+        return None
+    weights = np.empty_like(gaps)
+
+    @functools.cache
+    def excess(log_temperature: float) -> float:
+        """The expected logit less the true one: the slope of the loss in 1/T, which is convex."""
+        np.multiply(gaps, float(np.exp(-log_temperature)), out=weights)
+        np.exp(weights.clip(-70, 0, out=weights), out=weights)  # subnormal numbers are slow
+        expected = np.einsum("cn,cn->n", weights, gaps) / weights.sum(axis=0)
+        return float(expected.sum(dtype=np.float64) - observed)
+
+    step = np.log(4) if excess(0) > 0 else -np.log(4)
+    near = 0.0
+    while excess(near + step) * step > 0:
+        near += step
+        if not np.log(_LOWEST) < near < np.log(_HIGHEST):
+            return _HIGHEST if step > 0 else _LOWEST
+    return float(np.exp(brentq(excess, near, near + step, xtol=1e-6)))
+
+
 def _rising_curve(values: np.ndarray, hits: np.ndarray) -> np.ndarray:
     """The corners, as rows x and y, of the least-squares rising fit of `hits` to `values`."""
     from scipy.optimize import isotonic_regression
@@ -171,7 +225,13 @@ def _rising_curve(values: np.ndarray, hits: np.ndarray) -> np.ndarray:
     return np.stack([x[corners], fit.x[corners]])
 
 
-def _sum_to_one(outputs: np.ndarray) -> bool:
-    first = outputs[:100]
-    several = outputs.ndim > 1 and outputs.shape[-1] > 1
-    return bool(several and first.min() >= 0 and np.allclose(first.sum(axis=-1), 1))
+def _read(reader: Reader) -> tuple[np.ndarray, Head]:
+    """The outputs to scale, and what they are."""
+    if reader.samples_model:
+        return reader.probabilities(), Head.SOFTMAX
+    return reader.outputs(), reader.head
+
+
+def _least(smallest: float) -> float:
+    """What stands for a probability of 0, which must not exceed the `smallest` of the others."""
+    return min(float(smallest), _TINY) or _TINY

@@ -15,6 +15,7 @@ from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data.corruptions import IMAGE_CLASSES, TABLE_CLASSES
 from uncertainty_suite.data.images import ImageShape, PixelRange, image_shape_of
 from uncertainty_suite.data.source import Source
+from uncertainty_suite.metrics.inputs import class_numbers
 
 _BATCH_ROWS = 256
 _CHUNK_ELEMENTS = 2**18  # corrupting this many at a time keeps the temporaries in the cache
@@ -28,7 +29,7 @@ class Split:
 
     def __init__(self, x: Tree, y: Any = None) -> None:
         self.x = x
-        self.y = None if y is None else _as_labels(y)
+        self.y = None if y is None else class_numbers(y)
         if self.y is not None and len(self.y) != len(self):
             raise ValueError(f"Expected a label for each of {len(self)} inputs, got {len(self.y)}.")
 
@@ -80,19 +81,6 @@ class Split:
 def seed_for(seed: int, *names: str) -> list[int]:
     """A seed of its own for each purpose, so that no result depends on the order of calls."""
     return [seed, *(zlib.crc32(name.encode()) for name in names)]
-
-
-def _as_labels(y: Any) -> np.ndarray:
-    """Class numbers from a column or one-hot rows. Other targets stay as they are."""
-    labels = trees.to_numpy(y)
-    if labels.ndim == 2 and labels.shape[1] == 1:
-        labels = labels[:, 0]
-    if labels.dtype.kind not in "biuf":
-        return labels
-    if labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all():
-        return labels.argmax(axis=1)
-    whole = np.isfinite(labels).all() and (labels == labels // 1).all()
-    return labels.astype("int64") if whole else labels
 
 
 class Dataset(ABC):

@@ -1,5 +1,11 @@
-"""Metrics of uncertainty, which take the truth first; and `judge`, which tabulates them."""
+"""Metrics of uncertainty, which work on arrays and take the truth first.
 
+`judge`, which tabulates them for arrays or a model, is found here too, and imported on first use.
+"""
+
+from typing import TYPE_CHECKING
+
+from uncertainty_suite.core.registry import lazy_attributes
 from uncertainty_suite.metrics.classification import (
     Reliability,
     accuracy,
@@ -10,10 +16,18 @@ from uncertainty_suite.metrics.classification import (
     set_coverage,
     set_size,
 )
-from uncertainty_suite.metrics.judgement import Evidence, Judgement, judge
-from uncertainty_suite.metrics.ranking import aupr, auroc, fpr_at_tpr, roc_curve
+from uncertainty_suite.metrics.ranking import (
+    aupr,
+    aurc,
+    auroc,
+    fpr_at_tpr,
+    risk_coverage_curve,
+    roc_curve,
+)
 from uncertainty_suite.metrics.regression import gaussian_nll, interval_coverage, interval_width
-from uncertainty_suite.metrics.selective import aurc, risk_coverage_curve
+
+if TYPE_CHECKING:
+    from uncertainty_suite.judgement import Evidence, Judgement, judge
 
 __all__ = [
     "Evidence",
@@ -37,3 +51,9 @@ __all__ = [
     "set_coverage",
     "set_size",
 ]
+_HOMES = dict.fromkeys(("Evidence", "Judgement", "judge"), ".judgement")
+__getattr__ = lazy_attributes(__name__, _HOMES, _HOMES)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -9,12 +9,9 @@ from uncertainty_suite.core.trees import to_numpy
 from uncertainty_suite.quantifiers.heads import SUM_TOLERANCE
 from uncertainty_suite.quantifiers.output import FEW_CLASSES
 
-USUAL_BATCH_SIZE = 256
-"""The rows that a model gets at a time, where the best number cannot be worked out."""
 
-
-def as_floats(name: str, values: ArrayLike, infinite: bool = False) -> np.ndarray:
-    """Return a non-empty array of float32 or float64 with no NaN and, by default, no infinity."""
+def as_numbers(name: str, values: ArrayLike) -> np.ndarray:
+    """Return a non-empty array of float32 or float64."""
     try:
         array = to_numpy(values)
         if array.dtype.kind in "OUSMmc":
@@ -28,6 +25,12 @@ def as_floats(name: str, values: ArrayLike, infinite: bool = False) -> np.ndarra
         ) from error
     if array.ndim == 0 or array.size == 0:
         raise ValueError(f"{name} must have at least one row, got shape {array.shape}.")
+    return array
+
+
+def as_floats(name: str, values: ArrayLike, infinite: bool = False, hint: str = "") -> np.ndarray:
+    """`as_numbers`, with no NaN and, by default, no infinity. A `hint` adds to the error."""
+    array = as_numbers(name, values)
     if not (np.isfinite(array.min()) and np.isfinite(array.max())):
         bad = np.isnan(array) if infinite else ~np.isfinite(array)
         if bad.any():
@@ -35,13 +38,18 @@ def as_floats(name: str, values: ArrayLike, infinite: bool = False) -> np.ndarra
             raise ValueError(
                 f"{name} must hold no NaN{'' if infinite else ' or infinity'}, but {len(rows)} of "
                 f"{len(array)} rows do, starting with row {rows[0]}. Remove or repair those rows."
+                + hint
             )
     return array
 
 
 def as_column(name: str, values: ArrayLike, infinite: bool = False) -> np.ndarray:
     """Return one number for each input, as `(inputs,)`."""
-    array = as_floats(name, values, infinite)
+    return one_each(name, as_floats(name, values, infinite))
+
+
+def one_each(name: str, array: np.ndarray) -> np.ndarray:
+    """Return an array that has one number for each input as `(inputs,)`."""
     if array.size != len(array):
         raise ValueError(f"{name} must hold one number for each input, got shape {array.shape}.")
     return array.reshape(-1)
@@ -65,30 +73,47 @@ def check_rows(**arrays: np.ndarray) -> None:
         raise ValueError(f"Expected one row of each for every input, got {found}.")
 
 
+def class_numbers(labels: ArrayLike) -> np.ndarray:
+    """Return integers for whole numbers, a column of them, or one-hot rows.
+
+    Other targets stay as they are, but for the axis of a single column.
+
+    >>> class_numbers([[0, 1], [1, 0]]), class_numbers([[2.0], [0.0]]), class_numbers([0.5])
+    (array([1, 0]), array([2, 0]), array([0.5]))
+    """
+    array = to_numpy(labels)
+    if array.ndim == 2 and array.shape[1] == 1:
+        array = array[:, 0]
+    if array.dtype.kind not in "biuf":
+        return array
+    if array.ndim == 2 and ((array == 0) | (array == 1)).all() and (array.sum(axis=1) == 1).all():
+        return array.argmax(axis=1)
+    is_whole = array.dtype.kind != "f" or (np.isfinite(array) & (array == np.floor(array))).all()
+    return array.astype(np.int64) if is_whole else array
+
+
 def as_labels(labels: ArrayLike, outputs: np.ndarray) -> np.ndarray:
-    """Return a class index for each row of `outputs`, from indices or one-hot rows."""
+    """Return `class_numbers`, if there is one of the classes of `outputs` for each of its rows."""
     array, classes = as_floats("labels", labels), outputs.shape[-1]
     check_rows(labels=array, outputs=outputs)
-    if array.shape[1:] == (classes,):
-        if not (((array == 0) | (array == 1)).all() and (array.sum(axis=1) == 1).all()):
-            raise ValueError(
-                f"labels of shape {array.shape} must be one-hot, a single 1 in each row. "
-                "Pass class indices, and check the order of the arguments."
-            )
-        return array.argmax(axis=1)
-    if array.size != len(array):
+    if array.size != len(array) and array.shape[1:] != (classes,):
         raise ValueError(
             f"labels must have shape ({len(array)},), or ({len(array)}, {classes}) if one-hot, "
             f"got {array.shape}. With a label for each token or pixel, make each one a row."
         )
-    array = array.reshape(-1)
-    bad = (array < 0) | (array >= classes) | (array != np.floor(array))
-    if bad.any():
+    numbers = class_numbers(array.reshape(len(array), -1))
+    if numbers.ndim != 1:
+        raise ValueError(
+            f"labels of shape {array.shape} must be one-hot, a single 1 in each row. "
+            "Pass class indices, and check the order of the arguments."
+        )
+    if numbers.dtype.kind == "f" or numbers.min() < 0 or numbers.max() >= classes:
+        row = np.isin(numbers, np.arange(classes)).argmin()
         raise ValueError(
             f"labels must be whole numbers from 0 to {classes - 1}, as the outputs have {classes} "
-            f"classes, but row {bad.argmax()} is {array[bad.argmax()]:g}."
+            f"classes, but row {row} is {numbers[row]:g}."
         )
-    return array.astype(np.intp)
+    return numbers
 
 
 def as_probabilities(probs: ArrayLike, remedy: str = "Apply a softmax first.") -> np.ndarray:
@@ -123,8 +148,12 @@ def as_probabilities(probs: ArrayLike, remedy: str = "Apply a softmax first.") -
 
 
 def as_targets(name: str, values: ArrayLike, like: np.ndarray) -> np.ndarray:
-    """Return `values` in the shape of `like`, from which only axes of size 1 may set it apart."""
-    array = as_floats(name, values)
+    """Return finite `values`, `shaped_like` the outputs."""
+    return shaped_like(name, as_floats(name, values), like)
+
+
+def shaped_like(name: str, array: np.ndarray, like: np.ndarray) -> np.ndarray:
+    """Return `array` in the shape of `like`, from which only axes of size 1 may set it apart."""
     check_rows(**{name: array, "outputs": like})
     if np.squeeze(array[0]).shape != np.squeeze(like[0]).shape:
         raise ValueError(
@@ -133,12 +162,13 @@ def as_targets(name: str, values: ArrayLike, like: np.ndarray) -> np.ndarray:
     return array.reshape(like.shape)
 
 
-def as_spread(std: ArrayLike, mean: np.ndarray) -> np.ndarray:
+def as_spread(std: ArrayLike, mean: np.ndarray, finite: bool = True) -> np.ndarray:
     """Return a standard deviation for each element of `mean`, from as many or from one number."""
-    array = as_targets("std", np.full(mean.shape, std) if np.ndim(std) == 0 else std, mean)
-    if array.min() < 0:
+    values = np.full(mean.shape, std) if np.ndim(std) == 0 else std
+    array = shaped_like("std", (as_floats if finite else as_numbers)("std", values), mean)
+    if (array < 0).any():
         raise ValueError(
-            f"std must not be negative, got {array.min():.3g}. "
+            f"std must not be negative, got {np.nanmin(array):.3g}. "
             "Convert a log-variance with exp(v / 2), and leave as_confidence unset."
         )
     return array

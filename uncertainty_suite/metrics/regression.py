@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from uncertainty_suite.metrics.inputs import as_floats, as_spread, as_targets
+from uncertainty_suite.metrics.inputs import as_floats, as_spread, as_targets, shaped_like
 
 
 def gaussian_nll(targets: ArrayLike, mean: ArrayLike, std: ArrayLike) -> float:
@@ -34,8 +34,8 @@ def interval_width(lower: ArrayLike, upper: ArrayLike) -> float:
 
 
 def _as_interval(lower: ArrayLike, upper: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-    low = as_floats("lower", lower)
-    high = as_targets("upper", upper, low)
+    low = as_floats("lower", lower, infinite=True)
+    high = shaped_like("upper", as_floats("upper", upper, infinite=True), low)
     if (low > high).any():
         row = np.argwhere(low > high)[0, 0]
         raise ValueError(f"lower exceeds upper in row {row}. Check the order of the arguments.")

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from threadpoolctl import ThreadpoolController
 
-from uncertainty_suite.calibration.ranks import covering_rank
+from uncertainty_suite.calibration.base import covering_rank
 from uncertainty_suite.core.checks import check_fraction
 from uncertainty_suite.core.trees import row_slices
 from uncertainty_suite.features import NotApplicable

@@ -56,6 +56,14 @@ class Quantifier(ABC):
         """Its usual name."""
         return self.aliases[0]
 
+    @property
+    def is_variance(self) -> bool:
+        """Whether a regression score is a variance, and not a standard deviation.
+
+        A subclass sets it like the other attributes. Until then, its name says.
+        """
+        return self.name.endswith("variance")
+
     def _is_per_position(self) -> bool:
         """Whether it is known to treat each pixel or token by itself, as our own formulas do."""
         return type(self).calculate.__module__.startswith(__package__)

@@ -94,12 +94,14 @@ class MeanVariance:
             )
         self._mean = mean
         self._kind, self._spread = given[0]
-        self.noise_variance = _Moment(self, "noise_variance", lambda m, noise, model: (m, noise))
+        self.noise_variance = _Moment(
+            self, "noise_variance", lambda m, noise, model: (m, noise), is_variance=True
+        )
         self.model_variance = _Moment(
-            self, "model_variance", lambda m, noise, model: (m, model), min_samples=2
+            self, "model_variance", lambda m, noise, model: (m, model), 2, is_variance=True
         )
         self.total_variance = _Moment(
-            self, "total_variance", lambda m, noise, model: (m, noise + model)
+            self, "total_variance", lambda m, noise, model: (m, noise + model), is_variance=True
         )
         self.total_std = _Moment(
             self, "total_std", lambda m, noise, model: (m, (noise + model) ** 0.5)
@@ -140,6 +142,7 @@ class _Moment(Quantifier):
 
     takes_samples = True
     reads = "outputs"
+    is_variance = False
 
     def __init__(
         self,
@@ -148,9 +151,10 @@ class _Moment(Quantifier):
         formula: Callable[[Array, Array, Array], tuple[Array, Array]],
         min_samples: int = 1,
         arguments: str = "",
+        is_variance: bool = False,
     ) -> None:
         self._head, self._name, self._formula = head, name, formula
-        self.min_samples, self._arguments = min_samples, arguments
+        self.min_samples, self._arguments, self.is_variance = min_samples, arguments, is_variance
 
     @property
     def aliases(self) -> tuple[str, ...]:

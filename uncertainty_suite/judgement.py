@@ -8,13 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from uncertainty_suite.calibration.reader import Classified, Reader, Spread
 from uncertainty_suite.core.checks import check_count, check_fraction
 from uncertainty_suite.metrics import classification, regression
 from uncertainty_suite.metrics.inputs import as_labels, as_targets
-from uncertainty_suite.metrics.labelled import Labelled
-from uncertainty_suite.metrics.ranking import auroc
-from uncertainty_suite.metrics.reader import Classified, OutputReader, Spread
-from uncertainty_suite.metrics.selective import aurc
+from uncertainty_suite.metrics.ranking import aurc, auroc
 from uncertainty_suite.quantifiers import Quantifier, get
 from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES, QuantifierLike
 
@@ -80,6 +78,7 @@ def judge(
     batch_size: int | None = None,
     seed: int | None = None,
     from_logits: bool | None = None,
+    handles_nan: bool = False,
 ) -> Judgement:
     """Measure how well each quantifier knows when the model is wrong, from one set of samples.
 
@@ -92,11 +91,11 @@ def judge(
             shape `(inputs, samples, ...)`, or the tuple `(mean, std)` of a regressor.
         labels: Class indices, one-hot rows, or real targets, in the order of `x`. Leave them
             out if `x` is a data set of `(x, y)` batches.
-        quantifiers: By default `"std"` if some label is not a whole number, and otherwise every
-            built-in quantifier of classes that applies.
+        quantifiers: By default `"std"` if some label is not a whole number or the model has
+            a loss of regression, and otherwise every quantifier of classes that applies.
         bins: The number of bins of the calibration errors.
         coverage: The level of the Gaussian intervals that standard deviations are turned into.
-        model, num_samples, batch_size, seed, from_logits: As in `predict_quantified`.
+        model, num_samples, batch_size, seed, from_logits, handles_nan: As in `predict_quantified`.
 
     Returns:
         A `Judgement`. For classes its table has `accuracy`, `nll`, `brier`, `ece`,
@@ -107,34 +106,35 @@ def judge(
 
     check_count("bins", bins)
     check_fraction("coverage", coverage)
-    reader = OutputReader(
-        model=model,
+    reader = Reader(
+        x,
+        model,
         num_samples=num_samples,
         batch_size=batch_size,
         seed=seed,
         from_logits=from_logits,
+        handles_nan=handles_nan,
     )
-    data = Labelled(x, labels, reader)
-    some = data.some_labels()
-    named = _by_name(_usual(x, some, reader) if quantifiers is None else quantifiers)
+    given = reader.with_labels(labels)
+    some = given.some()
+    named = _by_name(_usual(some, reader) if quantifiers is None else quantifiers)
     chosen = list(named.values())
     if chosen[0].reads == "probabilities":
-        classified = reader.read_classes(data.x, chosen)
-        truth = as_labels(data.labels(), classified[0].probs)
+        classified = reader.classes(chosen)
+        truth = as_labels(given.all(), classified[0].probs)
         rows = _judge_classes(truth, classified, bins)
     else:
-        spreads = reader.read_spreads(data.x, chosen)
-        truth = data.labels()
+        spreads = reader.spreads(chosen)
+        truth = given.all()
         rows = [_judge_spread(as_targets("labels", truth, s.centre), s, coverage) for s in spreads]
     table = pd.DataFrame([row for row, _ in rows], index=pd.Index(list(named), name="quantifier"))
     return Judgement(table, dict(zip(named, (found for _, found in rows), strict=True)), truth)
 
 
-def _usual(x: Any, labels: np.ndarray, reader: OutputReader) -> tuple[str, ...]:
-    is_pair = reader.model is None and isinstance(x, tuple) and len(x) == 2
-    if is_pair or (labels != np.floor(labels)).any():
+def _usual(labels: np.ndarray, reader: Reader) -> tuple[str, ...]:
+    if (labels != np.floor(labels)).any() or reader.is_regressor():
         return ("std",)
-    sampled = reader.samples_model or (reader.model is None and reader.read_outputs(x).ndim > 2)
+    sampled = reader.samples_model or (reader.model is None and reader.outputs().ndim > 2)
     return _POINT + _SAMPLING if sampled else _POINT
 
 
