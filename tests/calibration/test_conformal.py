@@ -5,6 +5,7 @@ from scipy import special, stats
 from uncertainty_suite import metrics
 from uncertainty_suite.calibration import ConformalClassifier, ConformalRegressor
 from uncertainty_suite.calibration.draws import SLACK, hashed_draws, smooth_draws
+from uncertainty_suite.core.conventions import VERSION_1
 from uncertainty_suite.quantifiers import MeanVariance, Quantifier
 
 METHODS = ["thr", "aps", "raps"]
@@ -171,19 +172,27 @@ def test_a_variance_is_read_as_a_variance():
     np.testing.assert_allclose(conformal.predict([[[1.0, 9.0]]]), [[-2], [4]])
 
 
-@pytest.mark.parametrize(
-    ("attributes", "reach"),
-    [
-        ({"is_variance": True}, 2),
-        ({"names": ("my_variance",)}, 2),
-        ({"names": ("root_of_variance",), "is_variance": False}, 4),
-    ],
-)
-def test_a_quantifier_says_whether_its_score_is_a_variance(attributes, reach):
+def intervals_by(**attributes):
     own = {"takes_samples": True, "reads": "values", "calculate": lambda _, x: (x[:, 0], x[:, 1])}
     quantifier = type("Own", (Quantifier,), own | attributes)()
-    conformal = ConformalRegressor(0.1, quantifier).fit([[0.0, 1.0]] * 9, [1] * 9)
-    np.testing.assert_allclose(conformal.predict([[0.0, 4.0]]), [[-reach], [reach]])
+    return ConformalRegressor(0.1, quantifier).fit([[0.0, 1.0]] * 9, [1] * 9)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "reach"),
+    [({}, 4), ({"is_variance": True}, 2), ({"names": "root_variance", "is_variance": False}, 4)],
+)
+def test_a_quantifier_says_whether_its_score_is_a_variance(attributes, reach):
+    found = intervals_by(**attributes).predict([[0.0, 4.0]])
+    np.testing.assert_allclose(found, [[-reach], [reach]])
+
+
+def test_a_name_makes_a_variance_only_in_an_old_file():
+    with pytest.warns(UserWarning, match="is_variance = True"):
+        conformal = intervals_by(names="my_variance")
+        np.testing.assert_allclose(conformal.predict([[0.0, 4.0]]), [[-4], [4]])
+    conformal.conventions = VERSION_1
+    np.testing.assert_allclose(conformal.predict([[0.0, 4.0]]), [[-2], [2]])
 
 
 @pytest.mark.parametrize("outputs", [np.ones(20), np.ones((20, 1)), [np.ones(20), np.ones(20)]])

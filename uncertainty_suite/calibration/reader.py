@@ -1,6 +1,7 @@
 """One way to get probabilities, scores and spreads, from arrays of outputs or from a model."""
 
 import itertools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
@@ -212,7 +213,10 @@ class Reader:
             outputs = self._values(quantifiers[0])
             sampled = self.model is None
             pairs = quantify(outputs, list(quantifiers), sampled=sampled, as_confidence=False)
-        spreads = [_as_spread(q, *pair) for q, pair in zip(quantifiers, pairs, strict=True)]
+        spreads = [
+            _as_spread(*pair, _is_variance(each, self.conventions))
+            for each, pair in zip(quantifiers, pairs, strict=True)
+        ]
         for spread in () if padding else spreads:
             self._checked(spread.scale)
         return spreads
@@ -418,11 +422,23 @@ def _one_distribution(probs: np.ndarray) -> np.ndarray:
     return probs
 
 
-def _as_spread(quantifier: Quantifier, predictions: Any, scores: Any) -> Spread:
+def _is_variance(quantifier: Quantifier, conventions: Conventions) -> bool:
+    if quantifier.is_variance is None and quantifier.name.endswith("variance"):
+        if conventions == VERSION_1:  # whose thresholds were set on the root of such a score
+            return True
+        warnings.warn(
+            f"The score of {quantifier.name!r} is read as a standard deviation. If it is a "
+            "variance, set is_variance = True in its class; if not, set it to False.",
+            stacklevel=2,
+        )
+    return bool(quantifier.is_variance)
+
+
+def _as_spread(predictions: Any, scores: Any, is_variance: bool) -> Spread:
     scores = _one_array(scores)
     if predictions.shape == (*scores.shape, 2):
         lower, upper = predictions[..., 0], predictions[..., 1]
         if not (abs(lower + scores - upper) > 1e-3 * scores + 1e-5 * abs(upper)).any():
             return Spread(predictions.mean(axis=-1), scores / 2, is_interval=True)
     scale = as_spread(scores, predictions, finite=False)
-    return Spread(predictions, np.sqrt(scale) if quantifier.is_variance else scale)
+    return Spread(predictions, np.sqrt(scale) if is_variance else scale)

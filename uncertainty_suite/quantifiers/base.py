@@ -31,6 +31,7 @@ class Quantifier(ABC):
         takes_samples: Whether it reads `(inputs, samples, ...)` or one output for each input.
         min_samples: The fewest samples from which the score means anything.
         is_confidence: Whether a higher score means more certain.
+        is_variance: Whether a regression score is a variance, and not a standard deviation.
         reads: `"probabilities"` gets a distribution on the last axis, whatever the model's head.
             `"values"` gets one output as it is, and `"outputs"` all of them in their structure.
     """
@@ -39,6 +40,7 @@ class Quantifier(ABC):
     takes_samples: bool = False
     min_samples: int = 2
     is_confidence: bool = False
+    is_variance: bool | None = None
     reads: Literal["probabilities", "values", "outputs"] = "probabilities"
 
     @abstractmethod
@@ -55,14 +57,6 @@ class Quantifier(ABC):
     def name(self) -> str:
         """Its usual name."""
         return self.aliases[0]
-
-    @property
-    def is_variance(self) -> bool:
-        """Whether a regression score is a variance, and not a standard deviation.
-
-        A subclass sets it like the other attributes. Until then, its name says.
-        """
-        return self.name.endswith("variance")
 
     def _is_per_position(self) -> bool:
         """Whether it is known to treat each pixel or token by itself, as our own formulas do."""

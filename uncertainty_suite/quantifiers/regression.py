@@ -142,7 +142,6 @@ class _Moment(Quantifier):
 
     takes_samples = True
     reads = "outputs"
-    is_variance = False
 
     def __init__(
         self,
