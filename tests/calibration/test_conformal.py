@@ -88,7 +88,8 @@ def test_sets_are_as_good_as_with_true_draws_also_if_rows_repeat(distinct, sharp
     sets = ConformalClassifier(0.1).fit(old, labels[0]).predict(new)
     expected = with_true_draws((old, labels[0]), new, rng)
     assert metrics.set_coverage(labels[1], sets) == pytest.approx(0.9, abs=0.01)
-    assert metrics.set_size(sets) == pytest.approx(metrics.set_size(expected), rel=0.03)
+    scatter = max(0.01, 0.4 / distinct**0.5)  # of the mean size: each distinct row has one draw
+    assert metrics.set_size(sets) == pytest.approx(metrics.set_size(expected), rel=3 * scatter)
     if distinct == 40_000:  # hard and easy inputs alike
         for rows in np.array_split(new.max(axis=1).argsort(), 5):
             assert (sets * new)[rows].sum(axis=1).mean() == pytest.approx(0.9, abs=0.02)
