@@ -152,7 +152,8 @@ def test_a_repr_tells_quantifiers_apart():
 
 
 def test_a_users_quantifier_can_have_a_name(monkeypatch):
-    monkeypatch.setattr(us.quantifiers.base, "_REGISTRY", dict(us.quantifiers.base._REGISTRY))
+    registry = us.quantifiers.base._REGISTRY
+    monkeypatch.setattr(registry, "_entries", dict(registry._entries))
 
     @us.quantifiers.register
     class LastClass(Quantifier):
