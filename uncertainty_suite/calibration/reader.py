@@ -178,16 +178,14 @@ class Reader:
         else:
             self._refuse_samples(quantifiers)
             outputs = self.outputs()
-            if outputs.ndim > 2:
-                arrays = outputs, None
-            elif scorer.needs_samples:
+            are_samples = outputs.ndim > 2
+            if scorer.needs_samples and not are_samples:
                 raise ValueError(
                     f"Expected samples of shape (inputs, samples, classes), got {outputs.shape}. "
                     "For one output an input, use a point quantifier such as 'pcs'."
                 )
-            else:
-                arrays = None, outputs
-            means, pairs = _classify(self.head, scorer, kinds, *arrays)
+            samples, point = (outputs, None) if are_samples else (None, outputs)
+            means, pairs = _classify(self.head, scorer, kinds, samples, point)
         probs = dict(zip(kinds, map(self._checked, means), strict=True))
         if len(probs) == 2 and np.allclose(probs[False], probs[True], rtol=1e-5, atol=0):
             probs[False] = probs[True]  # an ensemble's prediction is the mean of its samples
@@ -214,8 +212,8 @@ class Reader:
             sampled = self.model is None
             pairs = quantify(outputs, list(quantifiers), sampled=sampled, as_confidence=False)
         spreads = [
-            _as_spread(*pair, _is_variance(each, self.conventions))
-            for each, pair in zip(quantifiers, pairs, strict=True)
+            _as_spread(predictions, scores, _is_variance(each, self.conventions))
+            for each, (predictions, scores) in zip(quantifiers, pairs, strict=True)
         ]
         for spread in () if padding else spreads:
             self._checked(spread.scale)
@@ -337,7 +335,7 @@ def predictor_of(model: Any, by_keras: bool = False) -> Any:
 
 def unknown_rows(values: np.ndarray) -> np.ndarray:
     """Which rows of a `Reader`'s outputs or probabilities it has filled with NaN."""
-    return np.isnan(values[(slice(None), *[0] * (values.ndim - 1))])
+    return unknown_rows(values[:, 0]) if values.ndim > 1 else np.isnan(values)
 
 
 def to_probabilities(outputs: np.ndarray, are_logits: bool) -> np.ndarray:
@@ -375,11 +373,11 @@ def _classify(
         unknown = ~trees.finite_rows(arrays)
         unknown |= False if valid is None else ~valid[rows]
         arrays = for_arithmetic(arrays, unknown)
-        drawn, plain = probs = trees.map_leaves(head.probabilities, arrays)
+        drawn, plain = trees.map_leaves(head.probabilities, arrays)
         means = [drawn.mean(axis=1) if sampled or plain is None else plain for sampled in kinds]
         means = [*map(_one_distribution, means)]
         if scorer is not None:  # which checks the probabilities too
-            return means, scorer.score(Head.UNKNOWN, *probs, None, first_row + rows.start)
+            return means, scorer.score(Head.UNKNOWN, drawn, plain, None, first_row + rows.start)
         head.check(trees.leaves(arrays)[0], first_row + rows.start)
         return means, None
 

@@ -125,7 +125,7 @@ class Fitted:
         if self._fitted_for is None:
             return None
         now = now or self.model_fingerprint(quick=True)
-        return now and self._fitted_for.change_to(now, self.samples_model)
+        return self._fitted_for.change_to(now, self.samples_model) if now else None
 
     def check_ready(self, now: Fingerprint | None = None) -> None:
         """Raise an error before `fit`, and once the model has changed. See `model_change`."""
