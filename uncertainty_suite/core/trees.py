@@ -140,3 +140,14 @@ def to_numpy(x: Any) -> np.ndarray:
     if array.dtype == object and not is_text(array).any():
         return array.astype(float)
     return array
+
+
+def row_means(scores: np.ndarray) -> np.ndarray:
+    """The mean of each row's scores, less those of padding, which are NaN. NaN if all of them are.
+
+    >>> row_means(np.array([[1, 3, np.nan], [np.nan] * 3]))
+    array([ 2., nan])
+    """
+    is_real, axes = ~np.isnan(scores), tuple(range(1, scores.ndim))
+    with np.errstate(invalid="ignore"):
+        return np.where(is_real, scores, 0).sum(axis=axes, dtype=float) / is_real.sum(axis=axes)
