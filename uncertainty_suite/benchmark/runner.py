@@ -37,6 +37,8 @@ def run(
     objective: Objective | None = None,
     parameters: Searched = None,
     fixed: Mapping[str, Any] | None = None,
+    from_logits: bool | None = None,
+    handles_nan: bool = False,
     seed: int = 42,
     verbose: Verbosity = "auto",
 ) -> Results:
@@ -51,9 +53,10 @@ def run(
         false_alarm_rate: Sets the thresholds, unless the objective has a bound of its own.
         search, objective, parameters: Giving any of them tunes each monitor, as in `tuning.tune`.
         fixed: Parameter values, each set in the monitors that have it and never searched.
+        from_logits, handles_nan: As for a monitor. The data's labels count as its targets.
     """
     check_fraction("false_alarm_rate", false_alarm_rate)
-    study = Study.of(model, data)
+    study = Study.of(model, data, from_logits, handles_nan)
     classes = study.resolve(ood_classes)
     if not classes:
         raise ValueError("A benchmark needs an OOD class, but there is none. Add one with ood=.")

@@ -63,10 +63,16 @@ def _add_quantify(commands: Any) -> None:
     add("--decimal", choices=".,", help="the CSV file's decimal mark, where it is ambiguous")
     flag = {"action": argparse.BooleanOptionalAction, "default": None}
     add("--as-confidence", **flag, help="make all scores confidences, or all uncertainties")
-    add("--from-logits", **flag, help="whether the model's outputs are logits")
     add("--multi-label", **flag, help="whether each unit is a two-class problem")
-    add("--handles-nan", action="store_true", help="trust the model with missing values")
+    _add_model_flags(add)
     parser.set_defaults(run=("quantify", "run"))
+
+
+def _add_model_flags(add: Any, logits: bool = True) -> None:
+    if logits:
+        either = argparse.BooleanOptionalAction
+        add("--from-logits", action=either, help="whether the model's outputs are logits")
+    add("--handles-nan", action="store_true", help="trust the model with missing values")
 
 
 def _add_benchmark(commands: Any) -> None:
@@ -102,6 +108,7 @@ def _add_benchmark(commands: Any) -> None:
     add("--image-shape", metavar="N", nargs="+", type=int, help="height, width and channels")
     add("--tabular", action="store_true", default=None, help="the inputs are not images")
     add("--max-rows", metavar="N", type=int, help="use at most this many rows of each split")
+    _add_model_flags(add)
 
     add = parser.add_argument_group("monitors (default: all)").add_argument
     add("-m", "--monitor-template", metavar="NAME", nargs="+", help="built-in monitors, or all")
@@ -188,6 +195,7 @@ def _add_drift(commands: Any) -> None:
         "--encoder", action="store_true", help="compare an untrained encoder's features"
     )
     compare.add_argument("--layer", help="with --model: compare this layer's output instead")
+    _add_model_flags(compare.add_argument, logits=False)
     compare.add_argument("--pca", type=int, metavar="N", help="reduce to N components first")
     compare.add_argument("--seed", type=int, default=0, help="default: 0")
     compare.set_defaults(run=("drift", "compare"))

@@ -23,7 +23,7 @@ from uncertainty_suite.compat.configs import (
     parse_literal,
 )
 from uncertainty_suite.compat.names import FOREIGN_CLASSES
-from uncertainty_suite.core.registry import lookup, plain_name
+from uncertainty_suite.core.registry import Registry, lookup, plain_name
 from uncertainty_suite.data.datasets import Dataset
 from uncertainty_suite.data.files import DOWNLOADS, store
 from uncertainty_suite.data.loading import load_dataset
@@ -31,6 +31,10 @@ from uncertainty_suite.models.stochastic import as_predictor
 from uncertainty_suite.tuning.inputs import AssumedScaling, image_shape
 
 _DATA_FLAGS = ("ood", "held_out", "pixel_range", "image_shape", "tabular", "max_rows")
+_SEARCHES = Registry[Any](
+    "search",
+    {k.__name__: k for k in (tuning.RandomSearch, tuning.GridSearch, tuning.GradientSearch)},
+)
 
 
 def run(args: Namespace) -> int:
@@ -93,10 +97,18 @@ def _benchmark(args: Namespace) -> None:
     model = open_model(args.neural_network)
     data = _open_data(args, model)
     with warnings.catch_warnings(action="ignore", category=AssumedScaling):  # it is printed
-        study = tuning.Study(model, data)
+        study = tuning.Study(
+            model, data, from_logits=args.from_logits, handles_nan=args.handles_nan
+        )
     sampled = _sampled_model(args, model)
+    from_logits = args.from_logits if args.ensemble else study.from_logits
+    sampling = {
+        "seed": args.seed,
+        "from_logits": from_logits or None,
+        "handles_nan": args.handles_nan,
+    }
     for name in args.quantifiers or ():
-        templates.append(monitors.QuantifierMonitor(sampled, name, seed=args.seed))
+        templates.append(monitors.QuantifierMonitor(sampled, name, **sampling))
 
     options: dict[str, Any] = {"false_alarm_rate": args.false_alarm_rate, "seed": args.seed}
     if config:
@@ -126,7 +138,7 @@ def _benchmark(args: Namespace) -> None:
         plots.tuning_history(history, path=files[-1])
     sections, test = [], study.split("test")
     if args.quantifiers and test.y is not None:
-        sections = [metrics.judge(test.x, test.y, args.quantifiers, model=sampled, seed=args.seed)]
+        sections = [metrics.judge(test.x, test.y, args.quantifiers, model=sampled, **sampling)]
     report = results.write_html(f"{prefix}.html", sections)
     results.monitor.save(f"{prefix}-monitor.h5")
     print(f"\nReport: {report}\nMonitor: {prefix}-monitor.h5")
@@ -170,7 +182,7 @@ def objective_of(config: OptimizationConfig, data: Any) -> Any:
 
 def search_of(config: OptimizationConfig) -> Any:
     """The search that an optimisation INI describes."""
-    return getattr(tuning, config.search)(**config.search_settings)
+    return _SEARCHES.find(config.search)(**config.search_settings)
 
 
 def searched_of(config: MonitorConfig) -> dict[str, Any] | None:

@@ -75,6 +75,8 @@ def compare(args: argparse.Namespace) -> int:
     ):
         if getattr(args, flag) is not None and not belongs:
             raise ValueError(f"--{flag} has no meaning without {needs}. Add that, or leave it out.")
+    if args.handles_nan and not args.model:
+        raise ValueError("--handles-nan has no meaning without --model. Add that, or leave it out.")
     reference, new, categorical, left_out = _read_pair(args)
     kind = drift.KSDriftDetector if args.test == "ks" else drift.KernelMMDDriftDetector
     detector = kind(
@@ -114,7 +116,8 @@ def compare(args: argparse.Namespace) -> int:
 def _extractor(args: argparse.Namespace) -> Any:
     if args.model is None:
         return drift.UntrainedEncoder(seed=args.seed) if args.encoder else None
-    return drift.ModelFeatures(open_model(args.model, compile=False), args.layer)
+    model = open_model(args.model, compile=False)
+    return drift.ModelFeatures(model, args.layer, handles_nan=args.handles_nan)
 
 
 def _reducer(components: int | None) -> Any:

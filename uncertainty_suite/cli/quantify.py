@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
         model = open_model(args.model)
     except MissingCode:  # perhaps only a custom loss or metric, which predicting can do without
         model = open_model(args.model, compile=False)
-    if not hasattr(model, "predict_quantified"):
+    if not isinstance(model, us.models.Predictor):
         raise ValueError(
             f"{args.model} was made by deploy.to_keras and has its quantifiers built in. "
             "Pass the model that it was made from."
@@ -74,7 +74,7 @@ def _check_output(output: Path | None, data: Sequence[Path]) -> None:
 def _read(path: Path, name: str, args: argparse.Namespace) -> Any:
     shared = sum(_name_and_path(word)[1] == path for word in args.data) > 1
     data = read_data(path, args.key or (name if shared else None), args.decimal)
-    if not hasattr(data, "columns"):
+    if not isinstance(data, pd.DataFrame):
         if args.drop or args.columns:
             raise ValueError(f"--drop and --columns are for CSV files, but {path} is an array.")
         return data

@@ -121,6 +121,8 @@ class Detector(Fitted):
     def _restore(self, learned: dict[str, Any]) -> None:
         features, shape, state = map(learned.pop, ("features", "row_shape", "state"))
         super()._restore(learned)
+        if extractors.reads_a_model(self._extractor):
+            self._extractor = self._extractor.under(self.conventions)
         self._learn(
             Sample(*features), InputSchema(self._extractor, shape, learned["columns_"]), state
         )

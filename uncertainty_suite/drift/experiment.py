@@ -75,7 +75,7 @@ class DriftDetectionExperiment:
     ) -> tuple[float, tuple[np.ndarray, np.ndarray]]:
         """Return the area under the exact ROC curve, and its false and true positive rates."""
         check_count("num_runs", num_runs)
-        if not hasattr(self.detector, "reference_"):
+        if not self.detector.is_fitted:
             raise ValueError("The experiment has no reference yet. Call post_training(x) first.")
         now = self._fitted_for and fingerprint(self._extractor, quick=True)
         if change := now and self._fitted_for.change_to(now, samples_model(self._extractor)):

@@ -1,11 +1,12 @@
 """What turns inputs into features. Keras is imported only when one is made for a model."""
 
+import copy
 import itertools
 import sys
 import zlib
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from uncertainty_suite.core import streams, trees
 from uncertainty_suite.core.checks import check_count
+from uncertainty_suite.core.conventions import Conventions
 from uncertainty_suite.core.fingerprint import Fingerprint
 from uncertainty_suite.data import Source, cells
 
@@ -22,21 +24,44 @@ _MOST_POSITIONS = 16
 _VALUES_AT_ONCE = 2**18
 
 
-class ModelFeatures:
+class ModelReader:
+    """An extractor that runs a model, so that a detector can tell when that has changed."""
+
+    def __init__(self, model: Any, handles_nan: bool = False) -> None:
+        from uncertainty_suite import features
+
+        self.model, self.handles_nan = model, handles_nan
+        self._extractor = features.Extractor.of(model, handles_nan=handles_nan)
+
+    def under(self, conventions: Conventions) -> Self:
+        """A copy that computes its features as they were computed for a stored detector."""
+        twin, own = copy.copy(self), self._extractor
+        twin._extractor = own.of(own.model, None, self.handles_nan, conventions)
+        return twin
+
+
+class ModelFeatures(ModelReader):
     """What a layer inside a model computes from the model's inputs.
 
     Args:
         model: Any Keras model. It runs as in `predict`, and is not changed.
         layer: A layer's name, path or position. None takes what enters the model's last layer.
         pool: What becomes of the positions of a feature map: "mean", "max" or "flat".
+        handles_nan: Trust the model with NaN and infinity in its inputs.
     """
 
-    def __init__(self, model: Any, layer: str | int | None = None, pool: Any = "mean") -> None:
+    def __init__(
+        self,
+        model: Any,
+        layer: str | int | None = None,
+        pool: Any = "mean",
+        *,
+        handles_nan: bool = False,
+    ) -> None:
         from uncertainty_suite import features
 
-        self.model = model
+        super().__init__(model, handles_nan)
         self._signal: Any = features.Activation(layer, pool)
-        self._extractor = features.Extractor.of(model)
         self._extractor.check([self._signal])
 
     def __call__(self, x: Any) -> np.ndarray:
@@ -44,16 +69,15 @@ class ModelFeatures:
 
     def __str__(self) -> str:
         pool = getattr(self._signal.pool, "__name__", self._signal.pool)
-        return f"ModelFeatures(model, layer={self._signal.layer!r}, pool={pool!r})"
+        trust = ", handles_nan=True" if self.handles_nan else ""
+        return f"ModelFeatures(model, layer={self._signal.layer!r}, pool={pool!r}{trust})"
 
 
-class _Outputs(ModelFeatures):
+class _Outputs(ModelReader):
     """The outputs of a model or of a lone layer."""
 
     def __init__(self, layer: Any) -> None:
         import keras
-
-        from uncertainty_suite import features
 
         class Holder(keras.Model):
             def __init__(self) -> None:
@@ -63,30 +87,33 @@ class _Outputs(ModelFeatures):
             def call(self, inputs: Any) -> Any:
                 return self.held(inputs)
 
-        self.model, self._signal = layer, "outputs"
-        self._extractor = features.Extractor.of(
-            layer if isinstance(layer, keras.Model) else Holder()
-        )
+        super().__init__(layer if isinstance(layer, keras.Model) else Holder())
+
+    def __call__(self, x: Any) -> np.ndarray:
+        return self._extractor.extract(x, "outputs")
 
     def __str__(self) -> str:
         return "a Keras model or layer"
 
 
-class UncertaintyFeatures:
+class UncertaintyFeatures(ModelReader):
     """A model's uncertainty about each input, so that only drift that unsettles the model counts.
+
+    Several scores of one output (units, tokens) are averaged, less padding. All rows meet the same
+    masks, so a row's features depend on that row alone.
 
     Args:
         model: Any Keras model, or one of our models or ensembles.
         quantifier: As in `predict_quantified`. A list gives one feature for each.
-        options: Further arguments of `predict_quantified`, such as `num_samples`.
+        options: Further arguments of `predict_quantified`, such as `num_samples`, `seed`,
+            `from_logits` and `handles_nan`.
     """
 
     def __init__(self, model: Any, quantifier: Any = "softmax_entropy", **options: Any) -> None:
-        from uncertainty_suite import features, quantifiers
+        from uncertainty_suite import quantifiers
         from uncertainty_suite.models.stochastic import as_predictor
 
-        self.model = model
-        self._extractor = features.Extractor.of(model)
+        super().__init__(model, options.get("handles_nan", False))
         self._quantified = as_predictor(model, sampled=True)
         listed = quantifier if isinstance(quantifier, list | tuple) else [quantifier]
         self._quantifiers = [quantifiers.get(each) for each in listed]
@@ -94,16 +121,23 @@ class UncertaintyFeatures:
         self._options = options
 
     def __call__(self, x: Any) -> np.ndarray:
-        # With one seed for all calls, every row of a stream would meet the same dropout masks.
+        conventions = self._extractor.conventions
+        options = {"shared_masks": conventions.shared_masks} | self._options
+        seed = self._seed if options["shared_masks"] else self._seed_from(x)
+        found = self._quantified.predict_quantified(
+            x, self._quantifiers, seed=seed, conventions=conventions, **options
+        )
+        scores = trees.leaves([score for _, score in found])
+        if conventions.skips_padding:
+            return np.column_stack([*map(trees.row_means, scores)])
+        return np.column_stack([score.reshape(len(score), -1) for score in scores])
+
+    def _seed_from(self, x: Any) -> int:
+        """Without shared masks, the rows of a stream must not all meet those of row 0."""
         in_memory = streams.is_array(x) or isinstance(x, dict | list | tuple)
         first = Source(x).example if in_memory else []
         arrays = [leaf for leaf in trees.leaves(first) if leaf.dtype != object]
-        seed = zlib.crc32(b"".join(leaf.tobytes() for leaf in arrays), self._seed) % 2**31
-        found = self._quantified.predict_quantified(
-            x, self._quantifiers, seed=seed, **self._options
-        )
-        scores = trees.leaves([score for _, score in found])
-        return np.column_stack([score.reshape(len(score), -1) for score in scores])
+        return zlib.crc32(b"".join(leaf.tobytes() for leaf in arrays), self._seed) % 2**31
 
     def __str__(self) -> str:
         names = [type(each).__name__ for each in self._quantifiers]
@@ -144,7 +178,7 @@ def describe(extractor: Any) -> str | None:
 
 def reads_a_model(extractor: Any) -> bool:
     """Whether an extractor runs a model that we know of."""
-    return isinstance(extractor, ModelFeatures | UncertaintyFeatures)
+    return isinstance(extractor, ModelReader)
 
 
 def _is_layer(x: Any) -> bool:

@@ -4,6 +4,7 @@ A reducer is stored as its class and parameters. Loading fits it again, on the s
 the same seed, so that nothing has to be pickled.
 """
 
+import copy
 import importlib
 from dataclasses import asdict
 from typing import Any
@@ -77,7 +78,8 @@ def _encode_extractor(extractor: Any) -> dict[str, Any]:
     elif type(extractor) is ModelFeatures:
         layer, pool = extractor._signal.layer, extractor._signal.pool
         is_plain = isinstance(pool, str) and isinstance(layer, str | int | None)
-        arguments = {"layer": layer, "pool": pool} if is_plain else None
+        if is_plain:
+            arguments = {"layer": layer, "pool": pool, "handles_nan": extractor.handles_nan}
     elif type(extractor) is UncertaintyFeatures:
         formulas, options = extractor._quantifiers, extractor._options
         is_plain = all(isinstance(value, int | float | str | None) for value in options.values())
@@ -87,7 +89,8 @@ def _encode_extractor(extractor: Any) -> dict[str, Any]:
     recipe = (
         {} if arguments is None else {"class": type(extractor).__name__, "arguments": arguments}
     )
-    return {"description": describe(extractor)} | recipe
+    seed = {"seed": extractor._seed} if isinstance(extractor, UncertaintyFeatures) else {}
+    return {"description": describe(extractor)} | recipe | seed
 
 
 def _decode_extractor(stored: dict[str, Any], model: Any, extractor: Any) -> Any:
@@ -107,6 +110,9 @@ def _decode_extractor(stored: dict[str, Any], model: Any, extractor: Any) -> Any
             f"This detector was fitted with {then}, got {now}. "
             "Pass the same one as load(path, feature_extractor=...)."
         )
+    if "seed" in stored:  # other masks would move every row's features, which looks like drift
+        extractor = copy.copy(extractor)
+        extractor._seed = stored["seed"]
     return extractor
 
 

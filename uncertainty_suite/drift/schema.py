@@ -77,10 +77,11 @@ class InputSchema:
         x = self._like_reference(x, what)
         if self.extractor is None:
             return x
-        if isinstance(x, np.ndarray) and x.dtype.kind == "f" and x.ndim:
-            samples.finite_numbers(x, what)
-        elif isinstance(x, pd.DataFrame):
-            samples.from_table(x.select_dtypes("number"), [], what)
+        if not (extractors.reads_a_model(self.extractor) and self.extractor.handles_nan):
+            if isinstance(x, np.ndarray) and x.dtype.kind == "f" and x.ndim:
+                samples.finite_numbers(x, what)
+            elif isinstance(x, pd.DataFrame):
+                samples.from_table(x.select_dtypes("number"), [], what)
         features = self.extractor(x)
         if isinstance(features, list | tuple) and features and streams.is_array(x):
             rows = x.shape[0]

@@ -55,7 +55,7 @@ class Auto(Monitor):
 
     @property
     def reads(self) -> Sequence[Signal]:
-        if self._fitted:  # a regressor that is loaded without its loss seems to have logits
+        if self._fitted:  # the model may have been compiled since, and so have gained logits
             return (_LAYERS, "logits") if len(self.tails_) == 3 else (_LAYERS,)
         return self.learns_from[1:]
 

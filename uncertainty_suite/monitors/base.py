@@ -2,20 +2,20 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from uncertainty_suite import features
 from uncertainty_suite.compat.names import parameter_name
-from uncertainty_suite.core import trees
+from uncertainty_suite.core import streams, trees
 from uncertainty_suite.core.checks import check_fraction
+from uncertainty_suite.core.conventions import CURRENT
 from uncertainty_suite.core.fingerprint import Fingerprint
 from uncertainty_suite.core.fitted import Columns, Fitted, columns_of
 from uncertainty_suite.core.registry import lookup
-from uncertainty_suite.features import Activations, Block, Signal
+from uncertainty_suite.features import Activations, Block, Extractor, NotApplicable, Signal
 from uncertainty_suite.monitors.numerics import (
     NARROW,
     most_accurate_threshold,
@@ -37,7 +37,13 @@ class Monitor(Fitted, ABC):
 
     Args:
         model: A Keras model. It is never changed.
+        from_logits: Whether linear outputs are logits, or else a regressor's values. None asks the
+            model's loss, and then the targets that `fit` gets.
+        handles_nan: Trust the model with NaN and infinity in its inputs.
         **parameters: Any of the subclass's parameters, and `threshold`.
+
+    Attributes:
+        from_logits_: What the loss or the targets said of linear outputs, if anything.
     """
 
     kind = "monitor"
@@ -48,14 +54,38 @@ class Monitor(Fitted, ABC):
 
     threshold: float | None = tunable(None, check=number())
 
-    def __init__(self, model: Any, **parameters: Any) -> None:
-        self.model = model
-        self.network = features.Extractor.of(model)
+    from_logits_: bool | None = None
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        from_logits: bool | None = None,
+        handles_nan: bool = False,
+        **parameters: Any,
+    ) -> None:
+        if from_logits not in (None, False, True) or handles_nan not in (False, True):
+            raise TypeError(
+                "Expected True or False for from_logits and handles_nan, got "
+                f"{from_logits!r} and {handles_nan!r}."
+            )
+        self.model, self.handles_nan = model, handles_nan
+        self._network = Extractor.of(model)
         self.data: Any = None
         self._values = {name: declared.default for name, declared in self._declared().items()}
         self._fitted = False
         self._train: Activations | None = None
+        self.from_logits = from_logits
         self.set_parameters(parameters)
+
+    @property
+    def network(self) -> Extractor:
+        """What reads the model's signals, in the way that this monitor was fitted with."""
+        from_logits = self.from_logits_ if self.from_logits is None else self.from_logits
+        wanted, own = (from_logits, self.handles_nan, self.conventions), self._network
+        if wanted != (own.from_logits, own.handles_nan, own.conventions):
+            self._network = Extractor.of(self.model, *wanted)
+        return self._network
 
     @property
     def reads(self) -> Sequence[Signal]:
@@ -102,15 +132,13 @@ class Monitor(Fitted, ABC):
     ) -> Self:
         """Learn from in-distribution rows, usually the model's training data.
 
-        `y` holds class indices or one-hot rows. Without it, the labels in `x` are used or else the
-        model's own predictions. A second fit clears the threshold, which belonged to the first.
+        `y` holds class indices, one-hot rows or a regressor's targets. Without it, the labels in
+        `x` are used or else the model's own predictions. A second fit clears the threshold, which
+        belonged to the first.
         """
-        train = Activations.of(self.model, x, y, batch_size=batch_size, steps=steps)
-        draft = copy.copy(self)
-        if self._fitted or self.model_change():
-            draft._values["threshold"] = draft._fitted_for = None
-        draft.columns_ = train.columns
-        draft._fitted = False
+        options = {"batch_size": batch_size, "steps": steps, "handles_nan": self.handles_nan}
+        train = Activations.of(self.model, x, y, **options)
+        draft = self._draft_for(train)
         draft._learn(train)
         vars(self).update(vars(draft))
         return self
@@ -131,9 +159,10 @@ class Monitor(Fitted, ABC):
         check_fraction("false_alarm_rate", false_alarm_rate)
         draft = copy.copy(self)
         with nullcontext() if self.needs_fit else draft.fitting():  # a threshold is all it learns
+            draft.columns_ = self.columns_ or _columns_of(x)
             if not self.needs_fit:
                 draft._fitted_for = None
-            draft.columns_ = self.columns_ or _columns_of(x)
+                x = draft._decide_on(x, batch_size, steps)
             scores = draft.get_scores(x, batch_size=batch_size, steps=steps)
             draft.threshold = threshold_at(scores, false_alarm_rate)
         vars(self).update(vars(draft))
@@ -165,6 +194,12 @@ class Monitor(Fitted, ABC):
                 "The labels come first, then the inputs."
             )
         return most_accurate_threshold(labels, self.get_scores(x))
+
+    def assume(self, from_logits: bool | None, handles_nan: bool) -> None:
+        """Take over what is known of the model, where the monitor does not know it already."""
+        self.handles_nan |= handles_nan
+        if self.network.from_logits is None:
+            self.from_logits = from_logits
 
     def get_parameters(self) -> dict[str, Any]:
         """All parameters, and the threshold, as JSON values."""
@@ -214,7 +249,7 @@ class Monitor(Fitted, ABC):
             was = f"a classifier of {classes} classes" if classes > 1 else "a regressor"
             raise ValueError(
                 f"{self.name} was fitted on this model as {was}, but its loss no longer says so. "
-                "Compile it with the loss that it had then, or load it without compile=False."
+                "Compile it with the loss that it had then, or call fit again."
             )
 
     def match_columns(self, x: Any) -> Any:
@@ -247,13 +282,38 @@ class Monitor(Fitted, ABC):
         """Check the parameters against each other and the model."""
         self.network.check(self.reads)
 
+    def _draft_for(self, train: Activations) -> Self:
+        """A copy that is about to be fitted, and knows what these rows say of the outputs."""
+        draft = copy.copy(self)
+        if self._fitted or self.conventions != CURRENT or self.model_change():
+            draft._values["threshold"] = draft._fitted_for = draft._loaded_for = None
+        draft.columns_, draft.conventions, draft._fitted = train.columns, CURRENT, False
+        draft._decide(train.first_labels)
+        return draft
+
+    def _decide(self, targets: Any) -> None:
+        """Note what linear outputs mean. If neither loss nor targets tell, the last note holds."""
+        asked = Extractor.of(self.model, self.from_logits, self.handles_nan)
+        if asked.is_studied and not asked.network.route.obstacle:
+            decided = asked.decided_by(targets).from_logits
+            self.from_logits_ = self.from_logits_ if decided is None else decided
+
+    def _decide_on(self, x: Any, batch_size: int | None, steps: int | None) -> Any:
+        """`_decide` by the labels in `x`, if it has any. Use the result in its place."""
+        if isinstance(x, Activations):
+            self._decide(x.first_labels)
+            return x
+        source = self.network.open(self.match_columns(x), steps, batch_size)
+        self._decide(source.first_labels())
+        return source if streams.is_stream(x) else x
+
     def _learn(self, train: Activations) -> None:
         if self.network.is_studied:
             self.network.taps(*self.reads)  # refuses a model that lacks them
         if self.needs_fit:
             with self.fitting():
                 self.columns_ = train.columns
-                signals = train.clean(self.model, self.learns_from)
+                signals = train.clean(self.network, self.learns_from)
                 is_narrow = all(array[0].size <= NARROW for array in trees.leaves(signals))
                 with one_blas_thread() if is_narrow else nullcontext():
                     self.learn(*signals)
@@ -262,7 +322,11 @@ class Monitor(Fitted, ABC):
             self._fitted = True
             self._settle()
         if any(parameter.refit for parameter in self._declared().values()):
-            self._train = train
+            self._train = train.read_by(self.network) if train.model is self.model else train
+
+    def _parameters_to_save(self) -> dict[str, Any]:
+        told = {"from_logits": self.from_logits, "handles_nan": self.handles_nan or None}
+        return self.get_parameters() | {k: v for k, v in told.items() if v is not None}
 
     @classmethod
     def _from_parameters(cls, parameters: dict[str, Any], model: Any, **given: Any) -> Self:
@@ -302,21 +366,44 @@ def score_all(
     if any(monitor.columns_ != named[0].columns_ for monitor in named):  # one pass cannot serve all
         return [score_all([m], x, batch_size=batch_size, steps=steps)[0] for m in monitors]
     x = named[0].match_columns(x) if named else x
-    signals = [signal for monitor in monitors for signal in monitor.reads]
-    parts: list[list[np.ndarray]] = [[np.empty(0)] for _ in monitors]
-    model = shared_model(monitors)
+    shared_model(monitors)
+    readers = _by_network(monitors)
+    signals = {network: [s for m in own for s in m.reads] for network, own in readers.items()}
     if isinstance(x, Activations):
-        blocks = x.blocks(model, signals)
+        blocks: Any = ((each, b) for each in readers for b in x.blocks(each, signals[each]))
     else:
-        blocks = features.Extractor.of(model).blocks(x, signals, batch_size, steps)
-    networks = {monitor.network for monitor in monitors if monitor._fitted_for is not None}
-    fingerprints = {network: network.fingerprint(quick=True) for network in networks}
-    for monitor in monitors:
-        monitor.check_ready(fingerprints.get(monitor.network))
+        first = next(iter(readers))
+        blocks = _for_each(first.blocks(x, signals[first], batch_size, steps), signals, batch_size)
+    for network, own in readers.items():
+        is_bound = any(monitor._fitted_for is not None for monitor in own)
+        now = network.fingerprint(quick=True) if is_bound else None
+        for monitor in own:
+            monitor.check_ready(now)
+    parts = {id(monitor): [np.empty(0)] for monitor in monitors}
+    for network, block in blocks:
+        for monitor in readers[network]:
+            parts[id(monitor)].append(monitor._score_block(block))
+    return [np.concatenate(parts[id(monitor)]) for monitor in monitors]
+
+
+def _by_network(monitors: Sequence[Monitor]) -> dict[Extractor, list[Monitor]]:
+    """The monitors, each once, grouped by the way in which they read their model."""
+    groups: dict[Extractor, list[Monitor]] = {}
+    for monitor in {id(each): each for each in monitors}.values():
+        groups.setdefault(monitor.network, []).append(monitor)
+    return groups
+
+
+def _for_each(
+    blocks: Iterable[Block], signals: Mapping[Extractor, Sequence[Signal]], batch_size: int | None
+) -> Iterator[tuple[Extractor, Block]]:
+    """The blocks of the first extractor, and those that the others make of the same inputs."""
+    first, *others = signals
     for block in blocks:
-        for monitor, scores in zip(monitors, parts, strict=True):
-            scores.append(monitor._score_block(block))
-    return [np.concatenate(scores) for scores in parts]
+        yield first, block
+        for other in others:
+            for own in other.blocks(block["inputs"], signals[other], batch_size):
+                yield other, own
 
 
 def shared_model(monitors: Sequence[Monitor]) -> Any:
@@ -337,10 +424,19 @@ def _columns_of(x: Any) -> Columns:
 
 def prefetch(monitors: Sequence[Monitor], activations: Activations, training: bool = False) -> None:
     """Cache, in one pass, all that the monitors read to score or, with `training`, to fit."""
-    if training:
-        activations.load(*(s for m in monitors if m.needs_fit for s in m.learns_from))
-    else:
-        activations.load(*(s for m in monitors for s in m.reads))
+    wanted: dict[Extractor, list[Signal]] = {}
+    for monitor in monitors:
+        if monitor.needs_fit or not training:
+            signals, network = monitor.learns_from if training else monitor.reads, monitor.network
+            with suppress(NotApplicable):  # that is for the monitor to say, when it is used
+                if network.is_studied:
+                    network.taps(*signals)
+                wanted.setdefault(network, []).extend(signals)
+    inputs = ["inputs"] * any("inputs" in signals for signals in wanted.values())
+    for network, signals in wanted.items():
+        if set(signals) - {"inputs"}:
+            activations.read_by(network).load(*signals, *inputs)
+    activations.load(*inputs)
 
 
 def fit_all(
@@ -352,6 +448,7 @@ def fit_all(
     steps: int | None = None,
 ) -> list[Monitor]:
     """Fit each monitor on the same rows, and return them."""
-    train = Activations.of(shared_model(monitors), x, y, batch_size=batch_size, steps=steps)
-    prefetch(monitors, train, training=True)
+    model, handles_nan = shared_model(monitors), any(m.handles_nan for m in monitors)
+    train = Activations.of(model, x, y, batch_size=batch_size, steps=steps, handles_nan=handles_nan)
+    prefetch([monitor._draft_for(train) for monitor in monitors], train, training=True)
     return [monitor.fit(train) for monitor in monitors]

@@ -11,6 +11,7 @@ from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.models.stochastic import as_predictor
 from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.parameters import tunable
+from uncertainty_suite.quantifiers import Head
 from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES
 
 
@@ -18,10 +19,9 @@ class QuantifierMonitor(Monitor):
     """The uncertainty that a quantifier gives, on a stochastic model or an ensemble.
 
     A plain Keras model is sampled through its random layers. Confidences are negated, and several
-    scores for one input (units, tokens, outputs) are averaged. It needs no `fit`.
+    scores for one input (units, tokens, outputs) are averaged, less padding. It needs no `fit`.
 
-    The samples are seeded by `seed` and the inputs together. So a call can be repeated, and yet
-    rows that arrive one at a time get independent samples, as the threshold assumes.
+    All rows meet the same masks, which `seed` chooses. So a row's score depends on that row alone.
 
     Args:
         quantifier: A name or a `Quantifier`. One of your own must be registered to be saved.
@@ -33,6 +33,7 @@ class QuantifierMonitor(Monitor):
     num_samples: int = tunable(DEFAULT_SAMPLES, check=check_count)
     seed: int = tunable(0, check=lambda name, value: check_count(name, value, 0))
     from_logits: bool | None = tunable(None)
+    multi_label_: bool | None = None
 
     def __init__(self, model: Any, quantifier: Any = "pred_entropy", **parameters: Any) -> None:
         self._formula: Any = None
@@ -47,22 +48,40 @@ class QuantifierMonitor(Monitor):
     def samples_model(self) -> bool:
         return self._formula.takes_samples
 
+    def assume(self, from_logits: bool | None, handles_nan: bool) -> None:
+        self.handles_nan |= handles_nan
+        self.from_logits_ = self.from_logits_ or from_logits or None  # False means probabilities
+
     def score(self, inputs: Any) -> np.ndarray:
-        seed = self.seed
-        for leaf in trees.leaves(inputs):
-            seed = zlib.crc32(
-                repr(leaf[0].ravel()[:: leaf[0].size // 256 + 1].tolist()).encode(), seed
-            )
+        shared = self.conventions.shared_masks
         _, scores = self._sampled.predict_quantified(
             inputs,
             self._formula,
             num_samples=self.num_samples,
             as_confidence=False,
-            seed=seed >> 1,
-            from_logits=self.from_logits,
+            seed=self.seed if shared else _seed_from(inputs, self.seed),
+            from_logits=self.network.from_logits,
+            multi_label=self.multi_label_,
+            handles_nan=self.handles_nan,
+            shared_masks=shared,
+            conventions=self.conventions,
             verbose=0,
         )
-        return np.mean([s.reshape(len(s), -1).mean(axis=1) for s in trees.leaves(scores)], axis=0)
+        return np.mean([*map(trees.row_means, trees.leaves(scores))], axis=0)
+
+    def _decide(self, targets: Any) -> None:
+        """A quantifier also reads logits for each token, and sigmoids apart from a softmax."""
+        if self.from_logits is not None or not self.network.is_studied:
+            return
+        network = self.network.network
+        head, *others = trees.leaves(network.heads(self.model))
+        if not others:
+            targets = None if targets is None else trees.to_numpy(targets)
+            head = head.decide(None, None, targets, trees.leaves(network.example_outputs)[0])
+            if head.are_logits:
+                self.from_logits_, self.multi_label_ = True, head is Head.SIGMOID_LOGITS
+            elif head is Head.VALUES:
+                self.from_logits_ = self.multi_label_ = None
 
     def _parameters_to_save(self) -> dict[str, Any]:
         if not quantifiers.is_named(self._formula):
@@ -77,3 +96,10 @@ class QuantifierMonitor(Monitor):
         if self._formula is None or self.quantifier != self._formula.name:
             self._formula = quantifiers.get(self.quantifier)
             self._values["quantifier"] = self._formula.name
+
+
+def _seed_from(inputs: Any, seed: int) -> int:
+    """Without shared masks, rows that arrive one at a time must not all meet those of row 0."""
+    for leaf in trees.leaves(inputs):
+        seed = zlib.crc32(repr(leaf[0].ravel()[:: leaf[0].size // 256 + 1].tolist()).encode(), seed)
+    return seed >> 1

@@ -52,12 +52,14 @@ def shaped_for(model: Any, x: Any) -> Any:
     return x
 
 
-def count_classes(extractor: features.Extractor, x: Any) -> int | None:
-    """How many classes the model tells apart in inputs like `x`, or None if it is no classifier."""
-    if not isinstance(extractor.model, keras.Model):
-        return None
-    extractor.open(shaped_for(extractor.model, x))
-    return extractor.classes if extractor.classes > 1 else None
+def shown(extractor: features.Extractor, data: Any) -> features.Extractor:
+    """The extractor, once it has seen the validation data, whose labels say what outputs mean."""
+    if not extractor.is_keras:
+        return extractor
+    normal, kept = data.held_back("val"), getattr(data, "kept_labels", None)
+    extractor.open(shaped_for(extractor.model, normal.x))
+    has_gaps = kept is not None and normal.y is not None
+    return extractor.decided_by(np.searchsorted(kept, normal.y) if has_gaps else normal.y)
 
 
 def class_numbers(labels: np.ndarray | None, classes: int | None, data: Any) -> np.ndarray | None:
@@ -76,7 +78,7 @@ def class_numbers(labels: np.ndarray | None, classes: int | None, data: Any) -> 
     return labels
 
 
-def check_scaling(model: Any, data: Any, normal: Split) -> None:
+def check_scaling(extractor: features.Extractor, data: Any, normal: Split) -> None:
     """Refuse pixels in [0, 1] unless labelled rows show that no other usual scale fits better."""
     remedy = (
         "Say what black and white were in training: pixel_range=(0, 255) in Python, or "
@@ -91,7 +93,7 @@ def check_scaling(model: Any, data: Any, normal: Split) -> None:
     scales = [PixelRange.of(ends) for ends in usual]
     x = np.concatenate([scale.from_unit(unit).reshape(sample.x.shape) for scale in scales])
     try:
-        probs = features.extract(model, x, "probs").reshape(len(scales), len(sample), -1)
+        probs = extractor.extract(x, "probs").reshape(len(scales), len(sample), -1)
     except features.NotApplicable as error:
         raise ValueError(f"This model's outputs do not tell the pixels' scale. {remedy}") from error
     right = probs.argmax(axis=-1) == sample.y

@@ -35,26 +35,46 @@ class Study:
 
     Args:
         data: A `Dataset`, or whatever `load_dataset` opens.
+        from_logits, handles_nan: As for a monitor, and handed to those that do not say themselves.
+
+    Attributes:
+        from_logits: The argument, or else what the loss or the labels say of linear outputs.
     """
 
-    def __init__(self, model: Any, data: Any) -> None:
+    def __init__(
+        self, model: Any, data: Any, *, from_logits: bool | None = None, handles_nan: bool = False
+    ) -> None:
         self.model, self.data = model, load_dataset(data, read_as=inputs.image_shape(model))
         self._given: dict[Part, Any] = {}
         self._activations: dict[Part, features.Activations] = {}
         self._made: dict[Any, features.Activations] = {}
         self._watchers: list[Monitor] = []
         self._every_layer = False
-        self._network = features.Extractor.of(model)
-        self.classes = inputs.count_classes(self._network, self.data.held_back("val").x)
+        network = inputs.shown(features.Extractor.of(model, from_logits, handles_nan), self.data)
+        self._network, self.from_logits, self.handles_nan = (
+            network,
+            network.from_logits,
+            handles_nan,
+        )
+        self.classes = network.classes if network.is_keras and network.classes > 1 else None
         if self.data.scaling_assumed:
-            inputs.check_scaling(model, self.data, self.split("val"))
+            inputs.check_scaling(network, self.data, self.split("val"))
             note = f"The model gets {self.data.describe_inputs()}. State it with pixel_range=."
             warnings.warn(note, inputs.AssumedScaling, stacklevel=2)
 
     @classmethod
-    def of(cls, model: Any, data: Any) -> "Study":
-        """`data` itself if it is a study."""
-        return data if isinstance(data, Study) else cls(model, data)
+    def of(
+        cls, model: Any, data: Any, from_logits: bool | None = None, handles_nan: bool = False
+    ) -> "Study":
+        """`data` itself if it is a study, which must then have been told the same."""
+        if not isinstance(data, Study):
+            return cls(model, data, from_logits=from_logits, handles_nan=handles_nan)
+        if from_logits not in (None, data.from_logits) or handles_nan > data.handles_nan:
+            raise ValueError(
+                f"Expected a Study with from_logits={from_logits} and handles_nan={handles_nan}, "
+                f"got {data.from_logits} and {data.handles_nan}. Pass them to the Study too."
+            )
+        return data
 
     @cached_property
     def ood_names(self) -> list[str]:
@@ -91,7 +111,7 @@ class Study:
             if sum(math.prod(shape) for shape, *_ in self._made) > _MADE_VALUES:
                 self._made.clear()
             self._made[key] = features.Activations(
-                self.model, inputs.shaped_for(self.model, x.copy())
+                self._network, inputs.shaped_for(self.model, x.copy())
             )
         return self._made[key]
 
@@ -112,10 +132,10 @@ class Study:
         if part not in self._activations:
             _log.debug("Reading the %s part of %s", usecase, name or "ID")
             if usecase == "train" and not inputs.in_memory(self.given("train")):
-                cache = features.Activations(self.model, self.given("train"))
+                cache = features.Activations(self._network, self.given("train"))
             else:
                 split = self.split(*part)
-                cache = features.Activations(self.model, split.x, split.y)
+                cache = features.Activations(self._network, split.x, split.y)
             self._activations[part] = cache
             self._prefetch(part)
         return self._activations[part]
@@ -128,6 +148,9 @@ class Study:
     def watch(self, watchers: Iterable[Monitor], every_layer: bool = False) -> None:
         """Announce monitors, or a search over layers, before the first pass."""
         self._watchers += [monitor for monitor in watchers if monitor not in self._watchers]
+        for monitor in self._watchers:
+            if not (monitor.needs_fit and monitor.is_fitted):
+                self._inform(monitor)
         self._every_layer |= every_layer
         for part in self._activations:
             self._prefetch(part)
@@ -139,6 +162,7 @@ class Study:
     def fit(self, monitor: Monitor) -> None:
         """Fit a monitor to the split that it asks for, and give it the data set."""
         monitor.data = self.data
+        self._inform(monitor)
         if monitor.needs_fit:
             monitor.fit(self.activations("val" if monitor.fits_on_validation else "train"))
 
@@ -153,6 +177,10 @@ class Study:
                 f"{monitor.name}, which run from {low:.6g} to {high:.6g}. Here a higher score is "
                 f"more suspicious, the other way round from Monitizer: {hint}."
             )
+
+    def _inform(self, monitor: Monitor) -> None:
+        if monitor.model is self.model:
+            monitor.assume(self.from_logits, self.handles_nan)
 
     def _prefetch(self, part: Part) -> None:
         cache = self._activations[part]

@@ -75,9 +75,16 @@ def tune(
         fixed: Values that are set and not searched. A `threshold` may be among them.
         false_alarm_rate: Where the threshold is held if the objective does not bound false alarms.
     """
-    study = Study.of(monitor.model, data)
+    study = _study_for(monitor, data)
     tuner = Tuner(monitor, study, search, parameters, fixed, false_alarm_rate, seed)
     return tuner.run(Detection() if objective is None else objective, verbose)
+
+
+def _study_for(monitor: Monitor, data: Any) -> Study:
+    if isinstance(data, Study):
+        return data
+    from_logits = monitor.network.from_logits
+    return Study(monitor.model, data, from_logits=from_logits, handles_nan=monitor.handles_nan)
 
 
 def with_bounds(parameters: Searched) -> dict[str, Any] | None:
@@ -246,7 +253,7 @@ def pareto(
     `param-<name>`, then `test-id` and `test-<class>`, and `optimal`: whether no other row is
     at least as good in every result and better in one. Results are on validation data.
     """
-    study = Study.of(monitor.model, data)
+    study = _study_for(monitor, data)
     if isinstance(objective, list | tuple):
         objective = Detection(objective)
     if isinstance(objective, Detection):
