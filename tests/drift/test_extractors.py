@@ -3,7 +3,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from uncertainty_suite import drift, models
+from uncertainty_suite import drift, load, models
 
 
 @pytest.fixture
@@ -75,11 +75,30 @@ def test_an_ensemble_that_has_changed_is_refused(digits, tmp_path):
         drift.load(tmp_path / "ks.h5", extractor)
 
 
-def test_inputs_in_a_tuple_seed_their_samples_as_those_in_a_list(model, digits):
+def test_inputs_in_a_tuple_are_read_as_those_in_a_list(model, digits):
     inputs = [keras.Input((64,)), keras.Input((64,))]
     extractor = drift.UncertaintyFeatures(keras.Model(inputs, model(sum(inputs))), "mi")
     pair = digits.x_test[:5], digits.x_test[5:10]
     np.testing.assert_array_equal(extractor(pair), extractor(list(pair)))
+
+
+def test_uncertainty_is_a_rows_own_and_keeps_the_masks_of_the_fit(model, digits, tmp_path):
+    x, path = digits.x_test[:40], tmp_path / "ks.h5"
+    extractor = drift.UncertaintyFeatures(model, "mi", num_samples=4, seed=3)
+    np.testing.assert_allclose(extractor(x[::-1])[::-1], extractor(x), atol=1e-5)
+    drift.KSDriftDetector(extractor).fit(x).save(path)
+    other_seed = drift.UncertaintyFeatures(model, "mi", num_samples=4, seed=4)
+    assert drift.load(path, other_seed).score(x) == load(path, model).score(x) == 0
+    assert abs(other_seed(x) - extractor(x)).max() > 1e-3
+
+
+def test_padding_is_left_out_of_uncertainty(rng):
+    parts = [keras.layers.Embedding(9, 4, mask_zero=True), keras.layers.Dense(3, "softmax")]
+    tagger = keras.Sequential([keras.Input((None,), dtype="int32"), *parts])
+    x = rng.integers(1, 9, (6, 4))
+    wanted = tagger.predict(x, verbose=0).max(axis=-1).mean(axis=1, keepdims=True)
+    found = drift.UncertaintyFeatures(tagger, "max_softmax")(np.pad(x, [(0, 0), (0, 3)]))
+    np.testing.assert_allclose(found, wanted, atol=1e-6)
 
 
 def test_a_model_reads_streams_and_single_rows(model, digits):

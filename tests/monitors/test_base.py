@@ -178,7 +178,7 @@ def test_a_change_to_any_one_layer_is_noticed():
     words = keras.layers.Embedding(70_000, 4)
     dense = [keras.layers.Dense(4, use_bias=place % 3 > 0) for place in range(20)]
     model = keras.Sequential([keras.Input((), dtype="int32"), words, *dense])
-    monitor, x = monitors.Energy(model), np.arange(20)
+    monitor, x = monitors.Energy(model, from_logits=True), np.arange(20)
     for layer in model.layers:
         monitor.calibrate(x)
         layer.set_weights([weight + 0.01 for weight in layer.get_weights()])

@@ -239,7 +239,7 @@ def test_vim_keeps_its_digits_when_the_origin_is_far_away():
     residuals = np.linalg.norm(centred @ np.linalg.svd(centred)[2][3:].T, axis=1)
     logits = x @ kernel + bias
     wanted = abs(logits.max(axis=1).mean()) / residuals.mean() * residuals - logsumexp(logits, 1)
-    found = monitors.ViM(model, dimension=3).fit(x).get_scores(x)
+    found = monitors.ViM(model, dimension=3, from_logits=True).fit(x).get_scores(x)
     np.testing.assert_allclose(found, wanted, atol=1e-5)
 
 

@@ -150,4 +150,5 @@ def row_means(scores: np.ndarray) -> np.ndarray:
     """
     is_real, axes = ~np.isnan(scores), tuple(range(1, scores.ndim))
     with np.errstate(invalid="ignore"):
-        return np.where(is_real, scores, 0).sum(axis=axes, dtype=float) / is_real.sum(axis=axes)
+        means = np.where(is_real, scores, 0).sum(axis=axes, dtype=float) / is_real.sum(axis=axes)
+    return means.astype(np.result_type(scores, np.float32))

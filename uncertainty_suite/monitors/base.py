@@ -369,16 +369,19 @@ def score_all(
     shared_model(monitors)
     readers = _by_network(monitors)
     signals = {network: [s for m in own for s in m.reads] for network, own in readers.items()}
-    if isinstance(x, Activations):
-        blocks: Any = ((each, b) for each in readers for b in x.blocks(each, signals[each]))
-    else:
-        first = next(iter(readers))
-        blocks = _for_each(first.blocks(x, signals[first], batch_size, steps), signals, batch_size)
-    for network, own in readers.items():
-        is_bound = any(monitor._fitted_for is not None for monitor in own)
-        now = network.fingerprint(quick=True) if is_bound else None
-        for monitor in own:
-            monitor.check_ready(now)
+    first = next(iter(readers))
+    try:
+        if isinstance(x, Activations):
+            blocks: Any = ((each, b) for each in readers for b in x.blocks(each, signals[each]))
+        else:
+            own_blocks = first.blocks(x, signals[first], batch_size, steps)
+            blocks = _for_each(own_blocks, signals, batch_size)
+    finally:  # a model that has changed is the likelier cause of any error, so that is told first
+        for network, own in readers.items():
+            is_bound = any(monitor._fitted_for is not None for monitor in own)
+            now = network.fingerprint(quick=True) if is_bound else None
+            for monitor in own:
+                monitor.check_ready(now)
     parts = {id(monitor): [np.empty(0)] for monitor in monitors}
     for network, block in blocks:
         for monitor in readers[network]:

@@ -51,11 +51,8 @@ class Study:
         self._watchers: list[Monitor] = []
         self._every_layer = False
         network = inputs.shown(features.Extractor.of(model, from_logits, handles_nan), self.data)
-        self._network, self.from_logits, self.handles_nan = (
-            network,
-            network.from_logits,
-            handles_nan,
-        )
+        self._network = network
+        self.from_logits, self.handles_nan = network.from_logits, handles_nan
         self.classes = network.classes if network.is_keras and network.classes > 1 else None
         if self.data.scaling_assumed:
             inputs.check_scaling(network, self.data, self.split("val"))
