@@ -7,12 +7,13 @@ from keras import layers, ops
 from scipy.special import expit, logsumexp, softmax
 
 import uncertainty_suite as us
-from uncertainty_suite import monitors
+from uncertainty_suite import cli, monitors
 
 X = np.random.default_rng(0).normal(size=(120, 4)).astype("float32")
 CLASSES, GAPS = np.arange(120) % 3, np.where(abs(X) < 0.2, np.nan, X)
 
 
+@keras.saving.register_keras_serializable("test_outputs")
 class FillsIn(keras.Layer):
     def call(self, x):
         return ops.where(ops.isnan(x), 0.0, x)
@@ -108,3 +109,16 @@ def test_benchmark_and_tuning_trust_a_model_with_nan(model):
     search = us.tuning.RandomSearch(2)
     tuned = us.tuning.tune(monitors.KNN(model, handles_nan=True), data, search=search)
     assert np.isfinite(tuned.monitor.threshold)
+
+
+def test_the_commands_take_both_flags(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model.save("model.keras")
+    np.savez("data.npz", x_train=GAPS, x_test=GAPS + 0.01)
+    np.save("gaps.npy", GAPS)
+    benchmark = "benchmark -nn model.keras -d data.npz -m energy -ec auroc --handles-nan"
+    compare = "drift compare gaps.npy gaps.npy --model model.keras"
+    for command, flag in ((benchmark, "--from-logits"), (compare, "--handles-nan")):
+        assert [cli.main([*command.split(), *more]) for more in ([], [flag])] == [2, 0]
+    saved = us.load("results-monitor.h5", us.models.load_model("model.keras"))
+    assert np.isfinite(saved.get_scores(GAPS)).all()

@@ -58,8 +58,8 @@ def shown(extractor: features.Extractor, data: Any) -> features.Extractor:
         return extractor
     normal, kept = data.held_back("val"), getattr(data, "kept_labels", None)
     extractor.open(shaped_for(extractor.model, normal.x))
-    has_gaps = kept is not None and normal.y is not None
-    return extractor.decided_by(np.searchsorted(kept, normal.y) if has_gaps else normal.y)
+    labels = normal.y if kept is None or normal.y is None else np.searchsorted(kept, normal.y)
+    return extractor.decided_by(labels)
 
 
 def class_numbers(labels: np.ndarray | None, classes: int | None, data: Any) -> np.ndarray | None:
