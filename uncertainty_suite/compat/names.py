@@ -56,8 +56,3 @@ NAMED_OBJECTIVES = {
 def parameter_name(name: str) -> str:
     """Our name for a monitor's parameter."""
     return PARAMETER_ALIASES.get(name, name)
-
-
-def layer_name(name: object) -> str:
-    """A layer's name or position, without the type that MindArmour writes after it."""
-    return str(name).strip().removesuffix("[:Tensor]")
