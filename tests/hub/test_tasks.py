@@ -86,6 +86,21 @@ def test_hidden_layers_see_preprocessed_pixels():
     close(ours, theirs, 0.02)
 
 
+def test_pixels_are_preprocessed_inside_the_program_and_have_gradients():
+    it = subject_of(TASKS["resnet"])
+    scores = us.monitors.get("odin", it.model).get_scores(it.new.astype("float32"))
+    assert np.isfinite(scores).all()
+    network = us.engine.Network.of(it.model)
+    network.open(it.x)
+    assert network.route.in_program and network.is_compiled
+
+
+def test_a_task_is_converted_without_an_example():
+    it = subject_of(TASKS["resnet"])
+    _, top = us.deploy.to_keras(it.model, "max_softmax").predict(it.new, verbose=0)
+    close(top, it.probs[contract.NEW].max(axis=1))
+
+
 def test_a_changed_preprocessor_is_noticed(tmp_path):
     it, task = subject_of(TASKS["resnet"]), TASKS["resnet"].build()
     monitor = us.monitors.get("msp", task).calibrate(it.x, 0.2)

@@ -1,4 +1,4 @@
-"""All that we use of Keras's private API. `tests/network/test_keras_facts.py` pins each use."""
+"""All that we use of Keras's private API. `tests/engine/test_keras_facts.py` pins each use."""
 
 import re
 import sys

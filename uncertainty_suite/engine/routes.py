@@ -228,10 +228,9 @@ def _around_predict(plain: Route, given: Tree) -> Iterator[Route]:
     """The ways to repeat what a model's own `predict` does around Keras's, the fastest first."""
     model = plain.model
     if hasattr(model, "preprocess_samples"):  # as KerasHub's tasks have
-        preprocess = functools.partial(_preprocess, model)
         if all(leaf.dtype != object for leaf in trees.leaves(given)):
-            yield replace(plain, in_program=preprocess)
-        yield replace(plain, on_host=lambda batch: _as_arrays(preprocess(batch)))
+            yield replace(plain, in_program=lambda x: _preprocess(model, _with_float_pixels(x)))
+        yield replace(plain, on_host=lambda batch: _as_arrays(_preprocess(model, batch)))
 
     class Fed(BaseException):
         """Leaves the model's `predict` with the inputs that it gives to Keras's."""
@@ -264,6 +263,16 @@ def _around_predict(plain: Route, given: Tree) -> Iterator[Route]:
 
 def _preprocess(model: keras.Model, batch: Tree) -> Tree:
     return keras.utils.unpack_x_y_sample_weight(model.preprocess_samples(batch))[0]
+
+
+def _with_float_pixels(tensors: Tree) -> Tree:
+    """As in the `tf.data` pipeline of `predict`. Elsewhere, resized integers would be rounded."""
+
+    def convert(x: Any) -> Any:
+        is_image = len(x.shape) > 3 and keras.backend.is_int_dtype(x.dtype)
+        return keras.ops.cast(x, keras.config.floatx()) if is_image else x
+
+    return trees.map_leaves(convert, tensors)
 
 
 def _call_predict(model: keras.Model, batch: Tree) -> Tree:
