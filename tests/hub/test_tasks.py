@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import uncertainty_suite as us
+from uncertainty_suite.engine import Network
 
 from ..laws import contract
 from ..laws.contract import Specimen, close, subject_of
@@ -77,7 +78,7 @@ def test_the_laws_hold(specimen, check, tmp_path):
 def test_hidden_layers_see_preprocessed_pixels():
     it = subject_of(TASKS["resnet"])
     bare = TASKS["resnet"].build(make=lambda: resnet(has_preprocessor=False))
-    x = keras.ops.convert_to_numpy(it.model.preprocessor(it.x))
+    x = keras.ops.convert_to_numpy(it.model.preprocessor(it.x.astype("float32")))
     close(us.features.extract(it.model, it.x), us.features.extract(bare, x))
     ours = us.monitors.get("auto", it.model).fit(it.old, it.labels).get_scores(it.new)
     theirs = (
@@ -90,7 +91,7 @@ def test_pixels_are_preprocessed_inside_the_program_and_have_gradients():
     it = subject_of(TASKS["resnet"])
     scores = us.monitors.get("odin", it.model).get_scores(it.new.astype("float32"))
     assert np.isfinite(scores).all()
-    network = us.engine.Network.of(it.model)
+    network = Network.of(it.model)
     network.open(it.x)
     assert network.route.in_program and network.is_compiled
 

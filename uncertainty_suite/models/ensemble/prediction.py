@@ -64,7 +64,8 @@ def _heads(request: Request, example: Tree, work: Work) -> Outcome:
     """Tell what the member's outputs mean; or give the error, if `example` does not suit it."""
     network = compiled.network_of(work.stored, work.safe_mode, request.conventions.follows_predict)
     try:
-        network.route.select(network.open(example).example)
+        source = network.open(example)  # which settles the route
+        network.route.select(source.example)
     except (TypeError, ValueError) as error:
         return Outcome(error)
     return Outcome(network.heads())
