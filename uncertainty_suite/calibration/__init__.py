@@ -5,13 +5,14 @@ Everything here is fitted on held-out outputs, or on inputs if it is given `mode
 
 from uncertainty_suite.calibration.abstention import Abstainer
 from uncertainty_suite.calibration.base import Calibrator, load
-from uncertainty_suite.calibration.conformal import ConformalClassifier, ConformalRegressor
+from uncertainty_suite.calibration.intervals import ConformalRegressor
 from uncertainty_suite.calibration.scalers import (
     IsotonicScaler,
     TemperatureScaler,
     VectorScaler,
     fit_temperature,
 )
+from uncertainty_suite.calibration.sets import ConformalClassifier
 
 __all__ = [
     "Abstainer",
