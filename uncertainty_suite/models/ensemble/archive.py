@@ -111,6 +111,16 @@ def load(member: Member, safe_mode: bool, optimizer: bool = True) -> keras.Model
             return _load(path, safe_mode, optimizer)
 
 
+def load_for_prediction(member: Member, safe_mode: bool) -> keras.Model:
+    """Build the member's model without its optimizer. It must have weights."""
+    model = load(member, safe_mode, optimizer=False)
+    if not model.built:
+        raise ValueError(
+            f"Member {member.id} has no weights yet. Train it, or start it with a keras.Input."
+        )
+    return model
+
+
 def _load(path: Path, safe_mode: bool, optimizer: bool) -> keras.Model:
     _count_garbage(path)
     try:

@@ -42,7 +42,8 @@ class CompiledMember:
         while len(_cache) >= _MODELS or sum(each._size for each in _cache) > _MODEL_BYTES:
             del _cache[0]
         self.design, self._purpose = _design(member, purpose), purpose
-        self.model = archive.load(member, safe_mode, optimizer=purpose is not Purpose.PREDICT)
+        load = archive.load_for_prediction if purpose is Purpose.PREDICT else archive.load
+        self.model = load(member, safe_mode)
         self._key = self.design.key(safe_mode)
         self._size: int = member.size
         self._frozen_layers = _frozen_layers(self.model)
@@ -126,8 +127,6 @@ def network_of(member: Member, safe_mode: bool, follows_predict: bool) -> Networ
     """The handle on a model that has this member's weights, until another is asked for."""
     compiled = CompiledMember.take(member, safe_mode, Purpose.PREDICT)
     compiled = compiled or CompiledMember(member, safe_mode, Purpose.PREDICT)
-    if not compiled.model.built:
-        raise ValueError("It has no weights yet. Train it, or start it with a keras.Input.")
     compiled.put_back()
     return Network.of(compiled.model, follows_predict)
 

@@ -20,10 +20,11 @@ from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.data.source import KERAS_BATCH_SIZE
 from uncertainty_suite.models.ensemble import compiled, dispatch, prediction, tasks, training
+from uncertainty_suite.models.ensemble.loaded import LoadedMembers
 from uncertainty_suite.models.ensemble.store import Member, Store
 from uncertainty_suite.models.ensemble.tasks import Settings
 from uncertainty_suite.models.ensemble.workers import POOL
-from uncertainty_suite.models.predictor import Chunk, Outputs, Predictor, Request, gather
+from uncertainty_suite.models.predictor import Chunk, Outputs, Predictor, Request, Tracer, gather
 from uncertainty_suite.quantifiers import Scorer, quantify
 from uncertainty_suite.quantifiers.scoring import Wanted, as_outputs
 
@@ -255,6 +256,18 @@ class LazyEnsemble(Predictor):
 
     def run(self, source: Source, request: Request) -> Outputs:
         return prediction.run(*self._choose(**request.options), source, request)
+
+    def tracer(self, example: Tree, request: Request) -> Tracer:
+        return self.in_memory(**request.options).tracer(example, request)
+
+    def in_memory(self, models: Ids = None) -> LoadedMembers:
+        """Load the members all at once, for prediction, into a layer that lists them as `members`.
+
+        While that layer is in use and the files stay as they are, the same one is returned.
+        """
+        members = self._members(models)
+        with keras.saving.custom_object_scope(self.custom_objects):
+            return LoadedMembers.of(members, self.safe_mode)
 
     def fingerprint(self) -> str:
         """A hash of all members' weights, which loads none. A copy of the folder has the same."""

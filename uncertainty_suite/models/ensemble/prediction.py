@@ -5,7 +5,7 @@ The tasks run where the members do. The caller builds no model, so it leaves the
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from uncertainty_suite.models.ensemble.store import Member
 from uncertainty_suite.models.ensemble.tasks import Outcome, Task, Work
 from uncertainty_suite.models.predictor import Chunk, Outputs, Request
 from uncertainty_suite.quantifiers import Head
+from uncertainty_suite.quantifiers.arrays import namespace
 from uncertainty_suite.quantifiers.output import CHUNK_ELEMENTS
 
 # Each member is swapped in once for a block of inputs, so large members are worth large blocks.
@@ -124,19 +125,19 @@ def _chunks(
             if checks:
                 refuse_identical(members, outputs)
                 checks = False
-            yield from _stacked(np.all(valid, axis=0), outputs, _real_in_all(padding))
+            yield from _stacked(np.all(valid, axis=0), outputs, real_in_all(padding))
             del arrays, outputs
             if done == trees.count_rows(block):
                 break
             block, rows = trees.take_rows(block, slice(done, None)), done
 
 
-def _real_in_all(paddings: Sequence[list[Any] | None]) -> list[Any] | None:
+def real_in_all(paddings: Sequence[list[Any] | None]) -> list[Any] | None:
     """For each output, the positions that no member takes for padding."""
 
     def joined(masks: Sequence[Any]) -> Any:
         known = [mask for mask in masks if mask is not None]
-        return np.all(known, axis=0) if known else None
+        return reduce(namespace(known[0]).logical_and, known) if known else None
 
     return [*map(joined, zip(*filter(None, paddings), strict=True))] or None
 
