@@ -6,6 +6,7 @@ Subpackages load on first use, so work on plain arrays starts without Keras.
 import sys
 from typing import TYPE_CHECKING
 
+from uncertainty_suite.core import forks  # noqa: F401  it must be there to see a fork
 from uncertainty_suite.core.keras_version import check_imported_keras
 from uncertainty_suite.core.registry import lazy_attributes
 

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 from uncertainty_suite.core import trees
+from uncertainty_suite.core.forks import check_not_forked
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.data.source import KERAS_BATCH_SIZE
@@ -85,6 +86,7 @@ class Network:
     @classmethod
     def of(cls, model: keras.Model, follows_predict: bool = True) -> "Network":
         """The model's handle. Without `follows_predict`, it only ever calls the model."""
+        check_not_forked()
         while isinstance(model, Wrapper) and (inner := model.wrapped_model()) is not model:
             model = inner
         if not follows_predict:

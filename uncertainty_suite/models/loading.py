@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from uncertainty_suite.core.files import PathLike
+from uncertainty_suite.core.forks import check_not_forked
 from uncertainty_suite.models.predictor import Predictor
 from uncertainty_suite.models.quantify import layer_of
 from uncertainty_suite.models.stochastic import stochastic_from_keras
@@ -35,6 +36,7 @@ def load_model(
             f"{path} is not a whole .keras file: it is cut short or of another format. "
             "Copy or save it again."
         )
+    check_not_forked()
     model = keras.saving.load_model(path, custom_objects, **keras_arguments)
     is_ours = isinstance(model, Predictor) or layer_of(model) is not None
     return model if is_ours else stochastic_from_keras(model)
