@@ -5,17 +5,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
-from scipy import stats
 from sklearn import metrics
 
 from uncertainty_suite import benchmark, features, monitors, plots
-from uncertainty_suite import metrics as own_metrics
-from uncertainty_suite.benchmark.results import (
-    aupr_interval,
-    auroc_interval,
-    fpr95_interval,
-    rate_interval,
-)
 from uncertainty_suite.data.loading import HELD_OUT, ArrayDataset, load_dataset
 from uncertainty_suite.plots.monitoring import save_each_row
 from uncertainty_suite.tuning import Detection, RandomSearch
@@ -74,8 +66,10 @@ def test_the_network_runs_once_per_split_for_all_monitors_and_episodes(model, da
     assert sum(passes) == 900 + 3 * 449 + 3 * 448
 
 
-def test_all_monitors_keep_to_the_false_alarm_rate(model, data):
+def test_all_monitors_keep_to_the_false_alarm_rate(model, data, tmp_path):
     results = benchmark.run(model, data, ood_classes=[INVERT], false_alarm_rate=0.1)
+    page = results.write_html(tmp_path / "report.html").read_text()
+    assert re.sub("(?s)<details>.*?</details>", "", page).count("<tr") < 12 < page.count("<tr")
     assert list(results.monitors) == list(monitors.names())
     assert results.table["TNR"].between(0.84, 1).all()
 
@@ -111,15 +105,42 @@ def test_a_model_that_only_guesses_is_pointed_out(model, data, results):
     assert results.warnings == []
 
 
-def test_intervals_by_formula_and_never_without_width():
-    assert rate_interval(80, 100) == pytest.approx((0.8 - 1.96 * 0.04, 0.8 + 1.96 * 0.04))
-    for count in (0, 3, 100):
-        assert rate_interval(count, 100) == pytest.approx(
-            stats.binomtest(count, 100).proportion_ci()
-        )
-    half = 1.96 * (201 / 12 / 100**2) ** 0.5  # the variance of Mann and Whitney's U at chance
-    assert auroc_interval(0.5, 100, 100) == pytest.approx((0.5 - half, 0.5 + half))
-    assert auroc_interval(1, 100, 500) == pytest.approx((0.97, 1))
+def test_accuracy_and_harm_of_each_class(model, data, results):
+    rows = results.table[results.table["monitor"] == "knn"].set_index("data")
+    parts = {"ID": data.get_ID_test(), NOISE: data.get_OOD_test(NOISE)}
+    normal, noisy = (np.mean(model(p.x).numpy().argmax(1) == p.y) for p in parts.values())
+    assert results.accuracies["ID"] == pytest.approx(normal)
+    assert list(rows.loc[NOISE, ["accuracy", "harm"]]) == pytest.approx([noisy, 1 - noisy / normal])
+    assert np.isnan(rows.loc[AWKWARD, "accuracy"])
+    assert rows.loc[AWKWARD, "harm"] == 1
+    weighted = np.average(rows["AUROC"], weights=rows["harm"])
+    assert results.ranking.loc["knn", "weighted_AUROC"] == pytest.approx(weighted)
+
+
+def test_the_recommendation_and_the_warning_go_by_harm(model, data, tmp_path):
+    class Sees(monitors.Monitor):
+        reads = ("inputs",)
+        inversion = monitors.tunable(True)
+
+        def score(self, x):
+            mean = x.mean(axis=(1, 2))
+            return mean > 0.5 if self.inversion else (x * 32 % 1 > 1e-3).any(axis=(1, 2))
+
+    mild = ["Perturbation/Contrast", "Noise/Gaussian"]
+    both = {"mild": Sees(model, inversion=False), "grave": Sees(model)}
+    results = benchmark.run(model, data, both, ood_classes=[*mild, INVERT])
+    assert results.ranking["AUROC"].idxmax() == "mild"
+    assert results.recommended == results.ranking.index[0] == "grave"
+    assert mild[0] in list(results.missed(harmful=False)["data"])
+    results = benchmark.run(model, data, both["mild"], ood_classes=[*mild, INVERT])
+    page = results.write_html(tmp_path / "report.html").read_text()
+    (warning,) = re.findall('class="warning">(.*)', page)
+    assert f"{INVERT} (accuracy {results.accuracies[INVERT]:.1%})" in warning
+
+
+def test_accuracy_costs_no_further_pass(model, data, passes):
+    benchmark.run(model, data, ["knn", "mds"], ood_classes=[NOISE])
+    assert sum(passes) == 900 + 2 * 449 + 2 * 448
 
 
 def test_monitizers_files(results, tmp_path):
@@ -161,26 +182,6 @@ def test_the_report_is_one_file_and_keeps_text_as_text(results, tmp_path):
     assert not re.search("<(script|i|u|em)>|<b>50%", page)
     assert "&lt;script&gt;" in page
     assert all(link.startswith("data:") for link in re.findall('(?:src|href)="(.*?)"', page))
-
-
-@pytest.mark.parametrize(("shift", "counts"), [(0, (200, 200)), (1.5, (400, 60)), (3.5, (60, 400))])
-def test_aupr_and_fpr95_intervals_hold_the_true_values(shift, counts):
-    rng = np.random.default_rng(0)
-    true = np.linspace(0, 1, 20001)[1:-1]
-    false = stats.norm.sf(stats.norm.isf(true, shift))
-    aupr = np.mean(counts[1] * true / (counts[1] * true + counts[0] * false))
-    fpr95 = stats.norm.sf(stats.norm.isf(0.95, shift))
-    labels, found = np.repeat([0, 1], counts), []
-    for _ in range(200):
-        scores = rng.normal(shift * labels)
-        groups = np.split(scores, counts[:1])
-        area, rate = own_metrics.aupr(labels, scores), own_metrics.fpr_at_tpr(labels, scores)
-        found.append(
-            [(area, *aupr_interval(area, *groups)), (rate, *fpr95_interval(rate, *groups))]
-        )
-    values, low, high = np.transpose(found, (2, 0, 1))
-    assert (((low <= [aupr, fpr95]) & (high >= [aupr, fpr95])).mean(axis=0) > 0.9).all()
-    assert ((high - low).mean(axis=0) < 6 * values.std(axis=0) + 3 / min(counts)).all()
 
 
 def test_an_objective_keeps_the_false_alarm_rate_of_the_call(model, data):

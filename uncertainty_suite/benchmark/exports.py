@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pandas as pd
 
-from uncertainty_suite.benchmark.results import ID, Results, rate_interval
+from uncertainty_suite.benchmark.results import ID, Results
 from uncertainty_suite.compat.tables import auroc_table, normal_table, ood_table
 from uncertainty_suite.core.files import PathLike, atomic_write
 from uncertainty_suite.data.tables import write_table
+from uncertainty_suite.metrics.intervals import rate_interval
 from uncertainty_suite.plots import monitoring as plots
 
 _SIGNS = str.maketrans(  # pandas leaves these, and LaTeX's default font prints them as others

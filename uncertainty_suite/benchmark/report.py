@@ -9,8 +9,6 @@ from uncertainty_suite.benchmark.results import ID, Results
 from uncertainty_suite.core.files import PathLike
 from uncertainty_suite.pages import write_page
 
-_BLIND = 0.5  # a monitor that catches less of a class is said to miss it
-
 
 def write_html(
     path: PathLike, sections: Iterable[Any] = (), results: Results | None = None
@@ -35,7 +33,8 @@ def _findings(results: Results) -> dict[str, Any]:
         "results": results,
         "best": best,
         "rows": list(rows.itertuples()),
-        "missed": list(rows.loc[rows["TPR"] < _BLIND, "data"]),
+        "missed": list(results.missed().itertuples()),
+        "harmless": list(results.missed(harmful=False).itertuples()),
         "cells": {(row.monitor, row.data): row for row in table.itertuples()},
         "mistakes": _mistake_aurocs(results),
         "ranges": plots.score_ranges(results.scores[best], results.monitor.threshold or 0.0),

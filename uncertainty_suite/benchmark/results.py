@@ -1,7 +1,6 @@
 """What a benchmark found, with its 95% confidence intervals."""
 
-import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -9,20 +8,40 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import bdtrik, betaincinv
 
 from uncertainty_suite import metrics
 from uncertainty_suite.core.files import PathLike
+from uncertainty_suite.metrics.intervals import (
+    aupr_interval,
+    auroc_interval,
+    auroc_variance,
+    fpr95_interval,
+    rate_interval,
+)
 from uncertainty_suite.monitors import Monitor
 
 ID = "ID"
-_Z = 1.96
-_ENOUGH = 10  # inputs on each side of a rate, for the normal approximation
+_BLIND = 0.5  # a monitor that catches less of a class is said to miss it
+_HARMFUL = 0.1  # a class that costs less of the right answers is said to do little harm
+_LEAST_WEIGHT = 0.01  # so that classes which all do no harm count alike
 
 
 def with_labels(normal: np.ndarray, ood: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The labels and scores that the metrics take, with OOD as the positive class."""
     return np.repeat([0, 1], [len(normal), len(ood)]), np.concatenate([normal, ood])
+
+
+def harm_of(name: str, accuracies: Mapping[str, float]) -> float:
+    """The share of the model's right answers that a class costs; 1 if its accuracy is unknown."""
+    if name not in accuracies or not accuracies[ID]:
+        return 1.0
+    return max(1 - accuracies[name] / accuracies[ID], 0.0)
+
+
+def weighted_by_harm(values: Mapping[str, float], accuracies: Mapping[str, float]) -> float:
+    """The mean of a figure over OOD classes, each counting as much as it harms the model."""
+    weights = [max(harm_of(name, accuracies), _LEAST_WEIGHT) for name in values]
+    return float(np.average(list(values.values()), weights=weights))
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,13 +51,14 @@ class Results:
     Attributes:
         monitors: The monitors by name, fitted and with their thresholds.
         scores: For each monitor, its scores on `"ID"` and on each OOD class.
-        validation_auroc: Each monitor's mean AUROC on validation data, if there are several.
+        validation_auroc: Each monitor's `weighted_AUROC` on validation data, if there are several.
         histories: For each tuned monitor, the points that were tried.
         skipped: Why a monitor or an OOD class does not apply to this model.
         setup: What was run, in words.
         warnings: What casts doubt on the figures.
         mistakes: Which normal inputs the model got wrong, if that is known.
         pictures: A few images of each class, in [0, 1].
+        accuracies: The model's accuracy on `"ID"`, and on each class that keeps the normal labels.
     """
 
     monitors: dict[str, Monitor]
@@ -50,6 +70,7 @@ class Results:
     warnings: list[str] = field(default_factory=list)
     mistakes: np.ndarray | None = None
     pictures: dict[str, np.ndarray] = field(default_factory=dict)
+    accuracies: dict[str, float] = field(default_factory=dict)
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -57,6 +78,7 @@ class Results:
 
         `FPR95` is the share of normal inputs that alarm when 95% of the OOD inputs do. `TPR` and
         `TNR` are at the monitor's threshold. `_low` and `_high` are the ends of 95% intervals.
+        `accuracy` is the model's on that class, and `harm` the share of its right answers lost.
         """
         return pd.DataFrame(
             self._row(monitor, name)
@@ -67,22 +89,42 @@ class Results:
 
     @cached_property
     def ranking(self) -> pd.DataFrame:
-        """A row for each monitor, by falling mean AUROC, with the class on which it is weakest."""
+        """A row for each monitor, with its means and weakest class, by falling `weighted_AUROC`.
+
+        That is the mean AUROC in which each class counts by its `harm`.
+        """
         groups = self.table.groupby("monitor", sort=False)
         means = groups[["AUROC", "AUPR", "FPR95", "TPR", "TNR"]].mean()
+        means["weighted_AUROC"] = [
+            weighted_by_harm(dict(zip(rows["data"], rows["AUROC"], strict=True)), self.accuracies)
+            for _, rows in groups
+        ]
         worst = self.table.loc[groups["AUROC"].idxmin()].set_index("monitor")
         means = means.assign(worst_AUROC=worst["AUROC"], worst_class=worst["data"])
-        return means.sort_values("AUROC", ascending=False, kind="stable")
+        return means.sort_values("weighted_AUROC", ascending=False, kind="stable")
 
     @property
     def recommended(self) -> str:
-        """The name of the monitor with the best mean AUROC on validation data."""
+        """The name of the monitor with the best `weighted_AUROC` on validation data."""
         return max(self.monitors, key=lambda name: self.validation_auroc.get(name, 0))
 
     @property
     def monitor(self) -> Monitor:
         """The recommended monitor, ready for use."""
         return self.monitors[self.recommended]
+
+    def missed(self, harmful: bool = True) -> pd.DataFrame:
+        """The rows of `table` for the classes that the recommended monitor mostly lets through.
+
+        Args:
+            harmful: Those that cost the model a tenth of its right answers or more, or the others.
+                The class that does most harm unnoticed comes first.
+        """
+        rows = self.table[
+            (self.table["monitor"] == self.recommended) & (self.table["TPR"] < _BLIND)
+        ]
+        rows = rows[(rows["harm"] >= _HARMFUL) == harmful]
+        return rows.iloc[np.argsort(-(rows["harm"] * (1 - rows["TPR"])).to_numpy(), kind="stable")]
 
     def write_html(self, path: PathLike, sections: Iterable[Any] = ()) -> Path:
         """Write the report as one file, with further `sections` as in `write_html`."""
@@ -115,74 +157,13 @@ class Results:
             "TPR": caught / len(ood),
             "TNR": passed / len(normal),
         }
-        row["AUROC_low"], row["AUROC_high"] = auroc_interval(area, len(normal), len(ood))
+        row["AUROC_low"], row["AUROC_high"] = auroc_interval(
+            area, len(normal), len(ood), auroc_variance(normal, ood)
+        )
         row["AUPR_low"], row["AUPR_high"] = aupr_interval(row["AUPR"], normal, ood)
         row["FPR95_low"], row["FPR95_high"] = fpr95_interval(row["FPR95"], normal, ood)
         row["TPR_low"], row["TPR_high"] = rate_interval(caught, len(ood))
         row["TNR_low"], row["TNR_high"] = rate_interval(passed, len(normal))
-        return row | {"ID_inputs": len(normal), "OOD_inputs": len(ood)}
-
-
-def rate_interval(count: int, total: int) -> tuple[float, float]:
-    """The 95% interval of a share: r ± 1.96·√(r(1 − r)/n), or Clopper and Pearson's near 0 and 1.
-
-    >>> [round(end, 3) for end in rate_interval(100, 100)]
-    [0.964, 1.0]
-    """
-    if min(count, total - count) >= _ENOUGH:
-        rate = count / total
-        half = _Z * math.sqrt(rate * (1 - rate) / total)
-        return rate - half, rate + half
-    low = betaincinv(count, total - count + 1, 0.025) if count else 0
-    high = betaincinv(count + 1, total - count, 0.975) if count < total else 1
-    return float(low), float(high)
-
-
-def auroc_interval(area: float, normal: int, ood: int) -> tuple[float, float]:
-    """The 95% interval of Hanley and McNeil (1982), for this many inputs of each kind.
-
-    That has no width at 0 and 1. But n draws may miss a share of 3/n that ranks the other way,
-    so the interval reaches at least that far.
-    """
-    variance = (
-        area * (1 - area)
-        + (normal - 1) * (area / (2 - area) - area**2)
-        + (ood - 1) * (2 * area**2 / (1 + area) - area**2)
-    ) / (normal * ood)
-    return _around(area, variance, min(normal, ood))
-
-
-def aupr_interval(area: float, normal: np.ndarray, ood: np.ndarray) -> tuple[float, float]:
-    """The 95% interval of the average precision of these scores, from each input's influence."""
-    normal, ood = np.sort(normal), np.sort(ood)
-    true, false = (len(group) - group.searchsorted(ood) for group in (ood, normal))
-
-    def up_to(scores: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """An input moves the precision at each OOD score that is no higher than its own."""
-        sums = np.append(0, np.cumsum(counts / (true + false) ** 2.0))
-        return sums[ood.searchsorted(scores, "right")]
-
-    influences = true / (true + false) + up_to(ood, false), up_to(normal, true)
-    variance = sum(len(each) * each.var() for each in influences) / len(ood) ** 2
-    return _around(area, variance, min(len(normal), len(ood)))
-
-
-def fpr95_interval(rate: float, normal: np.ndarray, ood: np.ndarray) -> tuple[float, float]:
-    """The 95% interval of the FPR at 95% TPR, for these scores.
-
-    Two errors add as squares: that of counting the normal inputs, and that of the threshold, which
-    lies between two order statistics of the OOD scores.
-    """
-    counted = rate_interval(round(rate * len(normal)), len(normal))
-    ranks = np.ceil(bdtrik([0.975, 0.025], len(ood), 0.05)).astype(int) + np.array([1, 0])
-    limits = np.concatenate([[-np.inf], np.sort(ood), [np.inf]])[ranks]
-    low, high = (
-        math.hypot(end - rate, np.mean(normal >= limit) - rate)
-        for end, limit in zip(counted, limits, strict=True)
-    )
-    return max(rate - low, 0), min(rate + high, 1)
-
-
-def _around(area: float, variance: float, count: int) -> tuple[float, float]:
-    half, unseen = _Z * math.sqrt(max(variance, 0)), 3 / count
-    return max(area - max(half, unseen * area), 0), min(area + max(half, unseen * (1 - area)), 1)
+        row |= {"ID_inputs": len(normal), "OOD_inputs": len(ood)}
+        row["accuracy"] = self.accuracies.get(name, np.nan)
+        return row | {"harm": harm_of(name, self.accuracies)}

@@ -4,14 +4,14 @@ import copy
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from uncertainty_suite import metrics
 from uncertainty_suite import monitors as registry
-from uncertainty_suite.benchmark.results import ID, Results, with_labels
+from uncertainty_suite.benchmark.results import ID, Results, weighted_by_harm, with_labels
 from uncertainty_suite.compat.names import parameter_name
 from uncertainty_suite.core.checks import check_fraction
 from uncertainty_suite.core.progress import Verbosity, progress
@@ -19,6 +19,7 @@ from uncertainty_suite.monitors import Monitor, NotApplicable
 from uncertainty_suite.tuning import Study, tune
 from uncertainty_suite.tuning.objectives import FALSE_ALARM_RATE, Detection, Objective
 from uncertainty_suite.tuning.searches import LAYER_PARAMETERS, RandomSearch, Search
+from uncertainty_suite.tuning.study import FGSM
 from uncertainty_suite.tuning.tuner import Searched, with_bounds
 
 _PICTURES = 4
@@ -102,14 +103,16 @@ def run(
             raise ValueError(f"No monitor could be set up. For {name}: {reason}")
         study.unwatch_all_but(ready.values())
         chosen_on = classes if len(ready) > 1 else []
-        validation = _score(ready, study, "val", chosen_on, advance, {})
+        validation = _score(ready, study, "val", chosen_on, advance)
         advance(len(classes) - len(chosen_on))
-        pictures: dict[str, np.ndarray] = {}
-        scores = _score(ready, study, "test", classes, advance, pictures)
+        test = _score(ready, study, "test", classes, advance)
 
     areas = {
-        name: float(np.mean([metrics.auroc(*with_labels(own[ID], own[c])) for c in chosen_on]))
-        for name, own in validation.items()
+        name: weighted_by_harm(
+            {c: metrics.auroc(*with_labels(own[ID], own[c])) for c in chosen_on},
+            validation.accuracies,
+        )
+        for name, own in validation.scores.items()
         if chosen_on
     }
     mistakes = _mistakes(study)
@@ -120,7 +123,16 @@ def run(
     setup = _describe(study, mistakes) | {"Set on validation data": how}
     warnings = _doubts(study, mistakes)
     return Results(
-        ready, scores, areas, histories, compared.skipped, setup, warnings, mistakes, pictures
+        ready,
+        test.scores,
+        areas,
+        histories,
+        compared.skipped,
+        setup,
+        warnings,
+        mistakes,
+        test.pictures,
+        test.accuracies,
     )
 
 
@@ -136,34 +148,45 @@ def _set_up(monitor: Monitor, study: Study, false_alarm_rate: float) -> None:
         monitor.calibrate(study.activations("val"), false_alarm_rate)
 
 
+@dataclass
+class _Scored:
+    """What the validation or test data showed. The fields are as in `Results`."""
+
+    scores: dict[str, dict[str, np.ndarray]]
+    pictures: dict[str, np.ndarray] = field(default_factory=dict)
+    accuracies: dict[str, float] = field(default_factory=dict)
+
+
 def _score(
-    monitors: dict[str, Monitor],
-    study: Study,
-    usecase: str,
-    classes: list[str],
-    advance: Any,
-    pictures: dict[str, np.ndarray],
-) -> dict[str, dict[str, np.ndarray]]:
+    monitors: dict[str, Monitor], study: Study, usecase: str, classes: list[str], advance: Any
+) -> _Scored:
     """Score one class after another, holding only one in memory."""
-    scores: dict[str, dict[str, np.ndarray]] = {name: {} for name in monitors}
+    scored = _Scored({name: {} for name in monitors})
     for ood in [None, *classes] if classes else ():
         found = registry.score_all(list(monitors.values()), study.activations(usecase, ood))
         for name, values in zip(monitors, found, strict=True):
-            scores[name][ood or ID] = values
+            scored.scores[name][ood or ID] = values
+        if (wrong := _mistakes(study, usecase, ood)) is not None:
+            scored.accuracies[ood or ID] = float(1 - wrong.mean())
         if study.data.image_dims and usecase == "test":
             x = study.split(usecase, ood).x
             shown = x[:: max(1, len(x) // _PICTURES)][:_PICTURES]
             if shown[0].size == np.prod(study.data.image_dims):
-                pictures[ood or ID] = study.data.pixel_scale.to_unit(study.data.as_images(shown))
+                images = study.data.as_images(shown)
+                scored.pictures[ood or ID] = study.data.pixel_scale.to_unit(images)
         if ood:
             study.release(usecase, ood)
             advance(1)
-    return scores
+    return scored
 
 
-def _mistakes(study: Study) -> np.ndarray | None:
-    labels = study.split("test").y
-    return None if labels is None else np.asarray(study.activations("test")["predicted"]) != labels
+def _mistakes(study: Study, usecase: str = "test", ood: str | None = None) -> np.ndarray | None:
+    """Which inputs the model gets wrong. Only a class made from the normal inputs has labels."""
+    labels = study.split(usecase).y
+    if labels is None or ood not in (None, FGSM, *study.data.get_generated_ood_names()):
+        return None
+    predicted = np.asarray(study.activations(usecase, ood)["predicted"])
+    return predicted != labels if len(predicted) == len(labels) else None
 
 
 def _describe(study: Study, mistakes: np.ndarray | None) -> dict[str, str]:
