@@ -12,9 +12,9 @@ from uncertainty_suite.core.conventions import CURRENT, Conventions
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.engine import Network, heads, internals
+from uncertainty_suite.engine.layout import ModelLayout, kernel_and_bias, study
 from uncertainty_suite.engine.pooling import POOLS
 from uncertainty_suite.engine.taps import OUTPUT, LayerName, Point, Tap, find, forward_of
-from uncertainty_suite.features.layout import ModelLayout, kernel_and_bias, study
 from uncertainty_suite.features.signals import NAMED, Activation, Layers, NotApplicable, Signal
 from uncertainty_suite.models import Predictor, Request, StochasticModel
 from uncertainty_suite.quantifiers import Head

@@ -13,10 +13,12 @@ import numpy as np
 from scipy.special import expit, log_softmax, logsumexp
 
 from uncertainty_suite.core import trees
-from uncertainty_suite.engine import Network, backend, routes, view
+from uncertainty_suite.engine import backend, routes
+from uncertainty_suite.engine.network import Network
 from uncertainty_suite.engine.pooling import pooled
 from uncertainty_suite.engine.randomness import Watcher
 from uncertainty_suite.engine.taps import OUTPUT, Point, Tapped, layers_of
+from uncertainty_suite.engine.views import view
 from uncertainty_suite.quantifiers import Head
 
 _ROWS = 3
