@@ -146,6 +146,11 @@ def share_rank(inputs: int, share: float) -> int:
     return max(math.ceil(round((inputs + 1) * share, 8)), 1)
 
 
+def least_inputs(alpha: float) -> int:
+    """The fewest calibration inputs that can give a threshold for `alpha`: 1 / alpha − 1."""
+    return math.ceil(round(1 / alpha, 8)) - 1
+
+
 def covering_rank(inputs: int, alpha: float, name: str = "alpha") -> int:
     """⌈(inputs + 1)(1 − alpha)⌉, counted from 1. `name` is what the user calls `alpha`.
 
@@ -155,7 +160,7 @@ def covering_rank(inputs: int, alpha: float, name: str = "alpha") -> int:
     rank = share_rank(inputs, 1 - alpha)
     if rank > inputs:
         raise ValueError(
-            f"{name}={alpha:g} needs at least {math.ceil(round(1 / alpha, 8)) - 1} calibration "
+            f"{name}={alpha:g} needs at least {least_inputs(alpha)} calibration "
             f"inputs, got {inputs}. Add data, or raise {name}."
         )
     return rank
