@@ -39,7 +39,7 @@ SAMPLED = {
 def test_every_built_in_quantifier_has_an_oracle():
     known = map(us.quantifiers.get, us.quantifiers.names())
     ours = {each.name for each in known if type(each).__module__.startswith("uncertainty_suite.")}
-    assert ours == {*POINT, *SAMPLED, "interval"}  # intervals are checked by their coverage
+    assert ours == {*POINT, *SAMPLED, "interval", "model_variance"}  # those are in tests/regression
 
 
 def random_probs(seed, *shape):

@@ -85,7 +85,9 @@ def head_of_tensor(tensor: keras.KerasTensor) -> Head:
     if (graph := internals.graph_of(operation)) is not None:
         return head_of_tensor(graph.outputs[index])
     if isinstance(operation, _RESHAPERS) or _activation(operation) == "identity":
-        return head_of_tensor(sources[0])
+        head = head_of_tensor(sources[0])
+        moves_columns = head.has_spread and sources[0].shape[-1] != tensor.shape[-1]
+        return Head.UNKNOWN if moves_columns else head
     return head_of_operation(operation)
 
 
@@ -140,8 +142,10 @@ def _losses(model: keras.Model, outputs: Tree) -> list[Any]:
 
 
 def _with_loss(head: Head, loss: Any, last_axis: int) -> Head:
-    if head in (Head.SOFTMAX, Head.SIGMOID):
+    if head in (Head.SOFTMAX, Head.SIGMOID) or head.has_spread:
         return head
+    if isinstance(declared := getattr(loss, "head", None), Head):
+        return declared
     binary = loss_name(loss).startswith(("binary", "bce"))
     settings = loss.get_config() if isinstance(loss, keras.Loss) else getattr(loss, "keywords", {})
     if settings.get("from_logits") or getattr(loss, "from_logits", False):

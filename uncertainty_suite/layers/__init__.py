@@ -1,5 +1,6 @@
-"""Keras layers: noise bound to a `StochasticMode`, and the layers of Packed-Ensembles."""
+"""Keras layers: heads for regression, noise bound to a `StochasticMode`, and packed layers."""
 
+from uncertainty_suite.layers.heads import GaussianHead, QuantileHead
 from uncertainty_suite.layers.noise import BernoulliDropout, GaussianDropout, GaussianNoise
 from uncertainty_suite.layers.packed import (
     JoinMembers,
@@ -16,6 +17,7 @@ from uncertainty_suite.layers.packed import (
 __all__ = [
     "BernoulliDropout",
     "GaussianDropout",
+    "GaussianHead",
     "GaussianNoise",
     "JoinMembers",
     "PackedConcatenate",
@@ -25,5 +27,6 @@ __all__ = [
     "PackedDense",
     "PackedFlatten",
     "PackedLayerNormalization",
+    "QuantileHead",
     "SplitMembers",
 ]

@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from uncertainty_suite import losses  # noqa: F401  (registers them with Keras)
 from uncertainty_suite.core.files import PathLike
 from uncertainty_suite.core.forks import check_not_forked
 from uncertainty_suite.models.predictor import Predictor

@@ -4,6 +4,7 @@ import functools
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -69,8 +70,14 @@ class Stochastic(KerasPredictor, Wrapper):
         sampler, fixed = self._sampler(request), set[int]()
         example = network.prepare(source.example)
         if request.samples and (request.num_samples > 1 or not request.scoring):
-            sampler.require_noise(example)
-            fixed = sampler.plan(example).fixed_outputs
+            try:
+                sampler.require_noise(example)
+                fixed = sampler.plan(example).fixed_outputs
+            except ValueError:
+                if not any(head.has_spread for head in trees.leaves(heads)):
+                    raise
+                fixed = set(range(len(trees.leaves(heads))))  # one pass gives the head's own spread
+                request = replace(request, num_samples=1, first_samples=None)
         return Outputs(heads, _Job(network, sampler, example, source, request).chunks, fixed)
 
     def tracer(self, example: Tree, request: Request) -> Tracer:

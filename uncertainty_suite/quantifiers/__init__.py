@@ -14,8 +14,11 @@ from uncertainty_suite.quantifiers.classification import (
 from uncertainty_suite.quantifiers.heads import Head
 from uncertainty_suite.quantifiers.regression import (
     MeanVariance,
+    ModelVariance,
+    NoiseVariance,
     PredictionInterval,
     StandardDeviation,
+    TotalVariance,
 )
 from uncertainty_suite.quantifiers.scoring import Scorer, quantify
 
@@ -25,7 +28,9 @@ __all__ = [
     "MaxSoftmax",
     "MeanSoftmax",
     "MeanVariance",
+    "ModelVariance",
     "MutualInformation",
+    "NoiseVariance",
     "PredictionConfidenceScore",
     "PredictionInterval",
     "PredictiveEntropy",
@@ -33,6 +38,7 @@ __all__ = [
     "Scorer",
     "SoftmaxEntropy",
     "StandardDeviation",
+    "TotalVariance",
     "VariationRatio",
     "get",
     "is_named",

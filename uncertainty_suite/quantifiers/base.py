@@ -7,6 +7,7 @@ from typing import Literal, TypeVar
 
 from uncertainty_suite.core.registry import Registry
 from uncertainty_suite.quantifiers.arrays import Array
+from uncertainty_suite.quantifiers.heads import Head
 
 DEFAULT_SAMPLES = 64
 """How many samples of each input are drawn, unless `num_samples` says otherwise."""
@@ -30,6 +31,7 @@ class Quantifier(ABC):
         names: What it is called once registered. The class name is a name too.
         takes_samples: Whether it reads `(inputs, samples, ...)` or one output for each input.
         min_samples: The fewest samples from which the score means anything.
+        needs_noise: Whether its samples must differ, since it has no other source of doubt.
         is_confidence: Whether a higher score means more certain.
         is_variance: Whether a regression score is a variance, and not a standard deviation.
         reads: `"probabilities"` gets a distribution on the last axis, whatever the model's head.
@@ -39,6 +41,7 @@ class Quantifier(ABC):
     names: Sequence[str] = ()
     takes_samples: bool = False
     min_samples: int = 2
+    needs_noise: bool = True
     is_confidence: bool = False
     is_variance: bool | None = None
     reads: Literal["probabilities", "values", "outputs"] = "probabilities"
@@ -46,6 +49,10 @@ class Quantifier(ABC):
     @abstractmethod
     def calculate(self, outputs: Array, /) -> tuple[Array, Array]:
         """Return predictions and scores, each with the inputs on the first axis."""
+
+    def for_head(self, head: Head) -> "Quantifier":
+        """The quantifier that reads outputs with this meaning. Most read all alike."""
+        return self
 
     @property
     def aliases(self) -> tuple[str, ...]:

@@ -1,6 +1,8 @@
 """What a model's output means, and how it becomes class probabilities."""
 
+from collections.abc import Iterable
 from enum import Enum
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +19,10 @@ _REMEDY = (
 
 
 class Head(Enum):
-    """The meaning of one output's last axis."""
+    """The meaning of one output's last axis.
+
+    Besides these members there is one for each set of quantiles: see `of_quantiles`.
+    """
 
     SOFTMAX = "softmax"
     SIGMOID = "sigmoid"
@@ -27,10 +32,65 @@ class Head(Enum):
     """Neither probabilities nor declared to be logits."""
     VALUES = "values"
     """A regressor's predictions, by its loss or its targets."""
+    GAUSSIAN = "gaussian"
+    """The means of all units, and then their standard deviations."""
     OTHER_AXIS = "other_axis"
     """Logits whose classes are not on the last axis."""
     UNKNOWN = "unknown"
     """Taken for probabilities, which the values must then bear out."""
+
+    @classmethod
+    def of_quantiles(cls, levels: Iterable[float]) -> "Head":
+        """All units at the lowest of these rising levels, then all at the next, and so on.
+
+        One level has no spread, and gives `VALUES`.
+
+        >>> Head.of_quantiles([0.1, 0.9]).levels
+        (0.1, 0.9)
+        """
+        words = [str(float(level)) for level in levels]
+        return cls(" ".join(["quantiles", *words])) if len(words) > 1 else cls.VALUES
+
+    @classmethod
+    def _missing_(cls, value: object) -> Any:
+        """Members for quantiles are made on demand, as `enum.Flag` makes its combinations."""
+        if not (isinstance(value, str) and value.startswith("quantiles ")):
+            return None
+        member = object.__new__(cls)
+        member._name_, member._value_ = "QUANTILES", value
+        return cls._value2member_map_.setdefault(value, member)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return Head, (self.value,)
+
+    @property
+    def levels(self) -> tuple[float, ...]:
+        """The levels of a head of quantiles. Other heads have none."""
+        return tuple(map(float, self.value.split()[1:]))
+
+    @property
+    def has_spread(self) -> bool:
+        """Whether each output says how far the target may be: a Gaussian, or quantiles."""
+        return self is Head.GAUSSIAN or bool(self.levels)
+
+    @property
+    def is_regression(self) -> bool:
+        """Whether the outputs are known to be about real values."""
+        return self is Head.VALUES or self.has_spread
+
+    def split(self, outputs: Array) -> list[Array]:
+        """The mean and the deviation, or each quantile, as `(..., units)`; else the outputs."""
+        count = 2 if self is Head.GAUSSIAN else len(self.levels)
+        if not count:
+            return [outputs]
+        units, rest = divmod(outputs.shape[-1], count)
+        if rest:
+            raise ValueError(
+                f"Expected {count} columns for each unit of a head of the kind '{self.value}', got "
+                f"{outputs.shape[-1]} in all. End the model with a GaussianHead or a QuantileHead "
+                "that matches its loss."
+            )
+        return [outputs[..., part * units : (part + 1) * units] for part in range(count)]
 
     @property
     def are_logits(self) -> bool:
@@ -57,7 +117,7 @@ class Head(Enum):
                 return found.decide(None, multi_label)
         if self in (Head.SOFTMAX, Head.SIGMOID):
             return Head.SIGMOID if multi_label else self
-        if self is Head.OTHER_AXIS:
+        if self is Head.OTHER_AXIS or self.has_spread:
             return self
         if from_logits is None:
             if self in (Head.LINEAR, Head.VALUES):
@@ -77,6 +137,11 @@ class Head(Enum):
         """
         xp = namespace(outputs)
         one_unit = outputs.shape[-1] == 1
+        if self.has_spread:
+            raise ValueError(
+                f"Expected class probabilities, but the model is a regressor ({self.value}). "
+                "Use the quantifier 'std' or 'interval'."
+            )
         if self in (Head.LINEAR, Head.VALUES):
             raise ValueError(
                 "Expected class probabilities, but the model ends in neither a softmax nor a "

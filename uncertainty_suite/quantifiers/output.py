@@ -41,7 +41,10 @@ def calculate(
         return head.probabilities(outputs)
 
     try:
-        return [q.calculate(read(q.takes_samples, q.reads == "probabilities")) for q in quantifiers]
+        return [
+            each.for_head(head).calculate(read(each.takes_samples, each.reads == "probabilities"))
+            for each in quantifiers
+        ]
     finally:
         read.cache_clear()  # `read` refers to itself, so its arrays would wait for the collector
 

@@ -1,37 +1,87 @@
 """Quantifiers of real-valued outputs, sampled as `(inputs, samples, ...)`."""
 
+import copy
 import math
-from collections.abc import Callable, Mapping
-from statistics import NormalDist
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Self
 
 from uncertainty_suite.core.checks import check_fraction
 from uncertainty_suite.quantifiers.arrays import Array, namespace
 from uncertainty_suite.quantifiers.base import Quantifier, register
+from uncertainty_suite.quantifiers.distributions import (
+    Bounds,
+    Moments,
+    central_bounds,
+    moments,
+    not_negative,
+)
+from uncertainty_suite.quantifiers.heads import Head
 
 Place = int | slice | str
 """An index or slice of the last axis; for a model with several outputs, a position or key."""
 
 
-@register
-class StandardDeviation(Quantifier):
-    """Uncertainty: the standard deviation (ddof 0) of each output element. Predicts the mean."""
+class _OfValues(Quantifier):
+    """Reads a regressor's values, and also their spread if a head or a `MeanVariance` has one."""
 
-    names = ("std", "std_dev", "stddev", "standard_deviation")
     takes_samples = True
     reads = "values"
+    _counts_noise = True
+    _source: "Head | MeanVariance" = Head.VALUES
+
+    def for_head(self, head: Head) -> Quantifier:
+        return self._reading(head) if head.has_spread and self.reads == "values" else self
+
+    def _reading(self, source: "Head | MeanVariance") -> Self:
+        reader = copy.copy(self)
+        reader._source, reader.reads = source, "values" if isinstance(source, Head) else "outputs"
+        if self._counts_noise:
+            reader.needs_noise, reader.min_samples = False, 1
+        return reader
+
+    def _moments(self, outputs: Any, with_noise: bool = False) -> Moments:
+        source = self._source
+        found = moments(source, outputs) if isinstance(source, Head) else source.moments(outputs)
+        if with_noise and found.noise is None:
+            raise ValueError(
+                f"{self.name!r} needs a model that predicts its own noise, and these outputs are "
+                "plain values. End the model with us.layers.GaussianHead, say where its spread is "
+                "with MeanVariance, or use 'std'."
+            )
+        return found
+
+    def __repr__(self) -> str:
+        if isinstance(self._source, Head):
+            return f"{type(self).__name__}({self._arguments()})"
+        call = f"({self._arguments()})" if self._arguments() else ""
+        return f"{self._source!r}.{self.name}{call}"
+
+    def _arguments(self) -> str:
+        return ""
+
+
+@register
+class StandardDeviation(_OfValues):
+    """Uncertainty: the standard deviation (ddof 0) of each output element. Predicts the mean.
+
+    On a `GaussianHead` or a `QuantileHead` it includes the noise that the head predicts, so the
+    model needs no dropout.
+    """
+
+    names = ("std", "std_dev", "stddev", "standard_deviation")
 
     def calculate(self, samples: Array) -> tuple[Array, Array]:
-        xp = namespace(samples)
-        return xp.mean(samples, axis=1), xp.std(samples, axis=1)
+        found = self._moments(samples)
+        return found.mean, namespace(found.mean).sqrt(found.total)
 
 
-class PredictionInterval(Quantifier):
+class PredictionInterval(_OfValues):
     """Predicts `(lower, upper)` on a new last axis; the uncertainty is the interval's width.
 
-    The k-th smallest of n samples stands at the quantile `k / (n + 1)`, so a further sample falls
-    inside with probability `coverage`. That is the spread of the samples alone: noise in the data
-    needs `MeanVariance.interval`, and a guarantee needs `ConformalRegressor`.
+    On a `GaussianHead` or a `QuantileHead`, it is where the model expects that share of targets.
+    On plain values, the k-th smallest of n samples stands at the quantile `k / (n + 1)`, so a
+    further sample falls inside with probability `coverage`: that leaves out the noise in the data.
+    A guarantee needs `ConformalRegressor`.
 
     >>> import numpy as np, uncertainty_suite as us
     >>> us.quantify(np.arange(1.0, 20.0)[None], PredictionInterval(0.8))
@@ -39,28 +89,83 @@ class PredictionInterval(Quantifier):
     """
 
     names = ("interval",)
-    takes_samples = True
-    reads = "values"
 
     def __init__(self, coverage: float = 0.9) -> None:
         self.coverage = check_fraction("coverage", coverage)
         self.min_samples = math.ceil(round(2 / (1 - coverage) - 1, 9))
 
-    def calculate(self, samples: Array) -> tuple[Array, Array]:
-        xp = namespace(samples)
-        ordered, count = xp.sort(samples, axis=1), samples.shape[1]
+    def calculate(self, samples: Any) -> tuple[Array, Array]:
+        if not isinstance(self._source, Head):
+            lower, upper = self._moments(samples).bounds(self.coverage)
+        elif self._source.has_spread:
+            lower, upper = central_bounds(self._source, samples, self.coverage)
+        else:
+            lower, upper = self._among(samples)
+        return namespace(lower).stack([lower, upper], axis=-1), upper - lower
+
+    def _among(self, samples: Array) -> Bounds:
+        ordered, count = namespace(samples).sort(samples, axis=1), samples.shape[1]
         index, part = divmod(max(round((1 - self.coverage) / 2 * (count + 1) - 1, 9), 0), 1)
         k = int(index)
-        lower = ordered[:, k] * (1 - part) + ordered[:, k + 1] * part
-        upper = ordered[:, count - 1 - k] * (1 - part) + ordered[:, count - 2 - k] * part
-        return xp.stack([lower, upper], axis=-1), upper - lower
+        return Bounds(
+            ordered[:, k] * (1 - part) + ordered[:, k + 1] * part,
+            ordered[:, count - 1 - k] * (1 - part) + ordered[:, count - 2 - k] * part,
+        )
 
-    def __repr__(self) -> str:
-        return f"PredictionInterval({self.coverage})"
+    def _arguments(self) -> str:
+        return str(self.coverage)
+
+
+register(PredictionInterval)
+
+
+class NoiseVariance(_OfValues):
+    """Uncertainty: the mean of the variances that a head predicts. More data would not lower it."""
+
+    names = ("noise_variance",)
+    is_variance = True
+
+    def calculate(self, samples: Any) -> tuple[Array, Array]:
+        found = self._moments(samples, with_noise=True)
+        return found.mean, found.noise
+
+
+@register
+class ModelVariance(_OfValues):
+    """Uncertainty: the variance of the sampled means, which grows away from the training data."""
+
+    names = ("model_variance",)
+    is_variance = True
+    _counts_noise = False
+
+    def calculate(self, samples: Any) -> tuple[Array, Array]:
+        found = self._moments(samples)
+        return found.mean, found.model
+
+
+class TotalVariance(_OfValues):
+    """Uncertainty: `noise_variance` plus `model_variance`."""
+
+    names = ("total_variance",)
+    is_variance = True
+
+    def calculate(self, samples: Any) -> tuple[Array, Array]:
+        found = self._moments(samples, with_noise=True)
+        return found.mean, found.total
+
+
+class TotalStd(_OfValues):
+    """Uncertainty: the root of `total_variance`. Unlike `std`, it refuses plain values."""
+
+    names = ("total_std",)
+
+    def calculate(self, samples: Any) -> tuple[Array, Array]:
+        found = self._moments(samples, with_noise=True)
+        return found.mean, namespace(found.mean).sqrt(found.total)
 
 
 class MeanVariance:
-    """Describes a head that predicts a mean and its spread, and holds its quantifiers.
+    """Describes a head of your own that predicts a mean and its spread, and holds its quantifiers.
 
     Say where the mean is, and where exactly one of `variance`, `log_variance` and `std` is.
 
@@ -70,10 +175,7 @@ class MeanVariance:
     (array([0.]), array([2.]))
 
     Attributes:
-        noise_variance: The mean of the sampled variances: what more data would not remove.
-        model_variance: The variance of the sampled means.
-        total_variance: Their sum (Kendall and Gal, 2017).
-        total_std: Its square root.
+        noise_variance, model_variance, total_variance, total_std: The quantifiers of those names.
     """
 
     def __init__(
@@ -94,33 +196,19 @@ class MeanVariance:
             )
         self._mean = mean
         self._kind, self._spread = given[0]
-        self.noise_variance = _Moment(
-            self, "noise_variance", lambda m, noise, model: (m, noise), is_variance=True
-        )
-        self.model_variance = _Moment(
-            self, "model_variance", lambda m, noise, model: (m, model), 2, is_variance=True
-        )
-        self.total_variance = _Moment(
-            self, "total_variance", lambda m, noise, model: (m, noise + model), is_variance=True
-        )
-        self.total_std = _Moment(
-            self, "total_std", lambda m, noise, model: (m, (noise + model) ** 0.5)
-        )
+        self.noise_variance = NoiseVariance()._reading(self)
+        self.model_variance = ModelVariance()._reading(self)
+        self.total_variance = TotalVariance()._reading(self)
+        self.total_std = TotalStd()._reading(self)
 
     def interval(self, coverage: float = 0.9) -> Quantifier:
-        """Like `PredictionInterval`, from a Gaussian with the mean and the total variance."""
-        z = NormalDist().inv_cdf((1 + check_fraction("coverage", coverage)) / 2)
-
-        def bounds(mean: Array, noise: Array, model: Array) -> tuple[Array, Array]:
-            reach = z * (noise + model) ** 0.5
-            return namespace(mean).stack([mean - reach, mean + reach], axis=-1), 2 * reach
-
-        return _Moment(self, "interval", bounds, arguments=f"({coverage})")
+        """A `PredictionInterval`, from a Gaussian with the mean and the total variance."""
+        return PredictionInterval(coverage)._reading(self)
 
     def __repr__(self) -> str:
         return f"MeanVariance({self._mean!r}, {self._kind}={self._spread!r})"
 
-    def moments(self, outputs: Any) -> tuple[Array, Array, Array]:
+    def moments(self, outputs: Any) -> Moments:
         """Return the mean, the noise variance and the model variance of sampled outputs."""
         means, spreads = _pick(outputs, self._mean), _pick(outputs, self._spread)
         if tuple(means.shape[1:]) != tuple(spreads.shape[1:]):
@@ -128,42 +216,9 @@ class MeanVariance:
                 f"Expected one {self._kind} for each mean, got shapes {tuple(spreads.shape)} and "
                 f"{tuple(means.shape)}. Check the places given to MeanVariance."
             )
-        xp = namespace(means)
         if self._kind == "log_variance":
-            variances = xp.exp(spreads)
-        else:  # a negative spread is no spread at all, and must not pass for a small one
-            spreads = xp.where(spreads < 0, math.nan, spreads)
-            variances = spreads * spreads if self._kind == "std" else spreads
-        return xp.mean(means, axis=1), xp.mean(variances, axis=1), xp.var(means, axis=1)
-
-
-class _Moment(Quantifier):
-    """A formula of a `MeanVariance` head's mean, noise variance and model variance."""
-
-    takes_samples = True
-    reads = "outputs"
-
-    def __init__(
-        self,
-        head: MeanVariance,
-        name: str,
-        formula: Callable[[Array, Array, Array], tuple[Array, Array]],
-        min_samples: int = 1,
-        arguments: str = "",
-        is_variance: bool = False,
-    ) -> None:
-        self._head, self._name, self._formula = head, name, formula
-        self.min_samples, self._arguments, self.is_variance = min_samples, arguments, is_variance
-
-    @property
-    def aliases(self) -> tuple[str, ...]:
-        return (self._name,)
-
-    def calculate(self, outputs: Any) -> tuple[Array, Array]:
-        return self._formula(*self._head.moments(outputs))
-
-    def __repr__(self) -> str:
-        return f"{self._head!r}.{self._name}{self._arguments}"
+            return Moments.of(means, namespace(spreads).exp(spreads))
+        return Moments.of(means, not_negative(spreads) ** (2 if self._kind == "std" else 1))
 
 
 def _pick(outputs: Any, place: Any) -> Array:
@@ -183,6 +238,3 @@ def _pick(outputs: Any, place: Any) -> Array:
         raise ValueError(
             f"MeanVariance was told to read {place!r}, but the model gives {there}."
         ) from error
-
-
-register(PredictionInterval)

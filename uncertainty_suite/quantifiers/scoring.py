@@ -70,21 +70,25 @@ class Scorer:
         scorer.quantifiers = [task.quantifier for task in scorer._tasks]
         return scorer
 
-    def check_sample_count(self, count: int) -> None:
+    def check_sample_count(self, count: int, heads: Tree) -> None:
         """Refuse too few samples: one sample always agrees with itself."""
-        for each in self.quantifiers:
-            if count < (least := each.min_samples if each.takes_samples else 1):
+        for each, key in self._tasks:
+            read = [heads] if isinstance(heads, Head) else trees.leaves(self._select(heads, key))
+            compares = each.takes_samples and any(each.for_head(head).needs_noise for head in read)
+            if count < (least := each.min_samples if compares else 1):
                 raise ValueError(
                     f"{each.name!r} needs at least {least} samples of each input, got {count}. "
                     "Draw more samples, or use more members."
                 )
 
-    def refuse_fixed(self, outputs: Tree, fixed: set[int]) -> None:
+    def refuse_fixed(self, heads: Tree, fixed: set[int]) -> None:
         """Refuse to read the samples of outputs, given by position, that no noise reaches."""
-        numbers = trees.shaped_like(outputs, range(len(trees.leaves(outputs))))
+        flat = trees.leaves(heads)
+        numbers = trees.shaped_like(heads, range(len(flat)))
         for quantifier, key in self._tasks:
             read = set(trees.leaves(self._select(numbers, key)))
-            blind = read <= fixed if quantifier.reads == "outputs" else bool(read & fixed)
+            compared = {number for number in read if quantifier.for_head(flat[number]).needs_noise}
+            blind = read <= fixed if quantifier.reads == "outputs" else bool(compared & fixed)
             if quantifier.takes_samples and blind:
                 which = trees.map_leaves(lambda n: "fixed" if n in fixed else "random", numbers)
                 raise ValueError(
@@ -119,7 +123,7 @@ class Scorer:
         Rows that are not `valid`, or whose outputs are not finite, get the score NaN.
         """
         if samples is not None:
-            self.check_sample_count(trees.leaves(samples)[0].shape[1])
+            self.check_sample_count(trees.leaves(samples)[0].shape[1], heads)
 
         def piece(rows: slice) -> list[Pair]:
             drawn, plain, usable, masks = trees.take_rows((samples, point, valid, padding), rows)
@@ -225,6 +229,7 @@ def quantify(
     from_logits: bool = False,
     multi_label: bool = False,
     return_alias_dict: bool = False,
+    head: Head = Head.UNKNOWN,
 ) -> Any:
     """Quantify outputs that you already have.
 
@@ -237,6 +242,7 @@ def quantify(
         quantifier: As in `predict_quantified`, like the arguments not described here.
         sampled: Whether axis 1 holds samples. It does for a sampling quantifier. A point
             quantifier must be told when there are over two axes, and reads the samples' mean.
+        head: For the outputs of a `GaussianHead` or a `QuantileHead`, that layer's `head`.
 
     Returns:
         `(predictions, scores)`, or a list or dict of such pairs.
@@ -247,7 +253,7 @@ def quantify(
         _refuse_list_of_samples(scorer, outputs)
     for leaf in trees.leaves(outputs):
         sampled = _is_sampled(scorer, leaf.shape, sampled)
-    heads = trees.map_leaves(lambda _: Head.UNKNOWN.decide(from_logits, multi_label), outputs)
+    heads = trees.map_leaves(lambda _: head.decide(from_logits, multi_label), outputs)
     samples, point = (outputs, None) if sampled else (None, outputs)
     return scorer.arrange(scorer.score(heads, samples, point), return_alias_dict)
 

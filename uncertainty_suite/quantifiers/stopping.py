@@ -11,6 +11,7 @@ from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.quantifiers.arrays import Array
 from uncertainty_suite.quantifiers.base import Quantifier
 from uncertainty_suite.quantifiers.classification import VariationRatio
+from uncertainty_suite.quantifiers.heads import Head
 from uncertainty_suite.quantifiers.scoring import Padding, Pair, Scorer
 
 _ROUND = 8  # samples at a time, and the groups of the jackknife
@@ -98,6 +99,9 @@ class _StandardError(Quantifier):
         self._quantifier = quantifier
         self.reads = quantifier.reads
         self.min_samples = math.ceil(quantifier.min_samples * _ROUND / (_ROUND - 1))
+
+    def for_head(self, head: Head) -> Quantifier:
+        return _StandardError(self._quantifier.for_head(head))
 
     def _is_per_position(self) -> bool:
         return self._quantifier._is_per_position()

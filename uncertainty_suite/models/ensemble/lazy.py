@@ -25,7 +25,7 @@ from uncertainty_suite.models.ensemble.store import Member, Store
 from uncertainty_suite.models.ensemble.tasks import Settings
 from uncertainty_suite.models.ensemble.workers import POOL
 from uncertainty_suite.models.predictor import Chunk, Outputs, Predictor, Request, Tracer, gather
-from uncertainty_suite.quantifiers import Scorer, quantify
+from uncertainty_suite.quantifiers import Head, Scorer, quantify
 from uncertainty_suite.quantifiers.scoring import Wanted, as_outputs
 
 Ids = Iterable[int] | None
@@ -235,7 +235,7 @@ class LazyEnsemble(Predictor):
         They are read as plain arrays, by `quantify`, whose keywords may be given.
         """
         scorer, members = Scorer(quantifier, as_confidence), self._members(models)
-        scorer.check_sample_count(len(members))
+        scorer.check_sample_count(len(members), options.get("head", Head.UNKNOWN))
         where = _take_where(options)
         inspect.signature(quantify).bind(None, quantifier, **options)
         results = self._run_on("Running", tasks.Call(consume_function), members, verbose, where)

@@ -1,0 +1,150 @@
+"""The losses of `GaussianHead` and `QuantileHead`.
+
+Their value is a proper score in the targets' units, so it suits early stopping. Their gradient is
+taken in the head's standard units, so learning rates and penalties need not know those units.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+from keras import ops
+
+from uncertainty_suite.core.checks import check_number
+from uncertainty_suite.engine import internals
+from uncertainty_suite.layers.heads import DEFAULT_QUANTILES, TrainingPass, check_quantiles
+from uncertainty_suite.layers.noise import register
+from uncertainty_suite.quantifiers import Head
+from uncertainty_suite.quantifiers.arrays import Array
+
+__all__ = ["GaussianNLL", "Pinball"]
+
+
+class _HeadLoss(keras.Loss):
+    """A loss that shows the targets to the head that it trains.
+
+    Attributes:
+        head: What it takes the outputs to mean.
+    """
+
+    head: Head
+
+    def __call__(self, y_true: Array, y_pred: Array, sample_weight: Array = None) -> Array:
+        reduced = super().__call__
+        if (found := TrainingPass.behind(y_pred)) is None:
+            return reduced(y_true, y_pred, sample_weight)
+        layer, standard = found
+        if layer.head is not self.head:
+            raise ValueError(
+                f"{type(self).__name__} expects outputs of the kind '{self.head.value}', but the "
+                f"layer {layer.name!r} gives '{layer.head.value}'. Use GaussianNLL for a "
+                "GaussianHead, and Pinball with the same quantiles for a QuantileHead."
+            )
+        targets = ops.convert_to_tensor(y_true, layer.variable_dtype)
+        targets, mask = self._columns(targets, y_pred)[0], internals.get_mask(y_pred)
+        if layer.trainable:
+            layer.observe(targets, _counted(targets, mask, sample_weight))
+        outputs = layer.to_target_units(standard)  # `y_pred` has the scale before this batch
+        for each in (standard, outputs):
+            internals.set_mask(each, mask)
+        return _with_gradient_of(
+            reduced(targets, outputs, sample_weight),
+            reduced(layer.to_standard_units(targets), standard, sample_weight),
+        )
+
+    def _columns(self, targets: Array, outputs: Array) -> tuple[Array, list[Array]]:
+        """The targets, and each part of the outputs, all of the shape `(..., units)`."""
+        targets, outputs = map(ops.convert_to_tensor, (targets, outputs))
+        parts, given = self.head.split(outputs), tuple(targets.shape)
+        wanted = tuple(parts[0].shape)
+        if len(given) == len(wanted) - 1:
+            targets = ops.expand_dims(targets, -1)
+        sizes = zip(targets.shape, wanted, strict=False)
+        if len(targets.shape) != len(wanted) or any(a and b and a != b for a, b in sizes):
+            raise ValueError(
+                f"Expected targets of shape {wanted}, one for each unit of the head, got {given}. "
+                "Set the head's units to the number of targets for each input."
+            )
+        return targets, parts
+
+
+@register
+class GaussianNLL(_HeadLoss):
+    """The mean of −ln N(target; mean, std²), in nats, for the outputs of a `GaussianHead`.
+
+    `beta` weighs each element's gradient by its variance to that power (β-NLL; Seitzer et al.,
+    2022), so that rows which fit badly are not given up on. It leaves the value as it is.
+
+    >>> round(float(GaussianNLL()([[1.0]], [[1.0, 1.0]])), 3)
+    0.919
+
+    Args:
+        beta: From 0, the plain likelihood, to 1, where the mean learns as by squared error.
+        kwargs: Those of a Keras loss: `name`, `reduction` and `dtype`.
+    """
+
+    head = Head.GAUSSIAN
+
+    def __init__(self, beta: float = 0.5, **kwargs: Any) -> None:
+        super().__init__(**({"name": "gaussian_nll"} | kwargs))
+        self.beta = float(check_number("beta", beta, 0, 1))
+
+    def call(self, y_true: Array, y_pred: Array) -> Array:
+        targets, (mean, std) = self._columns(y_true, y_pred)
+        nll = ops.square((targets - mean) / std) / 2 + ops.log(std) + math.log(2 * math.pi) / 2
+        weighted = ops.stop_gradient(ops.power(std, 2 * self.beta)) * nll
+        return ops.mean(_with_gradient_of(nll, weighted), axis=-1)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"beta": self.beta}
+
+
+@register
+class Pinball(_HeadLoss):
+    """The mean over levels τ of max(τ r, (τ − 1) r), for the outputs of a `QuantileHead`.
+
+    Here r is the target less the quantile at that level (Koenker and Bassett, 1978).
+
+    >>> float(Pinball((0.25, 0.75))([[4.0]], [[0.0, 0.0]]))
+    2.0
+
+    Args:
+        quantiles: The levels of the head.
+        kwargs: Those of a Keras loss: `name`, `reduction` and `dtype`.
+
+    Raises:
+        ValueError: If the levels do not rise, or in training, if the head has other levels.
+    """
+
+    def __init__(self, quantiles: Iterable[float] = DEFAULT_QUANTILES, **kwargs: Any) -> None:
+        super().__init__(**({"name": "pinball"} | kwargs))
+        self.quantiles = check_quantiles(quantiles)
+        self.head = Head.of_quantiles(self.quantiles)
+
+    def call(self, y_true: Array, y_pred: Array) -> Array:
+        targets, parts = self._columns(y_true, y_pred)
+        each = [
+            ops.maximum(level * (targets - part), (level - 1) * (targets - part))
+            for level, part in zip(self.quantiles, parts, strict=True)
+        ]
+        return ops.mean(ops.concatenate(each, axis=-1), axis=-1)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"quantiles": list(self.quantiles)}
+
+
+def _with_gradient_of(value: Array, other: Array) -> Array:
+    return ops.stop_gradient(value) + (other - ops.stop_gradient(other))
+
+
+def _counted(targets: Array, *weights: Array) -> Array:
+    """1 for each element of the targets, and 0 where a mask or a sample weight leaves it out."""
+    counted = ops.ones_like(targets)
+    for each in weights:
+        if each is not None:
+            kept = ops.cast(ops.cast(ops.convert_to_tensor(each), "float32") > 0, targets.dtype)
+            for _ in range(len(targets.shape) - len(kept.shape)):
+                kept = ops.expand_dims(kept, -1)
+            counted = counted * kept
+    return counted
