@@ -255,7 +255,7 @@ class _TensorFlow:
         signature = [tf.TensorSpec(*spec) for spec in specs]
         graph = tf.function(traced, autograph=False).get_concrete_function(*signature)
         operations = {operation.type for operation in graph.graph.get_operations()}
-        if not (xla and self._supports_jit) or (operations & _NOT_FOR_XLA and not on_accelerator()):
+        if not (xla and self._supports_jit) or (operations & NOT_FOR_XLA and not on_accelerator()):
             return graph, None
         whole = tf.function(lambda *tensors: graph(*tensors), jit_compile=True, autograph=False)
         return graph, whole.get_concrete_function(*signature)
@@ -263,7 +263,7 @@ class _TensorFlow:
 
 # On a CPU, XLA runs these up to 12 times slower than TensorFlow's own kernels do. Its gather is
 # fast, but takes an index that is out of range for the nearest valid one, where `predict` raises.
-_NOT_FOR_XLA = {
+NOT_FOR_XLA = {
     "Conv2D",
     "Conv2DBackpropInput",
     "Conv3D",
