@@ -45,7 +45,9 @@ def test_ties_and_dead_features_raise_no_false_alarms(make, rng):
 
 @each_detector
 def test_mixed_tables_raise_no_false_alarms(make, customers):
-    tables = (customers(90).assign(id=[f"u{row}" for row in range(90)]) for _ in range(100))
+    tables = (
+        customers(90).assign(name=[chr(0x4E00 + row) for row in range(90)]) for _ in range(100)
+    )
     assert_alarms_hold([make(seed=0).fit(x[:70]).test(x[70:]).is_drift for x in tables])
 
 
@@ -87,24 +89,14 @@ def test_a_reducer_can_pick_columns_by_name(customers):
 
 
 @each_detector
-@pytest.mark.parametrize("value", [np.nan, np.inf])
-def test_a_gap_is_named_and_never_judged(make, value, rng):
+def test_infinity_is_named_and_never_judged(make, rng):
     x = rng.normal(size=(20, 4))
     detector = make().fit(x)
-    x[7, 2] = value
+    x[3, 1], x[7, 2] = np.nan, np.inf
     for call in (make().fit, detector.test):
         with pytest.raises(ValueError, match="row 7, column 2"):
             call(x)
     assert np.isfinite(detector.test(x[8:]).statistic)
-
-
-@each_detector
-@pytest.mark.parametrize("column", ["plan", "income"])
-def test_a_gap_in_a_table_is_named(make, column, customers):
-    batch = customers(20)
-    batch.loc[3, column] = None
-    with pytest.raises(ValueError, match=f"row 3, column '{column}'"):
-        make().fit(customers(30)).test(batch)
 
 
 @each_detector
@@ -124,9 +116,7 @@ def test_bad_batches_say_what_is_needed(make, rng):
         make().fit(x[:3]).test(x[3:5] + 100)
 
 
-def test_dates_and_stray_text_are_refused(rng):
-    with pytest.raises(TypeError, match="'day' holds dates"):
-        KS().fit(pd.DataFrame({"day": pd.date_range("2024-01-01", periods=9)}))
+def test_stray_text_among_numbers_is_refused(rng):
     with pytest.raises(ValueError, match=r"row 50 .* 'about 3'"):
         KS().fit(pd.DataFrame({"x": [*map(str, rng.random(50)), "about 3"]}))
 
@@ -153,7 +143,7 @@ def test_a_seed_repeats_and_nothing_of_the_users_changes(make, rng):
 @each_detector
 def test_every_form_of_input_gives_one_result(make, rng):
     x = rng.normal(size=(60, 2, 3))
-    expected = make(seed=0).fit(x[:40].reshape(40, 6)).test(x[40:].reshape(20, 6))
+    expected = make(seed=0).fit(x[:40]).test(x[40:])
     batches = ((part, np.zeros(10)) for part in np.split(x[:40], 4))
     assert make(seed=0).fit(batches).test(x[40:].tolist()) == expected
 

@@ -78,6 +78,27 @@ def test_compare_names_the_columns_that_moved(run, customers):
     assert run("compare old.csv new.csv --permutations 99")[0] == 2
 
 
+def test_compare_reads_codes_times_and_gaps(run, rng):
+    rows = np.arange(400)
+    table = pd.DataFrame(
+        {
+            "customer": np.cumsum(rng.integers(1, 9, 400)),
+            "timestamp": 1_700_000_000 + 60 * rows,
+            "date": 20220101 + rows // 20,
+            "code": np.where(rows == 5, "X", ["01", "02"] * 200),
+            "x": np.where(rows == 300, np.nan, np.sin(rows % 200)),
+        }
+    )
+    table[:200].to_csv("a.csv", index=False)
+    table[200:].to_csv("b.csv", index=False)
+    for line in ("a.csv b.csv", "b.csv a.csv", "a.csv b.csv --test mmd"):
+        status, report = run(f"compare {line} --json")
+        assert (status, report["left_out"]) == (0, ["customer", "timestamp", "date"])
+    assert "Empty cells: x 0.0% to 0.5%" in run("compare a.csv b.csv")[1]
+    assert run("compare a.csv b.csv --column customer")[0] == 1
+    assert "No column of a.csv can be tested" in run("compare a.csv b.csv --ignore code x")[1]
+
+
 def test_compare_arrays_through_a_model(run, digits):
     import keras
 

@@ -32,7 +32,9 @@ def test_the_statistic_is_the_unbiased_estimate(kernel, n, m, rng):
     rows = rng.normal(size=(n + m, 5)) + 1e6
     rows[n:] += 0.3
     found = drift.KernelMMDDriftDetector(kernel=kernel).fit(rows[:n]).score(rows[n:])
-    assert found == pytest.approx(unbiased(gram(rows, KERNELS[kernel]), range(n)), rel=1e-5)
+    assert found == pytest.approx(
+        unbiased(gram(rows / rows.std(axis=0), KERNELS[kernel]), range(n)), rel=1e-5
+    )
 
 
 @pytest.mark.parametrize(("total", "size"), [(40, 15), (400, 4), (2400, 900)])

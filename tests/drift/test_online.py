@@ -1,3 +1,6 @@
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from sklearn.decomposition import PCA
@@ -62,10 +65,24 @@ def test_a_constant_stream_is_quiet_until_it_moves():
 def test_a_refused_row_changes_nothing(rng):
     x = rng.normal(size=(60, 3))
     first, second = (OnlineMMDDriftDetector(20, 5, seed=1).fit(x[:50]) for _ in range(2))
-    for row, message in (([0, np.nan, 0], "column 1"), (x[:2], "one row"), ([1, 2], r"\(3,\)")):
+    for row, message in (([0, np.inf, 0], "column 1"), (x[:2], "one row"), ([1, 2], r"\(3,\)")):
         with pytest.raises(ValueError, match=message):
             first.update(row)
     assert list(map(first.update, x[50:])) == list(map(second.update, x[50:]))
+
+
+def test_threads_lose_no_step(rng):
+    x = rng.normal(size=(1300, 3))
+    shared, alone = (OnlineMMDDriftDetector(20, 5, seed=1).fit(x[:100]) for _ in range(2))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(6) as pool:
+            results = list(pool.map(shared.update, x[100:]))
+    finally:
+        sys.setswitchinterval(interval)
+    order = np.argsort([result.time for result in results])
+    assert [results[row] for row in order] == [*map(alone.update, x[100:][order])]
 
 
 def test_bad_settings_say_what_is_needed():

@@ -2,10 +2,10 @@
 
 import argparse
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 import uncertainty_suite as us
@@ -16,12 +16,11 @@ from uncertainty_suite.core.registry import lookup
 from uncertainty_suite.data import cells
 from uncertainty_suite.data.files import read_data
 from uncertainty_suite.drift import samples
+from uncertainty_suite.drift.schema import UNTESTED, column_kinds
 
 NO_DRIFT, DRIFT = 0, 1
 
 _MOST_LISTED = 20
-_TIME_NAMES = ("date", "time", "datetime", "timestamp", "year")
-_FEWEST_TO_COUNT = 10
 
 
 def series(args: argparse.Namespace) -> int:
@@ -77,17 +76,20 @@ def compare(args: argparse.Namespace) -> int:
             raise ValueError(f"--{flag} has no meaning without {needs}. Add that, or leave it out.")
     if args.handles_nan and not args.model:
         raise ValueError("--handles-nan has no meaning without --model. Add that, or leave it out.")
-    reference, new, categorical, left_out = _read_pair(args)
+    reference, new, declared, left_out = _read_pair(args)
     kind = drift.KSDriftDetector if args.test == "ks" else drift.KernelMMDDriftDetector
     detector = kind(
         feature_extractor=_extractor(args),
         reducer=_reducer(args.pca),
         alpha=args.alpha,
         seed=args.seed,
-        categorical=categorical,
+        **declared,
         **_given(correction=args.correction, n_perm=args.permutations),
     )
-    result = detector.fit(reference).test(new)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Left out as IDs")
+        result = detector.fit(reference).test(new)
+    left_out += result.left_out
     report = {
         "is_drift": result.is_drift,
         "test": args.test,
@@ -98,6 +100,7 @@ def compare(args: argparse.Namespace) -> int:
         "new_rows": len(new),
         "moved": getattr(result, "moved", None),
         "left_out": left_out,
+        "missing": _missing_rates(reference, new),
     }
     lines = [
         f"{'Drift' if result.is_drift else 'No drift found'} in {Path(args.new).name}: "
@@ -107,10 +110,19 @@ def compare(args: argparse.Namespace) -> int:
     if report["moved"]:
         lines.append(f"Features that moved: {_listed(report['moved'])}.")
     if left_out:
-        lines.append(
-            f"Left out (dates, row numbers, or not in the reference): {_listed(left_out)}."
-        )
+        lines.append(f"Left out (IDs, times, or not in the reference): {_listed(left_out)}.")
+    if report["missing"]:
+        rates = [f"{name} {a:.1%} to {b:.1%}" for name, (a, b) in report["missing"].items()]
+        lines.append(f"Empty cells: {_listed(rates)}.")
     return _finish(args, report, lines)
+
+
+def _missing_rates(reference: Any, new: Any) -> dict[str, list[float]]:
+    """For each column that has an empty cell, their share in the reference and in the new rows."""
+    if reference.ndim > 2:
+        return {}
+    rates = pd.concat([pd.DataFrame(rows).isna().mean() for rows in (reference, new)], axis=1)
+    return {str(name): pair.tolist() for name, pair in rates[rates.any(axis=1)].iterrows()}
 
 
 def _extractor(args: argparse.Namespace) -> Any:
@@ -149,13 +161,15 @@ def _read_series(args: argparse.Namespace) -> tuple[pd.DataFrame, list[str] | No
     if content.ndim not in (1, 2):
         raise ValueError(f"Expected the shape (times,) or (times, columns), got {content.shape}.")
     table = pd.DataFrame(content)
-    time = _find(table, [args.time])[0] if args.time else _time_column(table)
+    kinds = column_kinds(table)
+    time = _find(table, [args.time])[0] if args.time else _time_column(table, kinds)
     chosen = _chosen(table, args)
     if not args.column:
         chosen = [name for name in chosen if name != time and _holds_values(table[name])]
+        chosen = [name for name in chosen if kinds[name] not in UNTESTED] or chosen
     if not chosen:
         raise ValueError(f"Found no column of numbers in {args.file}. Columns: {list(table)}.")
-    numbers = samples.finite_numbers(cells.as_numbers(table[chosen]), args.file, chosen)
+    numbers = samples.checked_numbers(cells.as_numbers(table[chosen]), args.file, chosen)
     values = pd.DataFrame(numbers, columns=chosen)
     if time is None:
         return values, None
@@ -170,12 +184,12 @@ def _read_series(args: argparse.Namespace) -> tuple[pd.DataFrame, list[str] | No
     return values, values.index.astype(str).tolist()
 
 
-def _read_pair(args: argparse.Namespace) -> tuple[Any, Any, tuple[Any, ...], list[Any]]:
-    """The reference, the new rows, the declared categories, and the columns that were left out."""
+def _read_pair(args: argparse.Namespace) -> tuple[Any, Any, dict[str, Any], list[Any]]:
+    """The reference, the new rows, the declared kinds, and the columns that were left out."""
     pair = [read_data(path, args.key, args.decimal) for path in (args.reference, args.new)]
     names_columns = args.column or args.ignore or args.categorical
     if not (names_columns or any(isinstance(content, pd.DataFrame) for content in pair)):
-        return pair[0], pair[1], (), []
+        return pair[0], pair[1], {}, []
     if any(content.ndim > 2 for content in pair):
         raise ValueError(
             f"Expected two tables, got the shapes {pair[0].shape} and {pair[1].shape}. Arrays with "
@@ -186,8 +200,21 @@ def _read_pair(args: argparse.Namespace) -> tuple[Any, Any, tuple[Any, ...], lis
         named = new if _has_names(new) else reference
         reference, new = (table.set_axis(named.columns, axis=1) for table in (reference, new))
     chosen = _chosen(reference, args, new)
-    left_out = [] if args.column else [name for name in chosen if _is_position(reference[name])]
+    categorical = _find(reference, args.categorical)
+    numeric = []
+    if args.column:
+        numeric = [n for n in reference[chosen].select_dtypes("number") if n not in categorical]
+    kinds = column_kinds(reference, categorical, numeric)
+    left_out = [name for name in chosen if kinds[name] in UNTESTED]
+    if args.model is not None:  # it may well take a year or a timestamp
+        times = [name for name in reference.select_dtypes("number") if kinds[name] == "time"]
+        left_out = [name for name in left_out if name not in times]
     kept = [name for name in chosen if name not in left_out]
+    if not kept:
+        raise ValueError(
+            f"No column of {args.reference} can be tested, since {left_out} hold IDs or times. To "
+            "test one all the same, name it with --column or --categorical."
+        )
     missing = [name for name in kept if str(name).casefold() not in _folded(new)]
     if missing:
         raise ValueError(
@@ -195,10 +222,10 @@ def _read_pair(args: argparse.Namespace) -> tuple[Any, Any, tuple[Any, ...], lis
         )
     left_out += [name for name in new if str(name).casefold() not in _folded(reference)]
     new = new[_find(new, list(map(str, kept)))].set_axis(kept, axis=1)
-    reference, categorical = reference[kept], tuple(_find(reference, args.categorical))
+    reference = reference[kept]
     if args.model is not None:
-        return cells.as_numbers(reference), cells.as_numbers(new), categorical, left_out
-    return reference, new, categorical, left_out
+        reference, new = cells.as_numbers(reference), cells.as_numbers(new)
+    return reference, new, {"categorical": categorical, "numeric": numeric}, left_out
 
 
 def _find(table: pd.DataFrame, names: list[str]) -> list[Any]:
@@ -220,30 +247,16 @@ def _has_names(table: pd.DataFrame) -> bool:
     return all(isinstance(name, str) for name in table)
 
 
-def _is_position(column: pd.Series) -> bool:
-    """Whether a column holds dates or counts the rows, and so differs between any two files."""
-    if cells.holds_dates(column):
-        return True
-    is_whole = pd.api.types.is_integer_dtype(column) and len(column) >= _FEWEST_TO_COUNT
-    return is_whole and bool((np.diff(column) == 1).all())
-
-
 def _holds_values(column: pd.Series) -> bool:
     """Whether a column is mostly numbers. A stray word in it is then reported, not skipped."""
     first = column.dropna().head(100)
-    return 2 * sum(cells.is_number(str(cell)) for cell in first) > len(first) and not _is_position(
-        column
-    )
+    return 2 * sum(cells.is_number(str(cell)) for cell in first) > len(first)
 
 
-def _time_column(table: pd.DataFrame) -> Any:
-    dated = [name for name in table if cells.holds_dates(table[name])]
-    named = [
-        name
-        for name in table.select_dtypes("number")
-        if str(name).casefold() in _TIME_NAMES and _is_ordered(table[name])
-    ]
-    return next(iter(dated + named), None)
+def _time_column(table: pd.DataFrame, kinds: dict[Any, Any]) -> Any:
+    """The first column of dates, or else of times that are numbers."""
+    times = table[[name for name in table if kinds[name] == "time"]]
+    return next(iter([*times.select_dtypes(exclude="number"), *times]), None)
 
 
 def _is_ordered(times: pd.Series | pd.Index) -> bool:

@@ -17,6 +17,8 @@ class Conventions:
         asks_for_logits: Whether linear outputs that nothing declares stay undecided, where
             otherwise a monitor takes two or more of them for logits.
         shared_masks: Whether all rows get the same masks, so that a row's score is its own.
+        counts_rare_categories: Whether drift tests tell rare categories apart, where otherwise they
+            count as one.
     """
 
     follows_predict: bool = True
@@ -24,8 +26,9 @@ class Conventions:
     skips_padding: bool = True
     asks_for_logits: bool = True
     shared_masks: bool = True
+    counts_rare_categories: bool = True
 
 
 CURRENT = Conventions()
-VERSION_1 = Conventions(False, False, False, False, False)
+VERSION_1 = Conventions(False, False, False, False, False, False)
 """Those of the files of format version 1."""

@@ -1,10 +1,11 @@
 """What every detector shares: the reference's features, their reduction, seeds and saving."""
 
+import functools
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -15,18 +16,25 @@ from uncertainty_suite.core.fingerprint import Fingerprint
 from uncertainty_suite.core.fitted import Fitted
 from uncertainty_suite.data.datasets import seed_for
 from uncertainty_suite.drift import extractors, samples, saving
+from uncertainty_suite.drift.embedding import Reduction
 from uncertainty_suite.drift.extractors import as_extractor
-from uncertainty_suite.drift.samples import Reduction, Sample, Ties
-from uncertainty_suite.drift.schema import InputSchema
+from uncertainty_suite.drift.inputs import InputSchema
+from uncertainty_suite.drift.samples import Sample, Ties
+from uncertainty_suite.drift.schema import Kind, TableSchema, column_kinds
 
 
 @dataclass(frozen=True)
 class DriftResult:
-    """A verdict on one batch. `is_drift` is `p_value <= alpha`."""
+    """A verdict on one batch. `is_drift` is `p_value <= alpha`.
+
+    Attributes:
+        left_out: The columns that were not tested, each with what it holds: "id" or "time".
+    """
 
     statistic: float
     p_value: float
     is_drift: bool
+    left_out: dict[Any, Kind] = field(default_factory=dict, kw_only=True, hash=False)
 
 
 class Detector(Fitted):
@@ -39,13 +47,17 @@ class Detector(Fitted):
             the reference, and batches are compared with the other half.
         seed: Makes results repeatable between detectors. One fitted detector always repeats itself.
         categorical: Columns of a DataFrame to read as categories although they hold numbers.
+        numeric: Columns to test as numbers although they look like IDs or times.
 
     Attributes:
         reference_: The features that batches are compared with.
+        tests_gaps: Whether the class tests empty cells, which are NaN among the numbers. If not,
+            they are refused.
     """
 
     kind = "drift detector"
     fit_call = "fit(reference)"
+    tests_gaps: ClassVar[bool] = False
 
     feature_extractor: Any
     reducer: Any
@@ -53,6 +65,7 @@ class Detector(Fitted):
     categorical: tuple[Any, ...]
     seed_: int
     reference_: Sample
+    _table: TableSchema | None
     _steps: list[Callable[[Sample], Sample]]
 
     def __post_init__(self) -> None:
@@ -64,9 +77,14 @@ class Detector(Fitted):
             raise TypeError(
                 f"reducer must have fit and transform, as PCA(2) has, got {self.reducer!r}."
             )
-        names = self.categorical
-        is_one = isinstance(names, str) or not isinstance(names, Iterable)
-        self.categorical = (names,) if is_one else tuple(names)
+        self.categorical = _as_names(self.categorical)
+        self.numeric = _as_names(getattr(self, "numeric", ()))
+
+    @property
+    def column_kinds(self) -> dict[Any, Kind]:
+        """What `fit` took each column for. It is empty for images and a model's features."""
+        self.check_fitted()
+        return dict(self._table.kinds) if self._table else {}
 
     @property
     def is_fitted(self) -> bool:
@@ -82,8 +100,12 @@ class Detector(Fitted):
     def fit(self, reference: Any) -> Self:
         """Keep the features of `reference`: an array, a DataFrame, or any input of a Keras model.
 
-        With a trained model as the extractor, use rows that it was not trained on.
+        With a trained model as the extractor, use rows that it was not trained on. Columns of IDs
+        and times are left out, with a warning.
         """
+        return self._fit(reference)
+
+    def _fit(self, reference: Any, are_features: bool = False) -> Self:
         self.__post_init__()
         with self.fitting():
             schema, features = InputSchema.fit(self._extractor, reference)
@@ -91,12 +113,29 @@ class Detector(Fitted):
                 raise TypeError(
                     "categorical names columns of a DataFrame, but the reference is none."
                 )
-            is_table = isinstance(features, pd.DataFrame)
-            names = samples.categorical_columns(features, self.categorical) if is_table else []
-            features = self._as_sample(features, names, "the reference")
+            has_columns = isinstance(features, pd.DataFrame) or (
+                self._extractor is None
+                and not are_features
+                and features.ndim < 3
+                and features.dtype != np.uint8  # pixels
+            )
+            self._table = None
+            if has_columns:
+                self._table = TableSchema(column_kinds(features, self.categorical, self.numeric))
+            sample = self._as_sample(features, self._extractor, "the reference")
             self.columns_ = schema.columns
-            self._learn(Sample(features.numbers.copy(), features.labels, features.names), schema)
+            self._learn(replace(sample, numbers=sample.numbers.copy()), schema)
+            if self._left_out:
+                warnings.warn(
+                    f"Left out as IDs or times, which differ between any two periods: "
+                    f"{self._left_out}. Drop them, or name them in numeric= or categorical=.",
+                    stacklevel=3,
+                )
         return self
+
+    @property
+    def _left_out(self) -> dict[Any, Kind]:
+        return self._table.left_out if self._table else {}
 
     @property
     def _fitted_extractor(self) -> Any:
@@ -116,16 +155,20 @@ class Detector(Fitted):
             name: value for name, value in self.get_learned().items() if name not in self._derived
         }
         features = [self._features.numbers, self._features.labels, self._features.names]
+        own["kinds"] = self._table and [*self._table.kinds.items()]
         return own | {"features": features, "row_shape": self._schema.shape, "state": self._state()}
 
     def _restore(self, learned: dict[str, Any]) -> None:
         features, shape, state = map(learned.pop, ("features", "row_shape", "state"))
+        sample, kinds = Sample(*features), learned.pop("kinds", None)
+        if kinds is None and sample.names is not None:  # format 1 knew only these two
+            kinds = [(n, "category" if n in sample.categorical else "number") for n in sample.names]
+        self._table = None if kinds is None else TableSchema(dict(kinds))
         super()._restore(learned)
         if extractors.reads_a_model(self._extractor):
             self._extractor = self._extractor.under(self.conventions)
-        self._learn(
-            Sample(*features), InputSchema(self._extractor, shape, learned["columns_"]), state
-        )
+        sample = self._table.described(sample) if self._table else sample
+        self._learn(sample, InputSchema(self._extractor, shape, learned["columns_"]), state)
 
     def _learn(self, features: Sample, schema: InputSchema, state: Any = None) -> None:
         """Fit on the features, for `fit` and for loading."""
@@ -138,7 +181,7 @@ class Detector(Fitted):
         before = self.get_learned()
         self._features, self._schema = features, schema
         self._steps, self.reference_ = [], features
-        self._flags = samples.flag_columns(features)
+        self._table = self._table and self._table.matched_to(features)
         if schema.extractor is not None:
             self._add_step(Ties.fit(features))
         if self.reducer is not None:
@@ -171,25 +214,51 @@ class Detector(Fitted):
         x = self._schema.opened(x)
         if isinstance(x, np.ndarray | pd.DataFrame):
             _check_rows(len(x), least, what)
-        features = self._as_sample(self._schema(x, what), self._features.categorical, what)
+        features = self._as_sample(self._schema(x, what), self._schema.extractor, what)
         _check_rows(len(features), least, what)
         if features.width != self._features.width:
             raise ValueError(
                 f"Expected {self._features.width} features in {what}, as in the reference, got "
                 f"{features.width}. Prepare both in the same way."
             )
-        for flag in self._flags:  # booleans turn into numbers when a table becomes an array
-            column = features.labels[:, flag]
-            column[column == "0"], column[column == "1"] = "False", "True"
         for step in self._steps:
             features = step(features)
         return features
 
-    def _as_sample(self, features: Any, categorical: list[Any], what: str) -> Sample:
-        what = what if self._extractor is None else f"the features of {what}"
-        if isinstance(features, pd.DataFrame):
-            return samples.from_table(features, categorical, what)
-        return Sample.of(samples.finite_numbers(samples.as_array(features), what))
+    def _as_sample(self, features: Any, extractor: Any, what: str) -> Sample:
+        what = what if extractor is None else f"the features of {what}"
+        if not isinstance(features, pd.DataFrame):
+            features = samples.as_array(features)
+        if self._table is None:
+            numbers = np.asarray(features)
+            sample = Sample.of(samples.checked_numbers(numbers, what, gaps=extractor is None))
+        else:
+            sample = self._table.sample(features, what)
+        if not self.tests_gaps:
+            samples.checked_numbers(sample.numbers, what, sample.names)
+        return sample
+
+
+Made = TypeVar("Made", bound=type[Detector])
+
+
+def takes_extractor_first(kind: Made) -> Made:
+    """Let a detector whose first argument is a number also be made as `KSDriftDetector` is."""
+    made: Any = kind
+    by_fields = made.__init__
+
+    @functools.wraps(by_fields)
+    def initialise(self: Detector, *ordered: Any, **named: Any) -> None:
+        if ordered and (ordered[0] is None or callable(ordered[0])):
+            names = ("feature_extractor", "reducer", "alpha")
+            if len(ordered) > len(names):
+                raise TypeError(f"Only {names} can be given by position. Name the others.")
+            by_fields(self, **dict(zip(names, ordered, strict=False)), **named)
+        else:
+            by_fields(self, *ordered, **named)
+
+    made.__init__ = initialise
+    return kind
 
 
 class BatchDetector(Detector):
@@ -207,7 +276,8 @@ class BatchDetector(Detector):
 
     def test(self, batch: Any) -> DriftResult:
         """Test whether `batch`, of two rows or more, has drifted from the reference."""
-        return self._test(self._read(batch))
+        result = self._test(self._read(batch))
+        return replace(result, left_out=self._left_out) if self._left_out else result
 
     def score(self, batch: Any) -> float:
         """The statistic alone, which costs less than a test. Higher means more drift."""
@@ -248,6 +318,10 @@ def load(path: PathLike, feature_extractor: Any = None, reducer: Any = None) -> 
             scikit-learn, a function, a `FrozenEstimator`, or a call of `set_output`.
     """
     return Detector.load(path, feature_extractor=feature_extractor, reducer=reducer)
+
+
+def _as_names(names: Any) -> tuple[Any, ...]:
+    return (names,) if isinstance(names, str) or not isinstance(names, Iterable) else tuple(names)
 
 
 def _check_rows(count: int, least: int, what: str) -> None:

@@ -10,8 +10,8 @@ from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.core.progress import progress
 from uncertainty_suite.drift.base import BatchDetector
 from uncertainty_suite.drift.extractors import as_extractor, fingerprint, samples_model
+from uncertainty_suite.drift.inputs import InputSchema
 from uncertainty_suite.drift.samples import Sample
-from uncertainty_suite.drift.schema import InputSchema
 
 
 class DriftDetectionExperiment:
@@ -66,7 +66,7 @@ class DriftDetectionExperiment:
             self.detector.fit(x_train)
         else:
             schema, features = InputSchema.fit(self._extractor, x_train)
-            self.detector.fit(features)
+            self.detector._fit(features, are_features=True)
             self._schema, self._fitted_for = schema, fingerprint(self._extractor, quick=True)
         return self
 

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property, partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
@@ -13,11 +13,11 @@ import scipy
 
 from uncertainty_suite.core.registry import spelling
 from uncertainty_suite.drift.base import BatchDetector, DriftResult
-from uncertainty_suite.drift.samples import Sample
+from uncertainty_suite.drift.categories import chi2_p_value, count_table
+from uncertainty_suite.drift.samples import MISSING, Sample
+from uncertainty_suite.drift.text import text_measures
 
 _CORRECTIONS = ("bonferroni", "fdr")
-_LEAST_EXPECTED = 5
-_ENOUGH_HITS = 30
 
 
 @dataclass(frozen=True)
@@ -33,14 +33,24 @@ class FeatureDriftResult(DriftResult):
     _tests: "_Tests" = field(repr=False, compare=False)
 
     @cached_property
+    def missing(self) -> pd.DataFrame:
+        """Each feature's share of empty cells in the `reference` and in the `batch`."""
+        reference, batch = (sample.missing_rates() for sample in self._tests.samples)
+        return pd.DataFrame({"reference": reference, "batch": batch})
+
+    @cached_property
     def features(self) -> pd.DataFrame:
-        """Each feature's `test`, `distance`, uncorrected `p_value` and whether it `moved`."""
+        """Each feature's `test`, `distance`, uncorrected `p_value` and whether it `moved`.
+
+        Of a feature's several tests ("ks", "chi2", "text", "missing"), the clearest is named.
+        """
         tests = self._tests
+        features = range(len(tests.names))
         table = pd.DataFrame(
             {
-                "test": ["ks"] * len(tests.gaps) + ["chi2"] * len(tests.tables),
+                "test": [*map(tests.clearest, features)],
                 "distance": tests.distances,
-                "p_value": [tests.p_value(feature) for feature in range(len(tests.names))],
+                "p_value": [*map(tests.p_value, features)],
             },
             index=pd.Index(tests.names, name="feature", tupleize_cols=False),
         )
@@ -55,6 +65,8 @@ class KSDriftDetector(BatchDetector):
     safe side with ties. A DataFrame's columns of text, booleans or categories get Pearson's χ²
     test. The statistic is the largest distance of any feature, from 0 to 1: the widest gap between
     the two distribution functions, or the total variation between the categories' shares.
+    Text that seldom repeats is also tested by its lengths and characters, and the share of empty
+    cells by Fisher's exact test.
 
     Args:
         correction: "bonferroni" holds the chance of naming any feature wrongly to `alpha`. "fdr"
@@ -73,7 +85,10 @@ class KSDriftDetector(BatchDetector):
     _: KW_ONLY
     correction: str = "bonferroni"
     categorical: tuple[Any, ...] = ()
+    numeric: tuple[Any, ...] = ()
     seed: int | None = 0
+
+    tests_gaps = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -84,7 +99,7 @@ class KSDriftDetector(BatchDetector):
         return cast(FeatureDriftResult, super().test(batch))
 
     def _prepare(self, state: Any) -> None:
-        self._sorted = _sorted_columns(self.reference_)
+        self._sorted = _sorted_columns(self.reference_.numbers)
 
     def _statistic(self, batch: Sample) -> float:
         return float(self._tests(batch).distances.max())
@@ -102,43 +117,86 @@ class KSDriftDetector(BatchDetector):
         )
 
     def _tests(self, batch: Sample) -> "_Tests":
-        pairs = zip(self.reference_.labels.T, batch.labels.T, strict=True)
-        draws = int(_ENOUGH_HITS * batch.width / self.alpha)
-        tables = [_count(*pair) for pair in pairs]
-        names = batch.names or list(range(batch.width))
-        of_table = partial(_chi2_p_value, most_draws=draws, rng=self._rng("test"))
-        return _Tests(names, self._sorted, _sorted_columns(batch), tables, of_table)
+        reference, rng = self.reference_, self._rng("test")
+        old, new = self._sorted, _sorted_columns(batch.numbers)
+        if old.dtype != new.dtype:  # 0.1 in single and in double precision is one value
+            old, new = (x.astype(np.float32, copy=False) for x in (old, new))
+        gappy = np.flatnonzero(np.isnan(old[:, -1]) | np.isnan(new[:, -1])).tolist()
+        parts = {feature: _of_numbers(old[feature], new[feature]) for feature in gappy}
+        for column, pair in enumerate(zip(reference.labels.T, batch.labels.T, strict=True)):
+            parts[len(old) + column] = self._of_labels(*pair, column in reference.text, rng)
+        return _Tests((reference, batch), old, new, parts)
+
+    def _of_labels(
+        self, old: np.ndarray, new: np.ndarray, is_text: bool, rng: np.random.Generator
+    ) -> list["_Part"]:
+        is_current, parts = self.conventions.counts_rare_categories, []
+        if is_current:
+            parts = _of_gaps(old == MISSING, new == MISSING)
+            old, new = old[old != MISSING], new[new != MISSING]
+        if not (len(old) and len(new)):
+            return parts
+        if is_text:
+            measures = (_sorted_columns(text_measures(each)) for each in (old, new))
+            parts.append(_of_widest("text", *measures))
+        table = count_table(old, new, least=2 if is_current else 3)
+        if table.shape[1] == 1 and parts:
+            return parts
+        before, after = table / table.sum(axis=1, keepdims=True)
+        tests = self.reference_.width * (len(parts) + 1)
+        p_value = partial(chi2_p_value, table, self.alpha, tests, rng, bounded=is_current)
+        return [*parts, _Part("chi2", np.abs(before - after).sum() / 2, p_value)]
+
+
+class _Part(NamedTuple):
+    """One of the tests of a feature."""
+
+    test: str
+    distance: float
+    p_value: Callable[[], float]
 
 
 class _Tests:
-    """The tests of one batch. An exact p-value is costly, so each is computed when first needed."""
+    """The tests of one batch. An exact p-value is costly, so each is computed when first needed.
+
+    Args:
+        reference, batch: The sorted columns of numbers.
+        parts: The tests of every feature but the numbers with no empty cell. Those share their
+            sizes, so that their p-values are in the order of their distances.
+    """
 
     def __init__(
         self,
-        names: list[Any],
+        samples: tuple[Sample, Sample],
         reference: np.ndarray,
         batch: np.ndarray,
-        tables: list[np.ndarray],
-        of_table: Callable[[np.ndarray], float],
+        parts: dict[int, list[_Part]],
     ) -> None:
-        if reference.dtype != batch.dtype:  # 0.1 in single and in double precision is one value
-            reference, batch = (x.astype(np.float32, copy=False) for x in (reference, batch))
-        self.names, self.tables = names, tables
-        self._reference, self._batch, self._of_table = reference, batch, of_table
-        self._known: dict[tuple[str, int], float] = {}
-        self.gaps = _widest_gaps(reference, batch)
-        shares = [table / table.sum(axis=1, keepdims=True) for table in tables]
-        variations = [np.abs(old - new).sum() / 2 for old, new in shares]
-        self.distances = np.append(self.gaps / (reference.shape[1] * batch.shape[1]), variations)
+        self.samples, self.names = samples, samples[1].names or list(range(samples[1].width))
+        self._reference, self._batch, self._parts = reference, batch, parts
+        self._known: dict[tuple[str, int], list[float]] = {}
+        self._gaps = _widest_gaps(reference, batch)
+        self.distances = np.zeros(len(self.names))
+        self.distances[: len(batch)] = self._gaps / (reference.shape[1] * batch.shape[1])
+        for feature, own in parts.items():
+            self.distances[feature] = max(part.distance for part in own)
 
     def p_value(self, feature: int) -> float:
-        is_numeric = feature < len(self.gaps)
-        key = ("gap", int(self.gaps[feature])) if is_numeric else ("table", feature)
+        p_values = self._p_values(feature)
+        return min(1.0, len(p_values) * min(p_values))
+
+    def clearest(self, feature: int) -> str:
+        parts = self._parts.get(feature)
+        return parts[np.argmin(self._p_values(feature))].test if parts else "ks"
+
+    def _p_values(self, feature: int) -> list[float]:
+        parts = self._parts.get(feature)
+        key = ("parts", feature) if parts else ("gap", int(self._gaps[feature]))
         if key not in self._known:
             self._known[key] = (
-                _ks_p_value(self._reference[feature], self._batch[feature])
-                if is_numeric
-                else self._of_table(self.tables[feature - len(self.gaps)])
+                [part.p_value() for part in parts]
+                if parts
+                else [_ks_p_value(self._reference[feature], self._batch[feature])]
             )
         return self._known[key]
 
@@ -146,14 +204,15 @@ class _Tests:
         def corrected(feature: int) -> float:
             return min(1.0, len(self.names) * self.p_value(feature))
 
-        widest_first = np.argsort(-self.gaps, kind="stable").tolist()
-        categorical = list(range(len(self.gaps), len(self.names)))
+        others = list(self._parts)
+        order = np.argsort(-self._gaps, kind="stable").tolist()
+        widest_first = [feature for feature in order if feature not in self._parts]
         count = 0
         if widest_first and corrected(widest_first[0]) <= alpha:
             count = bisect_left(widest_first, True, key=lambda feature: corrected(feature) > alpha)
-        moved = widest_first[:count] + [each for each in categorical if corrected(each) <= alpha]
-        best = min(map(corrected, widest_first[:1] + categorical))
-        return best, sorted(moved, key=corrected) if categorical else moved
+        moved = widest_first[:count] + [each for each in others if corrected(each) <= alpha]
+        best = min(map(corrected, widest_first[:1] + others))
+        return best, sorted(moved, key=corrected) if others else moved
 
     def fdr(self, alpha: float) -> tuple[float, list[int]]:
         p_values = np.array([self.p_value(feature) for feature in range(len(self.names))])
@@ -162,8 +221,30 @@ class _Tests:
         return adjusted.min(), order[adjusted[order] <= alpha].tolist()
 
 
-def _sorted_columns(sample: Sample) -> np.ndarray:
-    columns = np.array(sample.numbers.T, order="C")
+def _of_numbers(old: np.ndarray, new: np.ndarray) -> list[_Part]:
+    """The tests of a sorted column that has empty cells."""
+    parts = _of_gaps(np.isnan(old), np.isnan(new))
+    old, new = old[~np.isnan(old)], new[~np.isnan(new)]
+    return [_of_widest("ks", old[None], new[None]), *parts] if len(old) and len(new) else parts
+
+
+def _of_gaps(old: np.ndarray, new: np.ndarray) -> list[_Part]:
+    if not (old.any() or new.any()):
+        return []
+    table = [[gaps.sum(), (~gaps).sum()] for gaps in (old, new)]
+    return [_Part("missing", abs(old.mean() - new.mean()), partial(_fisher_p_value, table))]
+
+
+def _of_widest(test: str, old: np.ndarray, new: np.ndarray) -> _Part:
+    """The Kolmogorov–Smirnov test of whichever of some sorted columns differs most."""
+    gaps = _widest_gaps(old, new)
+    widest = gaps.argmax()
+    p_value = partial(_ks_p_value, old[widest], new[widest], len(gaps))
+    return _Part(test, gaps[widest] / (old.shape[1] * new.shape[1]), p_value)
+
+
+def _sorted_columns(numbers: np.ndarray) -> np.ndarray:
+    columns = np.array(numbers.T, order="C")
     columns.sort()
     return columns
 
@@ -188,46 +269,12 @@ def _widest_gaps(reference: np.ndarray, batch: np.ndarray) -> np.ndarray:
     return gaps
 
 
-def _ks_p_value(reference: np.ndarray, batch: np.ndarray) -> float:
+def _ks_p_value(reference: np.ndarray, batch: np.ndarray, tests: int = 1) -> float:
     # SciPy warns when it leaves the exact formula, as it does for p-values that round to 1.
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        return float(scipy.stats.ks_2samp(reference.astype(float), batch.astype(float)).pvalue)
+        p_value = scipy.stats.ks_2samp(reference.astype(float), batch.astype(float)).pvalue
+    return min(1.0, tests * float(p_value))
 
 
-def _count(reference: np.ndarray, batch: np.ndarray) -> np.ndarray:
-    """The counts of each category in both samples. Categories seen under 3 times count as one."""
-    codes, labels = pd.factorize(np.concatenate([reference, batch]), sort=True)
-    parts = np.split(codes, [len(reference)])
-    table = np.array([np.bincount(part, minlength=len(labels)) for part in parts])
-    rare = table.sum(axis=0) < 3
-    table = np.column_stack([table[:, ~rare], table[:, rare].sum(axis=1)])
-    return table[:, table.any(axis=0)]
-
-
-def _chi2_p_value(table: np.ndarray, most_draws: int, rng: np.random.Generator) -> float:
-    """The p-value of Pearson's statistic for a table of two rows.
-
-    Where counts are too small for the χ² distribution, tables with the same margins are drawn until
-    enough reach the statistic (Besag and Clifford, 1991), which is exact.
-    """
-    if table.shape[1] == 1:
-        return 1.0
-    totals, counts = table.sum(axis=0), table[table.sum(axis=1).argmin()]
-    share = counts.sum() / totals.sum()
-    expected = share * totals
-
-    def pearson(found: np.ndarray) -> np.ndarray:
-        return ((found - expected) ** 2 / expected).sum(axis=-1) / (1 - share)
-
-    observed = pearson(counts)
-    if expected.min() >= _LEAST_EXPECTED:
-        return float(scipy.stats.chi2.sf(observed, len(totals) - 1))
-    drawn = hits = 0
-    while drawn < most_draws:
-        size = min(max(100, drawn), most_draws - drawn, max(1, 2**20 // len(totals)))
-        tables = rng.multivariate_hypergeometric(totals, counts.sum(), size)
-        reached = np.flatnonzero(pearson(tables) >= observed * (1 - 1e-9))
-        if hits + len(reached) >= _ENOUGH_HITS:
-            return _ENOUGH_HITS / (drawn + int(reached[_ENOUGH_HITS - hits - 1]) + 1)
-        drawn, hits = drawn + size, hits + len(reached)
-    return (1 + hits) / (1 + drawn)
+def _fisher_p_value(table: list[list[int]]) -> float:
+    return float(scipy.stats.fisher_exact(table).pvalue)

@@ -5,31 +5,39 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.core.progress import progress
 from uncertainty_suite.core.trees import row_slices
-from uncertainty_suite.drift.base import BatchDetector, DriftResult
+from uncertainty_suite.drift.base import BatchDetector, DriftResult, takes_extractor_first
+from uncertainty_suite.drift.categories import category_codes, pearson
+from uncertainty_suite.drift.embedding import Embedding, is_common
 from uncertainty_suite.drift.kernels import Kernel, Points, get_kernel
-from uncertainty_suite.drift.samples import Embedding, Sample
+from uncertainty_suite.drift.samples import Sample
 
 _MOST_ROWS = 250_000
+_MOST_PERMUTATIONS = 10**6
+_RARE_WEIGHT = 0.3  # about the spread that the kernel of one column has by chance
 _SMALL_SHARE = 0.02
 _DOUBLE_PRECISION_ROWS = 1024
 _INDICATORS_AT_ONCE = 2**26
 _VALUES_AT_ONCE = 2**18
 
 
+@takes_extractor_first
 @dataclass(eq=False)
 class KernelMMDDriftDetector(BatchDetector):
     """Tests whether a batch and the reference have the same joint distribution.
 
     The statistic is the unbiased estimate of MMD²: the mean kernel within the reference, plus that
     within the batch, minus twice that between them. The p-value is (1 + k) / (1 + n_perm), where k
-    of `n_perm` random relabellings of the pooled rows reach that statistic.
+    of `n_perm` random relabellings of the pooled rows reach that statistic. Categories under 1%
+    of the rows add a term of their own, from Pearson's statistic.
 
     Args:
-        n_perm: How many relabellings to draw.
+        n_perm: How many relabellings to draw, up to a million. A feature extractor may stand first
+            instead, followed by `reducer` and `alpha`, as for `KSDriftDetector`.
         kernel: "gaussian", "exponential", "rational_quadratic", or a `Kernel`.
 
     See `Detector` and `BatchDetector` for the other arguments.
@@ -48,11 +56,21 @@ class KernelMMDDriftDetector(BatchDetector):
     _: KW_ONLY
     kernel: str | Kernel = "gaussian"
     categorical: tuple[Any, ...] = ()
+    numeric: tuple[Any, ...] = ()
+
+    tests_gaps = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         get_kernel(self.kernel)
-        if 1 / (1 + check_count("n_perm", self.n_perm)) > self.alpha:
+        least_alpha = 1 / (1 + _MOST_PERMUTATIONS)
+        if check_count("n_perm", self.n_perm) > _MOST_PERMUTATIONS or self.alpha < least_alpha:
+            raise ValueError(
+                f"n_perm can be at most {_MOST_PERMUTATIONS:,}, which reaches an alpha of "
+                f"{least_alpha:.0e}, got n_perm={self.n_perm:,} and alpha={self.alpha}. For "
+                "smaller p-values, use KSDriftDetector."
+            )
+        if 1 / (1 + self.n_perm) > self.alpha:
             raise ValueError(
                 f"With n_perm={self.n_perm} no p-value is below {1 / (1 + self.n_perm):.3g}, so "
                 f"alpha={self.alpha} can never be reached. Set n_perm to at least "
@@ -65,14 +83,16 @@ class KernelMMDDriftDetector(BatchDetector):
     def _statistics(self, batches: list[Sample]) -> Iterator[float]:
         """Small batches hardly move the length scale, so they share the reference's and its sum."""
         reference = self.reference_
-        if reference.names is not None or len(batches[0]) > _SMALL_SHARE * len(reference):
+        is_plain = reference.names is None and not any(b.missing().any() for b in batches)
+        if not is_plain or len(batches[0]) > _SMALL_SHARE * len(reference):
             yield from super()._statistics(batches)
             return
-        points = Points.of(reference.numbers)
+        embedding = fit_embedding(self, reference)
+        points = Points.of(embedding(reference))
         kernel = get_kernel(self.kernel).scaled_to(points, self._rng("test"))
         baseline = mean_kernel(points, kernel)
         for batch in batches:
-            own = Points.of(batch.numbers, points.centre)
+            own = Points.of(embedding(batch), points.centre)
             parts = map(points.take, row_slices(len(points), _VALUES_AT_ONCE // len(own)))
             between = sum(kernel(own.squares(part)).sum() for part in parts)
             yield baseline + mean_kernel(own, kernel) - 2 * between / (len(own) * len(points))
@@ -90,7 +110,8 @@ class KernelMMDDriftDetector(BatchDetector):
         size, total = len(small), len(small) + len(large)
         _check_size(total)
         pooled = small.join(large)
-        points = Points.of(Embedding.fit(pooled)(pooled))
+        points = Points.of(fit_embedding(self, pooled)(pooled))
+        rare = _RareCategories(pooled) if self.conventions.counts_rare_categories else None
         rng = self._rng("test")
         kernel = get_kernel(self.kernel).scaled_to(points, rng)
         statistics = []
@@ -101,7 +122,42 @@ class KernelMMDDriftDetector(BatchDetector):
                 for index in range(start, min(start + at_once, count + 1))
             ]
             statistics.append(squared_mmd(points, kernel, np.array(groups)))
+            if rare and rare.columns:
+                statistics[-1] += [*map(rare.term, groups)]
         return np.concatenate(statistics)
+
+
+def fit_embedding(detector: Any, sample: Sample) -> Embedding:
+    """An array's columns get one scale, unless they are features or the kernel has its own."""
+    has_columns = bool(detector.column_kinds) and detector.reducer is None
+    return Embedding.fit(sample, has_columns and get_kernel(detector.kernel).lengthscale is None)
+
+
+class _RareCategories:
+    """The part of the statistic for the categories that the embedding does not tell apart.
+
+    Each column's χ² is standardised, and weighted so that by chance it varies no more than a
+    column of numbers. It depends on the pooled rows and the labelling alone, so the test is exact.
+    """
+
+    def __init__(self, pooled: Sample) -> None:
+        self.columns = []
+        for labels in pooled.labels.T:
+            codes = category_codes(labels)
+            common = is_common(np.bincount(own := pd.factorize(labels)[0]))[own]
+            codes = np.unique(np.where(common, -1, codes), return_inverse=True)[1]
+            if freedom := int(codes.max()):
+                weight = _RARE_WEIGHT * (1 - common.mean()) / np.sqrt(2 * freedom * pooled.width)
+                self.columns.append((codes, np.bincount(codes), freedom, weight))
+
+    def term(self, group: np.ndarray) -> float:
+        """What to add to MMD² between these rows and the others. Its mean by chance is 0."""
+        total, term = len(self.columns[0][0]), 0.0
+        for codes, totals, freedom, weight in self.columns:
+            counts = np.bincount(codes[group], minlength=len(totals))
+            chi2 = pearson(counts, totals, len(group) / total).sum()
+            term += weight * (chi2 - freedom * total / (total - 1))
+        return term * (1 / len(group) + 1 / (total - len(group)))
 
 
 def _check_size(rows: int) -> None:

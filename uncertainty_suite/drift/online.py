@@ -1,18 +1,20 @@
 """MMD on a sliding window, with a threshold set by the expected time to a false alarm."""
 
+import threading
 import warnings
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 
 from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.core.progress import progress
-from uncertainty_suite.drift.base import Detector
+from uncertainty_suite.drift.base import Detector, takes_extractor_first
 from uncertainty_suite.drift.kernels import Kernel, Points, get_kernel
-from uncertainty_suite.drift.mmd import mean_kernel
-from uncertainty_suite.drift.samples import Embedding
+from uncertainty_suite.drift.mmd import fit_embedding, mean_kernel
+from uncertainty_suite.drift.samples import Sample
 
 _MOST_WORK = 10**7
 _LARGEST_WINDOW = 1000
@@ -21,6 +23,8 @@ _SAME_BASELINE = 1e-4
 _FEWEST_RUNS, _MOST_RUNS = 800, 5000
 _PAIRS_TO_SIMULATE = 10**8
 _STEPS_AT_ONCE = 2**16
+_FAR = 2.0
+_WINDOW_LOCK = threading.Lock()  # one for all detectors, since they are copied and pickled
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class StreamResult:
     time: int
 
 
+@takes_extractor_first
 @dataclass(eq=False)
 class OnlineMMDDriftDetector(Detector):
     """Watches a stream of independent rows, one at a time.
@@ -65,6 +70,9 @@ class OnlineMMDDriftDetector(Detector):
     _: KW_ONLY
     kernel: str | Kernel = "gaussian"
     categorical: tuple[Any, ...] = ()
+    numeric: tuple[Any, ...] = ()
+
+    tests_gaps = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -86,22 +94,31 @@ class OnlineMMDDriftDetector(Detector):
         """Take the next row: one input with no batch axis or, for a table, a dict or Series.
 
         A row that is refused leaves the window as it was. After an alarm the window slides on;
-        call `reset` to start afresh.
+        call `reset` to start afresh. Several threads may call it at once.
         """
         self.check_ready()
         sample = self._features_of(self._schema.as_batch(row), "the row")
         if len(sample) != 1:
             raise ValueError(f"update takes one row, got {len(sample)}. Call it for each row.")
-        return self._push(self._embedding(sample))
+        is_unmarked = self._embedding.has_unmarked_gap(sample)
+        return self._push(self._embedded(sample, _FAR * self._kernel.lengthscale * is_unmarked))
 
     def reset(self) -> Self:
         """Empty the window and set the time to 0."""
         self.check_ready()
-        self._time = 0
-        self._rows = np.zeros((self.window_size, len(self._points.centre)))
-        self._likeness = np.zeros(self.window_size)
-        self._pairs = np.zeros((self.window_size, self.window_size))
+        with _WINDOW_LOCK:
+            self._time = 0
+            self._rows = np.zeros((self.window_size, len(self._points.centre)))
+            self._likeness = np.zeros(self.window_size)
+            self._pairs = np.zeros((self.window_size, self.window_size))
         return self
+
+    def _embedded(self, sample: Sample, gaps: np.ndarray, own: int = 0) -> np.ndarray:
+        """The rows as points, with marks for what the reference cannot teach the embedding: values
+        that no other row of it has, and `gaps`. A row of the reference has its `own` value once."""
+        columns = zip(sample.labels.T, self._counts, strict=False)
+        unseen = [[_FAR * (counts.get(x, 0) <= own) for x in column] for column, counts in columns]
+        return np.column_stack([self._embedding(sample), *unseen, gaps])
 
     def _least_reference(self) -> int:
         return 5 * self.window_size
@@ -109,15 +126,18 @@ class OnlineMMDDriftDetector(Detector):
     def _prepare(self, state: Any) -> None:
         count = len(self.reference_)
         rng = self._rng("threshold")
-        self._embedding = Embedding.fit(self.reference_)
-        self._points = Points.of(self._embedding(self.reference_))
-        self._kernel = get_kernel(self.kernel).scaled_to(self._points, rng)
+        self._embedding = fit_embedding(self, self.reference_)
+        counted = self.reference_.labels.T if self.conventions.counts_rare_categories else []
+        self._counts = [pd.Series(column).value_counts().to_dict() for column in counted]
+        self._points = Points.of(self._embedded(self.reference_, np.zeros(count), own=1))
+        self._kernel: Any = get_kernel(self.kernel).scaled_to(self._points, rng)
         self.reset()
         self._baseline = mean_kernel(self._points, self._kernel)
         if state is not None:
             self.threshold_, baseline, time, *window = state
             if abs(baseline - self._baseline) < _SAME_BASELINE:
-                self._time, (self._rows, self._likeness, self._pairs) = time, window
+                self._time, (rows, self._likeness, self._pairs) = time, window
+                self._rows[:, : rows.shape[1]] = rows  # format 1 has no mark for gaps
                 return
             warnings.warn(
                 "The reference's features are not those that were saved, as after a change of "
@@ -130,22 +150,23 @@ class OnlineMMDDriftDetector(Detector):
         self.threshold_ = threshold_for(gram, count, self.window_size, float(self.ert), rng)
 
     def _state(self) -> Any:
-        window = [self._rows, self._likeness, self._pairs]
-        return [self.threshold_, self._baseline, self._time, *window]
+        with _WINDOW_LOCK:
+            window = [self._rows.copy(), self._likeness.copy(), self._pairs.copy()]
+            return [self.threshold_, self._baseline, self._time, *window]
 
     def _push(self, row: np.ndarray) -> StreamResult:
         """Replace the oldest row. The statistic is the mean of the centred kernel over pairs."""
-        size, slot = self.window_size, self._time % self.window_size
-        point = Points.of(row, self._points.centre)
-        self._time += 1
-        self._rows[slot] = row[0]
-        self._likeness[slot] = self._kernel(point.squares(self._points)).mean()
-        pairs = self._kernel(np.square(self._rows - row).sum(axis=1))
-        pairs += self._baseline - self._likeness - self._likeness[slot]
-        pairs[slot] = pairs[self._time :] = 0
-        self._pairs[slot] = self._pairs[:, slot] = pairs
-        statistic = float(self._pairs.sum()) / (size * (size - 1))
-        return StreamResult(statistic, self.threshold_, statistic > self.threshold_, self._time)
+        likeness = self._kernel(Points.of(row, self._points.centre).squares(self._points)).mean()
+        with _WINDOW_LOCK:
+            size = len(self._rows)
+            slot, time = self._time % size, self._time + 1
+            self._time, self._rows[slot], self._likeness[slot] = time, row[0], likeness
+            pairs = self._kernel(np.square(self._rows - row).sum(axis=1))
+            pairs += self._baseline - self._likeness - likeness
+            pairs[slot] = pairs[time:] = 0
+            self._pairs[slot] = self._pairs[:, slot] = pairs
+            statistic = float(self._pairs.sum()) / (size * (size - 1))
+        return StreamResult(statistic, self.threshold_, statistic > self.threshold_, time)
 
 
 def threshold_for(

@@ -1,6 +1,6 @@
 """Checked rows of numbers and categories, and the steps that prepare them for a test."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -10,11 +10,11 @@ import pandas as pd
 from uncertainty_suite.core import trees
 from uncertainty_suite.data import Source, cells
 
+MISSING = ""
+"""The label of an empty cell."""
+
 _ROWS_AT_ONCE = 2**16
 _LARGEST = 1e150  # above it, squares overflow
-_MOST_NUMBERS_AS_LABELS = 20
-_RARE_SHARE = 0.01
-_RARE_COUNT = 3
 _SHARES = 200
 _CANCELLING = 100
 _ROUNDING = {4: 1e-5, 8: 1e-11}  # by the bytes of a float
@@ -22,11 +22,17 @@ _ROUNDING = {4: 1e-5, 8: 1e-11}  # by the bytes of a float
 
 @dataclass(frozen=True)
 class Sample:
-    """Rows to compare. In a table, `names` lists the columns of `numbers`, then of `labels`."""
+    """Rows to compare.
+
+    Attributes:
+        names: In a table, the columns of `numbers`, then those of `labels`.
+        text: Which columns of `labels` hold text, whose values seldom repeat.
+    """
 
     numbers: np.ndarray
     labels: np.ndarray
     names: list[Any] | None = None
+    text: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, numbers: np.ndarray) -> Self:
@@ -45,6 +51,15 @@ class Sample:
     def categorical(self) -> list[Any]:
         """The names of the columns of categories."""
         return (self.names or [])[self.numbers.shape[1] :]
+
+    def missing(self) -> np.ndarray:
+        """Which cells are empty, as `(rows, features)`."""
+        return np.hstack([np.isnan(self.numbers), self.labels == MISSING])
+
+    def missing_rates(self) -> pd.Series:
+        """The share of empty cells in each feature."""
+        index = pd.Index(self.names or range(self.width), name="feature", tupleize_cols=False)
+        return pd.Series(self.missing().mean(axis=0), index)
 
     def take(self, rows: Any) -> Self:
         """Some of the rows."""
@@ -87,8 +102,14 @@ def as_array(x: Any) -> np.ndarray:
     return np.concatenate(batches) if batches else np.empty((0, 0))
 
 
-def finite_numbers(x: np.ndarray, what: str, names: Sequence[Any] | None = None) -> np.ndarray:
-    """Flatten each row to floats, or raise an error that names the first cell that is no number."""
+def checked_numbers(
+    x: np.ndarray, what: str, names: Sequence[Any] | None = None, *, gaps: bool = False
+) -> np.ndarray:
+    """Flatten each row to floats, or raise an error that names the first cell that is no number.
+
+    Args:
+        gaps: Let NaN through, as an empty cell.
+    """
     if x.dtype.kind not in "biufO" and x.dtype.name != "bfloat16":
         raise TypeError(
             f"Expected numbers in {what}, got {x.dtype}. Pass categories in a DataFrame."
@@ -98,147 +119,18 @@ def finite_numbers(x: np.ndarray, what: str, names: Sequence[Any] | None = None)
         rows = cells.as_numbers(pd.DataFrame(rows, columns=names))
     elif rows.dtype != np.float32:
         rows = rows.astype(float, copy=False)
-    if rows.size and not max(-float(rows.min()), float(rows.max())) < _LARGEST:
-        row, column = np.argwhere(~(np.abs(rows, dtype=float) < _LARGEST))[0].tolist()
+    low, high = (np.fmin, np.fmax) if gaps else (np.minimum, np.maximum)
+    size = max(-float(low.reduce(rows, None, initial=0)), float(high.reduce(rows, None, initial=0)))
+    if not size < _LARGEST:
+        is_bad = ~(np.abs(rows, dtype=float) < _LARGEST) & ~(gaps & np.isnan(rows))
+        row, column = np.argwhere(is_bad)[0].tolist()
         place = tuple(map(int, np.unravel_index(column, x.shape[1:]))) if x.ndim > 2 else column
-        raise _gap(what, row, place if names is None else names[column], rows[row, column])
-    return rows
-
-
-def from_table(frame: pd.DataFrame, categorical: Sequence[Hashable], what: str) -> Sample:
-    """Read the named columns as categories and the others as numbers."""
-    numeric = [name for name in frame if name not in categorical]
-    numbers = finite_numbers(cells.as_numbers(frame[numeric]), what, numeric)
-    labels = np.empty((len(frame), len(categorical)), object)
-    for position, name in enumerate(categorical):
-        codes, values = pd.factorize(frame[name])
-        if (codes < 0).any():
-            raise _gap(what, int(codes.argmin()), name, "NaN")
-        labels[:, position] = np.array([_label(value) for value in values], object)[codes]
-    return Sample(numbers, labels, [*numeric, *categorical])
-
-
-def categorical_columns(frame: pd.DataFrame, declared: Sequence[Hashable]) -> list[Hashable]:
-    """The declared columns, and those whose type is text, boolean or category."""
-    unknown = [name for name in declared if name not in frame]
-    if unknown:
-        raise ValueError(f"categorical names {unknown}, but the columns are {list(frame)}.")
-    return [name for name in frame if name in declared or _is_categorical(frame[name])]
-
-
-def flag_columns(sample: Sample) -> list[int]:
-    """Which columns of `labels` came from booleans."""
-    return [i for i, column in enumerate(sample.labels.T) if set(column) <= {"False", "True"}]
-
-
-def _is_categorical(column: pd.Series) -> bool:
-    if isinstance(column.dtype, pd.CategoricalDtype) or pd.api.types.is_bool_dtype(column):
-        return True
-    if cells.holds_dates(column) or column.dtype.kind == "m":
-        raise TypeError(
-            f"Column {column.name!r} holds dates or durations, and later dates always differ from "
-            "earlier ones. Drop it, or turn it into a number such as the hour of the day."
+        raise ValueError(
+            f"Found {str(rows[row, column]).replace('nan', 'NaN')} in {what} at row {row}, column "
+            f"{place if names is None else names[column]!r} (counting from 0), where a finite "
+            "value is needed. Drop the row or fill the cell."
         )
-    if pd.api.types.is_numeric_dtype(column):
-        return False
-    if column.infer_objects().dtype.kind in "iuf":
-        return False
-    # Many different numbers with a stray word among them are a fault to report, not categories.
-    values = column.dropna().unique()[:1000]
-    numbers = sum(cells.is_number(str(value)) for value in values)
-    return numbers <= _MOST_NUMBERS_AS_LABELS or numbers < 0.8 * len(values)
-
-
-def _label(value: object) -> str:
-    is_whole = isinstance(value, float | np.floating) and float(value).is_integer()
-    return f"{value:.0f}" if is_whole else str(value)
-
-
-def _gap(what: str, row: int, column: object, value: object) -> ValueError:
-    return ValueError(
-        f"Found {str(value).replace('nan', 'NaN')} in {what} at row {row}, column {column!r} "
-        "(counting from 0), where a finite value is needed. Drop the row or fill the cell."
-    )
-
-
-@dataclass(frozen=True)
-class Embedding:
-    """Standardises a table's numbers and one-hot encodes its categories. Arrays stay as they are.
-
-    Categories under 1% of the rows share one column.
-    """
-
-    centre: np.ndarray | float
-    scale: np.ndarray | float
-    categories: list[dict[str, int]]
-
-    @classmethod
-    def fit(cls, sample: Sample) -> Self:
-        """Learn the scales and the common categories, whatever the order of the rows."""
-        if sample.names is None:
-            return cls(0.0, 1.0, [])
-        least = max(_RARE_COUNT, _RARE_SHARE * len(sample))
-        counts = [pd.Series(column).value_counts() for column in sample.labels.T]
-        common = [sorted(count.index[count >= least]) for count in counts]
-        varies = np.ptp(sample.numbers, axis=0) > 0
-        scale = np.where(varies, sample.numbers.std(axis=0), 1.0)
-        indices = [{label: index for index, label in enumerate(labels)} for labels in common]
-        return cls(sample.numbers.mean(axis=0), scale, indices)
-
-    def __call__(self, sample: Sample) -> np.ndarray:
-        if sample.names is None:
-            return sample.numbers
-        parts = [(sample.numbers - self.centre) / self.scale]
-        for column, indices in zip(sample.labels.T, self.categories, strict=True):
-            codes = [indices.get(label, len(indices)) for label in column]
-            parts.append(np.eye(len(indices) + 1)[codes])
-        return np.hstack(parts)
-
-
-class Reduction:
-    """A copy of a scikit-learn transformer, fitted on rows that take no part in the test.
-
-    A reducer picks the directions in which its own rows happen to spread most. New rows spread
-    less along them, so a test against those same rows would find drift where there is none.
-    """
-
-    def __init__(self, reducer: Any, sample: Sample, seed: int) -> None:
-        from sklearn.base import clone
-
-        self._transformer = clone(reducer, safe=False)
-        if hasattr(reducer, "get_params"):
-            unseeded = [
-                name
-                for name, value in self._transformer.get_params().items()
-                if name.endswith("random_state") and value is None
-            ]
-            self._transformer.set_params(**dict.fromkeys(unseeded, seed % 2**32))
-        reads_table = sample.names is not None and _reads_tables(reducer)
-        self._points = Sample.frame if reads_table else Embedding.fit(sample)
-        try:
-            self._transformer.fit(self._points(sample))
-        except ValueError as error:
-            raise ValueError(
-                f"The reducer is fitted on half of the reference, {len(sample)} rows, and failed: "
-                f"{error}"
-            ) from error
-
-    def __call__(self, sample: Sample) -> Sample:
-        reduced = self._transformer.transform(self._points(sample))
-        dense = reduced.toarray() if hasattr(reduced, "toarray") else np.asarray(reduced)
-        return Sample.of(finite_numbers(dense, "the reducer's output"))
-
-
-def _reads_tables(reducer: Any) -> bool:
-    """Whether the reducer's first step picks or encodes columns itself."""
-    from sklearn.compose import ColumnTransformer
-    from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
-
-    if hasattr(reducer, "steps"):
-        return _reads_tables(reducer.steps[0][1])
-    if hasattr(reducer, "estimator"):
-        return _reads_tables(reducer.estimator)
-    return isinstance(reducer, ColumnTransformer | OneHotEncoder | OrdinalEncoder)
+    return rows
 
 
 @dataclass(frozen=True)
@@ -255,7 +147,7 @@ class Ties:
     @classmethod
     def fit(cls, sample: Sample) -> Self:
         """Find the repeated values. A 0 is left out, since it comes exactly, as from a ReLU."""
-        ordered = np.sort(sample.numbers, axis=0)
+        ordered = np.nan_to_num(np.sort(sample.numbers, axis=0), copy=False)
         quantiles = ordered[:: max(1, len(ordered) // _SHARES)]
         repeats = (quantiles[1:] == quantiles[:-1]) & (quantiles[1:] != 0)
         repeats[1:] &= ~repeats[:-1]

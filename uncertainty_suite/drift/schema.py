@@ -1,181 +1,285 @@
-"""From what the user passes to features, with new rows held to the form of the reference's."""
+"""What each column of a table is, decided once on the reference, and how its cells are read."""
 
-import itertools
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from numbers import Number
-from typing import Any, Self
+import re
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from decimal import Decimal, InvalidOperation
+from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
 
-from uncertainty_suite.core import streams, trees
-from uncertainty_suite.core.fitted import match_columns
-from uncertainty_suite.data import Source, cells
-from uncertainty_suite.drift import extractors, samples
-from uncertainty_suite.drift.extractors import UntrainedEncoder
+from uncertainty_suite.data import cells
+from uncertainty_suite.drift.samples import MISSING, Sample, checked_numbers
 
-_ROWS_AT_ONCE = 1024
+Kind = Literal["number", "category", "text", "id", "time"]
+UNTESTED = ("id", "time")
+"""The kinds that differ between any two periods, and so say nothing about drift."""
+
+_FEWEST_ROWS = 10  # fewer are in order, or all different, by chance
+_MOST_CODES = 20
+_CELLS_TO_INSPECT = 1000
+_NEARLY_ALL = 0.9
+_EXPECTED_REPEATS = 10
+_EPOCH_SECONDS = (6e8, 4.2e9)  # from 1989 to 2103
+_DATE_FORMATS = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+_ID_NAME = re.compile(r"(^| )(id|uid|uuid|guid|key|index|idx|row|serial|no|nr|number)$|^id ")
+_CLOCK_NAME = re.compile(r"^(time|year|ts|epoch)$|(^| )(date|datetime|timestamp)$")
+_TIME_WORD = re.compile(
+    r"\b(date|datetime|time|timestamp|ts|dt|epoch|unix|day|month|period|at|created|updated)\b"
+)
 
 
 @dataclass(frozen=True)
-class InputSchema:
-    """A feature extractor, or None, and the rows that it was given as the reference.
+class TableSchema:
+    """The kind of each column of a DataFrame, or of an array of shape `(rows, columns)`.
 
     Attributes:
-        shape: That of a row; None for several arrays, and for a stream that a model reads.
-        columns: The names in a table.
+        kinds: By the column's name, or its position in an array. Text is a column whose values
+            mostly occur once, so that their counts say little.
+
+    >>> table = pd.DataFrame({"date": [20220101, 20220102], "plan": ["a", None], "x": [0.5, 2]})
+    >>> schema = TableSchema.infer(table)
+    >>> schema.tested, schema.left_out
+    (['plan', 'x'], {'date': 'time'})
+    >>> schema.sample(table).missing_rates().to_dict()
+    {'x': 0.0, 'plan': 0.5}
     """
 
-    extractor: Any
-    shape: list[int] | None = None
-    columns: list[Any] | None = None
+    kinds: dict[Any, Kind]
+    _spellings: dict[Any, dict[Any, str]] = field(default_factory=dict, repr=False)
+    _codes: frozenset[Any] = field(default=frozenset(), repr=False)
 
     @classmethod
-    def fit(cls, extractor: Any, x: Any) -> tuple[Self, Any]:
-        """Note the form of the reference, and return its features too."""
-        schema = cls(extractor)
-        x = schema.opened(x)
-        if isinstance(x, pd.DataFrame):
-            if not x.columns.is_unique:
-                raise ValueError(
-                    f"Expected distinct column names, got {list(x)}. Rename the repeats."
-                )
-            schema = replace(schema, columns=x.columns.tolist())
-        rows: Any = x.example if isinstance(x, Source) else x
-        if streams.is_array(rows) and None not in tuple(rows.shape):
-            schema = replace(schema, shape=list(rows.shape[1:]))
-        return schema, schema(x, "the reference")
+    def infer(
+        cls, reference: Any, categorical: Sequence[Hashable] = (), numeric: Sequence[Hashable] = ()
+    ) -> Self:
+        """The schema of a reference. The arguments are those of `column_kinds`."""
+        schema = cls(column_kinds(reference, categorical, numeric))
+        return schema.matched_to(schema.sample(reference, "the reference"))
 
-    def opened(self, x: Any) -> Any:
-        """A table, an array, a `Source` of a stream, or whatever else the extractor reads."""
-        if isinstance(x, pd.Series):
-            return x.to_frame()
-        if isinstance(x, pd.DataFrame | Source):
-            return x
-        if not streams.is_stream(x):
-            return x if self._takes_any_input else samples.as_array(x)
-        head = list(itertools.islice(x, 1)) if isinstance(x, Iterator) else []
-        x = itertools.chain(head, x) if head else x
-        if head and isinstance(head[0], pd.DataFrame):
-            return pd.concat(x, ignore_index=True)
-        if extractors.reads_a_model(self.extractor):
-            return x
-        if self.shape is None:
-            _check_batched(x, head)
-            return Source(x)
-        return Source(x, shapes=[tuple(None if self._is_free else size for size in self.shape)])
+    def matched_to(self, reference: Sample) -> Self:
+        """A schema that reads codes as the reference has them, whatever type a file gave them.
 
-    def __call__(self, x: Any, what: str) -> Any:
-        """What the extractor makes of some rows; with no extractor, an array or a table."""
-        x = self.opened(x)
-        if isinstance(x, Source):
-            parts = [self(batch, what) for batch in x.batches(_ROWS_AT_ONCE)]
-            if parts and isinstance(parts[0], pd.DataFrame):
-                return pd.concat(parts, ignore_index=True)
-            return np.concatenate([*map(samples.as_array, parts)] or [np.empty((0, 0))])
-        x = self._like_reference(x, what)
-        if self.extractor is None:
-            return x
-        if not (extractors.reads_a_model(self.extractor) and self.extractor.handles_nan):
-            if isinstance(x, np.ndarray) and x.dtype.kind == "f" and x.ndim:
-                samples.finite_numbers(x, what)
-            elif isinstance(x, pd.DataFrame):
-                samples.from_table(x.select_dtypes("number"), [], what)
-        features = self.extractor(x)
-        if isinstance(features, list | tuple) and features and streams.is_array(x):
-            rows = x.shape[0]
-            if len(features) != rows and np.shape(features[0])[:1] == (rows,):
-                raise ValueError(
-                    f"Expected one array from feature_extractor, got {len(features)}. Return one "
-                    "of them, or join them with numpy.hstack."
-                )
-        return features
-
-    def as_batch(self, row: Any) -> Any:
-        """A batch of one row."""
-        if isinstance(row, pd.DataFrame):
-            return row
-        if self.columns is not None and isinstance(row, Mapping | pd.Series):
-            return pd.DataFrame([dict(row)])
-        if self.columns is not None and np.size(np.array(row, object)) == len(self.columns):
-            return pd.DataFrame([np.array(row, object).ravel().tolist()], columns=self.columns)
-        if self.shape is None:
-            return _with_batch_axis(row)
-        array = None if isinstance(row, Mapping) else trees.to_numpy(row)
-        if array is not None and list(array.shape) == [1, *self.shape]:
-            return array
-        if array is not None and self._fits(array.shape):
-            return array[None]
-        raise ValueError(
-            f"update takes one row of shape {tuple(self.shape)}, as in the reference, got "
-            f"{'a dict' if array is None else f'shape {array.shape}'}. Call it for each row, in "
-            "the form that the reference had."
+        One stray word makes text of a file's `01` and `02`, which another file has as 1 and 2.
+        """
+        if reference.names is None:
+            return self
+        numbers = zip(reference.names, reference.numbers.T, strict=False)
+        labels = zip(reference.categorical, reference.labels.T, strict=True)
+        return replace(
+            self,
+            _spellings={name: _spellings(column) for name, column in labels},
+            _codes=frozenset(name for name, column in numbers if _holds_codes(column)),
         )
 
     @property
-    def _takes_any_input(self) -> bool:
-        """A model or a function checks its own inputs. The encoder is another for each shape."""
-        return self.extractor is not None and not isinstance(self.extractor, UntrainedEncoder)
+    def tested(self) -> list[Any]:
+        """The columns of numbers, categories and text."""
+        return self.of_kind("number", "category", "text")
 
     @property
-    def _is_free(self) -> bool:
-        return self._takes_any_input and len(self.shape or ()) > 1
+    def left_out(self) -> dict[Any, Kind]:
+        """The columns of IDs and times, each with its kind."""
+        return {name: kind for name, kind in self.kinds.items() if kind in UNTESTED}
 
-    def _fits(self, shape: tuple[int, ...]) -> bool:
-        return self._is_free or _squeezed(shape) == _squeezed(self.shape)
+    def of_kind(self, *kinds: Kind) -> list[Any]:
+        """The columns of these kinds, in the table's order."""
+        return [name for name, kind in self.kinds.items() if kind in kinds]
 
-    def _like_reference(self, x: Any, what: str) -> Any:
-        if isinstance(x, pd.DataFrame):
-            if self.columns is not None:
-                return match_columns(x, self.columns, what)
-            x = cells.as_numbers(x)
-        if not isinstance(x, np.ndarray) or self.shape is None:
-            return x
-        if not self._fits(x.shape[1:]):
+    def sample(self, rows: Any, what: str = "the rows") -> Sample:
+        """The tested columns of some rows. An empty cell is NaN, or among labels `MISSING`.
+
+        Raises:
+            ValueError: If no column can be tested, or one of numbers holds infinity or text. Among
+                a few whole numbers, which may be codes, text counts as missing.
+        """
+        numeric, labelled = self.of_kind("number"), self.of_kind("category", "text")
+        if self.kinds and not numeric + labelled:
             raise ValueError(
-                f"Expected rows of shape {tuple(self.shape)} in {what}, as in the reference, got "
-                f"an array of shape {x.shape}. Pass at least 2 rows with the reference's features."
+                f"No column can be tested, since all hold IDs or times: {self.left_out}. Pass "
+                "columns that describe the rows, or name these in numeric= or categorical=."
             )
-        if _squeezed(x.shape[1:]) == _squeezed(self.shape):
-            x = x.reshape(len(x), *self.shape)
-        return x if self.columns is None else pd.DataFrame(x, None, self.columns)
+        if not isinstance(rows, pd.DataFrame) and not labelled:
+            if len(numeric) == len(self.kinds):
+                return Sample.of(checked_numbers(rows, what, gaps=True))
+            return replace(
+                Sample.of(checked_numbers(rows[:, numeric], what, numeric, gaps=True)),
+                names=numeric,
+            )
+        table = pd.DataFrame(rows)
+        numbers = checked_numbers(self._numbers(table[numeric]), what, numeric, gaps=True)
+        labels = np.empty((len(table), len(labelled)), object)
+        for position, name in enumerate(labelled):
+            labels[:, position] = _labels(table[name], self._spellings.get(name, {}))
+        return self.described(Sample(numbers, labels, [*numeric, *labelled]))
+
+    def described(self, sample: Sample) -> Sample:
+        """The sample, with its columns of text marked."""
+        kinds = [self.kinds[name] for name in sample.categorical]
+        return replace(sample, text=tuple(i for i, kind in enumerate(kinds) if kind == "text"))
+
+    def _numbers(self, table: pd.DataFrame) -> np.ndarray:
+        for position, (name, dtype) in enumerate(table.dtypes.items()):
+            if dtype.kind not in "biuf":
+                table = table.copy(deep=False)
+                table.isetitem(position, _readable(table[name], name in self._codes))
+        return cells.as_numbers(table)
 
 
-def _check_batched(x: Any, head: list[Any]) -> None:
-    """Refuse a stream that may hold single rows, whose entries would then be taken for rows."""
-    shape: Any = None
-    if streams.is_tf_data(x):
-        spec = x.element_spec
-        inputs, *labels = spec[:2] if isinstance(spec, tuple) else [spec]
-        size = _first_axis(inputs)
-        if size and not any(_first_axis(label) in (0, size) for label in trees.leaves(labels)):
-            shape = inputs.shape
-    elif head and streams.is_array(head[0]) and len(head[0].shape) == 1:
-        shape = head[0].shape
-    elif head and isinstance(head[0], list) and all(isinstance(v, Number) for v in head[0]):
-        shape = [len(head[0])]
-    if shape is not None and tuple(shape) != (1,):
-        raise ValueError(
-            f"Expected a stream of batches, got elements of shape {tuple(shape)}, which could be "
-            "rows or batches. Pass one array, or a tf.data set that ends in .batch(32), with no "
-            "drop_remainder."
-        )
+def column_kinds(
+    reference: Any, categorical: Sequence[Hashable] = (), numeric: Sequence[Hashable] = ()
+) -> dict[Any, Kind]:
+    """Decide what each column is, from its type, its values and its name.
+
+    Args:
+        reference: A DataFrame, or an array of shape `(rows,)` or `(rows, columns)`.
+        categorical: Columns to read as categories, whatever they hold.
+        numeric: Columns to read as numbers, even if they look like IDs or times.
+    """
+    is_array = not isinstance(reference, pd.DataFrame) and reference.dtype.kind not in "OUSMm"
+    if is_array:
+        rows = reference if reference.ndim == 2 else reference[:, None]
+        kinds: dict[Any, Kind] = dict.fromkeys(range(rows.shape[1]), "number")
+        head = rows[:_FEWEST_ROWS].astype(float)
+        is_odd = ((head == head.round()) | ~(head < _EPOCH_SECONDS[0])).all(axis=0)
+        is_odd &= ~(np.diff(np.sort(head, axis=0), axis=0) == 0).any(0) | (head > 1e7).any(0)
+        kinds |= {j: _kind_of_numbers(rows[:, j], "") for j in np.flatnonzero(is_odd).tolist()}
+    else:
+        kinds = {name: _kind(column) for name, column in pd.DataFrame(reference).items()}
+    if (is_array or not any(map(_words, kinds))) and not set(kinds.values()) - set(UNTESTED):
+        table = pd.DataFrame(reference)  # with no name to say so, these are taken for the data
+        kinds |= dict.fromkeys(table.select_dtypes("number"), "number")
+    for argument, names in (("categorical", categorical), ("numeric", numeric)):
+        if unknown := [name for name in names if name not in kinds]:
+            raise ValueError(f"{argument} names {unknown}, but the columns are {list(kinds)}.")
+    for name in categorical:
+        kinds[name] = "text" if _lone_share(pd.DataFrame(reference)[name]) > 0.5 else "category"
+    return kinds | dict.fromkeys(numeric, "number")
 
 
-def _first_axis(spec: Any) -> int | None:
-    """The length that a `tf.TensorSpec` declares: 0 for a scalar, and None if it may vary."""
-    rank = getattr(getattr(spec, "shape", None), "rank", None)
-    return spec.shape[0] if rank else rank
+def _kind(column: pd.Series) -> Kind:
+    name, present = _words(column.name), column.dropna()
+    is_declared = isinstance(column.dtype, pd.CategoricalDtype)
+    if column.dtype.kind not in "biufMm":
+        present = present[present != MISSING].astype(object).infer_objects()
+    if not len(present) or present.dtype.kind == "b":
+        return "category"
+    if present.dtype.kind == "m":
+        return "number"
+    is_date = pd.api.types.infer_dtype(present.head(100)) in ("date", "datetime", "period", "time")
+    if is_date or cells.holds_dates(present):
+        return "time"
+    if present.dtype.kind in "iuf" and not is_declared:
+        return _kind_of_numbers(np.asarray(present), name)
+    values = [str(value) for value in present.unique()[:_CELLS_TO_INSPECT]]
+    numbers = sum(map(cells.is_number, values))
+    if numbers == len(values):
+        kind = _kind_of_numbers(np.asarray(pd.to_numeric(present, errors="coerce")), name)
+        if kind in UNTESTED:
+            return kind
+    # Many different numbers with a stray word among them are a fault to report, not categories.
+    if numbers > _MOST_CODES and numbers >= 0.8 * len(values) and not is_declared:
+        return "number"
+    lone = _lone_share(present)
+    are_keys = (
+        all(re.fullmatch(r"[\w:#/.-]+", value) for value in values)
+        and np.mean([any(map(str.isdigit, value)) for value in values]) >= _NEARLY_ALL
+    )
+    if lone >= _NEARLY_ALL and (are_keys or _ID_NAME.search(name)):
+        return "id"
+    return "text" if lone > 0.5 else "category"
 
 
-def _with_batch_axis(row: Any) -> Any:
-    if isinstance(row, Mapping):
-        return {key: _with_batch_axis(value) for key, value in row.items()}
-    if isinstance(row, list | tuple) and any(getattr(part, "shape", ()) for part in row):
-        return [*map(_with_batch_axis, row)]
-    return trees.to_numpy(row)[None]
+def _kind_of_numbers(column: np.ndarray, name: str) -> Kind:
+    values = column[np.isfinite(column)]
+    if not len(values):
+        return "number"
+    is_ordered = len(values) >= _FEWEST_ROWS and (
+        (values[1:] >= values[:-1]).all() or (values[1:] <= values[:-1]).all()
+    )
+    low, high = float(values.min()), float(values.max())
+    is_whole, is_dated = bool((values % 1 == 0).all()), bool(_TIME_WORD.search(name))
+    first, last = _EPOCH_SECONDS
+    is_epoch = any(first * unit < low and high < last * unit for unit in (1, 1e3, 1e6, 1e9))
+    if is_epoch and (is_dated or (is_ordered and low < high and not _ID_NAME.search(name))):
+        return "time"
+    if (is_whole and _are_dates(values, is_dated)) or (is_ordered and _CLOCK_NAME.search(name)):
+        return "time"
+    if not is_whole or len(values) < _FEWEST_ROWS:
+        return "number"
+    count, distinct = len(values), len(pd.unique(values))
+    if _ID_NAME.search(name) and distinct >= (_MOST_CODES if is_ordered else _NEARLY_ALL * count):
+        return "id"
+    if distinct < count:
+        return "number"
+    # Measurements this dense would repeat. Sorted ones thin out at the ends, unlike a counter.
+    would_repeat = count**2 / (2 * (high - low + 1)) >= _EXPECTED_REPEATS
+    bend = np.abs((np.sort(values) - low) / (high - low) - np.linspace(0, 1, count)).max()
+    counts_rows = is_ordered and bend < max(0.12, 1.6 / count**0.5)
+    return "id" if would_repeat or counts_rows else "number"
 
 
-def _squeezed(shape: Any) -> list[int]:
-    return [length for length in shape if length != 1]
+def _are_dates(values: np.ndarray, is_dated: bool) -> bool:
+    """Whether whole numbers spell dates, as 20220131 does. With no name, a few do so by chance."""
+    low, high = (str(int(value)) for value in (values.min(), values.max()))
+    if len(low) != len(high) or len(low) not in _DATE_FORMATS or not "1900" <= low <= high < "2100":
+        return False
+    some = pd.unique(values)[:_CELLS_TO_INSPECT].astype(np.int64).astype(str)
+    dates = pd.to_datetime(some, format=_DATE_FORMATS[len(low)], errors="coerce")
+    return bool(dates.notna().all()) and (is_dated or (len(low) >= 8 and len(some) >= 3))
+
+
+def _words(name: Any) -> str:
+    """`orderID` and `order_id` as "order id". A position is no name."""
+    last = name[-1] if isinstance(name, tuple) else name
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", last) if isinstance(last, str) else []
+    return " ".join(words).lower()
+
+
+def _lone_share(column: pd.Series) -> float:
+    """The share of the cells whose value occurs once; 0 if there are too few to tell."""
+    counts = column.value_counts()
+    return float((counts == 1).sum() / counts.sum()) if counts.sum() >= _FEWEST_ROWS else 0.0
+
+
+def _holds_codes(column: np.ndarray) -> bool:
+    values = pd.unique(column[~np.isnan(column)])
+    return len(values) <= min(_MOST_CODES, len(column) / 2) and bool((values % 1 == 0).all())
+
+
+def _readable(column: pd.Series, holds_codes: bool) -> pd.Series:
+    """A column that should hold numbers, with durations as seconds and empty text as NaN."""
+    if column.dtype.kind == "m":
+        return column.dt.total_seconds()
+    column = column.astype(object)
+    if holds_codes:
+        return pd.to_numeric(column, errors="coerce")
+    return column.mask(column.isna() | column.isin([MISSING]), np.nan)
+
+
+def _labels(column: pd.Series, spellings: dict[Any, str]) -> np.ndarray:
+    codes, values = pd.factorize(column)
+    labels = [_label(value) for value in values]
+    if spellings:
+        labels = [spellings.get(each) or spellings.get(_value(each), each) for each in labels]
+    return np.array([*labels, MISSING], object)[codes]
+
+
+def _label(value: object) -> str:
+    is_whole = isinstance(value, float | np.floating) and float(value).is_integer()
+    return f"{value:.0f}" if is_whole else str(value)
+
+
+def _spellings(labels: np.ndarray) -> dict[Any, str]:
+    """The labels that stand for numbers or booleans, each under itself and under its value."""
+    values = {label: value for label in pd.unique(labels) if (value := _value(label)) is not None}
+    return {value: label for label, value in values.items()} | {label: label for label in values}
+
+
+def _value(label: str) -> Decimal | None:
+    try:
+        value = Decimal({"false": "0", "true": "1"}.get(label.lower(), label))
+    except InvalidOperation:
+        return None
+    return value if value.is_finite() else None

@@ -330,7 +330,7 @@ class ConceptDriftCheckTimeSeries:
                 f"values × window_size / step can be at most {_MOST_WORK:,}, got {array.size:,} × "
                 f"{self.window_size} / {self.step}. Use a step of a tenth of the window."
             )
-        return samples.finite_numbers(array, "the series", names).astype(float, copy=False)
+        return samples.checked_numbers(array, "the series", names).astype(float, copy=False)
 
     def _known(self, labels: Any, length: int) -> np.ndarray | None:
         if labels is None:
