@@ -14,7 +14,7 @@ import harness
 import numpy as np
 
 MEMBERS = 6
-TARGETS = {"predict": 3, "predict-workers": 8, "fit-tabular": 2, "fit-convnet": 1}
+TARGETS = {"predict": 3, "predict-workers": 8, "fit-tabular": 8, "fit-convnet": 1}
 
 
 def keras_of(side):
@@ -79,7 +79,7 @@ def measure(case, side, folder, args):
         options["pickle_arrays"] = False
     if case == "fit-tabular":
         x, y = table(args.rows or 5000)
-        return [harness.seconds(lambda: ensemble.fit(x, y, epochs=args.epochs or 5, **options))]
+        return [harness.seconds(lambda: ensemble.fit(x, y, epochs=args.epochs or 25, **options))]
     if case == "fit-convnet":
         with np.load(Path(args.data_folder, "mnist.npz")) as mnist:
             x, y = (mnist[key][: args.rows or 10_000] for key in ("x_train", "y_train"))

@@ -1,5 +1,7 @@
 """Work under `own_global_state` leaves no trace, whatever Keras changes in place."""
 
+import random
+
 import keras
 import numpy as np
 import pytest
@@ -59,14 +61,18 @@ def test_the_callers_stream_of_random_numbers_goes_on():
     np.testing.assert_array_equal(second_draw(other_work), second_draw(lambda: None))
 
 
-@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="It seeds TensorFlow.")
-def test_tensorflow_is_seeded_as_by_its_own_function():
-    import tensorflow as tf
-
-    def shuffled(seeding, seed):
+def test_seeding_draws_what_keras_draws_also_when_a_seed_is_repeated():
+    def draws(set_seed):
         with global_state.own_global_state({}):
-            seeding(seed)
-            return list(next(iter(tf.data.Dataset.range(30).batch(30).map(tf.random.shuffle))))
+            set_seed()
+            numbers = [random.random(), np.random.random(), keras.random.normal(())]  # noqa: NPY002
+            if keras.backend.backend() == "tensorflow":
+                import tensorflow as tf
 
-    assert shuffled(global_state.seed_tensorflow, 1) == shuffled(tf.random.set_seed, 1)
-    assert shuffled(global_state.seed_tensorflow, 1) != shuffled(global_state.seed_tensorflow, 2)
+                shuffled = tf.data.Dataset.range(30).batch(30).map(tf.random.shuffle)
+                numbers += [tf.random.normal(()), *next(iter(shuffled))]
+            return [*map(float, numbers)]
+
+    first, again = draws(global_state.seeding(918)), draws(global_state.seeding(918))
+    assert first == again == draws(lambda: keras.utils.set_random_seed(918))
+    assert first != draws(global_state.seeding(919))

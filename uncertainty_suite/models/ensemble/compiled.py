@@ -29,7 +29,6 @@ class Purpose(Enum):
 
     PREDICT = auto()
     TRAIN = auto()
-    TRAIN_IN_JOINED_STEPS = auto()
 
 
 class CompiledMember:

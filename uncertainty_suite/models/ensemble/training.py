@@ -14,18 +14,13 @@ from keras.callbacks import Callback
 
 from uncertainty_suite.core import trees
 from uncertainty_suite.data.source import KERAS_BATCH_SIZE
-from uncertainty_suite.engine import global_state
+from uncertainty_suite.engine import epochs, global_state
 from uncertainty_suite.models.ensemble import archive, tasks
 from uncertainty_suite.models.ensemble.compiled import CompiledMember, Purpose
 from uncertainty_suite.models.ensemble.tasks import Outcome, Work
 
 _REUSE_BYTES = 2**26  # larger members train for so long that compiling does not count
-_STEPS_AT_ONCE = 64
-_SMALL_STEP = 2**20  # weights, and numbers in a batch times 32: Ctrl-C must wait for all the steps
 _DATA = ("x", "y", "sample_weight", "validation_data")
-_BATCH_HOOKS = [
-    f"on_{phase}batch_{edge}" for phase in ("", "train_", "test_") for edge in ("begin", "end")
-]
 _FILES = {keras.callbacks.ModelCheckpoint: "filepath", keras.callbacks.CSVLogger: "filename"}
 _FOLDERS = {keras.callbacks.TensorBoard: "log_dir", keras.callbacks.BackupAndRestore: "backup_dir"}
 _COPY_BYTES = 2**28  # larger arrays are shuffled batch by batch, not in a copy
@@ -70,32 +65,25 @@ class Fit:
         )
 
     def __call__(self, work: Work) -> Outcome:
-        if not self.is_self_contained:
-            keras.utils.set_random_seed(work.seed)
+        reseed = global_state.seeding(work.seed)
+        reseed()
         arguments = _for_member(self.arguments, work.id)
         callbacks = arguments["callbacks"]
         generator = np.random.default_rng(work.seed)
-        joins_steps = _may_join_steps(arguments)
-        purpose = Purpose.TRAIN_IN_JOINED_STEPS if joins_steps else Purpose.TRAIN
-        compiled = CompiledMember.take(work.stored, work.safe_mode, purpose)
-        keeps_caches = compiled is not None and self.is_self_contained
-        reseed = global_state.seed_tensorflow if keeps_caches else keras.utils.set_random_seed
-        if compiled is None:
-            reseed(work.seed)
-            compiled = CompiledMember(work.stored, work.safe_mode, purpose)
-            if joins_steps and _gains_from_joined_steps(compiled.model):
-                compiled.model.steps_per_execution = _STEPS_AT_ONCE
+        compiled = CompiledMember.take(work.stored, work.safe_mode, Purpose.TRAIN)
+        compiled = compiled or CompiledMember(work.stored, work.safe_mode, Purpose.TRAIN)
         model, was_built = compiled.model, compiled.model.built
         if not model.compiled:
             raise ValueError(
                 archive.why_compile_is_lost(model)
                 or "It is not compiled. Call model.compile(...) in the create function."
             )
-        reseed(work.seed)  # whether or not loading has drawn numbers
+        reseed()  # whether or not loading has drawn numbers
         has_unsaved_state = _seed_layers(model, generator)
-        arguments |= _in_own_order(arguments, generator, type(model).fit is keras.Model.fit)
         arguments["callbacks"] = [*callbacks, _Epochs(work)]
-        history = model.fit(**arguments, verbose=0)
+        if (history := epochs.fit(model, arguments, generator)) is None:
+            arguments |= _in_own_order(arguments, generator, type(model).fit is keras.Model.fit)
+            history = model.fit(**arguments, verbose=0)
         # Code of the user's may keep state outside variables, which the next member must not get.
         stock = not compiled.design.custom and all(map(_is_stock, callbacks))
         # PyTorch has nothing compiled to keep, and only a new model draws numbers in a trial pass.
@@ -187,35 +175,6 @@ def _seed_layers(model: keras.Model, generator: np.random.Generator) -> bool:
     for variable in seeds:
         variable.assign(np.array([generator.integers(2**31), 0], variable.dtype))
     return len(seeds) < len(unsaved)
-
-
-def _may_join_steps(arguments: Mapping[str, Any]) -> bool:
-    """Whether nobody could tell if several training steps ran in one call."""
-    inputs = _arrays_in(arguments.get("x"))
-    if not inputs or _arrays_in(arguments.get("validation_data")) is None:
-        return False
-    watched = any(
-        getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
-        for callback in arguments["callbacks"]
-        for hook in _BATCH_HOOKS
-    )
-    numbers = sum(math.prod(n or 1 for n in leaf.shape[1:]) for leaf in inputs)
-    small = 32 * numbers * (arguments.get("batch_size") or KERAS_BATCH_SIZE) <= _SMALL_STEP
-    counted = arguments.get("steps_per_epoch") or arguments.get("validation_steps")
-    return small and not (watched or counted)
-
-
-def _gains_from_joined_steps(model: keras.Model) -> bool:
-    """TensorFlow spends half the time of a small step on the way into its graph."""
-    return (
-        keras.config.backend() == "tensorflow"
-        and model.compiled
-        and model.built
-        and model.steps_per_execution == 1
-        and not model.run_eagerly
-        and type(model).train_step is keras.Model.train_step
-        and model.count_params() <= _SMALL_STEP
-    )
 
 
 def _arrays_in(*values: Any) -> list[Any] | None:
