@@ -38,9 +38,9 @@ def assert_as_keras(make, callbacks=list, **arguments):
     return found
 
 
-@pytest.mark.parametrize("long_job", [0, 10**9])
-def test_weights_validation_and_callbacks_are_as_in_keras(monkeypatch, long_job):
-    monkeypatch.setattr(epochs, "_LONG_JOB", long_job)
+@pytest.mark.parametrize("least_steps", [0, 10**9])
+def test_weights_validation_and_callbacks_are_as_in_keras(monkeypatch, least_steps):
+    monkeypatch.setattr(epochs, "_XLA_LEAST_STEPS", least_steps)
     monkeypatch.setattr(epochs, "_MOST_STEPS", 16)
 
     class Evaluate(keras.callbacks.Callback):
@@ -103,7 +103,7 @@ def test_the_models_own_step_runs_on_a_new_order_in_each_epoch():
 
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="Only there does Keras raise.")
 def test_xla_does_not_hide_a_label_out_of_range(monkeypatch):
-    monkeypatch.setattr(epochs, "_LONG_JOB", 0)
+    monkeypatch.setattr(epochs, "_XLA_LEAST_STEPS", 0)
     model = classifier()
     in_loops(model, x=X * np.nan, y=Y, batch_size=9)
     assert int(model.optimizer.iterations.numpy()) == 10

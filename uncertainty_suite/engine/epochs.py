@@ -25,7 +25,7 @@ from uncertainty_suite.engine import inputs, internals, loops, routes
 # Ctrl-C has to wait for all the steps of a call, so these limit how many there are.
 _MOST_STEPS, _MOST_NUMBERS, _MOST_UPDATES = 256, 2**20, 2**26
 _LEAST_STEPS = 16  # with larger steps, the time between them does not count
-_LONG_JOB = 500
+_XLA_LEAST_STEPS, _XLA_MOST_PRODUCTS = 500, 2**24  # on a CPU, it can slow a larger step down
 _BATCH_HOOKS = [
     f"on_{phase}batch_{edge}" for phase in ("", "train_", "test_") for edge in ("begin", "end")
 ]
@@ -132,7 +132,8 @@ class _Feed(DataAdapter):
         self._arrays, self._size = checked._inputs, size
         self._rows = trees.count_rows(self._arrays)
         self.steps = math.ceil(self._rows / size)
-        self._is_long = self.steps * epochs >= _LONG_JOB
+        is_small = min(size, self._rows) * model.count_params() <= _XLA_MOST_PRODUCTS
+        self._xla_pays = is_small and self.steps * epochs >= _XLA_LEAST_STEPS
         most = _steps_at_once(model, trees.leaves(self._arrays), size)
         self._at_once = min(most, 1 << self.steps.bit_length())  # few shapes are ever compiled
         self._replaced: Any = None
@@ -174,7 +175,7 @@ class _Feed(DataAdapter):
             for part in trees.row_slices(len(batches), self._at_once):
                 yield self._take(trees.pad_rows(batches[part], self._at_once)), len(batches[part])
 
-        return loops.Epoch(stacks, self._take(last), len(last) < min(size, rows), self._is_long)
+        return loops.Epoch(stacks, self._take(last), len(last) < min(size, rows), self._xla_pays)
 
     def _take(self, rows: Any) -> Tree:
         return inputs.cast(None, trees.take_rows(self._arrays, rows))

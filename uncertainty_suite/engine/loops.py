@@ -28,13 +28,13 @@ class Epoch(NamedTuple):
         stacks: Yields arrays of one shape `(batches, rows, ...)`, and how many batches count.
         last: The last batch.
         is_ragged: Whether that is shorter than the others.
-        is_long: Whether the whole job has steps enough to repay XLA's compiling.
+        xla_pays: Whether the job has steps so small and so many that XLA repays its compiling.
     """
 
     stacks: Callable[[], Iterator[tuple[Tree, int]]]
     last: Tree
     is_ragged: bool
-    is_long: bool
+    xla_pays: bool
 
 
 def loop_for(model: keras.Model) -> type["TensorFlowLoop | JaxLoop"] | None:
@@ -97,8 +97,8 @@ class TensorFlowLoop:
         rows = None if epoch.is_ragged else trees.count_rows(epoch.last)
         specs = tuple(((rows, *x.shape[1:]), x.dtype) for x in trees.leaves(epoch.last))
         graphs = self._graphs(trees.structure(epoch.last), specs)
-        logs = graphs.run(epoch, epoch.is_long)
-        if epoch.is_long and not all(np.isfinite(each).all() for each in trees.leaves(logs)):
+        logs = graphs.run(epoch, epoch.xla_pays)
+        if epoch.xla_pays and not all(np.isfinite(each).all() for each in trees.leaves(logs)):
             graphs.look_for_faults(epoch)
         return logs
 
@@ -116,10 +116,8 @@ class _Graphs:
 
         function = tf.function(on_leaves, autograph=False, jit_compile=model.jit_compile)
         self._step = function.get_concrete_function(*(tf.TensorSpec(*spec) for spec in specs))
-        self._plain = tf.function(self._steps, autograph=False)
-        self._xla = None
-        if model.jit_compile or _gains_from_xla(model, self._step.graph.as_graph_def()):
-            self._xla = tf.function(self._steps, autograph=False, jit_compile=True)
+        self._specs, self._loops = specs, functools.cache(self._trace_loop)
+        self._suits_xla = model.jit_compile or _suits_xla(model, self._step.graph.as_graph_def())
 
     def run(self, epoch: Epoch, with_xla: bool) -> Tree:
         """Run an epoch, and return the logs of its last step."""
@@ -127,38 +125,48 @@ class _Graphs:
 
         for stack, count in epoch.stacks():
             arguments = [*map(tf.constant, (count, *trees.leaves(stack)))]
-            if with_xla and self._xla is not None:
+            lengths = trees.leaves(stack)[0].shape[:2]
+            if with_xla and self._suits_xla:
                 try:
-                    self._xla(*arguments)
+                    self._loops(lengths, True)(*arguments)
                     continue
                 except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
-                    self._xla = None  # it was refused while compiling, before any step
-            self._plain(*arguments)
+                    self._suits_xla = False  # it was refused while compiling, before any step
+            self._loops(lengths, False)(*arguments)
         return self._step(*map(tf.constant, trees.leaves(epoch.last)))
 
     def look_for_faults(self, epoch: Epoch) -> None:
         """Raise what Keras would: for a label that is out of range, XLA only gives NaN."""
-        if self._xla is not None:
+        if self._suits_xla:
             before = [(variable, variable.numpy()) for variable in self._step.variables]
             self.run(epoch, with_xla=False)
             for variable, value in before:
                 variable.assign(value)
 
-    def _steps(self, count: Any, *stacks: Any) -> Any:
+    def _trace_loop(self, lengths: tuple[int, int], xla: bool) -> Any:
         import tensorflow as tf
 
-        def body(index: Any) -> list[Any]:
-            self._step(*(stack[index] for stack in stacks))
-            return [index + 1]
+        def steps(count: Any, *stacks: Any) -> Any:
+            def body(index: Any) -> list[Any]:
+                self._step(*(stack[index] for stack in stacks))
+                return [index + 1]
 
-        return tf.while_loop(lambda index: index < count, body, [0], parallel_iterations=1)
+            return tf.while_loop(lambda index: index < count, body, [0], parallel_iterations=1)
+
+        specs = (tf.TensorSpec((*lengths, *shape[1:]), dtype) for shape, dtype in self._specs)
+        function = tf.function(steps, autograph=False, jit_compile=xla)
+        return function.get_concrete_function(tf.TensorSpec((), "int32"), *specs)
 
 
-def _gains_from_xla(model: keras.Model, graph: Any) -> bool:
-    """Keras never tries XLA on a CPU, where it makes a small step several times as fast."""
+def _suits_xla(model: keras.Model, graph: Any) -> bool:
+    """Whether XLA runs this step on a CPU as TensorFlow does. Keras never tries it there."""
+    import tensorflow as tf
+
     nodes = [*graph.node, *(node for each in graph.library.function for node in each.node_def)]
+    on_shapes = tf.int32.as_datatype_enum  # gradients gather from shapes, which is harmless
+    kinds = {x.op for x in nodes if "Tparams" not in x.attr or x.attr["Tparams"].type != on_shapes}
     return (
         not backend.on_accelerator()
         and all(layer.supports_jit for layer in all_layers(model))
-        and not any(x.op in backend.NOT_FOR_XLA or x.op.startswith(_CHANGED_BY_XLA) for x in nodes)
+        and not any(x in backend.NOT_FOR_XLA or x.startswith(_CHANGED_BY_XLA) for x in kinds)
     )

@@ -41,6 +41,7 @@ AdvanceMember = Callable[[int, int], None]
 
 _COLD_START_SECONDS = 8.0
 _WARM_START_SECONDS = 1.0
+_COMPILE_SECONDS = 2.0  # of the first member's time, which the others do not need
 _POLL_SECONDS = 0.25
 _IN_FLIGHT_BYTES = 2**30
 _RESULTS = "\nThe others finished; what they returned is in this error's .results."
@@ -172,11 +173,13 @@ def _check_executor(executor: Any, context: Any, num_processes: int | None) -> N
 
 def _in_caller(job: Job, pending: Pending, advance: AdvanceMember, may_move: bool) -> Outcomes:
     """Work through the members, and hand the rest to workers once that is seen to pay."""
+    compiling = _COMPILE_SECONDS
     while pending:
         id_, member = pending.popleft()
         wall, cpu = time.perf_counter(), time.process_time()
         outcome = tasks.perform(job, id_, member, functools.partial(advance, id_))
-        wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+        wall, cpu = time.perf_counter() - wall - compiling, time.process_time() - cpu - compiling
+        compiling = 0.0
         yield id_, outcome
         del outcome
         if may_move and (count := _workers_that_pay(job.context, len(pending), wall, cpu)):
