@@ -13,7 +13,7 @@ import numpy as np
 from scipy.special import expit, log_softmax, logsumexp
 
 from uncertainty_suite.core import trees
-from uncertainty_suite.engine import backend, routes
+from uncertainty_suite.engine import backend, internals, routes
 from uncertainty_suite.engine.network import Network
 from uncertainty_suite.engine.pooling import pooled
 from uncertainty_suite.engine.randomness import Watcher
@@ -126,16 +126,23 @@ def study(network: Network) -> dict[Head, ModelLayout]:
 
 def kernel_and_bias(head: keras.Layer) -> tuple[np.ndarray, np.ndarray]:
     """A layer's weights as a matrix `(features, units)` and a vector."""
-    bias = getattr(head, "bias", None)
+    kernel, bias = map(trees.to_numpy, head_tensors(head))
+    return kernel.copy(), bias.copy()
+
+
+def head_tensors(head: keras.Layer) -> tuple[Any, Any]:
+    """`kernel_and_bias` as tensors, which inside a program follow the weights."""
+    ops, bias = keras.ops, getattr(head, "bias", None)
     if head.quantization_mode and isinstance(head, keras.layers.Dense):
         linear, width = view(head), head.get_build_config()["input_shape"][-1]
         vars(linear).update(activation=None, bias=None, use_bias=False, _input_spec=None)
-        with keras.StatelessScope():  # it stores whole numbers and scales, in a form of its own
-            kernel = trees.to_numpy(linear(keras.ops.eye(width)))
+        with internals.other_values({}):  # it stores whole numbers and scales, in a form of its own
+            kernel = linear(ops.eye(width))
     else:
-        kernel = keras.ops.convert_to_numpy(head.kernel)
-    bias = np.zeros(kernel.shape[-1]) if bias is None else keras.ops.convert_to_numpy(bias)
-    return kernel.astype("float32").reshape(-1, kernel.shape[-1]), bias.astype("float32").ravel()
+        kernel = ops.convert_to_tensor(head.kernel)
+    units = kernel.shape[-1]
+    bias = ops.zeros(units) if bias is None else ops.reshape(bias, (-1,))
+    return ops.cast(ops.reshape(kernel, (-1, units)), "float32"), ops.cast(bias, "float32")
 
 
 def _probe(example: np.ndarray) -> np.ndarray:

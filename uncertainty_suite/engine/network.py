@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import keras
@@ -237,10 +237,14 @@ class Network:
         source: Source,
         batch_size: int | None = None,
         handles_nan: bool = False,
+        arrays: Sequence[Any] = (),
     ) -> Iterator[tuple[Tree, Batch]]:
-        """Yield the results of a program for each batch of an opened source, with that batch."""
+        """Yield the results of a program for each batch of an opened source, with that batch.
+
+        The program also gets `arrays`, which may be tensors that are on the device already.
+        """
         for batch in self.batches(source, batch_size or self.batch_size(source), handles_nan):
-            yield program(batch.inputs, pad_to=batch.pad_to), batch
+            yield program(batch.inputs, *arrays, pad_to=batch.pad_to), batch
 
     def predict(
         self,

@@ -145,9 +145,17 @@ Forward = Callable[..., list[Any]]
 
 def forward_of(network: Network, taps: Sequence[Tap], channels_first: bool) -> Forward:
     """The function that reads these taps in one pass, for a program."""
+    whole = whole_pass_of(network, taps, channels_first)
+    return lambda batch, replace=None: whole(batch, replace)[2]
+
+
+def whole_pass_of(
+    network: Network, taps: Sequence[Tap], channels_first: bool
+) -> Callable[..., tuple[Tree, list[Any], list[Any]]]:
+    """As `forward_of`, but the function gives the outputs, their padding, and then the taps."""
     tapped = Tapped(network, [tap.point for tap in taps if tap.point])
 
-    def forward(batch: Tree, replace: Any = None) -> list[Any]:
+    def forward(batch: Tree, replace: Any = None) -> tuple[Tree, list[Any], list[Any]]:
         outputs, seen, masks = tapped(batch, replace)
 
         def read(tap: Tap) -> Any:
@@ -159,6 +167,7 @@ def forward_of(network: Network, taps: Sequence[Tap], channels_first: bool) -> F
             ]
             return rows[0] if len(rows) == 1 else keras.ops.concatenate(rows, axis=1)
 
-        return [read(tap) for tap in taps]
+        real = [padding.mask_of(output, masks) for output in keras.tree.flatten(outputs)]
+        return outputs, real, [read(tap) for tap in taps]
 
     return forward
