@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from statistics import NormalDist
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -13,8 +12,9 @@ from uncertainty_suite.core.checks import check_count, check_fraction
 from uncertainty_suite.metrics import classification, regression
 from uncertainty_suite.metrics.inputs import as_labels, as_targets
 from uncertainty_suite.metrics.ranking import aurc, auroc
-from uncertainty_suite.quantifiers import Quantifier, get
+from uncertainty_suite.quantifiers import PredictionInterval, Quantifier, get
 from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES, QuantifierLike
+from uncertainty_suite.quantifiers.distributions import Bounds, normal_score
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -37,7 +37,7 @@ class Evidence(NamedTuple):
     scores: np.ndarray
     losses: np.ndarray
     reliability: classification.Reliability | None = None
-    interval: tuple[np.ndarray, np.ndarray] | None = None
+    interval: Bounds | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,19 +88,22 @@ def judge(
 
     Args:
         x: The inputs of `model`. Without a model: `(inputs, classes)` probabilities, samples of
-            shape `(inputs, samples, ...)`, or the tuple `(mean, std)` of a regressor.
+            shape `(inputs, samples, ...)`, or a regressor's `Bounds` or `(mean, std)`.
         labels: Class indices, one-hot rows, or real targets, in the order of `x`. Leave them
             out if `x` is a data set of `(x, y)` batches.
         quantifiers: By default `"std"` if some label is not a whole number or the model has
-            a loss of regression, and otherwise every quantifier of classes that applies.
+            a head or loss of regression, and otherwise every quantifier of classes that applies.
+            A `QuantileHead` is also judged by its interval.
         bins: The number of bins of the calibration errors.
-        coverage: The level of the Gaussian intervals that standard deviations are turned into.
+        coverage: The level of the Gaussian intervals that standard deviations are turned into,
+            and that `Bounds` are meant to have.
         model, num_samples, batch_size, seed, from_logits, handles_nan: As in `predict_quantified`.
 
     Returns:
         A `Judgement`. For classes its table has `accuracy`, `nll`, `brier`, `ece`,
         `adaptive_ece`, `error_auroc` (NaN unless some inputs are right and some wrong) and
-        `aurc`. For regression it has `rmse`, `nll`, `coverage`, `width` and `aurc`.
+        `aurc`. For regression it has `rmse`, `nll`, `crps`, `coverage`, `width`,
+        `interval_score` and `aurc`. An interval has no `nll`, and the `crps` of its Gaussian.
     """
     import pandas as pd
 
@@ -117,7 +120,7 @@ def judge(
     )
     given = reader.with_labels(labels)
     some = given.some()
-    named = _by_name(_usual(some, reader) if quantifiers is None else quantifiers)
+    named = _by_name(_usual(some, reader, coverage) if quantifiers is None else quantifiers)
     chosen = list(named.values())
     if chosen[0].reads == "probabilities":
         classified = reader.classes(chosen)
@@ -126,12 +129,17 @@ def judge(
     else:
         spreads = reader.spreads(chosen)
         truth = given.all()
-        rows = [_judge_spread(as_targets("labels", truth, s.centre), s, coverage) for s in spreads]
+        levels = [q.coverage if isinstance(q, PredictionInterval) else coverage for q in chosen]
+        rows = [_judge_spread(truth, *each) for each in zip(spreads, levels, strict=True)]
     table = pd.DataFrame([row for row, _ in rows], index=pd.Index(list(named), name="quantifier"))
     return Judgement(table, dict(zip(named, (found for _, found in rows), strict=True)), truth)
 
 
-def _usual(labels: np.ndarray, reader: Reader) -> tuple[str, ...]:
+def _usual(labels: np.ndarray, reader: Reader, coverage: float) -> tuple[QuantifierLike, ...]:
+    if isinstance(reader.x, Bounds) and reader.model is None:
+        return (PredictionInterval(coverage),)
+    if reader.declared_head().levels:
+        return PredictionInterval(coverage), "std"
     if (labels != np.floor(labels)).any() or reader.is_regressor():
         return ("std",)
     sampled = reader.samples_model or (reader.model is None and reader.outputs().ndim > 2)
@@ -175,16 +183,20 @@ def _judge_classes(
 
 
 def _judge_spread(
-    targets: np.ndarray, spread: Spread, coverage: float
+    labels: np.ndarray, spread: Spread, coverage: float
 ) -> tuple[dict[str, float], Evidence]:
     centre, scale, is_interval = spread
-    reach = scale if is_interval else scale * NormalDist().inv_cdf((1 + coverage) / 2)
-    interval, errors = (centre - reach, centre + reach), abs(targets - centre)
+    targets = as_targets("labels", labels, centre)
+    z = normal_score((1 + coverage) / 2)
+    std, reach = (scale / z, scale) if is_interval else (scale, scale * z)
+    interval, errors = Bounds(centre - reach, centre + reach), abs(targets - centre)
     row = {
         "rmse": float(np.sqrt(np.mean(errors**2, dtype=np.float64))),
         "nll": np.nan if is_interval else regression.gaussian_nll(targets, centre, scale),
+        "crps": regression.gaussian_crps(targets, centre, std),
         "coverage": regression.interval_coverage(targets, *interval),
         "width": regression.interval_width(*interval),
+        "interval_score": regression.interval_score(targets, *interval, 1 - coverage),
         "aurc": aurc(errors.ravel(), scale.ravel()),
     }
     return row, Evidence(centre, scale, errors, interval=interval)

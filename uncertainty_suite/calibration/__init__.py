@@ -13,9 +13,11 @@ from uncertainty_suite.calibration.scalers import (
     fit_temperature,
 )
 from uncertainty_suite.calibration.sets import ConformalClassifier
+from uncertainty_suite.quantifiers.distributions import Bounds
 
 __all__ = [
     "Abstainer",
+    "Bounds",
     "Calibrator",
     "ConformalClassifier",
     "ConformalRegressor",

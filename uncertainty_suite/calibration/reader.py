@@ -19,9 +19,11 @@ from uncertainty_suite.metrics.inputs import (
     as_probabilities,
     as_spread,
     class_numbers,
+    shaped_like,
 )
 from uncertainty_suite.quantifiers import Head, Quantifier, Scorer, quantify
-from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES
+from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES, NoNoiseError
+from uncertainty_suite.quantifiers.distributions import Bounds
 from uncertainty_suite.quantifiers.output import CHUNK_ELEMENTS, for_arithmetic
 
 _FOR_OWN_NAN = " If the model fills in missing values itself, pass handles_nan=True."
@@ -142,12 +144,22 @@ class Reader:
         return labels
 
     def is_regressor(self) -> bool:
-        """Whether the outputs are values by their form, or by the loss of a sampled model."""
-        if not self.samples_model:
-            return self.model is None and isinstance(self.x, tuple) and len(self.x) == 2
-        self.x = self._open(request := self._request())
-        heads = self._predictor.run(self.x, request).heads
-        return self.from_logits is None and trees.leaves(heads) == [Head.VALUES]
+        """Whether the outputs are values by their form, or by the model's last layer or loss."""
+        if self.model is None:
+            return isinstance(self.x, tuple) and len(self.x) == 2
+        return self.declared_head().decide(self.from_logits).is_regression
+
+    def declared_head(self) -> Head:
+        """What the model says of its one output. It is `UNKNOWN` without one, or with several."""
+        heads = [] if self.model is None else trees.leaves(self._ready(self._request()).heads)
+        return heads[0] if len(heads) == 1 else Head.UNKNOWN
+
+    def samples_differ(self) -> bool:
+        """Whether there is a model with members, or with something random in it."""
+        try:
+            return self.samples_model and bool(self._ready(self._request(False, True)))
+        except NoNoiseError:
+            return False
 
     def outputs(self) -> np.ndarray:
         """A classifier's outputs as they are: `x` itself, or what `predict` makes of it."""
@@ -195,22 +207,25 @@ class Reader:
         ]
 
     def spreads(self, quantifiers: Sequence[Quantifier], padding: bool = False) -> list[Spread]:
-        """From samples or a model; or a pair `(mean, std)`, which needs no quantifier.
+        """From samples or a model; or `Bounds` or a pair `(mean, std)`, which need no quantifier.
 
         Args:
             padding: Give padded positions NaN, which the caller then tells from an unknown row.
         """
+        if self.model is None and isinstance(self.x, Bounds):
+            lower = self._checked(as_numbers("lower", self.x.lower), "lower").astype(float)
+            upper = self._checked(as_numbers("upper", self.x.upper), "upper")
+            upper = shaped_like("upper", upper, lower)
+            return [Spread((lower + upper) / 2, (upper - lower) / 2, True) for _ in quantifiers]
         if self.model is None and self.is_regressor():
             mean = self._checked(as_numbers("mean", self.x[0]), "mean")
             std = as_spread(self.x[1], mean, finite=self._labels is not None)
             return [Spread(mean, std) for _ in quantifiers]
-        if self.samples_model:
-            pairs = self._sample_values(Scorer(list(quantifiers), as_confidence=False), padding)
-        else:
-            self._refuse_samples(quantifiers)
+        if self.model is None:
             outputs = self._values(quantifiers[0])
-            sampled = self.model is None
-            pairs = quantify(outputs, list(quantifiers), sampled=sampled, as_confidence=False)
+            pairs = quantify(outputs, list(quantifiers), sampled=True, as_confidence=False)
+        else:
+            pairs = self._sample_values(Scorer(list(quantifiers), as_confidence=False), padding)
         spreads = [
             _as_spread(predictions, scores, _is_variance(each, self.conventions))
             for each, (predictions, scores) in zip(quantifiers, pairs, strict=True)
@@ -233,6 +248,11 @@ class Reader:
             )
         self.takes_named_inputs = isinstance(source.example, Mapping)
         return source
+
+    def _ready(self, request: Any) -> Any:
+        """The model's `Outputs`, of which no chunk has been read."""
+        self.x = self._open(request)
+        return self._predictor.run(self.x, request)
 
     def _run(self, request: Any, scorer: Scorer | None, reduce: Callable[..., Tree]) -> Tree:
         """Join `reduce(heads, chunk, its first row)` over the chunks of the model's outputs."""
@@ -272,16 +292,31 @@ class Reader:
         return self._run(self._request(False in kinds, True in kinds), scorer, classify)
 
     def _sample_values(self, scorer: Scorer, padding: bool) -> Tree:
+        """A plain model's prediction is one sample, which is enough if it has its own spread."""
+
         def score(heads: Tree, chunk: Any, first_row: int) -> Tree:
             real = chunk.padding if padding and self.conventions.skips_padding else None
-            return scorer.score(heads, chunk.samples, chunk.point, chunk.valid, first_row, real)
+            samples = chunk.samples
+            if not self.samples_model:
+                samples = trees.take_rows(chunk.point, np.s_[:, None])
+                if heads is Head.UNKNOWN:  # of however many outputs
+                    heads = trees.map_leaves(lambda _: Head.UNKNOWN, samples)
+            return scorer.score(heads, samples, chunk.point, chunk.valid, first_row, real)
 
-        return self._run(self._request(scorer.needs_point, scorer.needs_samples), scorer, score)
+        if self.samples_model:
+            return self._run(self._request(scorer.needs_point, scorer.needs_samples), scorer, score)
+        for each in scorer.quantifiers:
+            if each.takes_samples and each.for_head(self.declared_head()).needs_noise:
+                raise TypeError(
+                    f"{each.name!r} needs samples, which a plain {type(self.model).__name__} "
+                    "cannot give. If it has dropout, pass model=us.models.stochastic_from_keras("
+                    "model). If not, use LastLayerLaplace or a GaussianHead; or for intervals of "
+                    "one width, ConformalRegressor(model=model)."
+                )
+        return self._run(self._request(), None, score)
 
     def _values(self, quantifier: Quantifier) -> Tree:
-        """A regressor's outputs that need no sampling."""
-        if self.model is not None:
-            return self._predictions()[0]
+        """The samples of a regressor that were given as arrays."""
         if quantifier.reads == "outputs":
             return self.x if isinstance(self.x, dict | list) else self._arrays()
         listed = isinstance(self.x, list) and any(map(streams.is_array, self.x[:1]))

@@ -20,6 +20,7 @@ from uncertainty_suite.engine.passes import Pass, Plan
 from uncertainty_suite.engine.randomness import Watcher, spare_generator
 from uncertainty_suite.engine.selection import Choice, NoiseSources, noise_sources
 from uncertainty_suite.engine.views import all_layers, view, walk, wrap_call
+from uncertainty_suite.quantifiers.base import NoNoiseError
 
 _BUILT_IN_RNNS = (keras.layers.LSTM, keras.layers.GRU, keras.layers.SimpleRNN)
 _MOST_BUDGETS = 4  # in one activation; past this, the samples of an input take several passes
@@ -99,11 +100,12 @@ class Sampler:
         found = f"never calls {sampled}" if sampled else "has none"
         found = f"draws in {sampled}, to no effect on these inputs" if drawn else found
         skipped = [f"{path} is left out, as {why}. " for path, why in self.sources.skipped.items()]
-        raise ValueError(
+        raise NoNoiseError(
             "Nothing in this model is random, so all samples would be the same: sampling needs "
             f"a layer that adds noise in training, and the model {found}. {''.join(skipped[:3])}"
             "Train it with dropout, use an ensemble, or use a point quantifier such as "
-            "'softmax_entropy' (not 'entropy', which reads samples) or 'max_softmax'."
+            "'softmax_entropy' (not 'entropy', which reads samples) or 'max_softmax'. For a "
+            "regressor, ConformalRegressor(model=) gives intervals, and a GaussianHead a spread."
         )
 
     def batch_size(self, example: Tree, num_samples: int) -> int:

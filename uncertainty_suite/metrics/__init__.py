@@ -24,7 +24,13 @@ from uncertainty_suite.metrics.ranking import (
     risk_coverage_curve,
     roc_curve,
 )
-from uncertainty_suite.metrics.regression import gaussian_nll, interval_coverage, interval_width
+from uncertainty_suite.metrics.regression import (
+    gaussian_crps,
+    gaussian_nll,
+    interval_coverage,
+    interval_score,
+    interval_width,
+)
 
 if TYPE_CHECKING:
     from uncertainty_suite.judgement import Evidence, Judgement, judge
@@ -40,8 +46,10 @@ __all__ = [
     "brier_score",
     "calibration_error",
     "fpr_at_tpr",
+    "gaussian_crps",
     "gaussian_nll",
     "interval_coverage",
+    "interval_score",
     "interval_width",
     "judge",
     "nll",

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from uncertainty_suite.core.checks import check_fraction
 from uncertainty_suite.metrics.inputs import as_floats, as_spread, as_targets, shaped_like
 
 
@@ -12,12 +13,29 @@ def gaussian_nll(targets: ArrayLike, mean: ArrayLike, std: ArrayLike) -> float:
     >>> round(gaussian_nll([1.0], [1.0], [1.0]), 3)
     0.919
     """
-    centre = as_floats("mean", mean).astype(np.float64)
-    truth, spread = as_targets("targets", targets, centre), as_spread(std, centre)
+    errors, spread = _as_gaussian(targets, mean, std)
     if spread.min() == 0:
         return np.inf
-    deviation = (truth - centre) / spread
-    return float(np.mean(deviation**2 / 2 + np.log(spread)) + np.log(2 * np.pi) / 2)
+    return float(np.mean((errors / spread) ** 2 / 2 + np.log(spread)) + np.log(2 * np.pi) / 2)
+
+
+def gaussian_crps(targets: ArrayLike, mean: ArrayLike, std: ArrayLike) -> float:
+    """The mean continuous ranked probability score of N(mean, std²), in the targets' units.
+
+    That is the integral of the squared gap between the predicted distribution function and a step
+    at the target. Lower is better, and with a `std` of 0 it is the absolute error. One bad row
+    sways it far less than it does the NLL. Gneiting and Raftery (2007).
+
+    >>> round(gaussian_crps([1.0], [1.0], [1.0]), 3)
+    0.234
+    """
+    from scipy.special import erf
+
+    errors, spread = _as_gaussian(targets, mean, std)
+    with np.errstate(over="ignore"):
+        z = np.divide(errors, spread, out=np.full_like(errors, np.inf), where=spread > 0)
+        near = np.sqrt(2) * np.exp(-z * z / 2) - 1
+    return float(np.mean(errors * erf(z / np.sqrt(2)) + spread * near / np.sqrt(np.pi)))
 
 
 def interval_coverage(targets: ArrayLike, lower: ArrayLike, upper: ArrayLike) -> float:
@@ -31,6 +49,30 @@ def interval_width(lower: ArrayLike, upper: ArrayLike) -> float:
     """The mean of `upper − lower`."""
     low, high = _as_interval(lower, upper)
     return float(np.mean(high - low, dtype=np.float64))
+
+
+def interval_score(
+    targets: ArrayLike, lower: ArrayLike, upper: ArrayLike, alpha: float = 0.1
+) -> float:
+    """The mean width, plus `2 / alpha` times the mean distance by which targets lie outside.
+
+    Lower is better, and the true central `1 − alpha` intervals are best. Winkler (1972).
+
+    >>> interval_score([1.0, 3.0], [0.0, 0.0], [2.0, 2.0], alpha=0.1)
+    12.0
+    """
+    low, high = _as_interval(lower, upper)
+    truth = as_targets("targets", targets, low)
+    outside = np.mean(np.maximum(np.maximum(low - truth, truth - high), 0), dtype=np.float64)
+    return interval_width(low, high) + 2 / check_fraction("alpha", alpha) * float(outside)
+
+
+def _as_gaussian(
+    targets: ArrayLike, mean: ArrayLike, std: ArrayLike
+) -> tuple[np.ndarray, np.ndarray]:
+    """The absolute errors, and the deviations."""
+    centre = as_floats("mean", mean).astype(np.float64)
+    return abs(as_targets("targets", targets, centre) - centre), as_spread(std, centre)
 
 
 def _as_interval(lower: ArrayLike, upper: ArrayLike) -> tuple[np.ndarray, np.ndarray]:

@@ -80,6 +80,8 @@ class Plain(Predictor):
 
     def open_inputs(self, x: Any, request: Request, steps: int | None = None) -> Source:
         self._refuse_options(request)
+        if isinstance(x, _Unopened):
+            return x
         if streams.is_ragged(x):
             return _Unopened(x)
         return Network.of(self.model).open(x, steps, request.batch_size)

@@ -21,6 +21,7 @@ from uncertainty_suite.engine.sampler import Drawn
 from uncertainty_suite.engine.selection import Choice, NoiseSources, noise_sources
 from uncertainty_suite.models.keras_models import KerasPredictor, plain_chunks
 from uncertainty_suite.models.predictor import Chunk, Outputs, Request, Tracer
+from uncertainty_suite.quantifiers.base import NoNoiseError
 
 
 class Stochastic(KerasPredictor, Wrapper):
@@ -73,7 +74,7 @@ class Stochastic(KerasPredictor, Wrapper):
             try:
                 sampler.require_noise(example)
                 fixed = sampler.plan(example).fixed_outputs
-            except ValueError:
+            except NoNoiseError:
                 if not any(head.has_spread for head in trees.leaves(heads)):
                     raise
                 fixed = set(range(len(trees.leaves(heads))))  # one pass gives the head's own spread

@@ -13,6 +13,10 @@ DEFAULT_SAMPLES = 64
 """How many samples of each input are drawn, unless `num_samples` says otherwise."""
 
 
+class NoNoiseError(ValueError):
+    """Samples were asked of a model in which nothing is random."""
+
+
 class Quantifier(ABC):
     """A formula from a model's outputs to a prediction and a score.
 
