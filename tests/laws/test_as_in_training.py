@@ -1,6 +1,7 @@
 """The second law: no source of noise is passed over in silence, and sampling leaves no trace."""
 
 import itertools
+import random
 import warnings
 
 import keras
@@ -11,7 +12,7 @@ from keras import layers
 import uncertainty_suite as us
 
 from .contract import close, subject_of
-from .zoo import OWN_DROPOUT, ZOO, DroppingCell, KerasDrop, only_on, stack
+from .zoo import OWN_DROPOUT, ZOO, DroppingCell, KerasDrop, TensorFlowDrop, only_on, stack
 
 ONES = np.ones((2, 50), "float32")
 
@@ -140,3 +141,54 @@ def test_sampling_leaves_the_global_generators_alone():
 
     after_sampling = next_draws(lambda it: it.stochastic.predict_samples(it.new, 4))
     assert after_sampling == next_draws(lambda it: None)
+
+
+class NumPyNoise(keras.Layer):
+    def call(self, x, training=False):
+        return x + np.random.normal(size=4).astype("float32") if training else x  # noqa: NPY002
+
+
+class PythonCoin(keras.Layer):
+    def call(self, x, training=False):
+        return x * (3.0 if training and random.random() < 0.5 else 1.0)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("noise", [NumPyNoise, PythonCoin])
+def test_noise_from_numpy_or_python_is_not_frozen_by_compiling(noise):
+    model = us.models.StochasticSequential([keras.Input((4,)), layers.Dropout(0.01), noise()])
+    x, before = np.ones((1, 4)), (random.getstate(), np.random.get_state()[1:3])  # noqa: NPY002
+    samples = model.predict_samples(x, 100, seed=0)
+    assert samples.std(axis=1).mean() == pytest.approx(1, abs=0.15)
+    np.testing.assert_array_equal(model.predict_samples(x, 4, seed=0), samples[:, :4])
+    np.testing.assert_equal((random.getstate(), np.random.get_state()[1:3]), before)  # noqa: NPY002
+    with pytest.raises(ValueError, match="no graph can hold"):
+        us.deploy.to_keras(model, "std")
+
+
+@only_on("tensorflow")
+def test_tensorflows_own_noise_is_sampled_with_run_eagerly():
+    model = us.models.StochasticSequential([keras.Input((40,)), TensorFlowDrop()])
+    model.compile("sgd", "mse", run_eagerly=True)
+    samples = model.predict_samples(np.ones((1, 40)), 32, seed=0)
+    assert samples.std(axis=1).mean() == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("is_subclassed", [False, True])
+def test_a_shared_layer_is_sampled_only_in_the_calls_that_training_has_on(is_subclassed):
+    encoder = keras.Sequential([keras.Input((40,)), layers.Dropout(0.5)])
+
+    class Distils(keras.Model):
+        def call(self, x, training=False):
+            return 10 * self.encoder(x, training=False) + self.encoder(x, training=training)
+
+    if is_subclassed:
+        model = Distils()
+        model.encoder = encoder
+        model(np.ones((1, 40)))
+    else:
+        x = keras.Input((40,))
+        model = keras.Model(x, 10 * encoder(x, training=False) + encoder(x))
+    samples = us.models.stochastic_from_keras(model).predict_samples(np.ones((1, 40)), 16)
+    assert set(np.unique(samples)) == {10, 12}

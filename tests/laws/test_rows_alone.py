@@ -21,7 +21,7 @@ from .contract import (
     subject_of,
     with_lively_weights,
 )
-from .zoo import VECTORS, ZOO, stack, tokens, transformer
+from .zoo import VECTORS, ZOO, called, stack, tokens, transformer
 
 
 def padded(x, more):
@@ -49,6 +49,10 @@ def test_pooling_takes_the_real_positions():
     close(us.features.extract(it.model, it.x, layer="mixed", pool="max"), largest)
 
 
+def token_ids(rng, count):
+    return tokens(rng, count)["token_ids"]
+
+
 def tagger_with_a_keras_mask():
     parts = [
         layers.Embedding(12, 8, mask_zero=True),
@@ -58,13 +62,22 @@ def tagger_with_a_keras_mask():
     return keras.Sequential([keras.Input((None,), dtype="int32"), *parts])
 
 
+def tagger_that_drops_its_mask():
+    model = tagger_with_a_keras_mask()
+    return keras.Sequential([*model.layers[:1], layers.Conv1D(8, 1), *model.layers[1:]])
+
+
 TAGGERS = {
+    "dropped mask": Specimen(
+        lambda: called(tagger_that_drops_its_mask(), token_ids), token_ids, "pixels"
+    ),
     "mask input": Specimen(lambda: transformer(for_each_token=True), tokens, "pixels"),
-    "Keras mask": Specimen(tagger_with_a_keras_mask, lambda *a: tokens(*a)["token_ids"], "pixels"),
+    "Keras mask": Specimen(tagger_with_a_keras_mask, token_ids, "pixels"),
 }
 
 
 @pytest.mark.core
+@pytest.mark.filterwarnings("ignore:.*mask")
 @pytest.mark.parametrize("name", TAGGERS)
 def test_padded_tokens_are_not_scored(name):
     it = subject_of(TAGGERS[name])
@@ -188,3 +201,67 @@ def test_nothing_of_ours_keeps_a_model_alive(name):
     references = use()
     gc.collect(), gc.collect()
     assert [each() for each in references if each() is not None] == []
+
+
+@pytest.mark.filterwarnings("ignore:.*mask")
+def test_a_layer_that_shortens_sequences_of_any_length_has_no_padding():
+    parts = [layers.Embedding(12, 4, mask_zero=True), layers.Conv1D(3, 3, activation="softmax")]
+    model = keras.Sequential([keras.Input((None,), dtype="int32"), *parts])
+    for length in (5, 7, 9):
+        x = np.arange(length)[None, ::-1]
+        _, top = us.models.stochastic_from_keras(model).predict_quantified(x, "max_softmax")
+        close(top, keras.ops.convert_to_numpy(model(x)).max(axis=-1))
+
+
+class Scales(keras.Layer):
+    def __init__(self):
+        super().__init__()
+        self.temperature, self.factors, self.options = 1.0, np.ones(12, "float32"), {"shift": 0.0}
+        self.calls = 0
+
+    def call(self, x):
+        self.calls += 1
+        return x * self.factors / self.temperature + self.options["shift"]
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda layer: setattr(layer, "temperature", 5.0),
+        lambda layer: layer.factors.fill(3),
+        lambda layer: layer.options.update({"shift": 2.0}),
+    ],
+)
+def test_an_edited_constant_of_a_custom_layer_is_followed_and_noticed(edit):
+    model, x = with_lively_weights(stack(layer := Scales())), VECTORS(np.random.default_rng(0), 40)
+    stochastic = us.models.stochastic_from_keras(model)
+    sets = us.calibration.ConformalClassifier(0.2, model=model).fit(x, np.arange(40) % 3)
+    stochastic.predict_quantified(x, "max_softmax")
+    model(x)
+    sets.predict(x)  # a counter is no change
+    edit(layer)
+    expected = keras.ops.convert_to_numpy(model(x)).max(axis=1)
+    close(stochastic.predict_quantified(x, "max_softmax")[1], expected)
+    with pytest.raises(ValueError, match="changed"):
+        sets.predict(x)
+
+
+def test_columns_are_matched_in_a_stream_of_data_frames():
+    it = subject_of(ZOO["sequential"])
+    frame = pd.DataFrame(it.x, columns=list("abcdef"))
+    monitor = us.monitors.get("energy", it.model).calibrate(frame, 0.2)
+    chunks = (frame.iloc[start : start + 16, ::-1] for start in (0, 16, 32))
+    close(monitor.get_scores(chunks), monitor.get_scores(frame))
+
+
+def test_state_that_a_file_would_lose_is_refused(tmp_path):
+    class Forgetful(us.monitors.Monitor):
+        def learn(self, logits):
+            self.centre = logits.mean(axis=0)
+
+        def score(self, logits):
+            return abs(logits - self.centre).sum(axis=1)
+
+    it = subject_of(ZOO["sequential"])
+    with pytest.raises(ValueError, match="centre_"):
+        Forgetful(it.model).fit(it.x).save(tmp_path / "monitor.h5")

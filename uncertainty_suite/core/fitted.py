@@ -3,10 +3,11 @@
 import dataclasses
 import inspect
 import secrets
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, Self
 
+from uncertainty_suite.core import streams
 from uncertainty_suite.core.conventions import CURRENT, VERSION_1, Conventions
 from uncertainty_suite.core.files import PathLike, load_state, save_state
 from uncertainty_suite.core.fingerprint import Fingerprint
@@ -54,6 +55,7 @@ class Fitted:
     columns_: Columns = None
     _fitted_for: Fingerprint | None = None  # the quick fingerprint, which each call compares
     _loaded_for: Fingerprint | None = None  # that of its file, which it keeps until the next fit
+    _not_saved: Sequence[str] = ()  # what `fit` assigned under names that no file holds
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -103,6 +105,9 @@ class Fitted:
                 self.seed_ = secrets.randbits(63) if self.seed is None else int(self.seed)
             yield
             self._fitted_for, self._loaded_for = self.model_fingerprint(quick=True), None
+            assigned = (k for k, v in vars(self).items() if k not in before or before[k] is not v)
+            known = {"conventions", *self.get_parameters()}
+            self._not_saved = [k for k in assigned if k.strip("_") == k and k not in known]
         except BaseException:
             self.__dict__ = before
             raise
@@ -139,6 +144,12 @@ class Fitted:
     def get_state(self) -> State:
         """All that `from_state` needs besides the model. One fitted object can hold another's."""
         self.check_ready()
+        if names := self._not_saved:
+            raise ValueError(
+                f"Fitting {self.name} set {', '.join(names)}, which its file would lose. End the "
+                f"name of what is learned in an underscore ({names[0]}_), or start it with one if "
+                "it need not be saved."
+            )
         fingerprint = self._loaded_for
         if fingerprint is None and (fingerprint := self.model_fingerprint()):
             fingerprint = dataclasses.replace(fingerprint, version_1=None)
@@ -216,6 +227,8 @@ def columns_of(x: Any) -> Columns:
 
 def match_columns(x: Any, columns: Columns, what: str = "the inputs") -> Any:
     """`x` with the columns in this order, whatever their case. Arrays stay as they are."""
+    if columns and isinstance(x, Iterator) and not streams.is_tf_data(x):
+        return (_match_batch(batch, columns, what) for batch in x)
     if isinstance(columns, dict):
         tables = {key: match_columns(part, columns.get(key), what) for key, part in _tables(x)}
         if tables and isinstance(x, Mapping):
@@ -234,6 +247,12 @@ def match_columns(x: Any, columns: Columns, what: str = "the inputs") -> Any:
             f"{len(names)}. Missing: {missing[:10]}. Unknown: {unknown[:10]}. Pass the same ones."
         )
     return x.iloc[:, [position[name] for name in columns]].set_axis(columns, axis=1)
+
+
+def _match_batch(batch: Any, columns: Columns, what: str) -> Any:
+    if isinstance(batch, tuple | list) and batch:  # x, and perhaps labels and weights
+        return (match_columns(batch[0], columns, what), *batch[1:])
+    return match_columns(batch, columns, what)
 
 
 def _is_table(x: Any) -> bool:

@@ -11,9 +11,11 @@ import itertools
 import types
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from numbers import Number
 from typing import Any
 
 import keras
+import numpy as np
 
 _LIBRARIES = ("keras", "tensorflow", "jax", "torch", "numpy", "uncertainty_suite")
 _ENTRY_POINTS = ("call", "predict_step")
@@ -51,6 +53,27 @@ def own_methods(layer: keras.Layer) -> dict[str, Any]:
             codes = (f.__code__ for f in _reach(method) if isinstance(f, types.FunctionType))
             names += (each for code in codes for each in _names(code)[1])
     return found
+
+
+def names_used(layer: keras.Layer) -> set[str]:
+    """All names in the user's code that calling the layer may run."""
+    functions = _reach([*own_methods(layer).values(), vars(layer).get("function")])
+    codes = (f.__code__ for f in functions if isinstance(f, types.FunctionType))
+    return {name for code in codes for name in _names(code)[1]}
+
+
+def constants(layer: keras.Layer) -> dict[str, Any]:
+    """The numbers, arrays, lists and dicts among its attributes that its own code only reads."""
+    names = names_used(layer)
+    steps = (x for method in own_methods(layer).values() for x in _steps(method))
+    names -= {step.argval for step in steps if step.opname == "STORE_ATTR"}
+    writes_items = not names.isdisjoint(("append", "extend", "update", "setdefault"))
+    kinds = (Number, np.ndarray) if writes_items else (Number, np.ndarray, list, dict)
+    return {k: v for k, v in vars(layer).items() if k in names and isinstance(v, kinds)}
+
+
+def _steps(function: Any) -> Iterator[dis.Instruction]:
+    return dis.get_instructions(_uncompiled(function))
 
 
 def borrowed_layers(layer: keras.Layer, ignored: Collection[str]) -> list[keras.Layer]:

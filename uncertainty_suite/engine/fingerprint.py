@@ -20,7 +20,7 @@ import numpy as np
 
 from uncertainty_suite.core import streams, trees
 from uncertainty_suite.core.fingerprint import Fingerprint, Settings, digest, join, of_weights
-from uncertainty_suite.engine import backend, internals
+from uncertainty_suite.engine import backend, closures, internals
 from uncertainty_suite.engine.network import Network, Wrapper
 from uncertainty_suite.engine.observation import NOISE_LAYERS, Observation
 from uncertainty_suite.engine.selection import Choice, noise_sources
@@ -34,7 +34,7 @@ _as_array: Any = trees.to_numpy if keras.backend.backend() == "torch" else np.as
 _CHANGES_NO_OUTPUT = re.compile(
     r"(.*_)?(initializer|regularizer|constraint)|name|trainable|dtype|seed|momentum|unroll"
     r"|use_cudnn|flash_attention|stochastic_mode|selection|vocabulary(_size)?|idf_weights|num_bins"
-    r"|(batch_)?(input_)?shape|config_file"
+    r"|(batch_)?(input_)?shape|config_file|built|training"
 )
 _IMPLICIT_ARGUMENTS = ("training", "mask", "query_mask", "value_mask", "key_mask")
 _CONTAINERS = (keras.Model, keras.layers.Wrapper, keras.layers.Pipeline)
@@ -184,7 +184,7 @@ def _wiring(calls: list[Any]) -> list[Any]:
 
 
 def _own_settings(part: Any) -> dict[str, Any]:
-    """A layer's configuration. Attributes that no constructor takes, such as counters, are none."""
+    """A layer's configuration, and the constants that its code reads. Counters are neither."""
     if internals.graph_of(part) is not None or isinstance(part, keras.Sequential):
         return {}
     if isinstance(part, keras.layers.Lambda):
@@ -199,6 +199,7 @@ def _own_settings(part: Any) -> dict[str, Any]:
     if not internals.is_built_in(type(part)):  # its config may be that of its construction
         taken = inspect.signature(type(part).__init__).parameters
         values |= {name: vars(part)[name] for name in taken if name in vars(part)}
+        values |= closures.constants(part)
     values = {
         name: value
         for name, value in values.items()

@@ -160,12 +160,12 @@ class Network:
         """The function that `build()` returns, compiled and `cached`."""
         return self.cached(key, lambda: self.compile(build()))
 
-    def compile(self, function: Callable[..., Tree]) -> Program:
+    def compile(self, function: Callable[..., Tree], eager: bool = False) -> Program:
         """A new program of a function that calls views of the model."""
         return Program(
             function,
             self.layers,
-            getattr(self.model, "run_eagerly", False),
+            eager or getattr(self.model, "run_eagerly", False),
             not self.route.keeps_batches,
         )
 

@@ -5,7 +5,7 @@ numbers, or gives two results for one input, is a source of noise.
 """
 
 import inspect
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ from uncertainty_suite.core import trees
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.engine import backend, closures, internals, routes
 from uncertainty_suite.engine.network import Network
-from uncertainty_suite.engine.randomness import Effects, Watcher
+from uncertainty_suite.engine.randomness import Effects, PythonGenerators, Watcher
 from uncertainty_suite.engine.views import override, pin_training, view, wrap_call
 
 NOISE_LAYERS = (
@@ -36,11 +36,13 @@ class Observation:
     Attributes:
         effects: Of the layers whose own code is random, what it does.
         frozen: The layers that training only ever calls with `training=False`.
+        partly_frozen: For a layer that is called both ways, whether each call is live.
         failures: The errors of the layers that cannot run in training mode on these inputs.
     """
 
     effects: dict[int, Effects] = field(default_factory=dict)
     frozen: set[int] = field(default_factory=set)
+    partly_frozen: dict[int, list[bool]] = field(default_factory=dict)
     failures: dict[int, str] = field(default_factory=dict)
 
 
@@ -94,8 +96,8 @@ def _takes_flag(layer: keras.Layer) -> bool:
     return "training" in inspect.signature(layer.call).parameters
 
 
-def _flags_in(layer: keras.Layer) -> dict[int, bool]:
-    """The `training` that a graph gives its layers, by their ids, where the user wrote one.
+def _flags_in(layer: keras.Layer) -> dict[int, list[bool | None]]:
+    """The `training` that a graph gives its layers in each call, where the user wrote any.
 
     Up to 3.15, Keras wrote each layer's default into graphs and files, so that does not count.
     """
@@ -106,9 +108,7 @@ def _flags_in(layer: keras.Layer) -> dict[int, bool]:
             own = inspect.signature(node.operation.call).parameters.get("training")
             flag = None if own is not None and own.default is flag else flag
         given.setdefault(id(node.operation), []).append(flag)
-    return {
-        key: True in flags for key, flags in given.items() if True in flags or None not in flags
-    }
+    return {key: flags for key, flags in given.items() if set(flags) != {None}}
 
 
 @dataclass
@@ -119,6 +119,7 @@ class _Call:
         live: Whether training would have it in training mode.
         training: Whether it is in that mode now.
         inner: The arguments and outputs of the calls that it has made.
+        counts: How often it has called each layer.
         replay: Those still to hand back, while its own code runs a second time.
     """
 
@@ -127,16 +128,18 @@ class _Call:
     training: bool = True
     effects: Effects = field(default_factory=Effects)
     inner: list[tuple[Tree, Tree]] = field(default_factory=list)
+    counts: Counter[int] = field(default_factory=Counter)
     replay: deque[tuple[Tree, Tree]] | None = None
 
 
 class _Observer:
     """Runs the user's code in training mode, and Keras's layers in inference mode."""
 
-    def __init__(self, network: Network, flags: dict[int, dict[int, bool]]) -> None:
+    def __init__(self, network: Network, flags: dict[int, dict[int, list[Any]]]) -> None:
         self._network, self._flags = network, flags
         self._tolerance = routes.tolerance_of(network.model) / 100
         self._seen, self._live = Observation(), set[int]()
+        self._calls: dict[int, list[bool]] = {}  # by parents that are live
         self._stack = [_Call(None)]
         self._watcher = Watcher()
         self._context: Any = None
@@ -149,6 +152,7 @@ class _Observer:
         with self._watcher, internals.call_context(training=True) as self._context:
             network.route.forward(copy)(backend.to_tensors(prepared))
         self._seen.frozen -= self._live
+        self._seen.partly_frozen = {k: v for k, v in self._calls.items() if len(set(v)) == 2}
         return self._seen
 
     def _customise(self, layer: keras.Layer, copy: keras.Layer) -> None:
@@ -164,16 +168,20 @@ class _Observer:
         parent = self._stack[-1]
         if parent.replay is not None:
             arguments, outputs = parent.replay.popleft()
-            parent.effects.native |= self._differ(arguments, (args, kwargs))
+            parent.effects.in_python |= self._differ(arguments, (args, kwargs))
             return outputs
         live = self._is_live(layer, parent)
         (self._live if live else self._seen.frozen).add(id(layer))
+        if parent.live:
+            self._calls.setdefault(id(layer), []).append(live)
         current = _Call(layer, live, training=live and is_watched)
         parent.effects.add(self._watcher.take())
         self._stack.append(current)
         try:
             run = partial(self._with_flag, live, partial(call, *args, **kwargs))
-            outputs = self._watch(current, run) if is_watched else run()
+            outputs = (
+                self._watch(current, partial(_in_python, current, run)) if is_watched else run()
+            )
         finally:
             self._stack.pop()
             self._watcher.take()
@@ -184,7 +192,10 @@ class _Observer:
 
     def _is_live(self, layer: keras.Layer, parent: _Call) -> bool:
         if not parent.training or parent.layer is None:
-            return self._flags.get(id(parent.layer), {}).get(id(layer), parent.live)
+            flags = self._flags.get(id(parent.layer), {}).get(id(layer), [None])
+            flag = flags[parent.counts[id(layer)] % len(flags)]
+            parent.counts[id(layer)] += 1
+            return parent.live if flag is None else flag
         return self._context.training is not False
 
     def _with_flag(self, live: bool, call: Callable[[], Tree]) -> Tree:
@@ -206,7 +217,8 @@ class _Observer:
         if current.training and not current.effects.drew:
             current.replay = deque(current.inner)
             with suppress(Exception):  # as for the results of a loop that was traced
-                current.effects.native |= self._differ(outputs, run())
+                differs = self._differ(outputs, run())
+                current.effects.in_python |= differs
         if current.effects.drew:
             self._seen.effects.setdefault(key, Effects()).add(current.effects)
             self._live.add(key)
@@ -220,6 +232,19 @@ class _Observer:
             return [trees.to_numpy(x) for x in tensors if backend.is_concrete(x)]
 
         return not routes.agree(numbers(first), numbers(second), self._tolerance)
+
+
+def _in_python(current: _Call, run: Callable[[], Tree]) -> Tree:
+    """`run()`, noting draws from Python's and NumPy's generators, which may leave no other sign.
+
+    Other threads use those too, so only code that says "random" is suspected.
+    """
+    if "random" not in closures.names_used(current.layer):
+        return run()
+    with PythonGenerators() as generators:
+        outputs = run()
+    current.effects.in_python |= generators.moved and current.replay is not None
+    return outputs
 
 
 def _last_words(error: Exception) -> str:

@@ -9,13 +9,30 @@ from keras import ops
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.engine import inputs, internals
+from uncertainty_suite.engine.views import all_layers
 
 
 def input_masks(model: keras.Model, tensors: Tree) -> dict[str, Any]:
-    """Those inputs of shape `(rows, positions)` that mark padding, by name.
+    """What the inputs show of padding, as tensors `(rows, positions)` by name."""
+    return _mask_inputs(model, tensors) or _first_keras_mask(model, tensors)
 
-    Transformers get such an input, which need not travel as a Keras mask. It is called
-    `padding_mask` or `attention_mask`; or has any name that ends in `mask`, beside token numbers.
+
+def _first_keras_mask(model: keras.Model, tensors: Tree) -> dict[str, Any]:
+    """Keras drops a mask at any layer that does not support it, as convolutions do not."""
+    for layer in all_layers(model):
+        masks_zero = isinstance(layer, keras.layers.Embedding) and layer.mask_zero
+        if masks_zero or isinstance(layer, keras.layers.Masking):
+            fitting = [x for x in trees.leaves(tensors) if len(x.shape) == (2 if masks_zero else 3)]
+            if len(fitting) == 1 and "string" not in str(fitting[0].dtype):
+                return {layer.name: layer.compute_mask(fitting[0])}
+    return {}
+
+
+def _mask_inputs(model: keras.Model, tensors: Tree) -> dict[str, Any]:
+    """Transformers get an input that marks padding, which need not travel as a Keras mask.
+
+    It is called `padding_mask` or `attention_mask`; or has any name that ends in `mask`, beside
+    token numbers.
     """
     graph, leaves = internals.graph_of(model), trees.leaves(tensors)
     if isinstance(tensors, Mapping):
@@ -46,7 +63,15 @@ def mask_of(tensor: Any, masks: Mapping[str, Any], path: str = "") -> Any:
     side = path or "decoder"
     if not fitting:
         return None
-    return ops.cast(masks[max(fitting, key=lambda name: name.split("_")[0] in side)], "bool")
+    mask = ops.cast(masks[max(fitting, key=lambda name: name.split("_")[0] in side)], "bool")
+    return mask if isinstance(tensor.shape[1], int) else _if_as_long(mask, ops.shape(tensor)[1])
+
+
+def _if_as_long(mask: Any, length: Any) -> Any:
+    """A mask that heeds no padding if, when the graph runs, it has another length than this."""
+    own = ops.shape(mask)[1]
+    fitted = ops.take(ops.cast(mask, "int32"), ops.minimum(ops.arange(length), own - 1), axis=1)
+    return ops.logical_or(fitted > 0, ops.not_equal(own, length))
 
 
 def of_outputs(model: keras.Model, entered: Tree, outputs: Tree, samples: int = 1) -> list[Any]:

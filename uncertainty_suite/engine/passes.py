@@ -1,8 +1,8 @@
 """One pass through a model, in which what no random layer feeds is computed once for each input."""
 
 import math
-from collections.abc import Callable, Collection
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -39,6 +39,7 @@ class Plan:
             have one row for each input, or they are random of their own accord.
         training: The ids of custom layers that reach their dropout only in training mode.
         output_shapes: The shapes of the samples, as text.
+        partly_frozen: As in `Observation`.
         enters_graphs: Whether Functional models are run node by node, which shares the most work.
     """
 
@@ -54,6 +55,7 @@ class Plan:
     unshared: set[int] = field(default_factory=set)
     training: set[int] = field(default_factory=set)
     output_shapes: Tree = None
+    partly_frozen: dict[int, list[bool]] = field(default_factory=dict)
     enters_graphs: bool = True
 
 
@@ -110,6 +112,7 @@ class Pass:
         A later run on the same inputs reuses the shared work.
         """
         self._samples, self.keys, self.draws, self._origins = samples, keys, 0, {}
+        self._live_calls = {key: iter(calls) for key, calls in self.plan.partly_frozen.items()}
         model, shared = self._route.model, _map_tensors(_Once, inputs)
         with internals.call_context(training=False):
             if self._route.has_step:
@@ -144,7 +147,17 @@ class Pass:
         if tensors and all(id(x) in self._origins for x in tensors) and self._can_share(layer):
             args, kwargs = _map_tensors(lambda x: self._origins[id(x)][0], (args, kwargs))
             return self._repeat(self._run_once(layer, call, args, kwargs))
-        return call(*args, **kwargs)
+        with self._as_in_training(layer):
+            return call(*args, **kwargs)
+
+    @contextmanager
+    def _as_in_training(self, layer: keras.Layer) -> Iterator[None]:
+        """Turn the noise off for a call that training makes with `training=False`."""
+        keys = self.keys
+        if keys is not None and not next(self._live_calls.get(id(layer), iter(())), True):
+            self.keys = None
+        yield
+        self.keys = keys
 
     def _weighed(
         self, layer: keras.Layer, call: Callable[..., Tree], /, *args: Any, **kwargs: Any
@@ -170,7 +183,8 @@ class Pass:
             return internals.standardize_inputs(graph, inputs, mask)
 
         flat_inputs = self._apply(graph.inputs[0], enter, args, kwargs)
-        return internals.run_graph(graph, flat_inputs, self._call)
+        with self._as_in_training(operation):
+            return internals.run_graph(graph, flat_inputs, self._call)
 
     def _apply(self, owner: Any, function: Callable[..., Tree], args: Any, kwargs: Any) -> Tree:
         values = keras.tree.flatten((args, kwargs))

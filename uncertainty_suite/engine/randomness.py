@@ -1,14 +1,17 @@
 """Notice and seed the random numbers that a layer draws for itself, by whatever means."""
 
 import functools
+import pickle
+import random
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import keras
+import numpy as np
 
 from uncertainty_suite.engine import backend, internals
 
@@ -28,20 +31,23 @@ class Effects:
 
     Attributes:
         seeds: The states of the Keras seed generators that it drew from, by id.
-        native: Whether it drew from the back end's own generator, or from one that is unknown.
+        native: Whether it drew from the back end's own generator.
+        in_python: Whether it drew by other means, such as NumPy. Compiling would freeze those.
         wrote: Whether it assigned any other variable.
     """
 
     seeds: dict[int, keras.Variable] = field(default_factory=dict)
     native: bool = False
+    in_python: bool = False
     wrote: bool = False
 
     @property
     def drew(self) -> bool:
-        return self.native or bool(self.seeds)
+        return self.native or self.in_python or bool(self.seeds)
 
     def add(self, other: "Effects") -> None:
         self.seeds |= other.seeds
+        self.in_python |= other.in_python
         self.native, self.wrote = self.native or other.native, self.wrote or other.wrote
 
 
@@ -88,15 +94,16 @@ class Watcher(keras.StatelessScope):
 
 
 @contextmanager
-def seeded(words: Any, seeds: Iterable[keras.Variable]) -> Iterator[None]:
+def seeded(words: Any, seeds: Iterable[keras.Variable], in_python: bool) -> Iterator[None]:
     """Make all that is drawn inside follow from two int32 `words`.
 
-    That holds for the generators whose states are `seeds`, and for the back end's own.
+    That holds for the generators whose states are `seeds`, for the back end's own, and if
+    `in_python` for the global ones of NumPy and Python.
     """
     values = {id(x): keras.ops.cast(words + number, x.dtype) for number, x in enumerate(seeds)}
     count = 0
 
-    def without_state(kind: str, inputs: Any, attributes: Any, outputs: Any, **call: Any) -> Any:
+    def without_state(kind: str, inputs: Any, _: Any, outputs: Any, *__: Any, **call: Any) -> Any:
         nonlocal count
         if kind not in _STATELESS_FORMS or call.get("graph") is None:
             return None
@@ -107,7 +114,32 @@ def seeded(words: Any, seeds: Iterable[keras.Variable]) -> Iterator[None]:
     with _own_generators(), _on_operations(without_state), internals.other_values(values):
         if _NAME == "torch" and backend.is_concrete(words):
             sys.modules["torch"].manual_seed(int(words[0]) << 31 | int(words[1]))
-        yield
+        with PythonGenerators() if in_python else nullcontext():
+            if in_python and backend.is_concrete(words):
+                random.seed(int(words[0]))
+                np.random.seed(int(words[1]))  # noqa: NPY002
+            yield
+
+
+class PythonGenerators:
+    """Puts the global generators of Python and NumPy back as they were.
+
+    Attributes:
+        moved: Afterwards, whether they were drawn from.
+    """
+
+    def __enter__(self) -> "PythonGenerators":
+        self._before = self._states()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self.moved = pickle.dumps(self._states()) != pickle.dumps(self._before)
+        if self.moved:
+            random.setstate(self._before[0])
+            np.random.set_state(self._before[1])  # noqa: NPY002
+
+    def _states(self) -> tuple[Any, Any]:
+        return random.getstate(), np.random.get_state(legacy=False)  # noqa: NPY002
 
 
 @functools.cache

@@ -67,7 +67,12 @@ class Sampler:
         self._plans: dict[tuple[int, ...], Plan] = {}
         self._has_shown_noise = False
         view(network.model, self._customise)
-        self.program = network.compile(self._function)
+        self._drawn_in_python = [
+            path
+            for path, layer in self.sources.sampled.items()
+            if id(layer) in self._seen.effects and self._seen.effects[id(layer)].in_python
+        ]
+        self.program = network.compile(self._function, eager=bool(self._drawn_in_python))
 
     @classmethod
     def of(cls, network: Network, choice: Choice, finds_noise: bool = True) -> "Sampler":
@@ -162,6 +167,11 @@ class Sampler:
         No numbers can be checked inside a trace, so the plan is made now. The view is made anew
         if the model has changed by then, as it does when its file is loaded.
         """
+        if self._drawn_in_python and num_samples:
+            raise ValueError(
+                f"The noise of {', '.join(self._drawn_in_python)} comes from NumPy or Python, "
+                "which no graph can hold. Draw it with keras.random, or pass it to exclude=."
+            )
         plan, version = self.plan(self._network.prepare(example)), self._network.structure_key()
         size = 1 if plan.batch_noise else max(num_samples, 1)
         keys_of = RowKeys.shared if shared else RowKeys.of
@@ -243,7 +253,9 @@ class Sampler:
         self, example: Tree, training: set[int], unshared: Collection[int] = (), noisy: bool = True
     ) -> Plan:
         """The plan with these layers in training mode."""
-        plan = Plan(training=training, unshared=set(unshared))
+        plan = Plan(
+            training=training, unshared=set(unshared), partly_frozen=self._seen.partly_frozen
+        )
 
         def probe(inputs: Tree) -> None:
             zeros = ops.zeros(sizes.PROBE_ROWS, "int32")

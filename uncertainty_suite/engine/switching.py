@@ -168,7 +168,7 @@ def _key_generators(
         )
     held = {id(each.state) for each in own.values()}
     others = [state for key, state in effects.seeds.items() if key not in held] if effects else []
-    draws_elsewhere = effects is not None and bool(others or effects.native)
+    draws_elsewhere = effects is not None and bool(others or effects.native or effects.in_python)
 
     def seeded(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         current = running()
@@ -176,7 +176,8 @@ def _key_generators(
             next(iter(stand_ins.values())).next()
         if current.keys is None or not draws_elsewhere:
             return call(*args, **kwargs)
-        with randomness.seeded(_seed_words(layer, current, rowwise), others):
+        words = _seed_words(layer, current, rowwise)
+        with randomness.seeded(words, others, bool(effects and effects.in_python)):
             return call(*args, **kwargs)
 
     override(copy, **stand_ins)

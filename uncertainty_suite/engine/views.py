@@ -1,6 +1,7 @@
 """A model's tree of layers, and copies of it that share its weights and can be changed freely."""
 
 import inspect
+import itertools
 import operator
 import types
 from collections.abc import Callable, Iterator
@@ -8,11 +9,13 @@ from functools import partial
 from typing import Any
 
 import keras
+import numpy as np
 
 from uncertainty_suite.engine import closures, internals
 
 Customise = Callable[[keras.Layer, keras.Layer], None]
 
+_ITEMS_COMPARED = 256
 _TRAINER_STATE = {
     *("compiled", "history", "loss", "optimizer", "steps_per_execution", "training"),
     *("stop_evaluating", "stop_predicting", "stop_training"),
@@ -155,11 +158,17 @@ class Structure:
         preprocessor = getattr(model, "preprocessor", None)  # a KerasHub task's, outside its graph
         beside = all_layers(preprocessor) if isinstance(preprocessor, keras.Layer) else []
         self._parts = [x for layer in self.layers + beside for x in internals.with_modules(layer)]
+        own_code = filter(closures.has_own_code, self.layers)
+        constants = (x for layer in own_code for x in closures.constants(layer).values())
+        self._editable = [x for x in constants if isinstance(x, np.ndarray | list | dict)]
+        self._contents = [*map(_content, self._editable)]
         self._attributes = self._all_attributes()
         self._settings = self._all_settings()
 
     def is_current(self) -> bool:
         """Whether the model is still as it was. It is quick unless some attribute was assigned."""
+        if [*map(_content, self._editable)] != self._contents:
+            return False
         attributes = self._all_attributes()
         if _identical(attributes, self._attributes):
             return True
@@ -187,6 +196,16 @@ class Structure:
                 found += (*internals.children(part), *internals.own_variables(part))
                 found += (part.dtype_policy, getattr(part, "run_eagerly", None))
         return found
+
+
+def _content(value: Any) -> Any:
+    """What changes when an array, list or dict is edited in place. Large ones are sampled."""
+    if isinstance(value, np.ndarray):
+        return value.flat[:: max(1, value.size // _ITEMS_COMPARED)].tobytes()
+    if isinstance(value, list | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return [*map(_content, itertools.islice(items, _ITEMS_COMPARED))]
+    return repr(value) if isinstance(value, int | float | str) else None
 
 
 def _identical(first: list[Any], second: list[Any]) -> bool:
