@@ -100,13 +100,13 @@ def test_a_tolerance_may_be_any_kind_of_number(build):
 @pytest.mark.core
 def test_no_pass_has_more_inputs_than_the_batch_size(classifier, rows, monkeypatch):
     x, sizes = rows(50, 6), []
-    draw = Sampler.draw
+    start = Sampler._passes
 
     def counted(self, batch, key, positions, *rest):
         sizes.append(len(positions))
-        return draw(self, batch, key, positions, *rest)
+        return start(self, batch, key, positions, *rest)
 
-    monkeypatch.setattr(Sampler, "draw", counted)
+    monkeypatch.setattr(Sampler, "_passes", counted)
     classifier.predict_quantified(x, ["pe", "pcs"], batch_size=4, tolerance=0.05)
     assert max(sizes) == 4
 

@@ -3,9 +3,9 @@
 import functools
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import keras
@@ -15,6 +15,8 @@ import optree
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.engine import internals
+
+T = TypeVar("T")
 
 _NAME = keras.backend.backend()
 TRACING_DRAWS_SEEDS = _NAME != "torch"
@@ -37,6 +39,15 @@ def on_accelerator() -> bool:
 
         return jax.default_backend() != "cpu"
     return keras.ops.zeros(()).device.type != "cpu"
+
+
+def scores_in_programs(in_rounds: bool = False) -> bool:
+    """Whether formulas should run on tensors, and not on arrays.
+
+    A CPU has no copy to save, so it pays only where they are compiled into the model's program.
+    PyTorch compiles nothing, and a stopping rule would need a program for each of its rounds.
+    """
+    return on_accelerator() or not (_NAME == "torch" or in_rounds)
 
 
 def groups_run_well() -> bool:
@@ -95,6 +106,31 @@ def call_step(model: keras.Model, inputs: Tree) -> Tree:
     return model.predict_step(tuple([v.value for v in group] for group in groups), data)[0]
 
 
+class Started(NamedTuple):
+    """The results of a program, which the device may still be computing.
+
+    Attributes:
+        tensors: They have further rows at the end if the batch was padded.
+    """
+
+    tensors: Tree
+    rows: int
+
+    def result(self) -> Tree:
+        """Wait for them, and return NumPy arrays."""
+        return trees.map_leaves(lambda x: trees.to_numpy(x)[: self.rows], self.tensors)
+
+
+def one_ahead(started: Iterable[T]) -> Iterator[T]:
+    """Yield each item once the next has been made, so the device has work while the host waits."""
+    held: list[T] = []
+    for item in started:
+        held.append(item)
+        if len(held) > 1:
+            yield held.pop(0)
+    yield from held
+
+
 class Program:
     """A function of views of a model, compiled if it can be, that takes and returns NumPy arrays.
 
@@ -125,13 +161,17 @@ class Program:
         self._compiled = kind(function, layers) if kind else None
         self.fell_back = False
 
-    def __call__(
+    def __call__(self, inputs: Tree, *arrays: Any, **options: Any) -> Tree:
+        """`start` one batch, and wait for its results."""
+        return self.start(inputs, *arrays, **options).result()
+
+    def start(
         self, inputs: Tree, *arrays: Any, pad_to: int | None = None, **settings: Any
-    ) -> Tree:
-        """Run one batch.
+    ) -> Started:
+        """Hand one batch to the device.
 
         Args:
-            inputs: Arrays with one row for each input.
+            inputs: Arrays with one row for each input; or tensors of `pad_to` rows.
             arrays: Further arguments, whose values may change with no new compiling.
             pad_to: The batch size of the job, so that its last batch needs no program of its own.
             settings: Hashable constants; each new value compiles again.
@@ -143,8 +183,7 @@ class Program:
         if padded != rows:
             inputs = trees.map_leaves(lambda array: trees.pad_rows(array, padded), inputs)
         with self._lock:
-            outputs = trees.map_leaves(trees.to_numpy, self._run(inputs, arrays, settings))
-        return outputs if padded == rows else trees.take_rows(outputs, slice(rows))
+            return Started(self._run(inputs, arrays, settings), rows)
 
     def _run(self, inputs: Tree, arrays: Sequence[Any], settings: dict[str, Any]) -> Tree:
         if compiled := self._compiled:
@@ -219,7 +258,7 @@ class _TensorFlow:
 
         arguments: Tree = (inputs, *arrays)
         leaves, structure = trees.leaves(arguments), optree.tree_structure(arguments)
-        tensors = [tf.constant(leaf) for leaf in leaves]
+        tensors = [x if isinstance(x, tf.Tensor) else tf.constant(x) for x in leaves]
         batched = len(trees.leaves(inputs))
         shapes = [(None, *x.shape[1:]) for x in leaves[:batched]]
         seen = self._seen.setdefault((structure, *map(len, shapes)), shapes)
@@ -229,7 +268,7 @@ class _TensorFlow:
                 tuple(n if n == m else None for n, m in zip(old, new, strict=True))
                 for old, new in zip(seen, shapes, strict=True)
             )
-        shapes = seen + [np.shape(leaf) for leaf in leaves[batched:]]
+        shapes = seen + [tuple(np.shape(leaf)) for leaf in leaves[batched:]]
         specs = tuple(zip(shapes, (tensor.dtype for tensor in tensors), strict=True))
         graph, compiled = self._graphs(structure, specs, self.compiles_each_shape, **settings)
         if compiled is None or self._xla_refused:
@@ -279,7 +318,7 @@ NOT_FOR_XLA = {
 def fused(function: Callable[..., Any]) -> Callable[..., Any]:
     """Mark many small operations that should be compiled into one, even where the rest is not."""
 
-    @functools.wraps(function)
+    @functools.wraps(function, updated=())
     def choose(*args: Any, **kwargs: Any) -> Any:
         if not getattr(_tracing, "fuse", False):
             return function(*args, **kwargs)

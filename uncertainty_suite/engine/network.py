@@ -14,9 +14,10 @@ from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.data.source import KERAS_BATCH_SIZE
 from uncertainty_suite.engine import backend, heads, inputs, internals, padding, routes, sizes
-from uncertainty_suite.engine.backend import Program
+from uncertainty_suite.engine.backend import Program, Started
 from uncertainty_suite.engine.routes import Route
 from uncertainty_suite.engine.views import Customise, Structure, observing, view
+from uncertainty_suite.quantifiers.reduction import Reduction
 
 T = TypeVar("T")
 
@@ -233,7 +234,7 @@ class Network:
 
     def map(
         self,
-        program: Program,
+        program: Program | Callable[[Batch], Started],
         source: Source,
         batch_size: int | None = None,
         handles_nan: bool = False,
@@ -241,10 +242,18 @@ class Network:
     ) -> Iterator[tuple[Tree, Batch]]:
         """Yield the results of a program for each batch of an opened source, with that batch.
 
-        The program also gets `arrays`, which may be tensors that are on the device already.
+        The next batch is started before one is waited for. The program also gets `arrays`, which
+        may be on the device already. One that needs more is given as a function that starts it.
         """
-        for batch in self.batches(source, batch_size or self.batch_size(source), handles_nan):
-            yield program(batch.inputs, *arrays, pad_to=batch.pad_to), batch
+
+        def start(batch: Batch) -> Started:
+            if isinstance(program, Program):
+                return program.start(batch.inputs, *arrays, pad_to=batch.pad_to)
+            return program(batch)
+
+        batches = self.batches(source, batch_size or self.batch_size(source), handles_nan)
+        for started, batch in backend.one_ahead((start(batch), batch) for batch in batches):
+            yield started.result(), batch
 
     def predict(
         self,
@@ -269,6 +278,33 @@ class Network:
         program = self.program("predict", self._plain_function)
         for (outputs, masks), batch in self.map(program, source, batch_size, handles_nan):
             yield Prediction(self.finish(batch.raw, outputs), batch.valid, masks)
+
+    def can_reduce(self, reduction: Reduction, samples: int, point: bool) -> bool:
+        """Whether a program can end in this reduction, of so many samples and perhaps a point."""
+        route = self.route
+        if route.finish or not (route.pinned and backend.scores_in_programs()):
+            return False
+        if reduction.is_ours or not reduction.is_traceable:
+            return reduction.is_traceable
+
+        def like(*lengths: int) -> Tree:
+            def symbolic(x: np.ndarray) -> keras.KerasTensor:
+                return keras.KerasTensor((None, *lengths, *x.shape[1:]))
+
+            return trees.map_leaves(symbolic, self.example_outputs)
+
+        def traces() -> bool:
+            outputs = [like(samples), like()]
+            try:
+                internals.trace_shapes(
+                    lambda x: reduction(x[0] if samples else None, x[1] if point else None, None),
+                    outputs,
+                )
+            except Exception:
+                return False
+            return True
+
+        return self.cached(("traces", reduction, samples, point), traces)
 
     def finish(self, raw: Tree, outputs: Tree) -> Tree:
         """Do to a program's outputs what `predict` does last, if anything."""

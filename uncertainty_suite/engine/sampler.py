@@ -13,6 +13,7 @@ from uncertainty_suite.core import trees
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data.source import KERAS_BATCH_SIZE
 from uncertainty_suite.engine import backend, closures, padding, routes, sizes, switching
+from uncertainty_suite.engine.backend import Started
 from uncertainty_suite.engine.network import Network
 from uncertainty_suite.engine.noise import RowKeys, Tensor, key_of
 from uncertainty_suite.engine.observation import Observation, is_recurrent_cell, observe
@@ -21,6 +22,7 @@ from uncertainty_suite.engine.randomness import Watcher, spare_generator
 from uncertainty_suite.engine.selection import Choice, NoiseSources, noise_sources
 from uncertainty_suite.engine.views import all_layers, view, walk, wrap_call
 from uncertainty_suite.quantifiers.base import NoNoiseError
+from uncertainty_suite.quantifiers.reduction import Reduction
 
 _BUILT_IN_RNNS = (keras.layers.LSTM, keras.layers.GRU, keras.layers.SimpleRNN)
 _MOST_BUDGETS = 4  # in one activation; past this, the samples of an input take several passes
@@ -121,6 +123,11 @@ class Sampler:
         per_pass = self._samples_per_pass(plan, 1, num_samples)
         return sizes.rows_for_a_pass(max(plan.once_width, plan.sample_width * max(per_pass, 1)))
 
+    def fits_on_device(self, example: Tree, rows: int, num_samples: int) -> bool:
+        """Whether all samples of a batch can be scored at once. The host scores them in stripes."""
+        elements = self.plan(example).output_width * rows * num_samples
+        return elements <= _MOST_BUDGETS * sizes.element_budget()
+
     def draw(
         self,
         batch: Tree,
@@ -135,29 +142,47 @@ class Sampler:
         The noise depends on `key`, on the numbers of the `samples`, and on the `rows` that the
         batch has in the whole input. Without `rows`, all rows get the same masks.
         """
-        count = trees.count_rows(batch)
-        size = self._samples_per_pass(self.plan(batch), pad_to or count, len(samples))
-        numbers = np.zeros(count, np.int32) if rows is None else rows.astype(np.int32)
-        settings = {"shapes": sizes.size_class(batch), "samples": size, "shared": rows is None}
-
-        def one_pass(start: int) -> Drawn:
-            words = np.array([*key, samples.start + start], np.int32)
-            wants_point = point and not start
-            return Drawn(
-                *self.program((batch, numbers), words, pad_to=pad_to, point=wants_point, **settings)
-            )
-
-        first = one_pass(0)
+        size, one_pass = self._passes(batch, key, rows, samples, point, pad_to)
+        first = one_pass(0).result()
         if size == len(samples):
             return first
         drawn = trees.map_leaves(
             lambda x: np.empty((len(x), len(samples), *x.shape[2:]), x.dtype), first.samples
         )
         for start in range(0, len(samples), size):
-            part = (one_pass(start) if start else first).samples
+            part = (one_pass(start).result() if start else first).samples
             for whole, piece in zip(trees.leaves(drawn), trees.leaves(part), strict=True):
                 whole[:, start : start + size] = piece[:, : len(samples) - start]
         return first._replace(samples=drawn)
+
+    def start(
+        self,
+        batch: Tree,
+        key: np.ndarray,
+        rows: np.ndarray | None,
+        samples: range,
+        point: bool = False,
+        pad_to: int | None = None,
+        reduction: Reduction | None = None,
+    ) -> Started:
+        """`draw`, but the samples stay on the device, where they may go through a `reduction`."""
+        size, one_pass = self._passes(batch, key, rows, samples, point, pad_to)
+        if size == len(samples):
+            return one_pass(0, reduction)
+        first, *others = (one_pass(start).tensors for start in range(0, len(samples), size))
+        joined = trees.map_leaves(
+            lambda *parts: ops.concatenate(parts, axis=1)[:, : len(samples)],
+            *(each.samples for each in (first, *others)),
+        )
+        drawn = first._replace(samples=joined)
+        tensors = self.reduce(drawn, reduction).tensors if reduction else drawn
+        return Started(tensors, trees.count_rows(batch))
+
+    def reduce(self, drawn: Drawn, reduction: Reduction) -> Started:
+        """Start a reduction of samples that several passes have left on the device."""
+        count = trees.leaves(drawn.samples)[0].shape[1]
+        program = self._network.program((reduction, count), lambda: lambda x: reduction(*x))
+        return program.start(drawn, pad_to=trees.count_rows(drawn))
 
     def tracer(
         self, example: Tree, num_samples: int, point: bool, shared: bool
@@ -188,6 +213,34 @@ class Sampler:
 
         return trace
 
+    def _passes(
+        self,
+        batch: Tree,
+        key: np.ndarray,
+        rows: np.ndarray | None,
+        samples: range,
+        point: bool,
+        pad_to: int | None,
+    ) -> tuple[int, Callable[..., Started]]:
+        """The samples in each pass, and a function that starts the pass from a given sample on."""
+        count = trees.count_rows(batch)
+        size = self._samples_per_pass(self.plan(batch), pad_to or count, len(samples))
+        numbers = np.zeros(count, np.int32) if rows is None else rows.astype(np.int32)
+        settings = {"shapes": sizes.size_class(batch), "samples": size, "shared": rows is None}
+
+        def one_pass(start: int, reduction: Reduction | None = None) -> Started:
+            words = np.array([*key, samples.start + start], np.int32)
+            return self.program.start(
+                (batch, numbers),
+                words,
+                pad_to=pad_to,
+                point=point and not start,
+                reduction=reduction,
+                **settings,
+            )
+
+        return size, one_pass
+
     def _function(
         self,
         numbered: Tree,
@@ -196,11 +249,13 @@ class Sampler:
         samples: int,
         point: bool,
         shared: bool,
-    ) -> tuple[Any, ...]:
+        reduction: Reduction | None,
+    ) -> Tree:
         inputs, rows = numbered
         keys_of = RowKeys.shared if shared else RowKeys.of
         all_keys = [keys_of(words, rows, words[2], samples)] if samples else []
-        return tuple(self._run(inputs, all_keys, samples, point, self._plans[shapes]))
+        drawn = self._run(inputs, all_keys, samples, point, self._plans[shapes])
+        return backend.fused(reduction)(*drawn) if reduction else drawn
 
     def _run(
         self,

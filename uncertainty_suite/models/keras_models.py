@@ -1,7 +1,7 @@
 """The predictors that are, or stand for, one Keras model in memory."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import keras
@@ -13,9 +13,12 @@ from uncertainty_suite.core.progress import Advance
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.engine import Network, backend, internals
+from uncertainty_suite.engine.backend import Started
+from uncertainty_suite.engine.network import Batch
 from uncertainty_suite.models.predictor import Chunk, Outputs, Predictor, Request
 from uncertainty_suite.quantifiers import Head
-from uncertainty_suite.quantifiers.scoring import as_outputs
+from uncertainty_suite.quantifiers.reduction import Reduction
+from uncertainty_suite.quantifiers.scoring import Padding, as_outputs
 
 _ROWS_FOR_PREDICT = 256
 
@@ -103,6 +106,53 @@ def plain_chunks(
     for outputs, valid, padding in parts:
         yield Chunk(valid, None, outputs, padding=padding)
         advance(len(valid))
+
+
+def traced_outputs(
+    network: Network,
+    name: Hashable,
+    build: Callable[[], Callable[..., tuple[Tree, Tree, Padding]]],
+    source: Source,
+    request: Request,
+    heads: Tree,
+    batch_size: int | None = None,
+    arguments: Callable[[Batch], tuple[Tree, ...]] = lambda batch: (batch.inputs,),
+) -> Outputs:
+    """`Predictor.run` for a kind of model that gives all samples of a batch in one program.
+
+    Args:
+        name: Tells this program from the network's others.
+        build: Returns the function from the `arguments`, as tensors, to the `samples`, `point` and
+            `padding` of a chunk.
+        batch_size: Used if the request has none.
+        arguments: Arrays with one row for each input, in one tree; then any other arrays.
+    """
+
+    def build_with_reduction() -> Callable[..., Tree]:
+        function = build()
+
+        def reduced(*tensors: Tree, reduction: Reduction | None) -> Tree:
+            outputs = function(*tensors)
+            return backend.fused(reduction)(*outputs) if reduction else outputs
+
+        return reduced
+
+    def chunks(advance: Advance, reduction: Reduction | None = None) -> Iterator[Chunk]:
+        if reduction and not network.can_reduce(reduction, request.num_samples, request.point):
+            reduction = None
+        program = network.program(name, build_with_reduction)
+
+        def start(batch: Batch) -> Started:
+            return program.start(*arguments(batch), pad_to=batch.pad_to, reduction=reduction)
+
+        size = request.batch_size or batch_size
+        for found, batch in network.map(start, source, size, request.handles_nan):
+            if reduction:
+                found = None, None, None, reduction.finish(found, batch.valid, batch.rows.start)
+            yield Chunk(batch.valid, *found)
+            advance(len(batch.valid))
+
+    return Outputs(heads, chunks, reduces=True)
 
 
 class Foreign(Predictor):

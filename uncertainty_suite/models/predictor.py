@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +16,11 @@ from uncertainty_suite.data import Source
 from uncertainty_suite.data.source import KERAS_BATCH_SIZE
 from uncertainty_suite.quantifiers import Head, Scorer
 from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES
-from uncertainty_suite.quantifiers.scoring import Padding, Wanted
-from uncertainty_suite.quantifiers.stopping import StoppingRule
+from uncertainty_suite.quantifiers.reduction import Reduction
+from uncertainty_suite.quantifiers.scoring import Padding, Pair, Wanted
+from uncertainty_suite.quantifiers.stopping import check_tolerance
+
+MOST_SAMPLES = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -27,9 +31,8 @@ class Request:
         point: Whether a point quantifier is among those asked for.
         samples: Whether samples are needed for themselves.
         scoring: Whether quantifiers will read the outputs.
-        first_samples: If given, a chunk has only so many samples, and can draw `more`.
         options: The keywords that only this kind of model knows.
-        num_samples, batch_size, seed, shared_masks, handles_nan, conventions: As in
+        num_samples, batch_size, seed, shared_masks, handles_nan, conventions, tolerance: As in
             `predict_quantified`.
     """
 
@@ -42,11 +45,18 @@ class Request:
     handles_nan: bool = False
     shared_masks: bool = False
     conventions: Conventions = CURRENT
-    first_samples: int | None = None
+    tolerance: float | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_count("num_samples", self.num_samples)
+        if self.num_samples > MOST_SAMPLES:
+            raise ValueError(
+                f"num_samples can be at most {MOST_SAMPLES:,}, got {self.num_samples:,}. "
+                "Scores rarely gain from more than a few hundred."
+            )
+        if self.tolerance is not None:
+            check_tolerance(self.tolerance)
         if self.batch_size is not None:
             check_count("batch_size", self.batch_size)
         check_seed(self.seed)
@@ -59,15 +69,15 @@ class Chunk(NamedTuple):
         valid: For each input, whether it is free of NaN and infinity, or the model handles them.
         samples: Arrays of shape `(inputs, samples, ...)`.
         point: Arrays of shape `(inputs, ...)`. If None, point quantifiers read the samples' mean.
-        more: Given some of the inputs' positions and a range of samples, draws those.
         padding: Which positions of each output are real, if some may not be.
+        results: Those of a `Reduction`, in the place of all outputs.
     """
 
     valid: np.ndarray
     samples: Tree
     point: Tree = None
-    more: Callable[[np.ndarray, range], Tree] | None = None
     padding: Padding = None
+    results: list[Pair] | None = None
 
 
 class Outputs(NamedTuple):
@@ -79,12 +89,14 @@ class Outputs(NamedTuple):
             given. No rows give one empty chunk.
         fixed: The positions, among the flattened outputs, of those whose samples cannot differ.
         steps_per_row: How far each row moves the bar.
+        reduces: Whether `chunks` also takes `reduction=`, and may then yield its `results`.
     """
 
     heads: Tree
-    chunks: Callable[[Advance], Iterator[Chunk]]
+    chunks: Callable[..., Iterator[Chunk]]
     fixed: Collection[int] = ()
     steps_per_row: int = 1
+    reduces: bool = False
 
 
 Tracer = Callable[[Tree, Any], tuple[Tree, Tree, Padding]]
@@ -99,7 +111,7 @@ class Predictor:
 
     Attributes:
         gives_samples: False for a model that has only one output for each input.
-        can_stop_early: Whether its chunks can draw `more`, as `tolerance` needs.
+        can_stop_early: Whether it heeds a request's `tolerance`.
     """
 
     gives_samples = True
@@ -156,7 +168,7 @@ class Predictor:
             steps: How many batches to read, as in Keras.
             verbose: "auto" shows a progress bar on long calls, 1 always and 0 never.
             return_alias_dict: Return a dict with an entry for every name of each quantifier.
-            tolerance: Stop sampling an input once the standard error of its scores is at most this,
+            tolerance: Stop sampling an input once the error of its scores is at most about this,
                 in the scores' own units. `num_samples` is then the most that any input gets.
             multi_label: Whether each unit is a two-class problem of its own. None asks the last
                 layer and the loss.
@@ -177,7 +189,6 @@ class Predictor:
         count = _sample_count(num_samples, sample_size)
         if tolerance is not None and not self.can_stop_early:
             raise ValueError("An ensemble always asks all its members. Leave tolerance out.")
-        rule = None if tolerance is None else StoppingRule(scorer, tolerance, count)
         request = Request(
             point=scorer.needs_point,
             samples=scorer.needs_samples,
@@ -187,7 +198,7 @@ class Predictor:
             handles_nan=handles_nan,
             shared_masks=shared_masks,
             conventions=conventions,
-            first_samples=rule.first_samples if rule else None,
+            tolerance=tolerance,
             options=options,
         )
         source = self.open_inputs(x, request, steps)
@@ -198,13 +209,13 @@ class Predictor:
         heads = decide_heads(outputs.heads, from_logits, multi_label)
         if outputs.fixed:
             scorer.refuse_fixed(heads, set(outputs.fixed))
+        reduction = Reduction(scorer, heads, conventions.skips_padding)
+        if outputs.reduces:
+            outputs = outputs._replace(chunks=partial(outputs.chunks, reduction=reduction))
 
         def score(chunk: Chunk, first_row: int) -> Tree:
-            padding = chunk.padding if conventions.skips_padding else None
-            arrays = (heads, chunk.samples, chunk.point, chunk.valid, first_row)
-            if rule is not None and chunk.more is not None:
-                return rule.score(*arrays, chunk.more, outputs.fixed, padding)
-            return scorer.score(*arrays, padding)
+            arrays = chunk.samples, chunk.point, chunk.padding
+            return chunk.results or reduction.on_host(*arrays, chunk.valid, first_row)
 
         return scorer.arrange(gather(outputs, score, source, verbose), return_alias_dict)
 

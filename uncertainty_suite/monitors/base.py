@@ -362,8 +362,8 @@ def score_all(
     """Each monitor's `get_scores(x)`, from one pass of the network."""
     for monitor in monitors:
         monitor.check_fitted()
-    named = [monitor for monitor in monitors if monitor.columns_ and _columns_of(x)]
-    if any(monitor.columns_ != named[0].columns_ for monitor in named):  # one pass cannot serve all
+    named = [monitor for monitor in monitors if monitor.columns_]
+    if _columns_of(x) and any(m.columns_ != named[0].columns_ for m in named):  # no pass serves all
         return [score_all([m], x, batch_size=batch_size, steps=steps)[0] for m in monitors]
     x = named[0].match_columns(x) if named else x
     shared_model(monitors)

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from uncertainty_suite.core import trees
+
 Array = Any
 """A NumPy array, or a tensor of the Keras back end."""
 
@@ -52,3 +54,36 @@ def is_top(values: Array) -> Array:
         if np.count_nonzero(top) * values.shape[-1] == values.size:
             return top
     return xp.equal(xp.expand_dims(argmax(values), -1), xp.arange(values.shape[-1]))
+
+
+def mean_and_variance(samples: Array) -> tuple[Array, Array]:
+    """Over axis 1. Sums of the samples themselves would round away a spread far from 0."""
+    xp = namespace(samples)
+    deviations = samples - samples[:, :1]
+    shift = xp.mean(deviations, axis=1, keepdims=True)
+    return (samples[:, :1] + shift)[:, 0], xp.mean(xp.square(deviations - shift), axis=1)
+
+
+def other_axes(x: Array) -> tuple[int, ...]:
+    """All axes but the first."""
+    return tuple(range(1, len(x.shape)))
+
+
+def is_float(x: Array) -> bool:
+    """Whether an array or tensor has a floating-point type."""
+    return "float" in str(x.dtype)
+
+
+def at_least_single(x: Array) -> Array:
+    """A tensor in single precision, unless it has double."""
+    return x if "float64" in str(x.dtype) else namespace(x).cast(x, "float32")
+
+
+def finite_rows(tensors: trees.Tree, known: Array = None) -> Array:
+    """Narrow `known` to the rows of tensors that are free of NaN and infinity. None is all rows."""
+    for x in filter(is_float, trees.leaves(tensors)):
+        xp = namespace(x)
+        finite = xp.less_equal(xp.abs(at_least_single(x)), trees.FLOAT32_MAX)
+        finite = xp.all(finite, axis=other_axes(x)) if other_axes(x) else finite
+        known = finite if known is None else xp.logical_and(known, finite)
+    return known

@@ -8,7 +8,7 @@ import math
 from statistics import NormalDist
 from typing import NamedTuple
 
-from uncertainty_suite.quantifiers.arrays import Array, namespace
+from uncertainty_suite.quantifiers.arrays import Array, mean_and_variance, namespace
 from uncertainty_suite.quantifiers.heads import Head
 
 normal_score = NormalDist().inv_cdf
@@ -41,10 +41,9 @@ class Moments(NamedTuple):
     @classmethod
     def of(cls, means: Array, variances: Array | None = None) -> "Moments":
         """From each sample's mean, and its variance if it has one."""
-        xp = namespace(means)
-        offsets = means - means[:, :1]  # so that large values lose none of their digits
-        noise = None if variances is None else xp.mean(variances, axis=1)
-        return cls(means[:, 0] + xp.mean(offsets, axis=1), noise, xp.var(offsets, axis=1))
+        mean, of_model = mean_and_variance(means)
+        noise = None if variances is None else namespace(means).mean(variances, axis=1)
+        return cls(mean, noise, of_model)
 
     @property
     def total(self) -> Array:

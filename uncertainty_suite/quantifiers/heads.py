@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from uncertainty_suite.quantifiers.arrays import Array, namespace, softmax
+from uncertainty_suite.quantifiers.arrays import Array, namespace, other_axes, softmax
 
 SUM_TOLERANCE = 0.02
 """How far from 1 probabilities may sum: half precision and rounded files get this far."""
@@ -163,8 +163,27 @@ class Head(Enum):
 
     def check(self, outputs: np.ndarray, first_row: int = 0) -> None:
         """Refuse outputs that should be probabilities and are not. NaN passes."""
-        if self not in (Head.SOFTMAX, Head.SIGMOID, Head.UNKNOWN):
-            return
+        if self in _PROBABILITIES:
+            self._check(outputs, self._totals(outputs), first_row)
+
+    def extremes(self, outputs: Array) -> Array:
+        """All that `check` needs of each row, in four numbers; None if it checks nothing."""
+        if self not in _PROBABILITIES:
+            return None
+        xp, parts = namespace(outputs), (outputs, self._totals(outputs))
+        return xp.stack([f(x, axis=other_axes(x)) for x in parts for f in (xp.min, xp.max)], axis=1)
+
+    def check_extremes(self, extremes: np.ndarray, first_row: int = 0) -> None:
+        """`check`, given the `extremes` of the outputs."""
+        self._check(extremes[:, :2], extremes[:, 2:], first_row)
+
+    def _totals(self, outputs: Array) -> Array:
+        xp = namespace(outputs)
+        if self._is_unitwise(outputs):
+            return xp.ones_like(outputs[..., :1])
+        return xp.sum(outputs, axis=-1, keepdims=True)
+
+    def _check(self, outputs: np.ndarray, totals: np.ndarray, first_row: int) -> None:
         outside = _outside_unit_range(outputs)
         if outside.any():
             at = tuple(np.argwhere(outside)[0])
@@ -172,9 +191,6 @@ class Head(Enum):
                 f"Expected probabilities, but row {first_row + at[0]} holds {outputs[at]:.3g}. "
                 + _REMEDY
             )
-        if self._is_unitwise(outputs):
-            return
-        totals = outputs.sum(axis=-1)
         wrong = np.abs(totals - 1) > SUM_TOLERANCE
         if wrong.any():
             at = tuple(np.argwhere(wrong)[0])
@@ -185,6 +201,9 @@ class Head(Enum):
 
     def _is_unitwise(self, outputs: Array) -> bool:
         return self in (Head.SIGMOID, Head.SIGMOID_LOGITS) or outputs.shape[-1] == 1
+
+
+_PROBABILITIES = (Head.SOFTMAX, Head.SIGMOID, Head.UNKNOWN)
 
 
 def _outside_unit_range(outputs: np.ndarray) -> np.ndarray:

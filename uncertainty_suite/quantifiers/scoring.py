@@ -1,7 +1,7 @@
 """From a model's raw outputs to the results of the quantifiers that a user asked for."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.quantifiers import output
-from uncertainty_suite.quantifiers.arrays import namespace
+from uncertainty_suite.quantifiers.arrays import Array, namespace
 from uncertainty_suite.quantifiers.base import Quantifier, QuantifierLike, get
 from uncertainty_suite.quantifiers.heads import Head
 
@@ -63,12 +63,20 @@ class Scorer:
         """Whether some quantifier reads one output for each input."""
         return not all(each.takes_samples for each in self.quantifiers)
 
-    def replacing(self, change: Callable[[Quantifier], Quantifier | None]) -> "Scorer":
-        """A scorer of the same outputs with each quantifier changed, or left out for None."""
+    def replacing(
+        self, change: Callable[[Quantifier], Sequence[Quantifier]], *more: Quantifier
+    ) -> "Scorer":
+        """A scorer with other quantifiers in the place of each, and then `more` for all outputs."""
         scorer = copy.copy(self)
-        scorer._tasks = [_Task(new, key) for old, key in self._tasks if (new := change(old))]
+        scorer._tasks = [_Task(new, key) for old, key in self._tasks for new in change(old)]
+        scorer._tasks += map(_Task, more)
         scorer.quantifiers = [task.quantifier for task in scorer._tasks]
         return scorer
+
+    @property
+    def settings(self) -> Hashable:
+        """All that decides its results, besides its quantifiers."""
+        return (*(task.output for task in self._tasks), self._as_confidence, *self._output_names)
 
     def check_sample_count(self, count: int, heads: Tree) -> None:
         """Refuse too few samples: one sample always agrees with itself."""
@@ -98,16 +106,24 @@ class Scorer:
                 )
 
     def calculate(
-        self, heads: Tree, samples: Tree = None, point: Tree = None, padding: Padding = None
+        self,
+        heads: Tree,
+        samples: Tree = None,
+        point: Tree = None,
+        padding: Padding = None,
+        check: Callable[[Head, Array], None] = lambda head, outputs: None,
     ) -> list[Pair]:
         """Apply the formulas to arrays or tensors. It looks at no value, so it can be traced.
 
         `heads`, `samples` and `point` have the structure of the model's outputs. Without `point`,
-        point quantifiers read the mean of the samples. Padded positions get the score NaN.
+        point quantifiers read the mean of the samples. Padded positions get the score NaN. `check`
+        is shown each output that is read as probabilities.
         """
-        return self._calculate(
-            heads, samples, point, padding, output.calculate, lambda outputs: outputs
-        )
+
+        def one_output(readers: list[Quantifier], head: Head, *outputs: Array) -> list[Pair]:
+            return output.calculate(readers, head, outputs[0], outputs[1], partial(check, head))
+
+        return self._calculate(heads, samples, point, padding, one_output, lambda x: x)
 
     def score(
         self,
@@ -150,10 +166,11 @@ class Scorer:
         convert = partial(output.for_arithmetic, unknown=unknown)
         with np.errstate(invalid="ignore", over="ignore"):
             pairs = self._calculate(heads, samples, point, padding, one_output, convert)
-        return [
-            _finish(task.quantifier, pair, unknown)
-            for task, pair in zip(self._tasks, pairs, strict=True)
-        ]
+        return self.finish(pairs, unknown)
+
+    def finish(self, pairs: list[Pair], unknown: np.ndarray) -> list[Pair]:
+        """Check the shapes of the results, and blank those of the `unknown` rows."""
+        return [_finish(*each, unknown) for each in zip(self.quantifiers, pairs, strict=True)]
 
     def arrange(self, pairs: list[Pair], by_alias: bool = False) -> Any:
         """Give the pairs the form in which they were asked for: one, a list or a dict."""

@@ -1,107 +1,115 @@
-"""Adaptive sampling: stop for each input once its scores have settled."""
+"""Adaptive sampling: stop for each input once its scores have settled.
 
+The errors are quantifiers themselves, so they run wherever the scores do.
+"""
+
+import functools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Iterator
 from numbers import Real
 
 import numpy as np
 
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.trees import Tree
-from uncertainty_suite.quantifiers.arrays import Array
+from uncertainty_suite.quantifiers.arrays import (
+    Array,
+    cast_like,
+    mean_and_variance,
+    namespace,
+    other_axes,
+    softmax,
+)
 from uncertainty_suite.quantifiers.base import Quantifier
 from uncertainty_suite.quantifiers.classification import VariationRatio
 from uncertainty_suite.quantifiers.heads import Head
-from uncertainty_suite.quantifiers.scoring import Padding, Pair, Scorer
+from uncertainty_suite.quantifiers.scoring import Pair, Scorer
 
-_ROUND = 8  # samples at a time, and the groups of the jackknife
+_GROUPS = 8  # of the jackknife; every round draws a multiple of it
+_WIDENING, _WIDENED_ERRORS = 16, 3  # chosen on perceptrons for digits; see `_error_of_rare_doubt`
+
+
+def check_tolerance(tolerance: float) -> None:
+    """Refuse anything but a positive number."""
+    if isinstance(tolerance, bool) or not (isinstance(tolerance, Real) and tolerance > 0):
+        raise ValueError(
+            f"tolerance must be a number above 0, such as 0.05, got {tolerance!r}. "
+            "Leave it out to draw all samples."
+        )
 
 
 class StoppingRule:
-    """Draws samples in rounds until each score's standard error is within `tolerance`.
+    """Says how many samples to draw in each round, and which inputs need a further one.
+
+    Args:
+        most: The most samples that any input gets.
+        fixed: The positions of the outputs that no noise reaches.
 
     Attributes:
-        first_samples: What every input gets; None if there is no room to stop early.
+        scorer: Gives the scores, and their errors, from fewer than `most` samples.
     """
 
-    def __init__(self, scorer: Scorer, tolerance: float, most: int) -> None:
-        is_number = isinstance(tolerance, Real) and not isinstance(tolerance, bool)
-        if not (is_number and tolerance > 0):
-            raise ValueError(
-                f"tolerance must be a number above 0, such as 0.05, got {tolerance!r}. "
-                "Leave it out to draw all samples."
-            )
+    def __init__(self, scorer: Scorer, tolerance: float, most: int, fixed: Collection[int]) -> None:
+        def with_error(each: Quantifier) -> list[Quantifier]:
+            if not each.takes_samples:
+                return [each]
+            return [_ExpectedVotes(most) if _counts_votes(each) else each, _Error(each)]
+
         self._tolerance, self._most = tolerance, most
-        self._scorer = scorer.replacing(lambda q: _ExpectedVotes(most) if _counts_votes(q) else q)
-        self.first_samples = None
-        if scorer.needs_samples:
-            self._errors = scorer.replacing(
-                lambda q: _StandardError(q) if q.takes_samples else None
-            )
-            least = max(each.min_samples for each in self._errors.quantifiers)
-            first = _ROUND * math.ceil(least / _ROUND)
-            self.first_samples = first if first < most else None
+        self.scorer = scorer.replacing(with_error, _NoNoiseYet(fixed))
 
-    def score(
-        self,
-        heads: Tree,
-        samples: Tree,
-        point: Tree,
-        valid: np.ndarray | None,
-        first_row: int,
-        more: Callable[[np.ndarray, range], Tree],
-        fixed: Collection[int],
-        padding: Padding,
-    ) -> list[Pair]:
-        """`Scorer.score`, where `more(positions, samples)` serves the inputs that need more.
+    def rounds(self) -> Iterator[range]:
+        """The numbers of the samples of each round. Later rounds are longer."""
+        least = max(each.min_samples for each in self.scorer.quantifiers if each.takes_samples)
+        start, stop = 0, _GROUPS * math.ceil(least / _GROUPS)
+        while start < self._most:
+            yield range(start, min(stop, self._most))
+            start, stop = stop, stop + _GROUPS * max(1, stop // (2 * _GROUPS))
 
-        `fixed` holds the positions of the outputs that no noise reaches.
-        """
-        active = np.arange(trees.count_rows(samples))
-        valid = np.ones(len(active), bool) if valid is None else valid
-        results = self._scorer.score(heads, samples, point, valid, first_row, padding)
-        while (count := trees.leaves(samples)[0].shape[1]) < self._most:
-            unsettled = np.zeros(len(active), bool)
-            masks = trees.take_rows(padding, active)
-            for _, errors in self._errors.score(heads, samples, None, valid[active], 0, masks):
-                for error in trees.leaves(errors):  # NaN will stay NaN, and so has settled
-                    unsettled |= (abs(error) > self._tolerance).any(tuple(range(1, error.ndim)))
-            noisy = [x for place, x in enumerate(trees.leaves(samples)) if place not in fixed]
-            unsettled |= _all_alike(noisy) & valid[active]  # rare noise has yet to show
-            active = active[unsettled]
-            if not len(active):
-                break
-            drawn = more(active, range(count, min(count + _ROUND, self._most)))
-            samples = trees.map_leaves(
-                lambda *parts: np.concatenate(parts, axis=1),
-                trees.take_rows(samples, unsettled),
-                drawn,
-            )
-            its_point, masks = trees.take_rows((point, padding), active)
-            better = self._scorer.score(heads, samples, its_point, valid[active], 0, masks)
-            for whole, part in zip(trees.leaves(results), trees.leaves(better), strict=True):
-                whole[active] = part
-        return results
+    def split(self, pairs: list[Pair]) -> tuple[list[Pair], np.ndarray]:
+        """Of its scorer's results, those that the user asked for, and which rows are unsettled."""
+        results, unsettled = [], np.zeros(trees.count_rows(pairs), bool)
+        for quantifier, pair in zip(self.scorer.quantifiers, pairs, strict=True):
+            if not isinstance(quantifier, _Error | _NoNoiseYet):
+                results.append(pair)
+                continue
+            for error in trees.leaves(pair[1]):  # NaN will stay NaN, and so has settled
+                unsettled |= (abs(error) > self._tolerance).any(axis=other_axes(error))
+        return results, unsettled
 
 
-def _all_alike(samples: Tree) -> np.ndarray:
-    """For each input, whether some output has had the same value in every sample."""
-    alike = [(x == x[:, :1]).all(axis=tuple(range(1, x.ndim))) for x in trees.leaves(samples)]
-    return np.any(alike, axis=0)
+class _NoNoiseYet(Quantifier):
+    """An infinite error if some output has been the same in every sample: its noise is rare."""
+
+    takes_samples = True
+    reads = "outputs"
+
+    def __init__(self, fixed: Collection[int]) -> None:
+        self._fixed = sorted(fixed)
+
+    def calculate(self, outputs: Tree) -> Pair:
+        noisy = [x for place, x in enumerate(trees.leaves(outputs)) if place not in self._fixed]
+        xp = namespace(noisy[0])
+        alike = (xp.all(xp.equal(x, x[:, :1]), axis=other_axes(x)) for x in noisy)
+        error = xp.where(functools.reduce(xp.logical_or, alike), math.inf, 0.0)
+        return error, error
+
+    def __repr__(self) -> str:
+        return f"_NoNoiseYet({self._fixed})"
 
 
-class _StandardError(Quantifier):
-    """The standard error of another quantifier's score, by a jackknife over groups of samples."""
+class _Error(Quantifier):
+    """How far another quantifier's score may be from that of many samples."""
 
     takes_samples = True
 
     def __init__(self, quantifier: Quantifier) -> None:
         self._quantifier = quantifier
         self.reads = quantifier.reads
-        self.min_samples = math.ceil(quantifier.min_samples * _ROUND / (_ROUND - 1))
+        self.min_samples = math.ceil(quantifier.min_samples * _GROUPS / (_GROUPS - 1))
 
     def for_head(self, head: Head) -> Quantifier:
-        return _StandardError(self._quantifier.for_head(head))
+        return _Error(self._quantifier.for_head(head))
 
     def _is_per_position(self) -> bool:
         return self._quantifier._is_per_position()
@@ -109,12 +117,41 @@ class _StandardError(Quantifier):
     def calculate(self, samples: Tree) -> Pair:
         if _counts_votes(self._quantifier):
             error = _vote_error(samples)
-            return error, error
-        group = np.arange(trees.leaves(samples)[0].shape[1]) % _ROUND
-        without = (trees.take_rows(samples, np.s_[:, group != each]) for each in range(_ROUND))
-        scores = [self._quantifier.calculate(rest)[1] for rest in without]
-        error = trees.map_leaves(lambda *x: math.sqrt(_ROUND - 1) * np.std(x, axis=0), *scores)
+        elif self.reads == "probabilities":
+            errors = self._jackknife(samples), self._error_of_rare_doubt(samples)
+            error = trees.map_leaves(namespace(samples).maximum, *errors)
+        else:
+            error = self._jackknife(samples)
         return error, error
+
+    def _jackknife(self, samples: Tree) -> Tree:
+        """The standard error, from the scores without each group of samples in turn."""
+        first = trees.leaves(samples)[0]
+        xp, size = namespace(first), first.shape[1] // _GROUPS
+
+        def without_each(x: Array) -> Array:
+            starts = range(0, x.shape[1], size)
+            return xp.concatenate([xp.roll(x, -start, axis=1)[:, size:] for start in starts])
+
+        def error(scores: Array) -> Array:
+            by_group = xp.moveaxis(xp.reshape(scores, (_GROUPS, -1, *scores.shape[1:])), 0, 1)
+            return xp.sqrt((_GROUPS - 1) * mean_and_variance(by_group)[1])
+
+        rest = trees.map_leaves(without_each, samples)  # as further rows
+        return trees.map_leaves(error, self._quantifier.calculate(rest)[1])
+
+    def _error_of_rare_doubt(self, probs: Array) -> Tree:
+        """A share of how far the score moves if the logits scatter more widely, to both sides.
+
+        Doubt often rests on one sample in ten. A few samples that all missed it agree in their
+        probabilities, so the jackknife finds no error; but their logits still show the scatter.
+        """
+        xp, logits = namespace(probs), _logits(probs)
+        centre = xp.mean(logits, axis=1, keepdims=True)
+        reach = (1 + _WIDENING / probs.shape[1]) * (logits - centre)
+        widened = softmax(xp.concatenate([centre + reach, centre - reach], axis=1))
+        scores = (self._quantifier.calculate(each)[1] for each in (widened, probs))
+        return trees.map_leaves(lambda a, b: xp.abs(a - b) / _WIDENED_ERRORS, *scores)
 
 
 def _counts_votes(quantifier: Quantifier) -> bool:
@@ -131,34 +168,43 @@ class _ExpectedVotes(VariationRatio):
         self._most = most
 
     def calculate(self, probs: Array) -> tuple[Array, Array]:
-        vote, seen = super().calculate(probs)
-        if not (undrawn := 1 - probs.shape[1] / self._most):
-            return vote, seen
-        winner = _mark(vote, probs)
-        bound = 2 * np.where(winner, 0, probs).sum(axis=-1).mean(axis=1)  # Markov's inequality
-        chance = np.minimum(_chance_of_dissent(probs, winner), bound)
-        expected = np.minimum(seen + undrawn * (chance - seen), 1 - 1 / probs.shape[-1])
-        return vote, expected.astype(seen.dtype)
+        xp, (vote, seen) = namespace(probs), super().calculate(probs)
+        winner, undrawn = _mark(vote, probs), 1 - probs.shape[1] / self._most
+        bound = 2 * xp.mean(xp.sum(xp.where(winner, 0.0, probs), axis=-1), axis=1)  # Markov's
+        chance = xp.minimum(_chance_of_dissent(probs, winner), bound)
+        expected = xp.minimum(seen + undrawn * (chance - seen), 1 - 1 / probs.shape[-1])
+        return vote, cast_like(expected, seen)
 
 
-def _vote_error(probs: np.ndarray) -> np.ndarray:
+def _vote_error(probs: Array) -> Array:
     """The binomial error of a share of votes, which is above 0 if all were won narrowly."""
-    vote, seen = VariationRatio().calculate(probs)
-    dissent = np.minimum(np.maximum(_chance_of_dissent(probs, _mark(vote, probs)), seen), 0.5)
-    return np.sqrt(dissent * (1 - dissent) / probs.shape[1])
+    xp, (vote, seen) = namespace(probs), VariationRatio().calculate(probs)
+    dissent = xp.minimum(xp.maximum(_chance_of_dissent(probs, _mark(vote, probs)), seen), 0.5)
+    return xp.sqrt(dissent * (1 - dissent) / probs.shape[1])
 
 
-def _mark(vote: np.ndarray, probs: np.ndarray) -> np.ndarray:
+def _logits(probs: Array) -> Array:
+    xp = namespace(probs)
+    return xp.log(xp.maximum(probs, 1e-37))
+
+
+def _mark(vote: Array, probs: Array) -> Array:
     """Which of the entries of `probs` belong to the class that won the vote."""
-    return vote[:, None, ..., None] == np.arange(probs.shape[-1])
+    xp = namespace(probs)
+    return xp.equal(xp.expand_dims(xp.expand_dims(vote, 1), -1), xp.arange(probs.shape[-1]))
 
 
-def _chance_of_dissent(probs: np.ndarray, winner: np.ndarray) -> np.ndarray:
+def _chance_of_dissent(probs: Array, winner: Array) -> Array:
     """That the next sample votes otherwise, by Student's distribution of the winning log-odds."""
-    from scipy.special import stdtr
+    xp, count, logits = namespace(probs), probs.shape[1], _logits(probs)
+    own, other = (xp.where(each, logits, -1e3) for each in (winner, xp.logical_not(winner)))
+    mean, variance = mean_and_variance(xp.max(own, axis=-1) - xp.max(other, axis=-1))
+    spread = xp.sqrt(variance * ((count + 1) / (count - 1)))
+    return student_tail(mean / xp.maximum(spread, 1e-12), count - 1)
 
-    count = probs.shape[1]
-    odds = np.log(np.maximum(probs, 1e-37))
-    margins = np.where(winner, odds, -np.inf).max(-1) - np.where(winner, -np.inf, odds).max(-1)
-    spread = margins.std(axis=1, ddof=1) * math.sqrt(1 + 1 / count)
-    return stdtr(count - 1, -margins.mean(axis=1) / np.maximum(spread, 1e-12))
+
+def student_tail(t: Array, freedom: int) -> Array:
+    """P(T > t) within 0.001, by Wallace's (1959) normal deviate and Page's (1977) logistic form."""
+    xp = namespace(t)
+    z = xp.sqrt(freedom * xp.log1p(t * t / freedom)) * ((8 * freedom + 1) / (8 * freedom + 3))
+    return 1 / (1 + xp.exp(xp.minimum(xp.sign(t) * 1.5976 * z * (1 + 0.04417 * z * z), 80.0)))

@@ -1,14 +1,12 @@
 """The Keras model of a Packed-Ensemble."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import keras
 from keras import ops, tree
 
 from uncertainty_suite.core import trees
-from uncertainty_suite.core.progress import Advance
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.engine import internals, padding
@@ -16,10 +14,10 @@ from uncertainty_suite.engine.heads import head_of_tensor, loss_name, of_graph, 
 from uncertainty_suite.layers.noise import register
 from uncertainty_suite.layers.packed import JoinMembers, SplitMembers
 from uncertainty_suite.layers.packed.base import PackedLayer, Shape, repeat_rows
-from uncertainty_suite.models.keras_models import KerasPredictor
+from uncertainty_suite.models.keras_models import KerasPredictor, traced_outputs
 from uncertainty_suite.models.packed.graph import Graph, require_only_a_graph
 from uncertainty_suite.models.packed.members import Ownership, count_members
-from uncertainty_suite.models.predictor import Chunk, Outputs, Request, Tracer
+from uncertainty_suite.models.predictor import Outputs, Request, Tracer
 from uncertainty_suite.quantifiers import Head
 
 _ROWS = "_packed_rows"
@@ -218,15 +216,9 @@ class PackedEnsemble(KerasPredictor, internals.Functional):
 
     def run(self, source: Source, request: Request) -> Outputs:
         network = self._network(request)
-        program = network.program("members", lambda: network.view()._trace)
-
-        def chunks(advance: Advance) -> Iterator[Chunk]:
-            results = network.map(program, source, request.batch_size, request.handles_nan)
-            for (samples, _, masks), batch in results:
-                yield Chunk(batch.valid, samples, padding=masks)
-                advance(len(batch.valid))
-
-        return Outputs(self.member_heads(), chunks)
+        return traced_outputs(
+            network, "members", lambda: network.view()._trace, source, request, self.member_heads()
+        )
 
     def tracer(self, example: Tree, request: Request) -> Tracer:
         return lambda inputs, key: self._trace(inputs)

@@ -1,0 +1,112 @@
+"""Score a model's outputs inside its program, so that only a few numbers a row come back."""
+
+import copy
+import inspect
+from collections.abc import Hashable
+from numbers import Number
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.trees import Tree
+from uncertainty_suite.quantifiers import arrays
+from uncertainty_suite.quantifiers.arrays import Array
+from uncertainty_suite.quantifiers.base import Quantifier
+from uncertainty_suite.quantifiers.heads import Head
+from uncertainty_suite.quantifiers.scoring import Padding, Pair, Scorer
+
+_SETTING = (Number, str, type(None))
+
+
+class Reduced(NamedTuple):
+    """What a program returns for each row. Its size does not depend on the number of samples.
+
+    Attributes:
+        finite: Whether the outputs were free of NaN and infinity.
+        extremes: `Head.extremes` of each output that was checked, under "its number, its head".
+    """
+
+    pairs: list[Pair]
+    finite: Array
+    extremes: dict[str, Array]
+
+
+class Reduction:
+    """A call's quantifiers, for outputs whose heads are decided.
+
+    A program ends in `reduction(samples, point, padding)`, and the host does `finish`. Equal
+    reductions share their programs.
+
+    Attributes:
+        is_ours: Whether all formulas are the library's own, and so are known to take tensors.
+        is_traceable: Whether they may all take tensors. If not, there is only `on_host`.
+    """
+
+    def __init__(self, scorer: Scorer, heads: Tree, skips_padding: bool = True) -> None:
+        keys = [*map(formula_key, scorer.quantifiers)]
+        self.is_ours = all(each._is_per_position() for each in scorer.quantifiers)
+        self.is_traceable = None not in keys
+        if self.is_traceable and not self.is_ours:  # a program may be traced again at any time
+            scorer = scorer.replacing(lambda each: [copy.copy(each)])
+        self.scorer, self.heads, self.skips_padding = scorer, heads, skips_padding
+        self._key = (*keys, scorer.settings, *trees.leaves(heads), skips_padding)
+        self._hash = hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Reduction) and self._key == other._key
+
+    def __call__(self, samples: Tree, point: Tree, padding: Padding) -> Reduced:
+        """The part on tensors."""
+        samples, point = outputs = trees.map_leaves(arrays.at_least_single, (samples, point))
+        if samples is not None:
+            self.scorer.check_sample_count(trees.leaves(samples)[0].shape[1], self.heads)
+        extremes: dict[str, Array] = {}
+
+        def note(head: Head, values: Array) -> None:
+            if (found := head.extremes(values)) is not None:
+                extremes[f"{len(extremes)}, {head.value}"] = found
+
+        real = padding if self.skips_padding else None
+        pairs = self.scorer.calculate(self.heads, samples, point, real, note)
+        return Reduced(pairs, arrays.finite_rows(outputs), extremes)
+
+    def finish(self, reduced: Reduced, valid: np.ndarray, first_row: int) -> list[Pair]:
+        """The part on arrays: refuse what are no probabilities, and blank the unknown rows."""
+        unknown = ~(reduced.finite & valid)
+        for name, extremes in trees.blank_rows(reduced.extremes, unknown).items():
+            Head(name.partition(", ")[2]).check_extremes(extremes, first_row)
+        pairs = trees.map_leaves(lambda x: x.astype(int) if x.dtype == "i4" else x, reduced.pairs)
+        return self.scorer.finish(pairs, unknown)
+
+    def on_host(
+        self, samples: Tree, point: Tree, padding: Padding, valid: np.ndarray, first_row: int
+    ) -> list[Pair]:
+        """Both parts, on arrays."""
+        real = padding if self.skips_padding else None
+        return self.scorer.score(self.heads, samples, point, valid, first_row, real)
+
+
+def formula_key(quantifier: Quantifier) -> Hashable:
+    """A value that is equal for quantifiers that compute the same; None if it must not be traced.
+
+    A user's formula is promised NumPy arrays, unless it asks for their `namespace`. A program would
+    also freeze whatever it reads, so that must be no more than the quantifier's own settings.
+    """
+    kind = type(quantifier)
+    if quantifier._is_per_position():
+        parts = [formula_key(x) for x in vars(quantifier).values() if isinstance(x, Quantifier)]
+        own = [x for x in vars(quantifier).values() if isinstance(x, _SETTING)]
+        return None if None in parts else (kind, repr(quantifier), *own, *parts)
+    formula: Any = kind.calculate
+    if "namespace" not in getattr(getattr(formula, "__code__", None), "co_names", ()):
+        return None
+    names = formula.__code__.co_names
+    own = [getattr(quantifier, name) for name in names if hasattr(quantifier, name)]
+    outer = [formula.__globals__[name] for name in names if name in formula.__globals__]
+    outer += (cell.cell_contents for cell in formula.__closure__ or ())
+    is_fixed = all(callable(x) or inspect.ismodule(x) for x in outer) and "random" not in names
+    return (kind, *own) if is_fixed and all(isinstance(x, _SETTING) for x in own) else None
