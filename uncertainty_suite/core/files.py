@@ -8,7 +8,10 @@ all strings.
 
 import json
 import os
+import re
 import secrets
+import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,12 +25,42 @@ PARTIAL_PREFIX = ".partial-"
 """Starts the name of a file that is being written, or whose writer was killed."""
 
 _FORMAT_PREFIX = "uncertainty_suite."
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:[/\\]")  # `Path` leaves one slash; C: is a drive
+_READER_SECONDS = 30.0
+
+
+def is_url(path: PathLike) -> bool:
+    """Whether a path starts with a scheme, as `gs://bucket/file` does."""
+    return _URL.match(os.fspath(path)) is not None
+
+
+def local_path(path: PathLike) -> Path:
+    """`Path(path)`, which would take a URL for a local folder such as `gs:`. That is refused."""
+    if is_url(path):
+        raise ValueError(
+            f"Expected a local path, got the URL {os.fspath(path)!r}. Use a local path or a "
+            "mounted disk, and copy the files to or from there."
+        )
+    return Path(path)
+
+
+def once_unused(change: Callable[[], Any]) -> None:
+    """Replace or delete a file. Windows refuses that while it is open, so wait for its readers."""
+    deadline = time.monotonic() + (_READER_SECONDS if sys.platform == "win32" else 0)
+    while True:
+        try:
+            change()
+            return
+        except PermissionError:
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(0.1)
 
 
 @contextmanager
 def atomic_write(path: PathLike) -> Iterator[Path]:
     """Yield a temporary path with the same suffix, which replaces `path` if the block succeeds."""
-    target = Path(path).resolve()
+    target = local_path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f"{PARTIAL_PREFIX}{secrets.token_hex(6)}-{target.name}")
     try:
@@ -36,7 +69,7 @@ def atomic_write(path: PathLike) -> Iterator[Path]:
             os.fsync(file.fileno())
         if target.exists():
             partial.chmod(target.stat().st_mode)
-        partial.replace(target)
+        once_unused(lambda: partial.replace(target))
     finally:
         partial.unlink(missing_ok=True)
 
