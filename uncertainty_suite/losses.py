@@ -31,8 +31,8 @@ class _HeadLoss(keras.Loss):
     head: Head
 
     def __call__(self, y_true: Array, y_pred: Array, sample_weight: Array = None) -> Array:
-        reduced = super().__call__
-        if (found := TrainingPass.behind(y_pred)) is None:
+        reduced, found = super().__call__, TrainingPass.behind(y_pred)
+        if found is None:
             return reduced(y_true, y_pred, sample_weight)
         layer, standard = found
         if layer.head is not self.head:

@@ -4,6 +4,7 @@ Everything here is fitted on held-out outputs, or on inputs if it is given `mode
 """
 
 from uncertainty_suite.calibration.abstention import Abstainer
+from uncertainty_suite.calibration.adaptive import AdaptiveConformal
 from uncertainty_suite.calibration.base import Calibrator, load
 from uncertainty_suite.calibration.intervals import ConformalRegressor
 from uncertainty_suite.calibration.scalers import (
@@ -17,6 +18,7 @@ from uncertainty_suite.quantifiers.distributions import Bounds
 
 __all__ = [
     "Abstainer",
+    "AdaptiveConformal",
     "Bounds",
     "Calibrator",
     "ConformalClassifier",
