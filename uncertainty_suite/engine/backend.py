@@ -256,9 +256,8 @@ class _TensorFlow:
     def __call__(self, inputs: Tree, arrays: Sequence[Any], settings: dict[str, Any]) -> Tree:
         import tensorflow as tf
 
-        arguments: Tree = (inputs, *arrays)
-        leaves, structure = trees.leaves(arguments), optree.tree_structure(arguments)
-        tensors = [x if isinstance(x, tf.Tensor) else tf.constant(x) for x in leaves]
+        leaves, structure = optree.tree_flatten((inputs, *arrays))
+        tensors = [x if isinstance(x, tf.Tensor) else tf.convert_to_tensor(x) for x in leaves]
         batched = len(trees.leaves(inputs))
         shapes = [(None, *x.shape[1:]) for x in leaves[:batched]]
         seen = self._seen.setdefault((structure, *map(len, shapes)), shapes)
@@ -268,15 +267,15 @@ class _TensorFlow:
                 tuple(n if n == m else None for n, m in zip(old, new, strict=True))
                 for old, new in zip(seen, shapes, strict=True)
             )
-        shapes = seen + [tuple(np.shape(leaf)) for leaf in leaves[batched:]]
+        shapes = seen + [tuple(getattr(leaf, "shape", ())) for leaf in leaves[batched:]]
         specs = tuple(zip(shapes, (tensor.dtype for tensor in tensors), strict=True))
         graph, compiled = self._graphs(structure, specs, self.compiles_each_shape, **settings)
         if compiled is None or self._xla_refused:
-            return graph(*tensors)
+            return graph(tensors)
         try:
-            return compiled(*tensors)
+            return compiled(tensors)
         except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
-            outputs = graph(*tensors)  # raises in turn if the input is at fault, and not XLA
+            outputs = graph(tensors)  # raises in turn if the input is at fault, and not XLA
             self._xla_refused = True
             return outputs
 
@@ -284,20 +283,28 @@ class _TensorFlow:
         """The plain graph, and the same under XLA if that suits it."""
         import tensorflow as tf
 
-        def traced(*tensors: Any) -> Tree:
+        results: Any = None
+
+        def traced(*tensors: Any) -> list[Any]:
+            nonlocal results
             _tracing.fuse = xla
             try:
-                return _traced(self._function, None, structure.unflatten(tensors), settings)
+                outputs = _traced(self._function, None, structure.unflatten(tensors), settings)
             finally:
                 _tracing.fuse = False
+            leaves, results = optree.tree_flatten(outputs)
+            return leaves
+
+        def caller(concrete: Any) -> Callable[[list[Any]], Tree]:
+            return lambda tensors: results.unflatten(internals.call_graph(concrete, tensors))
 
         signature = [tf.TensorSpec(*spec) for spec in specs]
         graph = tf.function(traced, autograph=False).get_concrete_function(*signature)
         operations = {operation.type for operation in graph.graph.get_operations()}
         if not (xla and self._supports_jit) or (operations & NOT_FOR_XLA and not on_accelerator()):
-            return graph, None
+            return caller(graph), None
         whole = tf.function(lambda *tensors: graph(*tensors), jit_compile=True, autograph=False)
-        return graph, whole.get_concrete_function(*signature)
+        return caller(graph), caller(whole.get_concrete_function(*signature))
 
 
 # On a CPU, XLA runs these up to 12 times slower than TensorFlow's own kernels do. Its gather is

@@ -1,4 +1,7 @@
-"""All that we use of Keras's private API. `tests/engine/test_keras_facts.py` pins each use."""
+"""All that we use of Keras's and TensorFlow's private API.
+
+`tests/engine/test_keras_facts.py` and `tests/laws` fail if it changes.
+"""
 
 import re
 import sys
@@ -229,6 +232,11 @@ def other_values(values: dict[int, Any]) -> Iterator[None]:
     scope.state_mapping = (outer.state_mapping if outer else {}) | values
     with scope:
         yield
+
+
+def call_graph(concrete: Any, tensors: list[Any]) -> list[Any]:
+    """Call a TensorFlow graph on tensors that fit it. Checking that they do takes half the time."""
+    return concrete._call_flat(tensors, concrete.captured_inputs)
 
 
 def reclaim_weights(model: keras.Model) -> None:
