@@ -6,7 +6,7 @@ import pytest
 from keras import layers, ops
 
 import uncertainty_suite as us
-from uncertainty_suite.engine.fingerprint import fingerprint, weights_checksum
+from uncertainty_suite.engine.fingerprint import checksum_of, fingerprint
 
 pytestmark = pytest.mark.core
 on_tensorflow = pytest.mark.skipif(
@@ -153,7 +153,7 @@ def test_the_checksum_sees_any_value_of_a_small_weight_and_any_unit_of_a_large_o
     rng = np.random.default_rng(0)
     arrays = [rng.normal(size=shape) for shape in [(600, 600), (3, 3, 64, 96), (100, 100)]]
     weights = [keras.Variable(array, dtype="float32") for array in arrays]
-    before = weights_checksum(weights)
+    before = checksum_of(weights)()
     places = [(0, np.s_[:, i]) for i in range(0, 600, 7)] + [
         (0, np.s_[i]) for i in range(0, 600, 7)
     ]
@@ -162,6 +162,6 @@ def test_the_checksum_sees_any_value_of_a_small_weight_and_any_unit_of_a_large_o
         pruned = arrays[index].copy()
         pruned[place] = 0
         weights[index].assign(pruned)
-        assert weights_checksum(weights) != before
+        assert checksum_of(weights)() != before
         weights[index].assign(arrays[index])
-    assert weights_checksum(weights) == before
+    assert checksum_of(weights)() == before

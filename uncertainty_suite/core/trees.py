@@ -14,11 +14,13 @@ FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 def leaves(tree: Tree) -> list[Any]:
     """The arrays of a tree, in Keras's order: dicts by sorted key."""
-    return optree.tree_leaves(tree)
+    return [tree] if isinstance(tree, np.ndarray) else optree.tree_leaves(tree)
 
 
 def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Apply `function` to each array, and to whatever stands in its place in `others`."""
+    if isinstance(tree, np.ndarray):  # the usual case, in a fifth of the time
+        return function(tree, *others)
     return optree.tree_map(function, tree, *others)
 
 
@@ -118,6 +120,8 @@ def join_rows(chunks: Iterable[Tree], total: int | None = None) -> Tree:
 
 def to_numpy(x: Any) -> np.ndarray:
     """A NumPy array from a tensor, a table, a sparse matrix or nested lists."""
+    if type(x).__name__ == "EagerTensor":  # TensorFlow's, on which `hasattr` is slow
+        return np.asarray(x)
     if isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):
         array = np.where(x.mask, np.nan, x.data)
     elif isinstance(x, np.ndarray):

@@ -54,7 +54,7 @@ class Source:
         self._arrays = None
         self._consumed = False
         self.first_labels: Callable[[], Tree] = lambda: None
-        if streams.is_stream(x):
+        if type(x) is not np.ndarray and streams.is_stream(x):
             stream = _open_stream(x, steps, shapes, rows_per_step)
             first = next(stream, None)
             self._stream = stream if first is None else itertools.chain([first], stream)
@@ -146,6 +146,8 @@ def _holds_arrays(x: Any) -> bool:
 
 def _as_arrays(x: Any) -> Tree:
     """The structure of `x`, with leaves that can be sliced by rows."""
+    if type(x) is np.ndarray and x.ndim:
+        return x
     if isinstance(x, Mapping):
         return {key: _as_arrays(value) for key, value in x.items()}
     if isinstance(x, list | tuple):

@@ -257,7 +257,7 @@ class _TensorFlow:
         import tensorflow as tf
 
         leaves, structure = optree.tree_flatten((inputs, *arrays))
-        tensors = [x if isinstance(x, tf.Tensor) else tf.convert_to_tensor(x) for x in leaves]
+        tensors = internals.eager_tensors(leaves)
         batched = len(trees.leaves(inputs))
         shapes = [(None, *x.shape[1:]) for x in leaves[:batched]]
         seen = self._seen.setdefault((structure, *map(len, shapes)), shapes)
@@ -296,7 +296,8 @@ class _TensorFlow:
             return leaves
 
         def caller(concrete: Any) -> Callable[[list[Any]], Tree]:
-            return lambda tensors: results.unflatten(internals.call_graph(concrete, tensors))
+            call = internals.graph_caller(concrete)
+            return lambda tensors: results.unflatten(call(tensors))
 
         signature = [tf.TensorSpec(*spec) for spec in specs]
         graph = tf.function(traced, autograph=False).get_concrete_function(*signature)

@@ -11,7 +11,7 @@ import re
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -43,7 +43,7 @@ _CONTAINERS = (keras.Model, keras.layers.Wrapper, keras.layers.Pipeline)
 class _Description(NamedTuple):
     """What is known of a model for as long as its structure stays."""
 
-    weights: list[keras.Variable]
+    weights_checksum: Callable[[], bytes]
     settings: Settings
     noise: Settings
 
@@ -52,7 +52,7 @@ def fingerprint(model: Any, quick: bool = False) -> Fingerprint | None:
     """The fingerprint of a Keras model or an ensemble; None for an object that shows no weights.
 
     A `quick` one costs little enough for each call, and is compared only with another quick one.
-    It holds `weights_checksum` in place of the hash of all values.
+    It holds some values of each weight in place of the hash of all.
     """
     if not isinstance(model, keras.Layer):
         if hasattr(model, "fingerprint"):
@@ -64,36 +64,43 @@ def fingerprint(model: Any, quick: bool = False) -> Fingerprint | None:
         network.structure_key()
         known = network.cached((_Description, choice), lambda: _describe(network.model, choice))
         if quick:
-            return Fingerprint(weights_checksum(known.weights), known.settings, known.noise)
+            return Fingerprint(known.weights_checksum(), known.settings, known.noise)
         digests = [*map(digest, model.weights)]
     version_1 = join([*digests, *_settings_of_version_1(model)])
     return Fingerprint(join(digests), known.settings, known.noise, version_1)
 
 
-def weights_checksum(weights: list[keras.Variable]) -> bytes:
-    """All values of each small weight, and of each large one a value from every row and column.
+def checksum_of(weights: list[keras.Variable]) -> Callable[[], bytes]:
+    """Reads all values of each small weight, and of a large one a value from every row and column.
 
     They are not hashed, since comparing them is faster.
     """
-    parts = []
-    for weight in weights:
-        tensor = _tensor(weight)
-        places = _places_to_read(tuple(weight.shape))
-        if places is not None and backend.on_accelerator():
-            tensor, places = keras.ops.take(keras.ops.reshape(tensor, [-1]), places), None
-        values = _as_array(tensor)  # on a CPU, a view of the tensor's memory
-        values = values if places is None else values.take(places)
-        parts.append(digest(values).encode() if values.dtype == object else values.tobytes())
-    return b"".join(parts)
+    readers = [*map(_reader, weights)]
+    return lambda: b"".join([read() for read in readers])
 
 
-def _tensor(weight: keras.Variable) -> Any:
-    """A weight's tensor. Reading a plain TensorFlow variable by its handle takes half the time."""
+def _reader(weight: keras.Variable) -> Callable[[], bytes]:
+    places, tensor = _places_to_read(tuple(weight.shape)), _tensor_reader(weight)
+
+    def read() -> bytes:
+        if places is None:
+            values = _as_array(tensor())
+        elif backend.on_accelerator():
+            values = _as_array(keras.ops.take(keras.ops.reshape(tensor(), [-1]), places))
+        else:
+            values = _as_array(tensor()).take(places)  # from a view of the tensor's memory
+        return digest(values).encode() if values.dtype == object else values.tobytes()
+
+    return read
+
+
+def _tensor_reader(weight: keras.Variable) -> Callable[[], Any]:
+    """Reading a plain TensorFlow variable by its handle takes a third of the time."""
     held = weight.value
-    if type(held).__name__ == "ResourceVariable":
-        read = sys.modules["tensorflow"].raw_ops.ReadVariableOp
-        return read(resource=held.handle, dtype=held.dtype)
-    return held
+    if type(held).__name__ != "ResourceVariable":
+        return lambda: weight.value
+    read = sys.modules["tensorflow"].raw_ops.ReadVariableOp
+    return functools.partial(read, resource=held.handle, dtype=held.dtype)
 
 
 @functools.lru_cache(1024)
@@ -125,7 +132,7 @@ def _describe(model: keras.Layer, choice: Choice) -> _Description:
     settings[""]["preprocessor"] = type(preprocessor).__name__
     layers = {id(layer): layer for root in roots.values() for layer in all_layers(root)}
     weights = [weight for layer in layers.values() for weight in internals.own_variables(layer)]
-    return _Description(weights, settings, noise)
+    return _Description(checksum_of(weights), settings, noise)
 
 
 def _parts(label: str, part: Any, seen: set[int]) -> Iterator[tuple[str, Any, dict[str, Any]]]:

@@ -74,6 +74,8 @@ def with_numbers(found: Tree, outputs: Tree) -> Tree:
 def with_losses(model: keras.Model, found: Tree) -> Tree:
     """Add to what the last layers show, in `found`, what the model's compiled losses say."""
     flat, graph = trees.leaves(found), internals.graph_of(model)
+    if all(head in (Head.SOFTMAX, Head.SIGMOID) for head in flat):
+        return found
     last_axes = [len(x.shape) - 1 for x in graph.outputs] if graph else []
     last_axes = last_axes if len(last_axes) == len(flat) else [-1] * len(flat)
     return trees.shaped_like(found, map(_with_loss, flat, _losses(model, found), last_axes))

@@ -31,11 +31,14 @@ def select(model: keras.Layer | None, batch: Tree) -> Tree:
     graph = internals.graph_of(model)
     if graph is None:
         return batch
+    structure = internals.graph_inputs(graph)
+    is_single = isinstance(batch, np.ndarray) and isinstance(structure, keras.KerasTensor)
+    if is_single and batch.shape[1:] == structure.shape[1:]:
+        return batch
     declared = named_inputs(graph)
     if isinstance(batch, Mapping) and all(name in batch for name in declared):
         arrays = [batch[name] for name in declared]
     else:
-        structure = internals.graph_inputs(graph)
         unsorted = isinstance(structure, Mapping) and list(structure) != sorted(structure)
         if unsorted and not isinstance(batch, Mapping):
             raise ValueError(
@@ -59,7 +62,7 @@ def select(model: keras.Layer | None, batch: Tree) -> Tree:
                 f"Expected rows of shape {tensor.shape[1:]} for the input {name!r}, "
                 f"got rows of shape {array.shape[1:]}. {remedy}"
             )
-    return keras.tree.pack_sequence_as(internals.graph_inputs(graph), arrays)
+    return keras.tree.pack_sequence_as(structure, arrays)
 
 
 def cast(model: keras.Layer | None, inputs: Tree) -> Tree:

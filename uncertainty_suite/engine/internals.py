@@ -234,9 +234,27 @@ def other_values(values: dict[int, Any]) -> Iterator[None]:
         yield
 
 
-def call_graph(concrete: Any, tensors: list[Any]) -> list[Any]:
-    """Call a TensorFlow graph on tensors that fit it. Checking that they do takes half the time."""
-    return concrete._call_flat(tensors, concrete.captured_inputs)
+def eager_tensors(values: list[Any]) -> list[Any]:
+    """TensorFlow's `convert_to_tensor` for each value, at a third of the cost."""
+    from tensorflow.python.eager import context
+    from tensorflow.python.framework import constant_op
+
+    current = context.context()
+    return [constant_op.convert_to_eager_tensor(value, current) for value in values]
+
+
+def graph_caller(concrete: Any) -> Callable[[list[Any]], list[Any]]:
+    """Calls a TensorFlow graph on tensors that are known to fit it, at a fifth of the cost."""
+    from tensorflow.python.eager import context
+
+    captured, count = concrete.captured_inputs, len(concrete.function_type.flat_outputs)
+    is_flat = count == len(concrete.structured_outputs)  # a sparse output has several parts
+
+    def call(tensors: list[Any]) -> list[Any]:
+        flat = context.context().call_function(concrete.name, tensors + captured, count)
+        return flat if is_flat else concrete.function_type.pack_output(flat)
+
+    return call
 
 
 def reclaim_weights(model: keras.Model) -> None:

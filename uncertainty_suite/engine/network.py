@@ -194,6 +194,11 @@ class Network:
         selected = trees.map_leaves(inputs.without_nan, self.route.select(batch))
         return self.route.prepare(trees.map_leaves(lambda x: trees.pad_rows(x, 1), selected))
 
+    def row_like(self, source: Source) -> Tree:
+        """A prepared row of about the size of the source's rows, to plan with."""
+        key = "row", _form_of(source), sizes.size_class(source.example)
+        return self.cached(key, lambda: trees.map_leaves(np.array, self.prepare(source.example)))
+
     def heads(self, owner: keras.Model | None = None) -> Tree:
         """A `Head` for each output, from the last layers and the loss of `owner` or the model."""
         found, takes_loss = self.cached("heads", self._layer_heads)
@@ -206,7 +211,7 @@ class Network:
             return KERAS_BATCH_SIZE
         if source.example is None or source.rows in (0, 1):
             return 1
-        example = self.prepare(source.example)
+        example = self.row_like(source)
         key = "width", sizes.size_class(example)
         return sizes.rows_for_a_pass(self.cached(key, lambda: self._width(example)))
 

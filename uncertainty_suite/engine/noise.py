@@ -22,8 +22,9 @@ _SELU_FLOOR = -1.0507009873554805 * 1.6732632423543772
 
 def key_of(seed: int | None) -> np.ndarray:
     """The two int32 words that stand for a seed. None gives fresh ones."""
-    entropy = secrets.randbits(64) if seed is None else int(seed)
-    return np.random.SeedSequence(entropy).generate_state(2).view(np.int32)
+    if seed is None:
+        return np.frombuffer(secrets.token_bytes(8), np.int32)
+    return np.random.SeedSequence(int(seed)).generate_state(2).view(np.int32)
 
 
 class RowKeys(NamedTuple):

@@ -85,6 +85,8 @@ class Sampler:
     def plan(self, example: Tree) -> Plan:
         """How to run inputs like `example`, a prepared batch."""
         key = sizes.size_class(example)
+        if key in self._plans:
+            return self._plans[key]
         with backend.weights_lock(self._network.model), self._lock:
             if key not in self._plans:
                 self._plans[key] = self._verified(self._plan_all(example), example)

@@ -51,4 +51,4 @@ def computed(layer: keras.Layer, arguments: Tree, outputs: Tree) -> Tree:
 
 def size_class(example: Tree) -> tuple[int, ...]:
     """Equal for inputs whose axes differ by under a factor of two, which can share a batch size."""
-    return tuple(n.bit_length() for leaf in trees.leaves(example) for n in leaf.shape[1:])
+    return tuple([n.bit_length() for leaf in trees.leaves(example) for n in leaf.shape[1:]])

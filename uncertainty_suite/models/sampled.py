@@ -65,7 +65,7 @@ class Stochastic(KerasPredictor, Wrapper):
         if not request.samples and network.route.is_for_keras:
             return Outputs(heads, functools.partial(plain_chunks, network, source, request))
         sampler, fixed = self._sampler(request), set[int]()
-        example = network.prepare(source.example)
+        example = network.row_like(source)
         if request.samples and (request.num_samples > 1 or not request.scoring):
             try:
                 sampler.require_noise(example)
