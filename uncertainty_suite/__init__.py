@@ -28,6 +28,7 @@ if TYPE_CHECKING:
         quantifiers,
         tuning,
     )
+    from uncertainty_suite.labelling import select
     from uncertainty_suite.loading import load
     from uncertainty_suite.quantifiers import quantify
 
@@ -49,10 +50,11 @@ __all__ = [
     "plots",
     "quantifiers",
     "quantify",
+    "select",
     "tuning",
 ]
 __getattr__ = lazy_attributes(
-    __name__, __all__, homes={"load": "loading", "quantify": "quantifiers"}
+    __name__, __all__, homes={"load": "loading", "quantify": "quantifiers", "select": "labelling"}
 )
 
 

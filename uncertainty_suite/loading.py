@@ -10,6 +10,7 @@ _BASES = {
     "monitor": ("monitors", "Monitor"),
     "calibrator": ("calibration", "Calibrator"),
     "drift detector": ("drift.base", "Detector"),
+    "predictor": ("models.derived", "Derived"),
 }
 
 

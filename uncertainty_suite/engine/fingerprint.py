@@ -55,6 +55,8 @@ def fingerprint(model: Any, quick: bool = False) -> Fingerprint | None:
     It holds some values of each weight in place of the hash of all.
     """
     if not isinstance(model, keras.Layer):
+        if hasattr(model, "whole_fingerprint"):  # a predictor around a Keras model
+            return model.whole_fingerprint(quick)
         if hasattr(model, "fingerprint"):
             return Fingerprint(found := model.fingerprint(), version_1=found)
         weights = getattr(model, "weights", None)
@@ -68,6 +70,16 @@ def fingerprint(model: Any, quick: bool = False) -> Fingerprint | None:
         digests = [*map(digest, model.weights)]
     version_1 = join([*digests, *_settings_of_version_1(model)])
     return Fingerprint(join(digests), known.settings, known.noise, version_1)
+
+
+def of_function(function: Any) -> dict[str, str]:
+    """The settings of a function: its code, and the plain values that are bound to it."""
+    if isinstance(function, functools.partial):
+        return of_function(function.func) | {"arguments": _text([function.args, function.keywords])}
+    held = inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}
+    values = {name: x for name, x in held.items() if isinstance(x, Real | str | tuple)}
+    values |= {"function": function} | _code(function)
+    return {name: _shortened(_text(x)) for name, x in values.items()}
 
 
 def checksum_of(weights: list[keras.Variable]) -> Callable[[], bytes]:

@@ -90,6 +90,11 @@ def gaussian_noise(x: Tensor, keys: RowKeys, stddev: float) -> Tensor:
     return x + stddev * _normal(x, keys)
 
 
+def uniform(shape: list[Any], keys: RowKeys) -> Tensor:
+    """Values from 0 to below 1, in float32."""
+    return ops.cast(ops.bitwise_right_shift(_bits(shape, keys), 9), "float32") * 2**-23 + 0.5
+
+
 def _keep(x: Tensor, keys: RowKeys, rate: float, shared_axes: tuple[int, ...]) -> Tensor:
     shape = [1 if axis in shared_axes else n for axis, n in enumerate(ops.shape(x))]
     return _bits(shape, keys) >= min(round(rate * 2**32), 2**32 - 1) - 2**31

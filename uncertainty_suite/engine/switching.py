@@ -26,7 +26,7 @@ def switch_on(
     layer: keras.Layer, copy: keras.Layer, running: Running, effects: randomness.Effects | None
 ) -> None:
     """Turn `copy` into the sampling form of `layer`, whose `effects` in training may be known."""
-    if (add_noise := _formula(layer)) is not None:
+    if (add_noise := formula_of(layer)) is not None:
 
         def call(inputs: Tensor, training: Any = None) -> Tensor:
             return _draw(layer, running(), add_noise, inputs)
@@ -111,7 +111,7 @@ def fold_steps(layer: keras.Layer, copy: keras.Layer, running: Running) -> None:
     wrap_call(copy, folded)
 
 
-def _formula(layer: keras.Layer) -> Formula | None:
+def formula_of(layer: keras.Layer) -> Formula | None:
     """Our form of the noise that the layer's `call` adds, if that `call` is Keras's own."""
     call = type(layer).call
     if call is layers.GaussianNoise.call:

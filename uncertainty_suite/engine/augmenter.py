@@ -1,0 +1,168 @@
+"""Run an augmentation layer as in training, with its random choices taken from our hashed noise."""
+
+import threading
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from uncertainty_suite.core import trees
+from uncertainty_suite.engine import backend, internals, noise, randomness, routes, switching
+from uncertainty_suite.engine.network import Network
+from uncertainty_suite.engine.noise import RowKeys, Tensor
+from uncertainty_suite.engine.observation import is_augmentation
+from uncertainty_suite.engine.sizes import PROBE_ROWS
+from uncertainty_suite.engine.views import override, view
+
+TRIES = 16
+"""How many samples are looked at to tell what a layer does."""
+
+
+class Augmenter:
+    """Draws from a view of a layer, which is never changed. Get one with `Augmenter.of`.
+
+    A choice that the layer makes for each row follows from that row's keys, and one that it makes
+    for a whole batch from the first row's.
+    """
+
+    def __init__(self, handle: Network, row: np.ndarray) -> None:
+        layer, self._running = handle.model, threading.local()
+        if (found := _in_inference(handle, row)) is not None and not routes.agree(found, row):
+            raise ValueError(
+                f"Expected an augmentation that does nothing outside training, but {layer.name!r} "
+                "changes its input there too. Move rescaling and resizing into the model; and "
+                "pass fixed views in a list."
+            )
+        self._seeds = [each.state for x in handle.layers for each in internals.seed_generators(x)]
+        self._seeds.append(randomness.spare_generator().state)
+        self._view = view(layer, self._customise, pinned=False)
+        self._lacks_channels = _lacks_channels(handle, row)
+        self._for_each_row: set[int] = set()
+        self._draws_by_position = False
+        handle.trace(self._plan, row)
+        self._program = handle.compile(self._function)
+        self._check(row, layer.name)
+
+    @classmethod
+    def of(cls, layer: keras.Layer, example: np.ndarray) -> "Augmenter":
+        """The one for rows like those of `example`. It refuses a layer that is no augmentation."""
+        handle, row = Network.of(layer), trees.pad_rows(example[:1], 1)
+        if not layer.built:
+            _in_inference(handle, row)
+        handle.structure_key()
+        return handle.cached((cls, row.ndim, row.dtype), lambda: cls(handle, row))
+
+    def __call__(
+        self, x: np.ndarray, key: np.ndarray, rows: np.ndarray, sample: int, shared: bool
+    ) -> np.ndarray:
+        """One sample of a batch, whose `rows` are its int32 numbers in the whole input."""
+        return self._program((x, rows), key, np.int32(sample), **self._settings(shared))
+
+    def trace(self, x: Tensor, rows: Tensor, key: Tensor, sample: Tensor, shared: bool) -> Tensor:
+        """The same on tensors."""
+        return self._function((x, rows), key, sample, **self._settings(shared))
+
+    def _settings(self, shared: bool) -> dict[str, bool]:
+        return {"shared": shared, "singly": shared and self._draws_by_position}
+
+    def _function(
+        self,
+        numbered: tuple[Tensor, Tensor],
+        key: Tensor,
+        sample: Tensor,
+        shared: bool,
+        singly: bool,
+    ) -> Tensor:
+        x, rows = numbered
+        if singly:
+            keys = RowKeys.shared(key, rows[:1], sample, 1)
+            return ops.map(lambda row: self._draw(row[None], keys)[0], x)
+        return self._draw(x, (RowKeys.shared if shared else RowKeys.of)(key, rows, sample, 1))
+
+    def _draw(self, x: Tensor, keys: RowKeys, planning: bool = False) -> Tensor:
+        vars(self._running).update(keys=keys, draws=0, planning=planning)
+        words = ops.abs(ops.bitwise_right_shift(ops.stack([keys.first[0], keys.second[0]]), 1))
+        with randomness.seeded(words, self._seeds):
+            return _apply(self._view, x, True, self._lacks_channels)
+
+    def _plan(self, x: Tensor) -> None:
+        zeros = ops.zeros(PROBE_ROWS, "int32")
+        self._draw(x, RowKeys(zeros, zeros), planning=True)
+
+    def _next_keys(self) -> RowKeys:
+        self._running.draws += 1
+        return self._running.keys.draw(self._running.draws)
+
+    def _uniform(
+        self, shape: Any, minval: Any = 0.0, maxval: Any = 1.0, dtype: Any = None, seed: Any = None
+    ) -> Tensor:
+        keys, lengths = self._next_keys(), [shape[axis] for axis in range(len(shape))]
+        if self._running.planning and lengths[:1] == [PROBE_ROWS]:
+            self._for_each_row.add(self._running.draws)
+        if self._running.draws in self._for_each_row:
+            shares = noise.uniform(lengths, keys)
+        else:
+            first = keys._replace(first=keys.first[:1], second=keys.second[:1])
+            shares = noise.uniform([1, *lengths], first)[0]
+        low, high = ops.cast(minval, "float32"), ops.cast(maxval, "float32")
+        return ops.cast(low + shares * (high - low), dtype or keras.config.floatx())
+
+    def _customise(self, layer: keras.Layer, copy: keras.Layer) -> None:
+        if (formula := switching.formula_of(layer)) is not None:
+            override(copy, call=lambda x, training=None: formula(x, self._next_keys()))
+        elif is_augmentation(layer) and hasattr(layer, "backend"):
+            override(copy, backend=_Backend(layer.backend, self._uniform))
+
+    def _check(self, row: np.ndarray, name: str) -> None:
+        """See by numbers whether it is random, keeps rows apart, and minds their positions."""
+        rng, numbers = np.random.default_rng(0), np.arange(4, dtype=np.int32)
+        row = row + rng.integers(2, size=row.shape).astype(row.dtype)  # in case it is blank
+        same, key = np.repeat(row, 4, axis=0), noise.key_of(0)
+        others = np.concatenate([row, np.flip(same[1:], tuple(range(1, row.ndim)))])
+        drawn = [self(same, key, numbers, sample, True) for sample in range(TRIES)]
+        for sample, found in enumerate(drawn):
+            if not routes.agree(self(others, key, numbers, sample, True)[0], found[0]):
+                raise ValueError(
+                    f"The augmentation {name!r} mixes the rows of a batch, as MixUp and CutMix do, "
+                    "so its views are not of one input. Leave such layers out."
+                )
+        rare = (self(same, key, numbers, sample, False) for sample in range(TRIES**2))
+        if all(routes.agree(found, drawn[0], 0) for each in (drawn, rare) for found in each):
+            raise ValueError(
+                f"The augmentation {name!r} is not random, so its samples would look certain. "
+                "Pass a layer such as keras.layers.RandomFlip, or a list of fixed views."
+            )
+        self._draws_by_position = not all(routes.agree(x, x[[0] * 4]) for x in drawn)
+
+
+class _Backend:
+    """What Keras's preprocessing layers call for their operations, with `random.uniform` ours."""
+
+    def __init__(self, real: Any, uniform: Callable[..., Tensor]) -> None:
+        self._real = real
+        self.random = SimpleNamespace(**vars(real.random) | {"uniform": uniform})
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+
+def _lacks_channels(handle: Network, row: np.ndarray) -> bool:
+    """Whether these are grey images with no axis for that, which Keras would take for one image."""
+    takes_images = any(is_augmentation(x) and hasattr(x, "data_format") for x in handle.layers)
+    return takes_images and row.ndim == 3
+
+
+def _in_inference(handle: Network, row: np.ndarray) -> np.ndarray | None:
+    """What the layer gives outside training, which builds it; None if it is random there too."""
+    with randomness.Watcher() as watcher:
+        found = _apply(handle.model, backend.to_tensors(row), False, _lacks_channels(handle, row))
+        return None if watcher.take().drew else trees.to_numpy(found)
+
+
+def _apply(layer: keras.Layer, x: Tensor, training: bool, lacks_channels: bool) -> Tensor:
+    axis = 1 if keras.config.image_data_format() == "channels_first" else -1
+    found = layer(ops.expand_dims(x, axis) if lacks_channels else x, training=training)
+    return ops.squeeze(found, axis) if lacks_channels else found

@@ -1,0 +1,306 @@
+"""A model's own doubt, from a Gaussian over the weights of its last layer."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields
+from typing import Any, NamedTuple, Self
+
+import keras
+import numpy as np
+from keras import ops
+
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.checks import check_number
+from uncertainty_suite.core.fingerprint import Settings
+from uncertainty_suite.core.progress import Advance, Verbosity, progress
+from uncertainty_suite.core.registry import spelling
+from uncertainty_suite.core.trees import Tree
+from uncertainty_suite.data import Source
+from uncertainty_suite.engine import Network, key_of, noise, sizes
+from uncertainty_suite.engine.linear_head import LinearHead
+from uncertainty_suite.metrics.inputs import as_floats, as_labels, as_targets
+from uncertainty_suite.models.derived import Derived
+from uncertainty_suite.models.posterior import Curvature, Posterior, tuned
+from uncertainty_suite.models.predictor import Chunk, Outputs, Request, Tracer
+from uncertainty_suite.quantifiers import Head
+from uncertainty_suite.quantifiers.arrays import Array, softmax
+
+_FULL_UP_TO, _FULL_AT_MOST = 1024, 8192  # weights; the full form takes their number squared
+_FEWEST_ROWS = 10
+_LINKS = {"softmax": softmax, "sigmoid": ops.sigmoid, "log_softmax": ops.log_softmax}
+
+_Rows = tuple[np.ndarray, np.ndarray, Any]  # features, logits or outputs, and labels or None
+
+
+class LastLayerLaplace(Derived):
+    """Samples a trained model that has no dropout (Daxberger et al., 2021).
+
+    The model ends in a `Dense` layer, with a softmax, sigmoids or nothing after it. `fit` puts a
+    Gaussian around that layer's weights. The network then runs once for all samples.
+    `predict` and point quantifiers read a closed form: the probit approximation, or the mean.
+    A regressor's `std` and samples hold its targets' noise too, and `model_variance` does not.
+
+    Args:
+        model: A Keras model with one output. It is never changed.
+        form: "full" or "kronecker". "auto" is full for up to 1,024 weights. For a regressor, the
+            two are the same.
+        prior_precision: δ, the inverse variance of each weight before any data. None takes the
+            value of the greatest evidence.
+        from_logits: Whether linear outputs are logits, or else a regressor's values. None asks the
+            model's loss, and then the targets that `fit` gets.
+        multi_label: Whether each logit is a two-class problem of its own. None asks the same.
+    """
+
+    fit_call = "fit(x_train, y_train)"
+    can_stop_early = True  # though it never does: the samples cost little beside the network
+    posterior_: Posterior
+    head_: str
+
+    def __init__(
+        self,
+        model: keras.Model,
+        form: str = "auto",
+        prior_precision: float | None = None,
+        *,
+        from_logits: bool | None = None,
+        multi_label: bool | None = None,
+    ) -> None:
+        super().__init__(model)
+        if prior_precision is not None:
+            check_number("prior_precision", prior_precision, 0, above=True)
+        self.form = spelling(form, ("auto", "full", "kronecker"), "form")
+        self.prior_precision = prior_precision
+        self.from_logits, self.multi_label = from_logits, multi_label
+
+    @property
+    def prior_precision_(self) -> float:
+        """The prior's precision that is in use."""
+        self.check_fitted()
+        return self.posterior_.prior
+
+    @property
+    def noise_std_(self) -> np.ndarray:
+        """The standard deviation of each of a regressor's targets around its output."""
+        self.check_fitted()
+        return np.sqrt(self.posterior_.noise)
+
+    def fit(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        batch_size: int | None = None,
+        steps: int | None = None,
+        verbose: Verbosity = "auto",
+        handles_nan: bool = False,
+    ) -> Self:
+        """Read the model's training rows, without augmentation, in one pass.
+
+        Args:
+            y: The targets, unless `x` is a data set that holds them. A classifier needs none.
+            x, batch_size, steps, verbose, handles_nan: As in `predict_quantified`.
+
+        Raises:
+            ValueError: If the head is not linear, or the rows are under ten or hold NaN.
+        """
+        with self.fitting(x):
+            source, y = self._open_labelled(x, y, steps, batch_size)
+            if isinstance(source.example, Mapping) and isinstance(self.columns_, list):
+                self.columns_ = None  # the model picks its own columns, and ignores the others
+            linear = LinearHead.of(Network.of(self.model))
+            targets = source.first_labels() if y is None else y
+            head = linear.meaning(self.model, self.from_logits, self.multi_label, targets)
+            is_unitwise = head in (Head.SIGMOID, Head.SIGMOID_LOGITS) or linear.units == 1
+            likelihood = "sigmoid" if is_unitwise else "softmax"
+            likelihood = "gaussian" if head is Head.VALUES else likelihood
+            is_full = likelihood != "gaussian" and self._is_full(linear.width * linear.units)
+            sums = Curvature(likelihood, linear.width, linear.units, is_full)
+            for features, outputs, given in self._read(source, y, batch_size, verbose, handles_nan):
+                wanted = _targets(likelihood, given, outputs) if head is Head.VALUES else None
+                sums.add(features, outputs, wanted)
+            _check_enough(sums.rows)
+            self.posterior_ = sums.posterior(linear.squared_weights(), self.prior_precision)
+            self.head_ = head.value
+        return self
+
+    def tune(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        sampled: bool = False,
+        batch_size: int | None = None,
+        steps: int | None = None,
+        verbose: Verbosity = "auto",
+        handles_nan: bool = False,
+    ) -> Self:
+        """After `fit`, set the prior, and a regressor's noise, by the likelihood of held-out rows.
+
+        Args:
+            sampled: For a classifier: suit the samples, which calibrators and sampling quantifiers
+                read, in place of the closed form of `predict`.
+            x, y, batch_size, steps, verbose, handles_nan: As in `fit`. Labels are needed.
+        """
+        self.check_ready()
+        source, y = self._open_labelled(self.match_columns(x), y, steps, batch_size)
+        rows = trees.join_rows(
+            (features, outputs, _targets(self.posterior_.likelihood, given, outputs))
+            for features, outputs, given in self._read(source, y, batch_size, verbose, handles_nan)
+        )
+        _check_enough(trees.count_rows(rows))
+        self.posterior_ = tuned(self.posterior_, *rows, sampled)  # type: ignore[call-arg]
+        return self
+
+    def run(self, source: Source, request: Request) -> Outputs:
+        network, key = Network.of(self.model), key_of(request.seed)
+        linear, drawing = LinearHead.of(network), self._drawing(request)
+        program = network.program(drawing, lambda: drawing.function(linear))
+        width = max(drawing.samples * linear.units, self.posterior_.basis[0].size)
+        size = request.batch_size or min(network.batch_size(source), sizes.rows_for_a_pass(width))
+
+        def chunks(advance: Advance) -> Iterator[Chunk]:
+            for batch in network.batches(source, size, request.handles_nan):
+                rows = np.arange(batch.rows.start, batch.rows.stop, dtype=np.int32)
+                yield Chunk(batch.valid, *program((batch.inputs, rows), key, pad_to=batch.pad_to))
+                advance(len(rows))
+
+        return Outputs(Head.GAUSSIAN if drawing.as_gaussians else Head(self.head_), chunks)
+
+    def tracer(self, example: Tree, request: Request) -> Tracer:
+        self.open_inputs(example, request)
+        network, drawing = Network.of(self.model), self._drawing(request)
+        linear, route = LinearHead.of(network), network.route
+
+        def trace(inputs: Tree, key: Array) -> tuple[Tree, Tree, None]:
+            rows = ops.arange(ops.shape(trees.leaves(inputs)[0])[0], dtype="int32")
+            key = ops.convert_to_tensor(key, "int32")
+            return *drawing.function(linear)((route.exported(inputs), rows), key), None
+
+        return trace
+
+    def _drawing(self, request: Request) -> "_Drawing":
+        count = request.num_samples if request.samples else 0
+        as_gaussians = request.scoring and self.posterior_.likelihood == "gaussian"
+        return _Drawing(self.posterior_, count, request.point, request.shared_masks, as_gaussians)
+
+    def _is_full(self, weights: int) -> bool:
+        if self.form == "full" and weights > _FULL_AT_MOST:
+            raise ValueError(
+                f"The full form takes up to {_FULL_AT_MOST:,} weights in the last layer, and this "
+                f"one has {weights:,}. Pass form='kronecker'."
+            )
+        return self.form == "full" or (self.form == "auto" and weights <= _FULL_UP_TO)
+
+    def _open_labelled(
+        self, x: Any, y: Any, steps: int | None, batch_size: int | None
+    ) -> tuple[Source, np.ndarray | None]:
+        source = Network.of(self.model).open(x, steps, batch_size)
+        if source.example is None or source.rows is not None:
+            _check_enough(source.rows or 0)
+        if y is None:
+            return source, None
+        if source.rows is None:
+            raise ValueError(
+                "A data set may shuffle its rows, so y cannot be matched to them. Pass a data set "
+                "of (x, y) batches, and leave y out."
+            )
+        y = as_floats("y", y)
+        if len(y) < source.rows or (len(y) > source.rows and steps is None):
+            raise ValueError(f"Expected a target for each of the {source.rows} rows, got {len(y)}.")
+        return source, y
+
+    def _read(
+        self, source: Source, y: Any, batch_size: int | None, verbose: Verbosity, handles_nan: bool
+    ) -> Iterator[_Rows]:
+        network, done = Network.of(self.model), 0
+        program = network.program("linear head's pass", LinearHead.of(network).reader)
+        size = batch_size or network.batch_size(source)
+        with progress("Reading the model", source.rows, verbose) as advance:
+            for inputs, labels in source.labelled(size):
+                ((found, batch),) = network.map(program, Source(inputs), size, handles_nan)
+                if not (valid := batch.valid & trees.finite_rows(found)).all():
+                    raise ValueError(
+                        f"Expected finite rows, but row {done + valid.argmin()} holds or gives NaN "
+                        "or infinity. Remove or repair it. If the model fills in missing values "
+                        "itself, pass handles_nan=True."
+                    )
+                yield *found, labels if y is None else y[done : done + len(valid)]
+                done += len(valid)
+                advance(len(valid))
+
+    def _own_fingerprint(self) -> tuple[str, Settings]:
+        return self.posterior_.checksum, {}
+
+    def _learned_to_save(self) -> dict[str, Any]:
+        arrays = {each.name: getattr(self.posterior_, each.name) for each in fields(Posterior)}
+        return self.get_learned() | {"posterior_": arrays}
+
+    def _restore(self, learned: dict[str, Any]) -> None:
+        super()._restore(learned | {"posterior_": Posterior(**learned["posterior_"])})
+
+
+class _Drawing(NamedTuple):
+    """What a program gives: so many `samples`, and perhaps the `point` prediction.
+
+    Attributes:
+        as_gaussians: Whether a regressor's outputs are followed by their deviations, as those of a
+            `GaussianHead` are. Otherwise each sample holds a draw of the targets' noise.
+    """
+
+    posterior: Posterior
+    samples: int
+    point: bool
+    shared: bool
+    as_gaussians: bool
+
+    def function(self, linear: LinearHead) -> Callable[[Tree, Array], tuple[Array, Array]]:
+        """From the inputs with their numbers, and a key, to the samples and the point."""
+        read, posterior = linear.reader(), self.posterior
+        link = _LINKS.get(linear.link, lambda outputs: outputs)
+
+        def shaped(outputs: Array, std: Any, *axes: int) -> Array:
+            if self.as_gaussians:
+                return ops.concatenate([outputs, ops.zeros_like(outputs) + std], axis=-1)
+            return ops.reshape(link(outputs), (-1, *axes, *linear.output_shape))
+
+        def draw(numbered: Tree, key: Array) -> tuple[Array, Array]:
+            (features, outputs), samples, point = read(numbered[0]), None, None
+            if self.samples:
+                normal = self._normal(key, numbered[1], linear.units)
+                offsets = posterior.deviations(features, normal, with_noise=not self.as_gaussians)
+                noise_std = np.sqrt(posterior.noise).astype("float32")
+                samples = shaped(outputs[:, None] + offsets, ops.array(noise_std), self.samples)
+            if self.point and posterior.likelihood == "gaussian":
+                point = shaped(outputs, posterior.total_std(features))
+            elif self.point:
+                point = shaped(posterior.probit(features, outputs), None)
+            return samples, point
+
+        return draw
+
+    def _normal(self, key: Array, rows: Array, units: int) -> Array:
+        """Draws `(rows, samples, units)`; if they are shared, those of one row."""
+        rows = ops.zeros(1, "int32") if self.shared else rows
+        keys = noise.RowKeys.of(key, rows, 0, self.samples)
+        zeros = ops.zeros((ops.shape(keys.first)[0], units), "float32")
+        return ops.reshape(noise.gaussian_noise(zeros, keys, 1), (-1, self.samples, units))
+
+
+def _targets(likelihood: str, labels: Any, outputs: np.ndarray) -> np.ndarray:
+    if labels is None:
+        raise ValueError(
+            "Expected targets, got only inputs. Pass them as y, or in a data set of (x, y) batches."
+        )
+    if likelihood == "softmax":
+        return as_labels(labels, outputs)
+    targets = as_targets("y", labels, outputs)
+    if likelihood == "sigmoid" and not np.isin(targets, (0, 1)).all():
+        raise ValueError("Expected a label of 0 or 1 for each sigmoid unit, got other values.")
+    return targets
+
+
+def _check_enough(rows: int) -> None:
+    if rows < _FEWEST_ROWS:
+        raise ValueError(
+            f"Expected at least {_FEWEST_ROWS} rows, got {rows}. Pass all the rows that you have. "
+            "Note that a generator can be read only once."
+        )

@@ -1,0 +1,72 @@
+"""Put a map that was predicted for a changed input back where the unchanged input has it.
+
+What a view does to positions is found by numbers: a few spots are lit, to see where they end up.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.trees import Tree
+
+Axes = tuple[int, ...]
+
+_SPOTS = ((0.15, 0.3, 0.8), (0.8, 0.1, 0.4), (0.4, 0.9, 0.1))  # as shares of each axis
+
+
+def axes_to_flip(
+    view: Callable[[Tree], Tree], example: Tree, output: np.ndarray, channels_first: bool
+) -> Axes | None:
+    """The axes of an output along which a flip undoes the view; None if no flip does.
+
+    Args:
+        view: Takes a batch of four rows, and treats them all alike.
+        example, output: Some inputs, and one of the model's outputs for them.
+    """
+    inputs = trees.leaves(example)
+    index = max(range(len(inputs)), key=lambda at: inputs[at].ndim)
+    x = inputs[index]
+    if math.prod(output.shape[1:-1]) == 1 or x.ndim < 2 or x.dtype == object:
+        return ()
+    first = 2 if channels_first and x.ndim > 2 else 1
+    has_channels = x.ndim > 3 or (x.ndim == 3 and output.shape[1:3] != x.shape[1:])
+    positions = tuple(range(first, x.ndim - (has_channels and first == 1)))
+    flipped = _flipped(view, example, index, positions)
+    if not flipped:
+        return flipped
+    lengths = tuple(x.shape[axis] for axis in positions)
+    starts = [at for at in (first, 1) if output.shape[at : at + len(lengths)] == lengths]
+    starts += [first] * (output.ndim == x.ndim)  # a map of another resolution
+    return tuple(axis - first + starts[0] for axis in flipped) if starts else None
+
+
+def _flipped(
+    view: Callable[[Tree], Tree], example: Tree, index: int, positions: Axes
+) -> Axes | None:
+    """The axes along which the view mirrors one input; None if it moves it in any other way."""
+    probe = trees.map_leaves(lambda x: np.repeat(x[:1], 1 + len(_SPOTS), axis=0), example)
+    x = trees.leaves(probe)[index]
+    dark, lit = x.min(), x.max() if x.max() > x.min() else x.min() + 1
+    x[...] = dark
+    for row, shares in enumerate(_SPOTS, start=1):
+        at = dict(zip(positions, itertools.cycle(shares)))
+        spot = [int(at[axis] * n) if axis in at else slice(None) for axis, n in enumerate(x.shape)]
+        x[(row, *spot[1:])] = lit
+    moved = trees.leaves(view(probe))[index]
+    if moved.shape != x.shape:
+        return None
+    channels = tuple(axis for axis in range(1, x.ndim) if axis not in positions)
+    before, after = (
+        abs(each[1:].astype(float) - each[:1]).sum(axis=channels, keepdims=True)
+        for each in (x, moved)
+    )
+    highest = after.max(axis=positions)
+    for count in range(len(positions) + 1):
+        for axes in itertools.combinations(positions, count):
+            there = np.where(np.flip(before, axes) > 0, after, 0).max(axis=positions)
+            if (there >= 0.99 * highest).all():
+                return axes
+    return None
