@@ -116,7 +116,7 @@ def test_a_layer_that_moves_nothing_may_augment_maps(segmenter):
         (lambda: [lambda x: np.roll(x, 1, axis=2)], "moves the positions"),
         (lambda: layers.RandomFlip(), "moves the positions"),
         (lambda: layers.MixUp(), "mixes the rows"),
-        (lambda: layers.Rescaling(2), "changes its input there too"),
+        (lambda: layers.Rescaling(2), "rescales its input"),
         (lambda: layers.Identity(), "not random"),
         (lambda: [lambda x: x], "No view changes"),
         (lambda: [], "at least one view"),

@@ -30,11 +30,11 @@ class Augmenter:
 
     def __init__(self, handle: Network, row: np.ndarray) -> None:
         layer, self._running = handle.model, threading.local()
-        if (found := _in_inference(handle, row)) is not None and not routes.agree(found, row):
+        found = _in_inference(handle, np.ones_like(row))  # which cropping and padding leave at 1
+        if found is not None and not np.isclose(float(found.max()), 1, atol=0.01):
             raise ValueError(
-                f"Expected an augmentation that does nothing outside training, but {layer.name!r} "
-                "changes its input there too. Move rescaling and resizing into the model; and "
-                "pass fixed views in a list."
+                f"The layer {layer.name!r} rescales its input outside training too, so its views "
+                "would not match the unchanged input. Move the rescaling into the model."
             )
         self._seeds = [each.state for x in handle.layers for each in internals.seed_generators(x)]
         self._seeds.append(randomness.spare_generator().state)
@@ -56,7 +56,7 @@ class Augmenter:
         return handle.cached((cls, row.ndim, row.dtype), lambda: cls(handle, row))
 
     def __call__(
-        self, x: np.ndarray, key: np.ndarray, rows: np.ndarray, sample: int, shared: bool
+        self, x: np.ndarray, rows: np.ndarray, key: np.ndarray, sample: int, shared: bool
     ) -> np.ndarray:
         """One sample of a batch, whose `rows` are its int32 numbers in the whole input."""
         return self._program((x, rows), key, np.int32(sample), **self._settings(shared))
@@ -122,14 +122,14 @@ class Augmenter:
         row = row + rng.integers(2, size=row.shape).astype(row.dtype)  # in case it is blank
         same, key = np.repeat(row, 4, axis=0), noise.key_of(0)
         others = np.concatenate([row, np.flip(same[1:], tuple(range(1, row.ndim)))])
-        drawn = [self(same, key, numbers, sample, True) for sample in range(TRIES)]
+        drawn = [self(same, numbers, key, sample, True) for sample in range(TRIES)]
         for sample, found in enumerate(drawn):
-            if not routes.agree(self(others, key, numbers, sample, True)[0], found[0]):
+            if not routes.agree(self(others, numbers, key, sample, True)[0], found[0]):
                 raise ValueError(
                     f"The augmentation {name!r} mixes the rows of a batch, as MixUp and CutMix do, "
                     "so its views are not of one input. Leave such layers out."
                 )
-        rare = (self(same, key, numbers, sample, False) for sample in range(TRIES**2))
+        rare = (self(same, numbers, key, sample, False) for sample in range(TRIES**2))
         if all(routes.agree(found, drawn[0], 0) for each in (drawn, rare) for found in each):
             raise ValueError(
                 f"The augmentation {name!r} is not random, so its samples would look certain. "

@@ -98,7 +98,9 @@ class LinearHead:
 
     def _passes_on(self, point: Point) -> bool:
         """Whether large values there reach the logits as they are. Small ones may pass a ReLU."""
-        forward = forward_of(self._network, [self._taps[1]], self._channels_first)
+        forward = forward_of(
+            self._network, [self._taps[1], Tap(point, "flat")], self._channels_first
+        )
         example = trees.map_leaves(lambda x: trees.pad_rows(x[:1], 2), self._network.example)
         far = np.array([_FAR, -_FAR], "float32")
 
@@ -106,7 +108,7 @@ class LinearHead:
             return ops.zeros_like(x) + ops.cast(far.reshape(-1, *[1] * (len(x.shape) - 1)), x.dtype)
 
         with Watcher():
-            (found,) = forward(
+            found, _ = forward(
                 backend.to_tensors(self._network.prepare(example)), {point: replaced}
             )
         wanted = np.repeat(far[:, None], self.units, axis=1)

@@ -11,7 +11,6 @@ from keras import ops
 
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.fingerprint import Fingerprint, Settings
-from uncertainty_suite.core.fitted import State
 from uncertainty_suite.core.progress import Advance
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
@@ -97,14 +96,8 @@ class AugmentedModel(Derived):
 
         return trace
 
-    @classmethod
-    def from_state(cls, state: State, model: Any = None, **given: Any) -> Self:
-        loaded = super().from_state(state, model, **given)
-        saved = Fingerprint(settings=state["learned"]["views_"])
-        if change := saved.change_to(Fingerprint(settings=loaded._views.settings)):
-            raise ValueError(f"These are not the views that were saved: their {change}.")
-        loaded._fitted_for = loaded._loaded_for = None  # it learns nothing that could go stale
-        return loaded
+    def model_change(self, now: Fingerprint | None = None) -> None:
+        """It learns nothing that further training could make stale."""
 
     def _for_call(self, network: Network, request: Request) -> list[View]:
         """The views, each with what undoes it."""
@@ -150,7 +143,10 @@ class AugmentedModel(Derived):
         return {"views_": self._views.settings}
 
     def _restore(self, learned: dict[str, Any]) -> None:
-        """The views' settings are only for `from_state` to compare."""
+        saved, now = (Fingerprint(settings=x) for x in (learned["views_"], self._views.settings))
+        if change := saved.change_to(now):
+            raise ValueError(f"These are not the views that were saved: their {change}.")
+        self._loaded_for = None  # the next file is for the model as it is then
 
     @classmethod
     def _from_parameters(cls, parameters: dict[str, Any], model: Any, **given: Any) -> Self:
