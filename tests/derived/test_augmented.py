@@ -73,6 +73,11 @@ class Jitter(keras.Layer):
         return x + keras.random.normal(ops.shape(x)) if training else x
 
 
+class NumPyJitter(keras.Layer):
+    def call(self, x, training=False):
+        return x + np.random.normal() if training else x  # noqa: NPY002
+
+
 @pytest.mark.core
 @pytest.mark.parametrize(
     "make",
@@ -80,6 +85,7 @@ class Jitter(keras.Layer):
         lambda: keras.Sequential([layers.ZeroPadding2D(1), layers.RandomCrop(6, 7)]),
         lambda: layers.Pipeline([layers.RandomRotation(0.2), layers.GaussianNoise(0.1)]),
         Jitter,
+        NumPyJitter,
     ],
 )
 def test_with_shared_masks_a_rows_views_depend_on_that_row_alone(classifier, make):

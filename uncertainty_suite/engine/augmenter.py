@@ -41,9 +41,11 @@ class Augmenter:
         self._view = view(layer, self._customise, pinned=False)
         self._lacks_channels = _lacks_channels(handle, row)
         self._for_each_row: set[int] = set()
-        self._draws_by_position = False
-        handle.trace(self._plan, row)
-        self._program = handle.compile(self._function)
+        self._draws_by_position = self._draws_in_python = False
+        with randomness.PythonGenerators() as generators:
+            handle.trace(self._plan, row)
+        self._draws_in_python = generators.moved  # compiling would freeze such draws
+        self._program = handle.compile(self._function, eager=self._draws_in_python)
         self._check(row, layer.name)
 
     @classmethod
@@ -63,6 +65,11 @@ class Augmenter:
 
     def trace(self, x: Tensor, rows: Tensor, key: Tensor, sample: Tensor, shared: bool) -> Tensor:
         """The same on tensors."""
+        if self._draws_in_python:
+            raise ValueError(
+                "The augmentation draws its numbers with NumPy or Python, which no Keras model can "
+                "hold. Draw them with keras.random."
+            )
         return self._function((x, rows), key, sample, **self._settings(shared))
 
     def _settings(self, shared: bool) -> dict[str, bool]:
@@ -85,7 +92,7 @@ class Augmenter:
     def _draw(self, x: Tensor, keys: RowKeys, planning: bool = False) -> Tensor:
         vars(self._running).update(keys=keys, draws=0, planning=planning)
         words = ops.abs(ops.bitwise_right_shift(ops.stack([keys.first[0], keys.second[0]]), 1))
-        with randomness.seeded(words, self._seeds):
+        with randomness.seeded(words, self._seeds, self._draws_in_python):
             return _apply(self._view, x, True, self._lacks_channels)
 
     def _plan(self, x: Tensor) -> None:
@@ -157,9 +164,9 @@ def _lacks_channels(handle: Network, row: np.ndarray) -> bool:
 
 def _in_inference(handle: Network, row: np.ndarray) -> np.ndarray | None:
     """What the layer gives outside training, which builds it; None if it is random there too."""
-    with randomness.Watcher() as watcher:
+    with randomness.Watcher() as watcher, randomness.PythonGenerators() as generators:
         found = _apply(handle.model, backend.to_tensors(row), False, _lacks_channels(handle, row))
-        return None if watcher.take().drew else trees.to_numpy(found)
+    return None if watcher.take().drew or generators.moved else trees.to_numpy(found)
 
 
 def _apply(layer: keras.Layer, x: Tensor, training: bool, lacks_channels: bool) -> Tensor:

@@ -1,6 +1,7 @@
 """A model's own doubt, from a Gaussian over the weights of its last layer."""
 
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import Any, NamedTuple, Self
 
@@ -11,16 +12,18 @@ from keras import ops
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_number
 from uncertainty_suite.core.fingerprint import Settings
-from uncertainty_suite.core.progress import Advance, Verbosity, progress
+from uncertainty_suite.core.progress import Verbosity, progress
 from uncertainty_suite.core.registry import spelling
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.engine import Network, key_of, noise, sizes
 from uncertainty_suite.engine.linear_head import LinearHead
+from uncertainty_suite.engine.network import Batch
 from uncertainty_suite.metrics.inputs import as_floats, as_labels, as_targets
 from uncertainty_suite.models.derived import Derived
+from uncertainty_suite.models.keras_models import traced_outputs
 from uncertainty_suite.models.posterior import Curvature, Posterior, tuned
-from uncertainty_suite.models.predictor import Chunk, Outputs, Request, Tracer
+from uncertainty_suite.models.predictor import Outputs, Request, Tracer
 from uncertainty_suite.quantifiers import Head
 from uncertainty_suite.quantifiers.arrays import Array, softmax
 
@@ -153,27 +156,25 @@ class LastLayerLaplace(Derived):
     def run(self, source: Source, request: Request) -> Outputs:
         network, key = Network.of(self.model), key_of(request.seed)
         linear, drawing = LinearHead.of(network), self._drawing(request)
-        program = network.program(drawing, lambda: drawing.function(linear))
         width = max(drawing.samples * linear.units, self.posterior_.basis[0].size)
-        size = request.batch_size or min(network.batch_size(source), sizes.rows_for_a_pass(width))
 
-        def chunks(advance: Advance) -> Iterator[Chunk]:
-            for batch in network.batches(source, size, request.handles_nan):
-                rows = np.arange(batch.rows.start, batch.rows.stop, dtype=np.int32)
-                yield Chunk(batch.valid, *program((batch.inputs, rows), key, pad_to=batch.pad_to))
-                advance(len(rows))
+        def numbered(batch: Batch) -> tuple[Tree, np.ndarray]:
+            return (batch.inputs, np.arange(batch.rows.start, batch.rows.stop, dtype=np.int32)), key
 
-        return Outputs(Head.GAUSSIAN if drawing.as_gaussians else Head(self.head_), chunks)
+        head = Head.GAUSSIAN if drawing.as_gaussians else Head(self.head_)
+        size = min(network.batch_size(source), sizes.rows_for_a_pass(width))
+        build = functools.partial(drawing.function, linear)
+        return traced_outputs(network, drawing, build, source, request, head, size, numbered)
 
     def tracer(self, example: Tree, request: Request) -> Tracer:
         self.open_inputs(example, request)
         network, drawing = Network.of(self.model), self._drawing(request)
         linear, route = LinearHead.of(network), network.route
 
-        def trace(inputs: Tree, key: Array) -> tuple[Tree, Tree, None]:
+        def trace(inputs: Tree, key: Array) -> tuple[Tree, Tree, Any]:
             rows = ops.arange(ops.shape(trees.leaves(inputs)[0])[0], dtype="int32")
             key = ops.convert_to_tensor(key, "int32")
-            return *drawing.function(linear)((route.exported(inputs), rows), key), None
+            return drawing.function(linear)((route.exported(inputs), rows), key)
 
         return trace
 
@@ -252,7 +253,7 @@ class _Drawing(NamedTuple):
     shared: bool
     as_gaussians: bool
 
-    def function(self, linear: LinearHead) -> Callable[[Tree, Array], tuple[Array, Array]]:
+    def function(self, linear: LinearHead) -> Tracer:
         """From the inputs with their numbers, and a key, to the samples and the point."""
         read, posterior = linear.reader(), self.posterior
         link = _LINKS.get(linear.link, lambda outputs: outputs)
@@ -262,7 +263,7 @@ class _Drawing(NamedTuple):
                 return ops.concatenate([outputs, ops.zeros_like(outputs) + std], axis=-1)
             return ops.reshape(link(outputs), (-1, *axes, *linear.output_shape))
 
-        def draw(numbered: Tree, key: Array) -> tuple[Array, Array]:
+        def draw(numbered: Tree, key: Array) -> tuple[Array, Array, None]:
             (features, outputs), samples, point = read(numbered[0]), None, None
             if self.samples:
                 normal = self._normal(key, numbered[1], linear.units)
@@ -273,7 +274,7 @@ class _Drawing(NamedTuple):
                 point = shaped(outputs, posterior.total_std(features))
             elif self.point:
                 point = shaped(posterior.probit(features, outputs), None)
-            return samples, point
+            return samples, point, None
 
         return draw
 

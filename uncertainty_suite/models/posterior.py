@@ -95,13 +95,19 @@ class Posterior:
 
     def _roots(self, features: Array) -> Array:
         """Deviations along the outputs' eigenvectors; or R `(rows, C, D·C)`, of covariance RRᵀ."""
-        xp, variances = namespace(features), 1 / (self.curvatures + self.prior)
-        if self.output_basis is not None:
-            along = xp.matmul(features, _constant(self.basis, features))
-            return xp.sqrt(xp.matmul(along * along, _constant(variances, features)))
-        scaled = (self.basis * np.sqrt(variances)).reshape(len(self.basis), -1)
-        roots = xp.matmul(features, _constant(scaled, features))
-        return xp.reshape(roots, (-1, *self.basis.shape[1:]))
+        xp, scales = namespace(features), _constant(self._scales, features)
+        if self.output_basis is None:
+            return xp.reshape(xp.matmul(features, scales), (-1, *self.basis.shape[1:]))
+        along = xp.matmul(features, _constant(self.basis, features))
+        return xp.sqrt(xp.matmul(along * along, scales))
+
+    @cached_property
+    def _scales(self) -> np.ndarray:
+        """The variance along each eigenvector; in the full form, each times its deviation."""
+        variances = (1 / (self.curvatures + self.prior)).astype("float32")
+        if self.output_basis is None:
+            return (self.basis * np.sqrt(variances)).reshape(len(self.basis), -1)
+        return variances
 
     def _without_shift(self, roots: Array) -> Array:
         """A softmax ignores what all its logits share. That part is large, and drowns the rest."""
