@@ -1,5 +1,6 @@
 """Compare quantifiers on labelled data."""
 
+import html
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -7,10 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from uncertainty_suite.calibration.reader import Classified, Reader, Spread
+from uncertainty_suite.calibration.reader import Reader, Spread
 from uncertainty_suite.core.checks import check_count, check_fraction
 from uncertainty_suite.metrics import classification, regression
-from uncertainty_suite.metrics.inputs import as_labels, as_targets
+from uncertainty_suite.metrics.by_class import class_failures, count_by_class, tabulate
+from uncertainty_suite.metrics.inputs import as_targets, pick
+from uncertainty_suite.metrics.layout import IGNORED
 from uncertainty_suite.metrics.ranking import aurc, auroc
 from uncertainty_suite.quantifiers import PredictionInterval, Quantifier, get
 from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES, QuantifierLike
@@ -31,6 +34,7 @@ class Evidence(NamedTuple):
         losses: Whether the class is wrong; for regression, the absolute error.
         reliability: For classes, the bins of the calibration error.
         interval: For regression, the lower and upper bounds.
+        of_units: Whether `reliability` is that of sigmoid units, and not of the top probability.
     """
 
     predictions: np.ndarray
@@ -38,6 +42,7 @@ class Evidence(NamedTuple):
     losses: np.ndarray
     reliability: classification.Reliability | None = None
     interval: Bounds | None = None
+    of_units: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,23 +52,36 @@ class Judgement:
     Attributes:
         table: A row of metrics for each quantifier.
         evidence: The arrays behind each row, by the row's name.
-        labels: The true classes or targets.
+        labels: The true classes or targets. For maps, these and the evidence hold the positions
+            that were judged, in one axis.
+        by_class: For classes, each quantifier's `us.metrics.class_table`, with the smallest sets
+            that cover `coverage` of all inputs, and with that share of the surest accepted.
+        failures: For each quantifier that fails some class there, sentences that say how.
     """
 
     table: "pd.DataFrame"
     evidence: dict[str, Evidence] = field(repr=False)
     labels: np.ndarray = field(repr=False)
+    by_class: "pd.DataFrame | None" = field(default=None, repr=False)
+    failures: dict[str, list[str]] = field(default_factory=dict, repr=False)
 
     @property
     def is_regression(self) -> bool:
         """Whether it judges intervals, and not classes."""
         return "rmse" in self.table
 
+    @property
+    def notes(self) -> list[str]:
+        """The `failures` of the first quantifier that has any, which are shown under the table."""
+        first = list(self.failures.items())[:1]
+        return [f"{name}: {sentence}" for name, sentences in first for sentence in sentences]
+
     def __repr__(self) -> str:
-        return self.table.to_string(float_format="{:.4g}".format)
+        return "\n".join([self.table.to_string(float_format="{:.4g}".format), *self.notes])
 
     def _repr_html_(self) -> str:
-        return self.table.to_html(float_format="{:.4g}".format)
+        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
+        return self.table.to_html(float_format="{:.4g}".format) + notes
 
 
 def judge(
@@ -79,6 +97,10 @@ def judge(
     seed: int | None = None,
     from_logits: bool | None = None,
     handles_nan: bool = False,
+    ignore_class: int | None = None,
+    multi_label: bool | None = None,
+    sampled: bool | None = None,
+    max_positions: int | None = None,
 ) -> Judgement:
     """Measure how well each quantifier knows when the model is wrong, from one set of samples.
 
@@ -96,7 +118,9 @@ def judge(
             A `QuantileHead` is also judged by its interval.
         bins: The number of bins of the calibration errors.
         coverage: The level of the Gaussian intervals that standard deviations are turned into,
-            and that `Bounds` are meant to have.
+            and that `Bounds` are meant to have. For classes, that of the sets in `by_class`.
+        ignore_class, multi_label, sampled, max_positions: For a classifier's maps, sequences and
+            sigmoid units, as for the calibrators. Each position or unit counts as an input.
         model, num_samples, batch_size, seed, from_logits, handles_nan: As in `predict_quantified`.
 
     Returns:
@@ -117,22 +141,29 @@ def judge(
         seed=seed,
         from_logits=from_logits,
         handles_nan=handles_nan,
+        ignore_class=ignore_class,
+        multi_label=multi_label,
+        sampled=sampled,
+        max_positions=max_positions,
     )
     given = reader.with_labels(labels)
     some = given.some()
     named = _by_name(_usual(some, reader, coverage) if quantifiers is None else quantifiers)
     chosen = list(named.values())
     if chosen[0].reads == "probabilities":
-        classified = reader.classes(chosen)
-        truth = as_labels(given.all(), classified[0].probs)
-        rows = _judge_classes(truth, classified, bins)
+        truth, rows, tables = _judge_classes(reader, chosen, bins, coverage)
+        by_class = pd.concat(dict(zip(named, tables, strict=True)), names=["quantifier"])
+        said = zip(named, (class_failures(each, coverage) for each in tables), strict=True)
+        failures = {name: sentences for name, sentences in said if sentences}
     else:
+        by_class, failures = None, {}
         spreads = reader.spreads(chosen)
         truth = given.all()
         levels = [q.coverage if isinstance(q, PredictionInterval) else coverage for q in chosen]
         rows = [_judge_spread(truth, *each) for each in zip(spreads, levels, strict=True)]
     table = pd.DataFrame([row for row, _ in rows], index=pd.Index(list(named), name="quantifier"))
-    return Judgement(table, dict(zip(named, (found for _, found in rows), strict=True)), truth)
+    evidence = dict(zip(named, (found for _, found in rows), strict=True))
+    return Judgement(table, evidence, truth, by_class, failures)
 
 
 def _usual(labels: np.ndarray, reader: Reader, coverage: float) -> tuple[QuantifierLike, ...]:
@@ -140,10 +171,9 @@ def _usual(labels: np.ndarray, reader: Reader, coverage: float) -> tuple[Quantif
         return (PredictionInterval(coverage),)
     if reader.declared_head().levels:
         return PredictionInterval(coverage), "std"
-    if (labels != np.floor(labels)).any() or reader.is_regressor():
+    if (labels.dtype.kind == "f" and (labels != np.floor(labels)).any()) or reader.is_regressor():
         return ("std",)
-    sampled = reader.samples_model or (reader.model is None and reader.outputs().ndim > 2)
-    return _POINT + _SAMPLING if sampled else _POINT
+    return _POINT + _SAMPLING if reader.has_samples() else _POINT
 
 
 def _by_name(wanted: Any) -> dict[str, Quantifier]:
@@ -157,20 +187,24 @@ def _by_name(wanted: Any) -> dict[str, Quantifier]:
 
 
 def _judge_classes(
-    labels: np.ndarray, classified: list[Classified], bins: int
-) -> list[tuple[dict[str, float], Evidence]]:
-    rows, shared = [], {}
+    reader: Reader, quantifiers: list[Quantifier], bins: int, coverage: float
+) -> tuple[np.ndarray, list[tuple[dict[str, float], Evidence]], list["pd.DataFrame"]]:
+    """The labels and, for each quantifier, its row of metrics, evidence and table by class."""
+    classified, labels = reader.classes(quantifiers), reader.truth()
+    counted: Any = slice(None)
+    classes, count, multi_label = labels, max(reader.units, 2), reader.layout.multi_label
+    if multi_label:
+        counted, count = labels != IGNORED, 2 * reader.units
+        classes, labels = (labels + 2 * np.arange(reader.units))[counted], labels[counted]
+    of_units = multi_label or reader.units == 1
+    rows, tables, shared = [], [], {}
     for predictions, scores, probs in classified:
         if id(probs) not in shared:
-            curve = classification.reliability_curve(labels, probs, bins)
-            quality = {
-                "nll": classification.nll(labels, probs),
-                "brier": classification.brier_score(labels, probs),
-                "ece": curve.error,
-                "adaptive_ece": classification.calibration_error(labels, probs, bins, True),
-            }
-            shared[id(probs)] = curve, quality
-        curve, quality = shared[id(probs)]
+            shared[id(probs)] = _judge_probabilities(
+                labels, probs[counted], of_units, bins, coverage
+            )
+        curve, quality, covered = shared[id(probs)]
+        predictions, scores = predictions[counted], scores[counted]
         wrong = predictions != labels
         row = {
             "accuracy": float(np.mean(~wrong)),
@@ -178,8 +212,30 @@ def _judge_classes(
             "error_auroc": auroc(wrong, scores) if 0 < wrong.mean() < 1 else np.nan,
             "aurc": aurc(wrong, scores),
         }
-        rows.append((row, Evidence(predictions, scores, wrong, reliability=curve)))
-    return rows
+        rows.append((row, Evidence(predictions, scores, wrong, curve, of_units=of_units)))
+        counts = count_by_class(classes, count, wrong, covered, _lowest(scores, coverage))
+        tables.append(tabulate(counts, multi_label))
+    return labels, rows, tables
+
+
+def _judge_probabilities(
+    labels: np.ndarray, probs: np.ndarray, of_units: bool, bins: int, coverage: float
+) -> tuple[classification.Reliability, dict[str, float], np.ndarray]:
+    """The reliability curve, the metrics, and which rows one threshold for all classes covers."""
+    claimed = probs[:, 1] if of_units else probs
+    curve = classification.reliability_curve(labels, claimed, bins)
+    quality = {
+        "nll": classification.nll(labels, probs),
+        "brier": classification.brier_score(labels, probs),
+        "ece": curve.error,
+        "adaptive_ece": classification.calibration_error(labels, claimed, bins, True),
+    }
+    return curve, quality, _lowest(-pick(labels, probs), coverage)
+
+
+def _lowest(scores: np.ndarray, share: float) -> np.ndarray:
+    """Mark that share of the scores, and those that tie with them."""
+    return scores <= np.quantile(scores, share, method="inverted_cdf")
 
 
 def _judge_spread(

@@ -55,7 +55,7 @@ def test_sets_do_not_depend_on_the_batch(simulate, method):
 @pytest.mark.parametrize("row", [[0.25] * 4, [0.97, 0.03, 0, 0], [0.4, 0.4, 0.1, 0.1]])
 def test_identical_rows_get_the_smallest_one_set_that_covers(method, row):
     probs, labels = np.tile(row, (20_000, 1)), np.random.default_rng(0).choice(4, 20_000, p=row)
-    sets = ConformalClassifier(0.05, method).fit(probs, labels).predict(probs)
+    sets = ConformalClassifier(0.05, method, by_class=False).fit(probs, labels).predict(probs)
     assert (sets == sets[0]).all()
     assert sets[0].sum() == np.searchsorted(np.cumsum(row), 0.95) + 1
 
@@ -107,7 +107,8 @@ def test_draws_are_uniform_and_ignore_rounding(simulate):
 @pytest.mark.parametrize("method", METHODS)
 def test_rounding_does_not_shut_out_the_rows_that_tie_with_the_threshold(method):
     row, rng = np.array([0.7, 0.25, 0.05]), np.random.default_rng(0)
-    conformal = ConformalClassifier(0.1, method).fit([row] * 999, rng.choice(3, 999, p=row))
+    conformal = ConformalClassifier(0.1, method, by_class=False)
+    conformal.fit([row] * 999, rng.choice(3, 999, p=row))
     sets = conformal.predict(row * (1 + 1e-6 * rng.normal(size=(100, 3))))
     assert (sets == [True, True, False]).all()
 

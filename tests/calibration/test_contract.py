@@ -11,6 +11,8 @@ from uncertainty_suite import calibration, quantifiers
 MAKERS = {
     "temperature": calibration.TemperatureScaler,
     "vector": calibration.VectorScaler,
+    "platt": calibration.PlattScaler,
+    "by_class": partial(calibration.ConformalClassifier, by_class=True),
     "isotonic": calibration.IsotonicScaler,
     "thr": partial(calibration.ConformalClassifier, method="thr"),
     "raps": partial(calibration.ConformalClassifier, 0.2, "RAPS", penalty=0.01),
@@ -29,6 +31,16 @@ def test_a_loaded_one_gives_the_same_answers(make, simulate, tmp_path):
     assert repr(loaded) == repr(fitted)
     np.testing.assert_array_equal(loaded.predict(probs), fitted.predict(probs))
     np.testing.assert_array_equal(probs, before)
+
+
+@every
+def test_no_rows_give_no_results(make, simulate):
+    probs, labels = simulate(500)
+    fitted = make().fit(probs, labels)
+    for empty in (probs[:0], []):
+        assert np.shape(fitted.predict(empty)) == (
+            (2, 0) if isinstance(fitted, calibration.Abstainer) else (0, 5)
+        )
 
 
 def test_a_quantifier_without_a_name_of_its_own_is_asked_for(tmp_path):

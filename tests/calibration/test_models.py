@@ -137,9 +137,11 @@ def test_further_training_is_noticed(digits, tmp_path):
 def test_a_plain_models_tokens_and_outputs_are_not_taken_for_samples():
     tokens = keras.Input((5, 2))
     probs, x = layers.Dense(3, "softmax")(tokens), np.ones((4, 5, 2))
-    for outputs, message in ((probs, "tokens or pixels"), ([probs, probs], "one output, got 2")):
-        with pytest.raises(ValueError, match=message):
-            calibration.Abstainer(coverage=0.5, model=keras.Model(tokens, outputs)).fit(x)
+    x *= np.random.default_rng(0).normal(size=x.shape)
+    abstainer = calibration.Abstainer(coverage=0.5, model=keras.Model(tokens, probs))
+    assert abstainer.fit(x).accept(x).shape == (4, 5)
+    with pytest.raises(ValueError, match="one output, got 2"):
+        calibration.Abstainer(coverage=0.5, model=keras.Model(tokens, [probs, probs])).fit(x)
 
 
 @pytest.mark.core

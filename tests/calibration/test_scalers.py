@@ -2,17 +2,19 @@ import numpy as np
 import pytest
 from scipy import optimize, special
 from sklearn.isotonic import IsotonicRegression
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 from uncertainty_suite import metrics
 from uncertainty_suite.calibration import (
     IsotonicScaler,
+    PlattScaler,
     TemperatureScaler,
     VectorScaler,
     fit_temperature,
 )
 
-SCALERS = [TemperatureScaler, VectorScaler, IsotonicScaler]
+SCALERS = [TemperatureScaler, PlattScaler, VectorScaler, IsotonicScaler]
 
 
 @pytest.mark.parametrize("temperature", [0.05, 1, 3, 20])
@@ -98,3 +100,56 @@ def test_logits_are_read_as_at_fit(simulate):
         scaler.predict(probs)
     with pytest.raises(ValueError, match="from_logits=True"):
         TemperatureScaler().fit(probs, labels).predict(np.log(probs))
+
+
+@pytest.mark.parametrize("scaler", SCALERS[1:])
+def test_a_shift_of_the_prior_is_repaired(scaler):
+    rng = np.random.default_rng(0)
+    logits = rng.normal(-2.8, 1, 20_000)
+    labels, weighted = rng.random(len(logits)) < special.expit(logits), logits + np.log(10)
+    assert metrics.calibration_error(labels, special.expit(weighted)) > 0.3
+    for outputs in (weighted, special.expit(weighted)):
+        found = scaler().fit(outputs, labels).predict(outputs)[:, 1]
+        assert abs(found - special.expit(logits)).mean() < 0.01
+
+
+def test_platt_scaling_is_logistic_regression_on_the_logit(simulate):
+    probs, labels = simulate(20_000, 2, temperature=3)
+    logits = np.log(probs[:, 1:] / probs[:, :1]) + 2
+    expected = LogisticRegression(C=1e9).fit(logits, labels).predict_proba(logits)
+    np.testing.assert_allclose(
+        PlattScaler().fit(logits, labels).predict(logits), expected, atol=2e-3
+    )
+
+
+@pytest.mark.parametrize("scaler", SCALERS[1:])
+@pytest.mark.parametrize("classes", [2, 5])
+def test_a_class_with_no_rows_keeps_its_probability(simulate, scaler, classes):
+    (probs, labels), (new, truth) = simulate(5000, classes), simulate(2000, classes)
+    found = scaler().fit(probs[labels != 1], labels[labels != 1]).predict(new)
+    np.testing.assert_allclose(found[:, 1], new[:, 1])
+    np.testing.assert_allclose(found.sum(axis=1), 1)
+    assert metrics.nll(truth, found) < metrics.nll(truth, new) + 0.03
+
+
+def test_isotonic_scaling_interpolates_between_subnormal_probabilities():
+    scaler = IsotonicScaler().fit([1e-320, 1e-310, 0.9] * 100, [0, 1, 1] * 100)
+    found = scaler.predict([1e-320, 1e-315, 5e-311, 1e-310])[:, 1]
+    assert np.isfinite(found).all()
+    assert found[0] < found[1] < found[2] < found[3]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("scaler", SCALERS)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_largest_logits_overflow_nothing(simulate, scaler, dtype):
+    probs, labels = simulate(2000, 3, temperature=0.2)
+    logits, top = np.log(probs).astype(dtype), np.finfo(dtype).max
+    extreme = np.array([[top, -top, 0], [top / 2, top, 0], [-top, -top, -top / 2]], dtype)
+    plain = scaler().fit(logits, labels)
+    rows = np.vstack([extreme, [[-top, 1, 2], [-1e4, 1, 2], [np.nan, 0, 0]]]).astype(dtype)
+    found = plain.predict(rows)
+    np.testing.assert_allclose(found[:3], np.eye(3), atol=0.05)
+    np.testing.assert_allclose(found[3], found[4], atol=1e-6)
+    mixed = scaler().fit(np.vstack([logits, extreme]), np.append(labels, [0, 1, 2]))
+    assert abs(mixed.predict(logits) - plain.predict(logits)).mean() < 0.005

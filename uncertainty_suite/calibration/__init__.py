@@ -9,6 +9,7 @@ from uncertainty_suite.calibration.base import Calibrator, load
 from uncertainty_suite.calibration.intervals import ConformalRegressor
 from uncertainty_suite.calibration.scalers import (
     IsotonicScaler,
+    PlattScaler,
     TemperatureScaler,
     VectorScaler,
     fit_temperature,
@@ -24,6 +25,7 @@ __all__ = [
     "ConformalClassifier",
     "ConformalRegressor",
     "IsotonicScaler",
+    "PlattScaler",
     "TemperatureScaler",
     "VectorScaler",
     "fit_temperature",

@@ -9,28 +9,36 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from uncertainty_suite import quantifiers
-from uncertainty_suite.calibration.base import Calibrator, check_classes, share_rank
-from uncertainty_suite.calibration.reader import Reader
+from uncertainty_suite.calibration.base import (
+    ClassCalibrator,
+    check_classes,
+    has_no_rows,
+    share_rank,
+)
+from uncertainty_suite.calibration.error_bounds import threshold_for_error
+from uncertainty_suite.calibration.reader import Classified, Reader
 from uncertainty_suite.core.checks import check_fraction
+from uncertainty_suite.core.trees import FLOAT32_MAX
 from uncertainty_suite.metrics.inputs import (
     as_column,
     as_flags,
-    as_labels,
     as_numbers,
     as_targets,
     check_rows,
     one_each,
 )
+from uncertainty_suite.metrics.layout import IGNORED
+from uncertainty_suite.quantifiers.arrays import Array, namespace
 from uncertainty_suite.quantifiers.base import QuantifierLike
-
-_CANDIDATES = 1000
 
 
 @dataclass(eq=False)
-class Abstainer(Calibrator):
+class Abstainer(ClassCalibrator):
     """Accepts an input when its score is at most `threshold_`.
 
-    Give either `max_error` or `coverage`.
+    Give either `max_error` or `coverage`. A classifier's pixels, tokens and sigmoid units are
+    each accepted or not. Those of one input depend on each other, so `max_error` then bounds the
+    mean, over inputs, of the error among an input's accepted positions, and needs many inputs.
 
     >>> abstainer = Abstainer("pcs", coverage=0.6).fit([0.99, 0.9, 0.8, 0.6])
     >>> abstainer.accept([0.95, 0.55])
@@ -76,22 +84,26 @@ class Abstainer(Calibrator):
         `coverage` needs no labels.
         """
         with self.learning(x, labels) as (reader, truth):
-            predictions, scores, probs = self._read(reader)
-            self._learn(scores, self._wrong(predictions, probs, truth.all()) if truth else None)
-            self.classes_ = None if probs is None else probs.shape[1]
+            if self._reads_classes(reader):
+                self._learn_classes(reader, bool(truth))
+            else:
+                predictions, scores = self._values(reader)
+                self._learn(scores, self._wrong(predictions, truth.all()) if truth else None)
+                self.classes_ = None
         return self
 
     def fit_scores(self, scores: ArrayLike, wrong: ArrayLike | None = None) -> Self:
         """Choose it from any scores (higher is less sure), and whether each prediction is wrong."""
         with self.fitting():
             self._learn(scores, wrong)
-            self.classes_ = None
+            self.classes_ = self.layout_ = None
         return self
 
     def predict(self, x: Any) -> tuple[np.ndarray, np.ndarray]:
         """Return the predictions, and for each input whether it is accepted.
 
-        A row with NaN or infinity is rejected, and gets the class -1 or the value NaN.
+        A row with NaN or infinity is rejected, and gets the class -1 or the value NaN. For a
+        classifier's maps, sequences and sigmoid units, both have an entry for each decision.
         """
         reader = self.reader(x)
         if self.quantifier is None and self.classes_ is None:
@@ -99,10 +111,20 @@ class Abstainer(Calibrator):
                 "This threshold was fitted on scores of an unknown kind. Use accept_scores, or "
                 "name the quantifier that made them."
             )
-        predictions, scores, probs = self._read(reader)
-        if probs is not None and self.classes_ is not None:
-            check_classes(probs, self.classes_)
-        return predictions, self._accept(scores)
+        if has_no_rows(x):
+            units = [self.classes_ or 0] * self.layout.multi_label
+            kind = int if self._quantifier.reads == "probabilities" else np.float32
+            return self.no_results(kind, *units), self.no_results(bool, *units)
+        if not self._reads_classes(reader):
+            predictions, scores = self._values(reader)
+            return predictions, self.formula(scores)
+
+        def of_rows(found: list[Classified], inputs: Any) -> tuple[np.ndarray, np.ndarray]:
+            predictions, scores, probs = found[0]
+            check_classes(probs, self.classes_ or probs.shape[1])
+            return predictions, self.formula(scores)
+
+        return reader.classes([self._quantifier], of_rows)
 
     def accept(self, x: Any) -> np.ndarray:
         """Return True for each input that is accepted."""
@@ -111,13 +133,35 @@ class Abstainer(Calibrator):
     def accept_scores(self, scores: ArrayLike) -> np.ndarray:
         """`accept`, for scores like those of `fit_scores`. NaN is rejected."""
         self.check_ready()
-        return self._accept(scores)
+        if has_no_rows(scores):
+            return np.empty(0, bool)
+        return self.formula(one_each("scores", as_numbers("scores", scores)))
+
+    def formula(self, scores: Array) -> Array:
+        """`accept_scores` on an array or tensor of any shape, with no checks."""
+        threshold = self.threshold_
+        if math.isfinite(threshold) and not (namespace(scores) is np and scores.itemsize > 4):
+            threshold = min(max(threshold, -FLOAT32_MAX), FLOAT32_MAX)
+        return scores <= threshold
 
     @property
     def _quantifier(self) -> quantifiers.Quantifier:
         return quantifiers.get(self.quantifier or "max_softmax")
 
-    def _learn(self, scores: ArrayLike, wrong: ArrayLike | None) -> None:
+    def _learn_classes(self, reader: Reader, has_labels: bool) -> None:
+        predictions, scores, probs = reader.classes([self._quantifier])[0]
+        truth = reader.truth() if has_labels else predictions
+        counted, inputs = slice(None) if truth.ndim == 1 else truth != IGNORED, None
+        if reader.inputs is not None and not reader.layout.is_flat:
+            inputs = np.broadcast_to(reader.inputs, truth.shape[::-1]).T[counted]
+        self._learn(
+            scores[counted], (predictions != truth)[counted] if has_labels else None, inputs
+        )
+        self.classes_: int | None = probs.shape[1]
+
+    def _learn(
+        self, scores: ArrayLike, wrong: ArrayLike | None, inputs: np.ndarray | None = None
+    ) -> None:
         values = as_column("scores", scores, infinite=True)
         if wrong is not None:
             wrong = as_flags("wrong", wrong)
@@ -127,34 +171,26 @@ class Abstainer(Calibrator):
         elif wrong is None or self.max_error is None:
             raise ValueError("max_error needs to know which predictions are wrong. Pass labels.")
         else:
-            threshold = _threshold_for_error(values, wrong, self.max_error, 1 - self.confidence)
+            risk = 1 - self.confidence
+            threshold = threshold_for_error(values, wrong, self.max_error, risk, inputs)
         accepted = values <= threshold
         self.threshold_, self.coverage_ = float(threshold), float(accepted.mean())
         self.error_ = None if wrong is None else float(wrong[accepted].mean())
 
-    def _accept(self, scores: ArrayLike) -> np.ndarray:
-        values = one_each("scores", as_numbers("scores", scores))
-        return values <= values.dtype.type(self.threshold_)
+    def _reads_classes(self, reader: Reader) -> bool:
+        if self.quantifier is None and reader.is_one_number_each():
+            raise ValueError(
+                "One number for each input could be a score or a probability. For scores, use "
+                "fit_scores and accept_scores. For a sigmoid's outputs, name a quantifier."
+            )
+        return self._quantifier.reads == "probabilities"
 
-    def _read(self, reader: Reader) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-        """The predictions, their scores, and any class probabilities."""
-        if self.quantifier is None and self.model is None:
-            outputs = reader.outputs()
-            if outputs.size == len(outputs):
-                raise ValueError(
-                    "One number for each input could be a score or a probability. For scores, use "
-                    "fit_scores and accept_scores. For a sigmoid's outputs, name a quantifier."
-                )
-        if self._quantifier.reads == "probabilities":
-            return reader.classes([self._quantifier])[0]
+    def _values(self, reader: Reader) -> tuple[np.ndarray, np.ndarray]:
+        """A regressor's predictions, and the score of each input."""
         centre, scale, _ = reader.spreads([self._quantifier], padding=True)[0]
-        return centre, _worst(scale, centre, self.model is not None), None
+        return centre, _worst(scale, centre, self.model is not None)
 
-    def _wrong(
-        self, predictions: np.ndarray, probs: np.ndarray | None, labels: np.ndarray
-    ) -> np.ndarray | None:
-        if probs is not None:
-            return predictions != as_labels(labels, probs)
+    def _wrong(self, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray | None:
         if self.tolerance is None and self.coverage is not None:
             return None
         if self.tolerance is None or not self.tolerance >= 0:
@@ -187,45 +223,3 @@ def _threshold_for_share(scores: np.ndarray, share: float) -> float:
             stacklevel=4,
         )
     return threshold
-
-
-def _threshold_for_error(
-    scores: np.ndarray, wrong: np.ndarray, max_error: float, risk: float
-) -> float:
-    """The highest threshold that passes an exact binomial test of "the error exceeds the target".
-
-    Candidates are tested from the strictest up (Learn then Test; Angelopoulos et al., 2021,
-    arXiv:2110.01052). Each has a part of `risk` and, if it passes, hands all it has to the next,
-    which bounds the chance of any false pass by `risk` (the fallback procedure; Wiens, 2003).
-    """
-    from scipy.special import bdtr
-
-    total = len(scores)
-    least, first = (math.ceil(math.log(r) / math.log1p(-max_error)) + 1 for r in (risk, risk / 2))
-    promise = f"an error of at most {max_error:g} with confidence {1 - risk:g}"
-    if total < least:
-        raise ValueError(
-            f"Showing {promise} takes at least {least} validation inputs, got {total}. "
-            "Add data, raise max_error, or lower confidence."
-        )
-    ranks = np.unique(np.linspace(min(first, total), total, _CANDIDATES).round().astype(int))
-    released = np.interp(np.log(ranks), np.log([first, max(total, first + 1)]), [risk / 2, risk])
-    released[-1] = risk
-    ordered = np.sort(scores)
-    thresholds = ordered[ranks - 1]
-    accepted = ordered.searchsorted(thresholds, side="right")
-    errors = np.sort(scores[wrong]).searchsorted(thresholds, side="right")
-    trials = accepted - 1  # the input that sets a threshold is no evidence for it
-    p_values = bdtr(np.minimum(errors, trials), trials, max_error)
-
-    best, level = None, 0.0
-    for threshold, p, part in zip(thresholds, p_values, np.diff(released, prepend=0), strict=True):
-        best, level = (threshold, level + part) if p <= level + part else (best, 0.0)
-    if best is None:
-        nearest = np.lexsort((errors / accepted, p_values))[0]
-        raise ValueError(
-            f"No threshold can promise {promise}. The closest accepts {accepted[nearest]} of "
-            f"{total} inputs, of which {errors[nearest]} are wrong. Raise max_error, add data, or "
-            "try another quantifier; and check that higher scores mean less sure."
-        )
-    return best

@@ -1,7 +1,7 @@
 """What scalers, conformal predictors and abstainers share."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -10,12 +10,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from uncertainty_suite import quantifiers
-from uncertainty_suite.calibration.reader import Labels, Reader, predictor_of
+from uncertainty_suite.calibration.labels import Labels
+from uncertainty_suite.calibration.reader import Reader, check_position_options, predictor_of
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_seed
 from uncertainty_suite.core.files import PathLike
 from uncertainty_suite.core.fingerprint import Fingerprint
 from uncertainty_suite.core.fitted import Fitted
+from uncertainty_suite.metrics.layout import Layout
 from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES, QuantifierLike
 
 
@@ -112,6 +114,55 @@ class Calibrator(Fitted):
         return super()._from_parameters(parameters, model, **given)
 
 
+@dataclass(kw_only=True, eq=False)
+class ClassCalibrator(Calibrator):
+    """A calibrator of a classifier, which may give a class to each pixel, token or sigmoid unit.
+
+    The labels of `fit` show which axes the outputs have, and `predict` expects the same.
+
+    Attributes:
+        ignore_class: The label of what `fit` leaves out, such as void pixels. Positions that the
+            model masks as padding are left out by themselves.
+        multi_label: Whether each unit is a problem of two classes. None asks the model and the
+            labels.
+        sampled: Whether axis 1 of an array of outputs holds samples. None asks the labels.
+        max_positions: Of larger maps and sequences, `fit` keeps a random sample of so many
+            positions. By default it is half a million, and fewer with over 8 classes.
+    """
+
+    layout_ = None
+
+    ignore_class: int | None = field(default=None, repr=False)
+    multi_label: bool | None = field(default=None, repr=False)
+    sampled: bool | None = field(default=None, repr=False)
+    max_positions: int | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_position_options(self)
+
+    @property
+    def layout(self) -> Layout:
+        """The axes of the outputs that `fit` read."""
+        return Layout(*self.layout_ or ())
+
+    @contextmanager
+    def learning(self, x: Any, labels: ArrayLike | None) -> Iterator[tuple[Reader, Labels]]:
+        with super().learning(x, labels) as (reader, given):
+            reader.fitted = None
+            yield reader, given
+            self.layout_ = tuple(reader.layout)
+
+    def no_results(self, dtype: Any, *row: int) -> np.ndarray:
+        """What `predict` gives for no inputs, if it has this `row` for each position."""
+        return np.empty((0, *self.layout.positions, *row), dtype)
+
+    def _reader(self, x: Any, **options: Any) -> Reader:
+        names = ("ignore_class", "multi_label", "sampled", "max_positions")
+        options |= {name: getattr(self, name) for name in names}
+        return super()._reader(x, fitted=self.layout_ and self.layout, **options)
+
+
 def load(path: PathLike, model: Any = None, quantifier: QuantifierLike | None = None) -> Any:
     """Open what a calibrator, conformal predictor or abstainer saved.
 
@@ -121,6 +172,12 @@ def load(path: PathLike, model: Any = None, quantifier: QuantifierLike | None = 
         quantifier: The quantifier that it was fitted with, if its name alone does not give it.
     """
     return Calibrator.load(path, model, quantifier=quantifier)
+
+
+def has_no_rows(x: Any) -> bool:
+    """Whether `x` is an empty list, or an array or table with no rows, or several such."""
+    parts = x.values() if isinstance(x, Mapping) else x[:1] if isinstance(x, list | tuple) else [x]
+    return all(getattr(part, "shape", ())[:1] == (0,) for part in parts)
 
 
 def check_classes(outputs: np.ndarray, fitted: int) -> np.ndarray:
@@ -135,7 +192,7 @@ def check_classes(outputs: np.ndarray, fitted: int) -> np.ndarray:
 
 def row_chunks(outputs: np.ndarray) -> list[slice]:
     """Split the rows into parts whose temporaries stay in the processor's cache."""
-    return trees.row_slices(len(outputs), max(64, 2**16 // outputs.shape[1]))
+    return trees.row_slices(len(outputs), max(64, 2**16 // outputs[0].size))
 
 
 def share_rank(inputs: int, share: float) -> int:
@@ -144,6 +201,11 @@ def share_rank(inputs: int, share: float) -> int:
     It is `inputs + 1` if even the highest is not enough.
     """
     return max(math.ceil(round((inputs + 1) * share, 8)), 1)
+
+
+def tie_slack(threshold: Any) -> Any:
+    """More than a network's rounding moves a probability that equals this threshold."""
+    return 1e-5 * np.maximum(np.minimum(threshold, 1 - threshold), 0)
 
 
 def least_inputs(alpha: float) -> int:

@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from uncertainty_suite.quantifiers.arrays import Array, namespace
+
 _STEEPNESS = 64
 
 SLACK = 1e-3
 """More than rounding moves a smooth draw. New rows get it on top, so that ties stay covered."""
 
 
-def smooth_draws(top: np.ndarray, second: np.ndarray, phase: float) -> np.ndarray:
+def smooth_draws(top: Array, second: Array, phase: float) -> Array:
     """A number in [0, 1] from each row's two highest probabilities. Higher gives larger sets.
 
     It is a triangle wave of their log ratio: too fast to say anything of the class, and too slow
@@ -23,10 +25,12 @@ def smooth_draws(top: np.ndarray, second: np.ndarray, phase: float) -> np.ndarra
 
     Rows that are wholly certain are common and all alike, so they get 1, and never an empty set.
     """
-    is_certain = second <= 0
-    margin = np.log(top, dtype=np.float64) - np.log(np.where(is_certain, 1, second), dtype=float)
+    xp, is_certain = namespace(top), second <= 0
+    if xp is np:
+        top, second = top.astype(np.float64), second.astype(np.float64)
+    margin = xp.log(top) - xp.log(xp.where(is_certain, top, second))
     turns = margin * (_STEEPNESS / 2) + phase
-    return np.where(is_certain, 1, 2 * abs(turns - np.rint(turns)))
+    return xp.where(is_certain, xp.ones_like(top), 2 * xp.abs(turns - xp.round(turns)))
 
 
 def hashed_draws(probs: np.ndarray, learned: dict[str, Any]) -> np.ndarray:

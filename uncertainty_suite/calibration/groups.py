@@ -4,6 +4,7 @@ Groups that are too small for one of their own share the last, with those that `
 """
 
 import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,7 +50,7 @@ def learn_groups(groups: ArrayLike | None, rows: int, alpha: float, everything: 
 
 
 def find_groups(
-    groups: ArrayLike | None, rows: int | None, own: list[Any] | None, shared: list[Any]
+    groups: ArrayLike | None, rows: int | None, own: list[Any] | None, shared: Sequence[Any]
 ) -> np.ndarray | None:
     """For each new row, the number of its group's `members`. None if there are no groups.
 
@@ -73,6 +74,14 @@ def find_groups(
             stacklevel=3,
         )
     return np.array([known.get(name, len(own)) for name in names], int)[numbers]
+
+
+def check_groups(numbers: np.ndarray, rows: int) -> None:
+    """Require a group for each of the `rows`, which `find_groups` may not have known."""
+    if len(numbers) != rows:
+        raise ValueError(
+            f"groups must hold one entry for each of the {rows} inputs, got {len(numbers)}."
+        )
 
 
 def divide(numbers: np.ndarray, count: int, least: int) -> tuple[np.ndarray, list[np.ndarray]]:
@@ -105,11 +114,12 @@ def _distinct(groups: ArrayLike, rows: int | None) -> tuple[list[Any], np.ndarra
     import pandas as pd
 
     values = np.asarray(groups, object if isinstance(groups, list | tuple) else None)
-    if values.ndim == 0 or values.size != len(values) or rows not in (None, len(values)):
+    if values.ndim == 0 or values.size != len(values):
         raise ValueError(
-            f"groups must hold one name or number for each of the {rows or 'given'} inputs, got "
-            f"shape {values.shape}. Join several attributes into one string."
+            f"groups must hold one name or number for each input, got shape {values.shape}. "
+            "Join several attributes into one string."
         )
+    check_groups(values, rows or len(values))
     numbers, found = pd.factorize(values.reshape(-1), sort=True)
     if (numbers < 0).any():
         raise ValueError(

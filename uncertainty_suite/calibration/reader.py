@@ -4,22 +4,36 @@ import itertools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from uncertainty_suite.calibration.labels import Labels
+from uncertainty_suite.calibration.positions import Compute, PositionSample, Then, each_position
 from uncertainty_suite.core import streams, trees
+from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.core.conventions import CURRENT, VERSION_1, Conventions
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.metrics.inputs import (
+    as_array,
     as_floats,
+    as_labels,
     as_numbers,
     as_probabilities,
     as_spread,
-    class_numbers,
     shaped_like,
+)
+from uncertainty_suite.metrics.layout import (
+    Layout,
+    check_ignored,
+    first_rows,
+    layout_of,
+    position_labels,
+    sum_to_one,
+    unknown_axis,
 )
 from uncertainty_suite.quantifiers import Head, Quantifier, Scorer, quantify
 from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES, NoNoiseError
@@ -45,49 +59,27 @@ class Spread(NamedTuple):
     is_interval: bool = False
 
 
-class Labels:
-    """The labels that are given beside the inputs, or that a stream yields as it is read.
+class Batch(NamedTuple):
+    """A classifier's raw outputs for some inputs, from `first_row` on, as in a model's `Chunk`.
 
-    A second pass over a stream may come in another order, so there is none.
+    Attributes:
+        real: False for the positions that are padding, if there can be any.
     """
 
-    def __init__(self, given: ArrayLike | None) -> None:
-        self._given = None if given is None else as_floats("labels", given)
-        self._seen: list[np.ndarray] = []
+    samples: Any
+    point: Any
+    valid: np.ndarray | None = None
+    real: np.ndarray | None = None
+    first_row: int = 0
 
-    def __bool__(self) -> bool:
-        return self._given is not None or bool(self._seen)
+    @property
+    def example(self) -> np.ndarray:
+        """One output for each input."""
+        return self.samples[:, 0] if self.point is None else self.point
 
-    def some(self) -> np.ndarray:
-        """Those that are known before the inputs are read."""
-        if not self:
-            raise ValueError(
-                "Expected the true classes or targets, got none. Pass them after the inputs, or "
-                "pass model= and a data set of (x, y) batches with one array as y."
-            )
-        return as_floats("labels", self._seen[0]) if self._given is None else self._given
 
-    def all(self) -> np.ndarray:
-        """All of them, once the inputs have been read."""
-        if not self._seen:
-            return self.some()
-        inside = np.concatenate(self._seen)
-        if self._given is None:
-            return as_floats("labels", inside)
-        first, second = (np.squeeze(class_numbers(each)) for each in (self._given, inside))
-        comparable = first.shape == second.shape and inside.dtype.kind in "biuf"
-        if comparable and not np.allclose(first, second):
-            raise ValueError(
-                "The labels differ from those inside the data set, which may shuffle on each "
-                "pass. Leave the labels out, and its own are used."
-            )
-        return self._given
-
-    def note(self, x: Tree, y: Tree) -> tuple[Tree]:
-        """Keep the labels of a batch, and return it without them."""
-        if y is not None and not isinstance(y, Mapping | tuple):
-            self._seen.append(np.atleast_1d(trees.to_numpy(y)))
-        return (x,)
+def _unchanged(values: Tree, inputs: Any) -> Tree:
+    return values
 
 
 @dataclass(eq=False)
@@ -97,13 +89,22 @@ class Reader:
     A row with NaN or infinity in its input or output gives NaN, and the class -1. After
     `with_labels`, such a row is an error.
 
+    Each position of a classifier's map or sequence is a row of its own. After `with_labels`, the
+    results are those of a random sample of the positions that count. Otherwise they are those of
+    all, in the shape of the maps, and `then(values, the input of each row)` is applied to a few
+    rows at a time, so that only its results take memory.
+
     Attributes:
         model: A stochastic model or an ensemble is sampled. Any other needs only `predict`.
         num_samples, batch_size, seed, from_logits, handles_nan, shared_masks, conventions: As in
             `predict_quantified`.
         were_logits: Whether the outputs were found to be logits when there were labels to tell.
         by_keras: Leave the passes of a plain model to Keras, for its very rounding.
-        head: What the outputs mean, once they have been read as classes.
+        sampled, multi_label, ignore_class, max_positions: As in `ClassCalibrator`.
+        fitted: The layout that was found when there were labels to tell.
+        head, layout, units: What the outputs are, once they have been read as classes.
+        count: The number of inputs, once they have been read as classes.
+        inputs: The input of each row of a sample of positions. None if each input is one row.
         takes_named_inputs: Whether the model's inputs were found by name, once they have been read.
     """
 
@@ -119,12 +120,23 @@ class Reader:
     conventions: Conventions = CURRENT
     were_logits: bool = False
     by_keras: bool = False
+    sampled: bool | None = None
+    multi_label: bool | None = None
+    ignore_class: int | None = None
+    max_positions: int | None = None
+    fitted: Layout | None = None
     head: Head = field(default=Head.UNKNOWN, init=False)
+    layout: Layout = field(default=Layout(), init=False)
+    units: int = field(default=0, init=False)
+    count: int = field(default=0, init=False)
+    inputs: np.ndarray | None = field(default=None, init=False)
     takes_named_inputs: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
+        check_position_options(self)
         self._predictor = predictor_of(self.model, self.by_keras)
         self._labels: Labels | None = None
+        self._truth: np.ndarray | None = None
 
     @property
     def samples_model(self) -> bool:
@@ -161,50 +173,122 @@ class Reader:
         except NoNoiseError:
             return False
 
-    def outputs(self) -> np.ndarray:
+    def has_samples(self) -> bool:
+        """Whether a classifier's outputs, which are yet to be read, are samples."""
+        return (
+            self._array_layout(self._class_arrays()).sampled
+            if self.model is None
+            else self.samples_model
+        )
+
+    def is_one_number_each(self) -> bool:
+        """Whether `x` is an array with one number for each input."""
+        return self.model is None and (outputs := self._class_arrays()).size == len(outputs)
+
+    def outputs(self, then: Then = _unchanged) -> Tree:
         """A classifier's outputs as they are: `x` itself, or what `predict` makes of it."""
-        if self.model is None:
-            outputs, head = self._checked(self._arrays()), Head.UNKNOWN
-        else:
-            outputs, head = self._predictions()
-        if self.model is None or self.conventions == VERSION_1:  # which never asked a plain model
-            is_told = self.were_logits and not sum_to_one(outputs)
-            self.head = Head.UNKNOWN.decide(self.from_logits or is_told)
-        else:
-            self.head = self._decide(head, outputs)
-            _one_distribution(self.head.probabilities(_with_unit_axis(outputs[:1], 2)))
-        return outputs
 
-    def probabilities(self) -> np.ndarray:
-        """`(inputs, classes)`, averaged over the samples if there are any."""
+        def raw(samples: Any, point: Any, valid: np.ndarray | None, first_row: int) -> np.ndarray:
+            outputs = samples if point is None else point
+            return outputs if valid is None else trees.blank_rows(outputs, ~valid)
+
+        return self._read(raw, lambda outputs, inputs: then(self._checked(outputs), inputs))
+
+    def probabilities(self, then: Then = _unchanged) -> Tree:
+        """`(rows, classes)`, averaged over any samples; `(rows, units, 2)` if multi-label."""
+
+        def of_outputs(outputs: np.ndarray, inputs: Any) -> Tree:
+            return then(
+                to_probabilities(outputs, self.head.are_logits, self.layout.multi_label), inputs
+            )
+
+        def of_means(found: Tree, inputs: Any) -> Tree:
+            return then(self._checked(found[0][0]), inputs)
+
         if not self.samples_model:
-            return to_probabilities(self.outputs(), self.head.are_logits)
-        return self._checked(self._sample_classes(None, [True])[0][0])
+            return self.outputs(of_outputs)
+        return self._read(partial(self._classify, None, [True]), of_means, [True])
 
-    def classes(self, quantifiers: Sequence[Quantifier]) -> list[Classified]:
-        """The result of each quantifier of classes, all from the same samples."""
+    def classes(self, quantifiers: Sequence[Quantifier], then: Then = _unchanged) -> Tree:
+        """A `Classified` for each quantifier of classes, all from the same samples."""
         scorer = Scorer(list(quantifiers), as_confidence=False)
         kinds = sorted({each.takes_samples for each in quantifiers})
-        if self.samples_model:
-            means, pairs = self._sample_classes(scorer, kinds)
-        else:
+        if not self.samples_model:
             self._refuse_samples(quantifiers)
-            outputs = self.outputs()
-            are_samples = outputs.ndim > 2
-            if scorer.needs_samples and not are_samples:
+        if scorer.needs_samples and self.model is None:
+            if self.sampled is None and not (self._labels or self.fitted):
+                self.sampled = True
+            if not self.has_samples():
                 raise ValueError(
-                    f"Expected samples of shape (inputs, samples, classes), got {outputs.shape}. "
-                    "For one output an input, use a point quantifier such as 'pcs'."
+                    "Expected samples of shape (inputs, samples, classes), got "
+                    f"{self._class_arrays().shape}. For one output an input, use a point "
+                    "quantifier such as 'pcs'."
                 )
-            samples, point = (outputs, None) if are_samples else (None, outputs)
-            means, pairs = _classify(self.head, scorer, kinds, samples, point)
-        probs = dict(zip(kinds, map(self._checked, means), strict=True))
-        if len(probs) == 2 and np.allclose(probs[False], probs[True], rtol=1e-5, atol=0):
-            probs[False] = probs[True]  # an ensemble's prediction is the mean of its samples
-        return [
-            Classified(predictions, self._checked(scores), probs[each.takes_samples])
-            for each, (predictions, scores) in zip(quantifiers, pairs, strict=True)
-        ]
+
+        def finish(found: Tree, inputs: Any) -> Tree:
+            means, pairs = found
+            probs = dict(zip(kinds, map(self._checked, means), strict=True))
+            if len(probs) == 2 and np.allclose(probs[False], probs[True], rtol=1e-5, atol=0):
+                probs[False] = probs[True]  # an ensemble's prediction is the mean of its samples
+            classified = [
+                Classified(predictions, self._checked(scores), probs[each.takes_samples])
+                for each, (predictions, scores) in zip(quantifiers, pairs, strict=True)
+            ]
+            return then(classified, inputs)
+
+        return self._read(partial(self._classify, scorer, kinds), finish, kinds, scorer)
+
+    def truth(self) -> np.ndarray:
+        """The class of each row that was read; if multi-label, of each unit, or `IGNORED`."""
+        if self._truth is not None:
+            return self._truth
+        like = np.broadcast_to(0, (self.count, max(self.units, 2)))
+        return as_labels((self._labels or Labels(None)).all(), like)
+
+    def batches(
+        self,
+        reduce: Callable[[Batch], Tree],
+        kinds: Sequence[bool] = (False,),
+        scorer: Scorer | None = None,
+    ) -> Tree:
+        """Join `reduce(batch)` over a classifier's outputs, once `head` and `layout` are known.
+
+        Args:
+            kinds: False asks a model for its prediction, and True for its samples.
+            scorer: The quantifiers that will read them.
+        """
+        self.count = 0
+
+        def of_chunk(heads: Tree, chunk: Any, first_row: int) -> Tree:
+            samples, point = _one_output(chunk.samples), _one_output(chunk.point)
+            real = chunk.padding[0] if chunk.padding and self.conventions.skips_padding else None
+            outputs = _with_unit_axis(samples, 3), _with_unit_axis(point, 2)
+            batch = Batch(*outputs, chunk.valid, real, first_row)
+            if first_row == 0:
+                self._interpret(heads, batch.example)
+            self.count += len(chunk.valid)
+            return reduce(batch)
+
+        if self.model is not None:
+            return self._run(self._request(False in kinds, True in kinds), scorer, of_chunk)
+        outputs = self._class_arrays()
+        self.layout, self.units = self._array_layout(outputs), outputs.shape[-1]
+        self.head, self.count = self._told_head(outputs), len(outputs)
+
+        def of_rows(rows: slice) -> Tree:
+            arrays = (outputs[rows], None) if self.layout.sampled else (None, outputs[rows])
+            return reduce(Batch(*arrays, first_row=rows.start))
+
+        if self._is_flat:
+            return of_rows(slice(0, None))
+        return trees.join_rows(
+            map(of_rows, trees.slices_within(outputs, CHUNK_ELEMENTS)), self.count
+        )
+
+    @property
+    def unit_head(self) -> Head:
+        """`head`, as a sigmoid if the outputs are multi-label."""
+        return self.head.decide(None, self.layout.multi_label or None)
 
     def spreads(self, quantifiers: Sequence[Quantifier], padding: bool = False) -> list[Spread]:
         """From samples or a model; or `Bounds` or a pair `(mean, std)`, which need no quantifier.
@@ -264,32 +348,132 @@ class Reader:
             scorer.refuse_fixed(outputs.heads, set(outputs.fixed))
         return gather(outputs, lambda *chunk: reduce(outputs.heads, *chunk), source, "auto")
 
-    def _decide(self, heads: Tree, outputs: np.ndarray) -> Head:
+    @property
+    def _is_flat(self) -> bool:
+        """Whether each input is one row, which counts."""
+        return self.layout.is_flat and (self.ignore_class is None or not self._labels)
+
+    def _read(
+        self,
+        compute: Compute,
+        finish: Then,
+        kinds: Sequence[bool] = (False,),
+        scorer: Scorer | None = None,
+    ) -> Tree:
+        """`finish(compute(rows), their inputs)`, where each position is a row."""
+        sample = PositionSample(self.max_positions)
+
+        def reduce(batch: Batch) -> Tree:
+            if self._is_flat:
+                return compute(batch.samples, batch.point, batch.valid, batch.first_row)
+            if self._labels is None:
+                return each_position(compute, finish, *batch)
+            example, truth = batch.example, None
+            if self._labels:
+                labels, options = self._labels.take(len(example)), (batch.first_row, batch.real)
+                is_multi = self.layout.multi_label
+                truth = position_labels(
+                    labels, example.shape, is_multi, self.ignore_class, *options
+                )
+            self._refuse_unknown(sample.add(compute, truth, *batch))
+            return np.empty((len(example), 0))
+
+        found = self.batches(reduce, kinds, scorer)
+        if self._is_flat:
+            return finish(found, slice(None))
+        if self._labels is None:
+            return found
+        self._labels.check_taken()
+        found, self._truth, inputs = sample.rows()
+        self.inputs = None if self.layout.is_flat and len(inputs) == self.count else inputs
+        return finish(found, inputs)
+
+    def _refuse_unknown(self, row: int | None) -> None:
+        if row is not None:
+            raise ValueError(
+                f"outputs must hold no NaN or infinity, but row {row} does. Remove or repair that "
+                "row, or give those positions the label ignore_class."
+                + ("" if self.model is None or self.handles_nan else _FOR_OWN_NAN)
+            )
+
+    def _some_labels(self) -> np.ndarray | None:
+        return self._labels.some() if self._labels else None
+
+    def _class_arrays(self) -> np.ndarray:
+        self.x = self._arrays(as_array)
+        return _with_unit_axis(self.x, 2)
+
+    def _array_layout(self, outputs: np.ndarray) -> Layout:
+        sampled, fitted = self.sampled, self.fitted
+        if sampled is None and self._labels is None:
+            extra = outputs.ndim - 2 - len(fitted.positions if fitted else ())
+            if fitted is None or fitted.sampled:  # a version-1 file knows only samples
+                sampled = extra == 1
+                is_clear = extra <= 1
+            else:
+                sampled, is_clear = False, extra <= 0 or (extra > 1 and not fitted.positions)
+            if not is_clear:
+                raise unknown_axis(outputs.shape)
+        return self._layout(outputs, sampled, self.multi_label)
+
+    def _layout(
+        self, outputs: np.ndarray, sampled: bool | None, multi_label: bool | None
+    ) -> Layout:
+        if self.fitted is not None:
+            multi_label = self.fitted.multi_label
+        return layout_of(outputs, self._some_labels(), sampled, multi_label)
+
+    def _told_head(self, outputs: np.ndarray) -> Head:
+        is_told = self.were_logits and not sum_to_one(outputs)
+        return Head.UNKNOWN.decide(self.from_logits or is_told)
+
+    def _interpret(self, heads: Tree, example: np.ndarray) -> None:
+        """Find what a model's outputs mean, from one for each of the first inputs."""
         from uncertainty_suite.models.predictor import decide_heads
 
-        head = decide_heads(_one_output(heads), self.from_logits, None)
-        targets = self._labels.some() if self._labels and self.from_logits is None else None
-        return head.decide(self.were_logits or None, None, targets, outputs)
+        if self.conventions == VERSION_1 and not self.samples_model:  # which never asked the model
+            self.head = self._told_head(example)
+        else:
+            head = decide_heads(_one_output(heads), self.from_logits, self.multi_label)
+            targets = self._some_labels() if self.from_logits is None else None
+            if targets is not None and example.ndim > 2:
+                targets = first_rows(targets)
+                targets = targets.ravel() if targets.ndim < example.ndim else targets
+            if targets is not None and self.ignore_class not in (None, 0, 1):
+                targets = np.where(targets == np.int64(self.ignore_class), 0, targets)
+            self.head = head.decide(self.were_logits or None, self.multi_label, targets, example)
+            self.head.probabilities(np.zeros((1, example.shape[-1])))  # refuses a regressor
+        is_multi = {Head.SOFTMAX: False, Head.SIGMOID: True, Head.SIGMOID_LOGITS: True}
+        layout = self._layout(example, False, is_multi.get(self.head, self.multi_label))
+        self.layout, self.units = layout._replace(sampled=self.samples_model), example.shape[-1]
 
-    def _predictions(self) -> tuple[np.ndarray, Head]:
-        """What a model that is not sampled predicts, and what it says of that."""
-        heads = []
+    def _classify(
+        self,
+        scorer: Scorer | None,
+        kinds: Sequence[bool],
+        samples: Any,
+        point: Any,
+        valid: np.ndarray | None,
+        first_row: int,
+    ) -> Tree:
+        """For each kind, the samples' mean probabilities (True) or the point's; and the scores."""
+        head = self.unit_head
 
-        def keep(head: Head, chunk: Any, first_row: int) -> np.ndarray:
-            heads.append(head)
-            return trees.blank_rows(_one_output(chunk.point), ~chunk.valid)
+        def piece(rows: slice) -> Tree:
+            arrays = trees.take_rows((samples, point), rows)
+            unknown = ~trees.finite_rows(arrays)
+            unknown |= False if valid is None else ~valid[rows]
+            arrays = for_arithmetic(arrays, unknown)
+            with np.errstate(over="ignore"):  # logits that are far apart
+                drawn, plain = trees.map_leaves(head.probabilities, arrays)
+            means = [drawn.mean(axis=1) if sampled or plain is None else plain for sampled in kinds]
+            if scorer is not None:  # which checks the probabilities too
+                return means, scorer.score(Head.UNKNOWN, drawn, plain, None, first_row + rows.start)
+            head.check(trees.leaves(arrays)[0], first_row + rows.start)
+            return means, None
 
-        outputs = self._checked(self._run(self._request(), None, keep))
-        return _one_distribution(outputs) if outputs.ndim > 2 else outputs, heads[0]
-
-    def _sample_classes(self, scorer: Scorer | None, kinds: list[bool]) -> Tree:
-        def classify(heads: Tree, chunk: Any, first_row: int) -> Tree:
-            samples, point = _one_output(chunk.samples), _one_output(chunk.point)
-            if first_row == 0:
-                self.head = self._decide(heads, samples[:, 0] if point is None else point)
-            return _classify(self.head, scorer, kinds, samples, point, chunk.valid, first_row)
-
-        return self._run(self._request(False in kinds, True in kinds), scorer, classify)
+        pieces = trees.slices_within((samples, point), CHUNK_ELEMENTS)
+        return trees.join_rows(map(piece, pieces), trees.count_rows((samples, point)))
 
     def _sample_values(self, scorer: Scorer, padding: bool) -> Tree:
         """A plain model's prediction is one sample, which is enough if it has its own spread."""
@@ -328,7 +512,7 @@ class Reader:
             )
         return outputs
 
-    def _arrays(self) -> np.ndarray:
+    def _arrays(self, convert: Callable[..., np.ndarray] = as_numbers) -> np.ndarray:
         x = self.x
         if hasattr(x, "predict") or hasattr(x, "predict_quantified"):
             raise TypeError("Expected data, got a model. Pass its inputs here, and it as model=.")
@@ -337,7 +521,7 @@ class Reader:
                 "Expected a model's outputs, got a pair of arrays. Pass probabilities or samples "
                 "in place of (predictions, scores). An Abstainer takes scores in fit_scores."
             )
-        return _one_array(x)
+        return _one_array(x, convert)
 
     def _checked(self, values: Any, name: str = "outputs") -> np.ndarray:
         """Floats, with NaN all over a row that is not finite; in a fit, such a row is an error."""
@@ -346,7 +530,11 @@ class Reader:
             hint = "" if self.model is None or self.handles_nan else _FOR_OWN_NAN
             return as_floats(name, array, hint=hint)
         is_finite = np.isfinite(array.min()) and np.isfinite(array.max())
-        return array if is_finite else trees.blank_rows(array, ~trees.finite_rows(array))
+        return (
+            array
+            if is_finite
+            else trees.blank_rows(array, ~np.isfinite(array).reshape(len(array), -1).all(axis=1))
+        )
 
     def _refuse_samples(self, quantifiers: Sequence[Quantifier]) -> None:
         for each in quantifiers if self.model is not None else ():
@@ -355,6 +543,21 @@ class Reader:
                     f"{each.name!r} needs samples, which a plain {type(self.model).__name__} "
                     "cannot give. Pass model=us.models.stochastic_from_keras(model)."
                 )
+
+
+def check_position_options(owner: Any) -> None:
+    """Check the attributes that say how maps, sequences and sigmoid units are read."""
+    check_ignored(owner.ignore_class)
+    if owner.max_positions is not None:
+        check_count("max_positions", owner.max_positions)
+    check_choice("multi_label", owner.multi_label)
+    check_choice("sampled", owner.sampled)
+
+
+def check_choice(name: str, value: object) -> None:
+    """Require True, False or None."""
+    if not (value is None or isinstance(value, bool | np.bool_)):
+        raise TypeError(f"{name} must be True, False or None, got {value!r}.")
 
 
 def predictor_of(model: Any, by_keras: bool = False) -> Any:
@@ -373,51 +576,19 @@ def unknown_rows(values: np.ndarray) -> np.ndarray:
     return unknown_rows(values[:, 0]) if values.ndim > 1 else np.isnan(values)
 
 
-def to_probabilities(outputs: np.ndarray, are_logits: bool) -> np.ndarray:
-    """`(inputs, classes)`, from a `Reader`'s outputs."""
-    outputs = _with_unit_axis(outputs, 2)
+def to_probabilities(outputs: np.ndarray, are_logits: bool, multi_label: bool) -> np.ndarray:
+    """`Reader.probabilities`, from its `outputs`."""
+    if multi_label:
+        units = np.moveaxis(outputs, -1, 1).reshape(-1, *outputs.shape[1:-1], 1)
+        return to_probabilities(units, are_logits, False).reshape(len(outputs), -1, 2)
     if (unknown := unknown_rows(outputs)).any():
         outputs = np.nan_to_num(outputs, nan=1 / outputs.shape[-1])
-    probs = as_probabilities(
-        Head.LOGITS.probabilities(outputs) if are_logits else outputs,
-        "For logits, pass from_logits=True; for a model's inputs, pass model=.",
-    )
+    with np.errstate(over="ignore"):  # logits that are far apart
+        probs = as_probabilities(
+            Head.LOGITS.probabilities(outputs) if are_logits else outputs,
+            "For logits, pass from_logits=True; for a model's inputs, pass model=.",
+        )
     return trees.blank_rows(probs, unknown)
-
-
-def sum_to_one(outputs: np.ndarray) -> bool:
-    """Whether the first rows that are known are distributions over several classes."""
-    first = outputs[:100][~unknown_rows(outputs[:100])]
-    several = len(first) and outputs.ndim > 1 and outputs.shape[-1] > 1
-    return bool(several and first.min() >= 0 and np.allclose(first.sum(axis=-1), 1))
-
-
-def _classify(
-    head: Head,
-    scorer: Scorer | None,
-    kinds: list[bool],
-    samples: Any,
-    point: Any,
-    valid: np.ndarray | None = None,
-    first_row: int = 0,
-) -> Tree:
-    """For each kind, the samples' mean probabilities (True) or the point's; and the scores."""
-
-    def piece(rows: slice) -> Tree:
-        arrays = trees.take_rows((_with_unit_axis(samples, 3), _with_unit_axis(point, 2)), rows)
-        unknown = ~trees.finite_rows(arrays)
-        unknown |= False if valid is None else ~valid[rows]
-        arrays = for_arithmetic(arrays, unknown)
-        drawn, plain = trees.map_leaves(head.probabilities, arrays)
-        means = [drawn.mean(axis=1) if sampled or plain is None else plain for sampled in kinds]
-        means = [*map(_one_distribution, means)]
-        if scorer is not None:  # which checks the probabilities too
-            return means, scorer.score(Head.UNKNOWN, drawn, plain, None, first_row + rows.start)
-        head.check(trees.leaves(arrays)[0], first_row + rows.start)
-        return means, None
-
-    pieces = trees.slices_within((samples, point), CHUNK_ELEMENTS)
-    return trees.join_rows(map(piece, pieces), trees.count_rows((samples, point)))
 
 
 def _with_unit_axis(outputs: Any, axes: int) -> Any:
@@ -435,7 +606,7 @@ def _one_output(outputs: Tree) -> Any:
     return found[0] if found else None
 
 
-def _one_array(outputs: Any) -> np.ndarray:
+def _one_array(outputs: Any, convert: Callable[..., np.ndarray] = as_numbers) -> np.ndarray:
     if isinstance(outputs, dict) or (
         isinstance(outputs, list | tuple) and outputs and getattr(outputs[0], "ndim", 0) > 1
     ):
@@ -443,16 +614,7 @@ def _one_array(outputs: Any) -> np.ndarray:
             f"Expected one array of outputs, got a {type(outputs).__name__} of {len(outputs)}. "
             "Pick one output, and stack samples or members on axis 1."
         )
-    return as_numbers("outputs", outputs)
-
-
-def _one_distribution(probs: np.ndarray) -> np.ndarray:
-    if probs.ndim != 2:
-        raise ValueError(
-            f"Expected one distribution over classes for each input, got shape {probs.shape}. "
-            "With several sigmoid units, tokens or pixels, pass arrays with a row for each."
-        )
-    return probs
+    return convert("outputs", outputs)
 
 
 def _is_variance(quantifier: Quantifier, conventions: Conventions) -> bool:

@@ -6,6 +6,7 @@
 from typing import TYPE_CHECKING
 
 from uncertainty_suite.core.registry import lazy_attributes
+from uncertainty_suite.metrics.by_class import class_failures, class_table
 from uncertainty_suite.metrics.classification import (
     Reliability,
     accuracy,
@@ -45,6 +46,8 @@ __all__ = [
     "auroc",
     "brier_score",
     "calibration_error",
+    "class_failures",
+    "class_table",
     "fpr_at_tpr",
     "gaussian_crps",
     "gaussian_nll",

@@ -10,14 +10,14 @@ from uncertainty_suite.quantifiers.heads import SUM_TOLERANCE
 from uncertainty_suite.quantifiers.output import FEW_CLASSES
 
 
-def as_numbers(name: str, values: ArrayLike) -> np.ndarray:
-    """Return a non-empty array of float32 or float64."""
+def as_array(name: str, values: ArrayLike) -> np.ndarray:
+    """Return a non-empty array of numbers or booleans, with no copy if `values` is one."""
     try:
         array = to_numpy(values)
         if array.dtype.kind in "OUSMmc":
             raise TypeError(f"its type is {array.dtype}")
-        if array.dtype not in (np.float32, np.float64):
-            array = array.astype(np.float64 if array.dtype.kind in "iub" else np.float32)
+        if array.dtype.kind == "V":  # bfloat16
+            array = array.astype(np.float32)
     except (TypeError, ValueError) as error:
         raise TypeError(
             f"{name} must be an array of numbers, got a {type(values).__name__} "
@@ -26,6 +26,14 @@ def as_numbers(name: str, values: ArrayLike) -> np.ndarray:
     if array.ndim == 0 or array.size == 0:
         raise ValueError(f"{name} must have at least one row, got shape {array.shape}.")
     return array
+
+
+def as_numbers(name: str, values: ArrayLike) -> np.ndarray:
+    """Return a non-empty array of float32 or float64."""
+    array = as_array(name, values)
+    if array.dtype in (np.float32, np.float64):
+        return array
+    return array.astype(np.float64 if array.dtype.kind in "iub" else np.float32)
 
 
 def as_floats(name: str, values: ArrayLike, infinite: bool = False, hint: str = "") -> np.ndarray:
@@ -99,7 +107,7 @@ def as_labels(labels: ArrayLike, outputs: np.ndarray) -> np.ndarray:
     if array.size != len(array) and array.shape[1:] != (classes,):
         raise ValueError(
             f"labels must have shape ({len(array)},), or ({len(array)}, {classes}) if one-hot, "
-            f"got {array.shape}. With a label for each token or pixel, make each one a row."
+            f"got {array.shape}. Labels of tokens or pixels need outputs for each of them."
         )
     numbers = class_numbers(array.reshape(len(array), -1))
     if numbers.ndim != 1:
@@ -123,11 +131,6 @@ def as_probabilities(probs: ArrayLike, remedy: str = "Apply a softmax first.") -
     `(inputs, samples, classes)` is averaged over the samples.
     """
     array = as_floats("outputs", probs)
-    if array.ndim > 3:
-        raise ValueError(
-            f"outputs must have shape (inputs, classes) or (inputs, samples, classes), got "
-            f"{array.shape}. With a label for each token or pixel, make each one a row."
-        )
     array = array.reshape(len(array), 1) if array.ndim == 1 else array
     if array.min() < 0 or array.max() > 1 + 1e-6:
         raise ValueError(
@@ -142,7 +145,8 @@ def as_probabilities(probs: ArrayLike, remedy: str = "Apply a softmax first.") -
     if abs(totals[row] - 1) > SUM_TOLERANCE:
         raise ValueError(
             f"Expected the probabilities of classes that exclude each other, but row {row} sums "
-            f"to {totals[row]:.3g}. With independent sigmoid units, pass one column at a time."
+            f"to {totals[row]:.3g}. Independent sigmoid units need a 0 or 1 for each as "
+            "labels, or multi_label=True."
         )
     return array
 

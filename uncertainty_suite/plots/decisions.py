@@ -131,7 +131,9 @@ def _draw_reliability(axes: Axes, rows: _Rows) -> None:
         axes.scatter(curve.confidence, curve.accuracy, sizes, color=colour, alpha=0.8)
         others = f" and {len(names) - 1} more" if len(names) > 1 else ""
         labels.append(f"{names[0]}{others}: ECE {curve.error:.3f}")
-    axes.set(xlabel="Confidence (area: share of inputs)", ylabel="Accuracy", title="Reliability")
+    of_units = all(evidence.of_units for evidence, _ in rows.values())
+    claim, found = ("Probability", "Share of class 1") if of_units else ("Confidence", "Accuracy")
+    axes.set(xlabel=f"{claim} (area: share of inputs)", ylabel=found, title="Reliability")
     axes.legend(lines, labels, fontsize="small", loc="upper left")
 
 
