@@ -118,10 +118,10 @@ def moves(ensemble, monkeypatch):
 def test_workers_pay_only_for_slow_members_that_leave_cores_idle(monkeypatch):
     monkeypatch.setattr(dispatch, "_affordable", lambda: 4)
     monkeypatch.setattr(dispatch.loky, "cpu_count", lambda: 4)
-    monkeypatch.setattr(dispatch.devices, "count_gpus", lambda: 0)
+    monkeypatch.setattr(dispatch.devices, "has_accelerator", lambda: False)
     times = [(60, 60), (60, 240), (0.1, 0.1), (1, 1)]
     assert [dispatch._workers_that_pay(Context(), 8, *each) for each in times] == [4, 0, 0, 0]
-    monkeypatch.setattr(dispatch.devices, "count_gpus", lambda: 1)
+    monkeypatch.setattr(dispatch.devices, "has_accelerator", lambda: True)
     assert dispatch._workers_that_pay(Context(), 8, 60, 60) == 0
 
 

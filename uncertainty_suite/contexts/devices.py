@@ -16,6 +16,7 @@ GROWTH = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "-1", "JAX_PLATFORMS": "cpu", "KERAS_TORCH_DEVICE": "cpu"}
 
 _MEGABYTE = 2**20
+_TPU_VARIABLES = ("TPU_NAME", "TPU_ACCELERATOR_TYPE", "COLAB_TPU_ADDR")
 
 
 class Context:
@@ -45,6 +46,12 @@ class CpuOnly(Context):
 
     def environment(self, worker: int) -> Mapping[str, str]:
         return NO_GPU
+
+    def setup(self, worker: int) -> None:
+        if sys.platform == "darwin" and _backend() == "tensorflow":  # no variable hides Metal
+            import tensorflow as tf
+
+            tf.config.set_visible_devices([], "GPU")
 
 
 class GpuGrowth(Context):
@@ -153,6 +160,24 @@ def count_gpus() -> int:
 
         return torch.cuda.device_count()
     return _jax_gpus()
+
+
+def has_accelerator() -> bool:
+    """Whether this process has a GPU, a TPU or the like. This starts the back end's devices."""
+    if any(map(os.environ.get, _TPU_VARIABLES)) or "torch_xla" in sys.modules or count_gpus():
+        return True
+    if _backend() == "tensorflow":
+        import tensorflow as tf
+
+        devices = *tf.config.get_visible_devices(), *tf.config.list_logical_devices()  # remote too
+        return any("CPU" not in device.device_type for device in devices)
+    if _backend() == "torch":
+        import torch
+
+        return torch.backends.mps.is_available()
+    import jax
+
+    return any(device.platform != "cpu" for device in jax.local_devices())
 
 
 def _limit_gpu_memory(megabytes: int) -> None:

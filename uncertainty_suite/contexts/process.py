@@ -14,9 +14,9 @@ import threading
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,8 @@ Call = Callable[[Callable[[Any], None]], Any]
 
 scratch: str | None = None
 """In a worker, a folder for temporary files that goes even if the worker is killed."""
+
+_MOST_WAITED_FOR = 60  # Windows takes no more
 
 
 class WorkerDied(RuntimeError):
@@ -67,7 +69,10 @@ class Worker:
 
     def has_news(self, seconds: float = 0.0) -> bool:
         """Whether `receive` would not wait. A dead worker's children may hold its pipe open."""
-        return self.pipe.poll(seconds) or not self.is_alive()
+        try:
+            return self.pipe.poll(seconds) or not self.is_alive()
+        except BrokenPipeError:  # which is how Windows reports the end of a pipe
+            return True
 
     def receive(self) -> tuple[bool, Any]:
         """Wait for `(True, the answer)` or `(False, news)`."""
@@ -81,8 +86,9 @@ class Worker:
         code = self._process.exitcode
         if code is None or code >= 0:
             raise WorkerDied(f"Its worker process exited with status {code}.")
+        name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
         hint = " The machine may be out of memory: use fewer workers." if code == -9 else ""
-        raise WorkerDied(f"Its worker process was ended by {signal.Signals(-code).name}.{hint}")
+        raise WorkerDied(f"Its worker process was ended by {name}.{hint}")
 
     def stop(self) -> None:
         """End the worker and its own children at once."""
@@ -90,6 +96,11 @@ class Worker:
             kill_process_tree(self._process)
         self.pipe.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def wait_for_news(workers: Sequence[Worker], seconds: float) -> None:
+    """Wait until one of the first few workers has news, or the time is over."""
+    wait([worker.pipe for worker in workers[:_MOST_WAITED_FOR]], seconds)
 
 
 def set_up(context: bytes, worker: int, tell: Callable[[Any], None]) -> tuple[str | None, list]:
@@ -108,13 +119,16 @@ def _serve(pipe: Connection, parent: int, shared: str) -> None:
     scratch = _own_folder(shared, os.getpid())
     Path(scratch).mkdir(parents=True, exist_ok=True)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C the parent ends the busy workers
-    os.set_inheritable(pipe.fileno(), False)
+    if sys.platform != "win32":  # there it is a handle, which no child inherits
+        os.set_inheritable(pipe.fileno(), False)
     threading.Thread(target=_watch, args=(parent, shared), daemon=True).start()
     with suppress(EOFError, ConnectionError):
         while True:
             _follow_parent(*pipe.recv())
             answer = pipe.recv()(lambda news: pipe.send((False, news)))
-            sys.stdout.flush()
+            if sys.stdout is not None:  # as it is under pythonw.exe
+                sys.stdout.flush()
+            os.chdir(Path(shared).parent)  # Windows cannot move a folder that a process is in
             pipe.send((True, answer))
             del answer
     _leave(shared)
@@ -131,8 +145,11 @@ def _follow_parent(folder: Path, path: list[str], changes: Mapping[str, str | No
 
 
 def _watch(parent: int, shared: str) -> None:
-    while os.getppid() == parent and psutil.pid_exists(parent):
-        time.sleep(0.1)
+    """On Windows, `getppid` never changes and ids are soon reused, which `is_running` sees."""
+    with suppress(psutil.NoSuchProcess):
+        watched = psutil.Process(parent)
+        while watched.is_running() and (sys.platform == "win32" or os.getppid() == parent):
+            time.sleep(0.1)
     _leave(shared)
 
 

@@ -4,7 +4,6 @@ import functools
 import inspect
 import math
 import multiprocessing
-import multiprocessing.connection
 import time
 import uuid
 import warnings
@@ -19,7 +18,7 @@ from typing import Any
 import loky
 import psutil
 
-from uncertainty_suite.contexts import Context, GpuGrowth, devices, process
+from uncertainty_suite.contexts import Context, GpuGrowth, devices, memory, process
 from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.core.progress import Advance
 from uncertainty_suite.models.ensemble import tasks
@@ -210,7 +209,7 @@ def _workers_that_pay(context: Context, left: int, wall: float, cpu: float) -> i
     if is_worker or left < 2 or left * wall < 2 * _WARM_START_SECONDS:
         return 0
     count = min(left, _affordable())
-    if count < 2 or devices.count_gpus():  # the caller has taken the GPU's memory by now
+    if count < 2 or devices.has_accelerator():  # which the caller has taken by now
         return 0
     start = _WARM_START_SECONDS if POOL.is_warm(slots_for(context, count)) else _COLD_START_SECONDS
     each = max(wall, cpu * count / loky.cpu_count())
@@ -219,7 +218,7 @@ def _workers_that_pay(context: Context, left: int, wall: float, cpu: float) -> i
 
 def _affordable() -> int:
     """How many more processes of this one's size the cores and the free memory allow."""
-    fit = psutil.virtual_memory().available // (2 * psutil.Process().memory_info().rss)
+    fit = memory.free_bytes() // (2 * psutil.Process().memory_info().rss)
     return max(1, min(loky.cpu_count(), fit))
 
 
@@ -245,7 +244,7 @@ def _in_workers(job: Job, pending: Pending, advance: AdvanceMember, count: int) 
                     workers[slot].send(
                         functools.partial(tasks.perform_elsewhere, pickled, id_, member)
                     )
-                multiprocessing.connection.wait([workers[s].pipe for s in busy], _POLL_SECONDS)
+                process.wait_for_news([workers[slot] for slot in busy], _POLL_SECONDS)
                 for slot, id_ in list(busy.items()):
                     if outcome := _hear(workers[slot], functools.partial(advance, id_)):
                         del busy[slot]

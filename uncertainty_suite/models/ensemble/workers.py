@@ -17,7 +17,7 @@ import threading
 import types
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,9 +39,10 @@ _THREAD_COUNTS = (
     "OMP_NUM_THREADS",
     "MKL_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
 )
 # Variables that are read once, so that a change in the caller needs new workers.
-_READ_AT_START = ("CUDA_", "TF_", "XLA_", "JAX_", "KERAS_", "PYTORCH_", "PYTHON", "LD_")
+_READ_AT_START = ("CUDA_", "TF_", "XLA_", "JAX_", "KERAS_", "PYTORCH_", "PYTHON", "LD_", "DYLD_")
 _LARGE_BYTES = 2**18
 _ALIGNMENT = 64
 
@@ -202,7 +203,8 @@ def pickled_in(scratch: str, value: Any) -> Iterator[Pickled]:
             pickled = _dumps(_LocalPickler, value, buffer_callback=stays_inside)
         yield Pickled(pickled, Path(name) if spans else None, tuple(spans))
     finally:
-        Path(name).unlink(missing_ok=True)
+        with suppress(PermissionError):  # on Windows, while it is mapped; it goes with the folder
+            Path(name).unlink(missing_ok=True)
 
 
 class _Pickler(cloudpickle.Pickler):
