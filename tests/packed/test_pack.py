@@ -267,3 +267,57 @@ def test_a_model_that_does_more_than_run_its_layers_is_refused_with_a_remedy(mak
     with pytest.raises(ValueError, match=rf"its own `{method}`.*keras.Model\(model.input"):
         make(model)
     assert make(keras.Model(model.input, model.output)).num_estimators == 4
+
+
+class Scale(keras.Layer):
+    """As in Keras's example of a vision transformer: no **kwargs, and an incomplete config."""
+
+    def __init__(self, units, factor=1.0):
+        super().__init__()
+        self.dense, self.units, self.factor = L.Dense(units), units, factor
+
+    def call(self, x):
+        return self.factor * self.dense(x)
+
+    def get_config(self):
+        return super().get_config() | {"units": self.units}
+
+
+class Double(keras.Layer):
+    def __init__(self):
+        super().__init__()
+
+    def call(self, x):
+        return 2 * x
+
+
+def test_own_layers_that_take_no_kwargs_are_copied_with_their_arguments():
+    packed = pack(chain(Double(), Scale(5, 3.0), Double(), L.Dense(2)), separately=[Scale, Double])
+    assert [each.factor for each in packed.layers if isinstance(each, Scale)] == [3.0] * 4
+    assert len(np.unique(members(packed)[0, :, 0])) == 4
+
+
+def test_an_own_layer_that_cannot_be_copied_gets_a_remedy_that_works():
+    class Shift(keras.Layer):
+        def __init__(self, by):
+            super().__init__()
+            self.by = np.float32(by)
+
+        def call(self, x):
+            return x + self.by
+
+        def get_config(self):
+            return super().get_config()
+
+    class Mended(Shift):
+        def __init__(self, by, **kwargs):
+            keras.Layer.__init__(self, **kwargs)
+            self.by = np.float32(by)
+
+        def get_config(self):
+            return super().get_config() | {"by": self.by}
+
+    with pytest.raises(ValueError, match=r"Shift.__init__ take \*\*kwargs.*get_config"):
+        pack(chain(L.Dense(6), Shift(np.ones(6))), separately=Shift)
+    packed = pack(chain(L.Dense(6), Mended(np.ones(6))), separately=Mended)
+    assert members(packed).shape == (16, 4, 6)

@@ -184,6 +184,18 @@ def compile_arguments(model: keras.Model) -> dict[str, Any] | None:
     return None if config is None else dict(config.config)
 
 
+def has_settable_rate(optimizer: keras.Optimizer) -> bool:
+    """Whether the learning rate is a variable, and neither a schedule nor a function."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    return isinstance(getattr(inner, "_learning_rate", None), keras.Variable)
+
+
+def constructor_arguments(operation: Any) -> dict[str, Any]:
+    """What a layer was made with, which Keras notes if it is all numbers and text."""
+    noted = getattr(operation, "_auto_config", None)
+    return {} if noted is None else dict(noted.config)
+
+
 def seed_generators(layer: keras.Layer) -> list[keras.random.SeedGenerator]:
     """The generators that the layer itself holds."""
     return list(layer._seed_generators)

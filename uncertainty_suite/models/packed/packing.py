@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import random
 import weakref
 from collections import Counter
@@ -270,7 +271,37 @@ def _fresh_copy(operation: Any, name: str, member: int | None = None, **changes:
         )
     with _own_classes(operation):
         config = _changed(operation.get_config(), changes, member) | {"name": name}
-        return type(operation).from_config(config)
+        if kind_of(operation):
+            return type(operation).from_config(config)
+        return _copy_of_own_class(operation, config, member)
+
+
+def _copy_of_own_class(operation: Any, config: dict[str, Any], member: int | None) -> Any:
+    """A class that is never saved often takes no `**kwargs`, or has an incomplete `config`."""
+    kind, name = type(operation), config["name"]
+    if internals.is_built_in(kind.from_config):
+        parameters = inspect.signature(kind.__init__).parameters
+        given = _changed(internals.constructor_arguments(operation), {}, member)
+        config = {key: value for key, value in given.items() if key in parameters} | config
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            config = {key: value for key, value in config.items() if key in parameters}
+    with _explained(operation):
+        made = kind.from_config(config)
+    made.name = name
+    if is_layer(made) and "dtype" not in config:
+        made.dtype_policy = operation.dtype_policy
+    return made
+
+
+@contextlib.contextmanager
+def _explained(operation: Any) -> Iterator[None]:
+    try:
+        yield
+    except TypeError as error:
+        raise ValueError(
+            f"it cannot be copied. Let {type(operation).__name__}.__init__ take **kwargs and pass "
+            "them to super().__init__, and let its get_config return all its arguments."
+        ) from error
 
 
 def _exact_copy(operation: Any, name: str, member: int | None = None) -> Any:
@@ -278,7 +309,7 @@ def _exact_copy(operation: Any, name: str, member: int | None = None) -> Any:
     layers = engine.all_layers(operation) if is_layer(operation) else []
     if not any(layer.weights or hasattr(layer, "adapt") for layer in layers):
         return _fresh_copy(operation, name, member)
-    with _own_classes(operation):
+    with _own_classes(operation), _explained(operation):
         layer = copy.deepcopy(operation)
     layer.name = name
     return layer
