@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from uncertainty_suite import (
         benchmark,
         calibration,
+        callbacks,
         contexts,
         data,
         deploy,
@@ -36,6 +37,7 @@ __version__ = "0.1.0"
 __all__ = [
     "benchmark",
     "calibration",
+    "callbacks",
     "contexts",
     "data",
     "deploy",

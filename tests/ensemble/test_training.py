@@ -1,12 +1,14 @@
 """`fit` trains each member as Keras would, in an order of its own."""
 
 import shutil
+from pathlib import Path
 
 import keras
 import numpy as np
 import pandas as pd
 import pytest
 
+import uncertainty_suite as us
 from uncertainty_suite.models import EnsembleError, LazyEnsemble
 from uncertainty_suite.models.ensemble import training
 
@@ -163,3 +165,27 @@ def test_mistakes_change_nothing(ensemble, data, files):
     with pytest.raises(EnsembleError, match="same number of samples"):
         ensemble.fit(data[0], data[1][:50])
     assert files(ensemble) == before
+
+
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="It needs TensorFlow's files.")
+def test_callbacks_keep_their_urls_and_a_folder_refuses_one(ensemble, data, tmp_path, monkeypatch):
+    from tensorflow.io import gfile
+
+    monkeypatch.chdir(tmp_path)
+    url, before = f"ram://{tmp_path.name}", {*tmp_path.iterdir()}
+    gfile.makedirs(url)
+    ensemble.fit(*data, callbacks=[keras.callbacks.CSVLogger(f"{url}/log.csv")], models=[1])
+    assert gfile.listdir(url) == ["member-1-log.csv"]
+    backup = keras.callbacks.BackupAndRestore(f"{url}/backup")
+    training._separate_files(backup, "member-1")
+    assert backup.backup_dir == f"{url}/backup/member-1"
+    assert backup._weights_path == f"{url}/backup/member-1/latest.weights.h5"
+    for opening in (
+        lambda: LazyEnsemble(2, url),
+        lambda: LazyEnsemble.load(Path(url)),
+        lambda: us.callbacks.Snapshots(url, 2),
+        lambda: us.models.load_model(url),
+    ):
+        with pytest.raises(ValueError, match="Expected a local path"):
+            opening()
+    assert {*tmp_path.iterdir()} == before

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from uncertainty_suite import losses  # noqa: F401  (registers them with Keras)
-from uncertainty_suite.core.files import PathLike
+from uncertainty_suite.core.files import PathLike, local_path
 from uncertainty_suite.core.forks import check_not_forked
 from uncertainty_suite.models.predictor import Predictor
 from uncertainty_suite.models.quantify import layer_of
@@ -22,7 +22,7 @@ def load_model(
     What `deploy.to_keras` made comes back as it is. The other arguments are those of
     `keras.saving.load_model`.
     """
-    path = Path(path)
+    path = local_path(path)
     if path.is_dir() and not (path / "config.json").exists():  # Keras's own unzipped format
         from uncertainty_suite.models.ensemble import LazyEnsemble
 

@@ -255,9 +255,8 @@ def _load_variables(model: keras.Model, archive: zipfile.ZipFile) -> None:
         model.load_weights(path)
 
 
-@contextmanager
-def saved(model: keras.Model, revision: int) -> Iterator[Path]:
-    """Yield a scratch file that holds the model as a member."""
+def settle_optimizer(model: keras.Model) -> None:
+    """Make the optimizer of a model that is about to be saved what loading will expect."""
     optimizer = getattr(model, "optimizer", None)
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         # Keras added it because of the global dtype policy, and would lose it under another.
@@ -265,7 +264,12 @@ def saved(model: keras.Model, revision: int) -> Iterator[Path]:
         if arguments and arguments["optimizer"] is not optimizer:
             keras.Model.compile(model, **arguments | {"optimizer": optimizer})
     if model.built and isinstance(optimizer, keras.Optimizer) and not optimizer.built:
-        optimizer.build(model.trainable_variables)  # as loading will, which expects its variables
+        optimizer.build(model.trainable_variables)
+
+
+@contextmanager
+def saved(model: keras.Model, revision: int) -> Iterator[Path]:
+    """Yield a scratch file that holds the model as a member."""
     with _scratch_file("member.keras") as path:
         model.save(path)
         # A model that is not built gets its own weights when it is first trained.
@@ -301,5 +305,8 @@ def _count_garbage(path: Path) -> None:
 
 @contextmanager
 def _scratch_file(name: str) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="uncertainty-suite-", dir=process.scratch) as folder:
+    """Windows cannot delete one that a failed load has left open, which must not hide the cause."""
+    with tempfile.TemporaryDirectory(
+        prefix="uncertainty-suite-", dir=process.scratch, ignore_cleanup_errors=True
+    ) as folder:
         yield Path(folder, name)

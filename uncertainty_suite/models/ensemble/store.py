@@ -17,7 +17,13 @@ from typing import Any
 
 import filelock
 
-from uncertainty_suite.core.files import PARTIAL_PREFIX, PathLike, atomic_write
+from uncertainty_suite.core.files import (
+    PARTIAL_PREFIX,
+    PathLike,
+    atomic_write,
+    local_path,
+    once_unused,
+)
 
 FORMAT = "uncertainty_suite.ensemble"
 VERSION = 1
@@ -130,7 +136,7 @@ class Store:
     """Reads and writes one folder."""
 
     def __init__(self, folder: PathLike) -> None:
-        self.folder = Path(folder).expanduser().resolve()
+        self.folder = local_path(folder).expanduser().resolve()
         if self.folder.is_file():
             raise NotADirectoryError(f"Expected an ensemble's folder, but {folder} is a file.")
 
@@ -176,7 +182,7 @@ class Store:
                 if delete_existing:
                     for id_ in present:
                         if id_ < (old.num_models if old else num_models):
-                            self.path(id_).unlink()
+                            once_unused(self.path(id_).unlink)
                 elif old is None and present and present[-1] >= num_models:
                     raise ValueError(
                         f"num_models is {num_models}, but {self.path(present[-1])} exists. "
@@ -257,7 +263,7 @@ class Store:
         try:
             for path in self.folder.iterdir():
                 if _PARTIAL.fullmatch(path.name):  # its writer was killed
-                    path.unlink()
+                    once_unused(path.unlink)
             yield
         finally:
             lock.release()

@@ -264,6 +264,7 @@ class Call:
 def keep(work: Work, model: keras.Model, report: Any, check: bool = True) -> Outcome:
     """The outcome that makes `model` the member. With `check`, it says if that cannot be loaded."""
     revision = 0 if work.member is None else work.member.revision + 1
+    archive.settle_optimizer(model)
     with archive.saved(model, revision) as path:
         outcome = Outcome(report, path.read_bytes())
         if check:

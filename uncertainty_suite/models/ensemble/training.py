@@ -3,6 +3,8 @@
 import copy
 import inspect
 import math
+import os
+import posixpath
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,16 +15,22 @@ import numpy as np
 from keras.callbacks import Callback
 
 from uncertainty_suite.core import trees
+from uncertainty_suite.core.files import is_url
 from uncertainty_suite.data.source import KERAS_BATCH_SIZE
 from uncertainty_suite.engine import epochs, global_state
 from uncertainty_suite.models.ensemble import archive, tasks
 from uncertainty_suite.models.ensemble.compiled import CompiledMember, Purpose
+from uncertainty_suite.models.ensemble.snapshots import Snapshots
 from uncertainty_suite.models.ensemble.tasks import Outcome, Work
 
 _REUSE_BYTES = 2**26  # larger members train for so long that compiling does not count
 _DATA = ("x", "y", "sample_weight", "validation_data")
 _FILES = {keras.callbacks.ModelCheckpoint: "filepath", keras.callbacks.CSVLogger: "filename"}
-_FOLDERS = {keras.callbacks.TensorBoard: "log_dir", keras.callbacks.BackupAndRestore: "backup_dir"}
+_FOLDERS = {
+    keras.callbacks.TensorBoard: "log_dir",
+    keras.callbacks.BackupAndRestore: "backup_dir",
+    Snapshots: "folder",
+}
 _COPY_BYTES = 2**28  # larger arrays are shuffled batch by batch, not in a copy
 
 
@@ -158,13 +166,14 @@ def _separate_files(callback: Callback, name: str) -> None:
     """Keep members from overwriting, or restoring, each other's logs and checkpoints."""
     for kind, attribute in (_FILES | _FOLDERS).items():
         if isinstance(callback, kind):
-            old = str(getattr(callback, attribute))
-            path = Path(old)
-            new = path.with_name(f"{name}-{path.name}") if kind in _FILES else path / name
+            given = getattr(callback, attribute)
+            old, paths = str(given), posixpath if is_url(given) else os.path  # Path breaks a URL
+            folder, file = paths.split(old) if kind in _FILES else (old, "")
+            new = paths.join(folder, f"{name}-{file}" if file else name)
             for key, value in vars(callback).items():  # with the paths that it has derived
                 if isinstance(value, str) and "path" in key and value.startswith(old):
-                    setattr(callback, key, str(new / value.removeprefix(old).lstrip("/\\")))
-            setattr(callback, attribute, str(new))
+                    setattr(callback, key, paths.join(new, value.removeprefix(old).lstrip("/\\")))
+            setattr(callback, attribute, Path(new) if isinstance(given, Path) else new)
 
 
 def _seed_layers(model: keras.Model, generator: np.random.Generator) -> bool:
