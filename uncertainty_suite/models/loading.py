@@ -1,7 +1,6 @@
 """Open any model that was saved."""
 
 import zipfile
-from pathlib import Path
 from typing import Any
 
 import keras
