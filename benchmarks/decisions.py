@@ -1,6 +1,6 @@
 """Conformal sets against MAPIE, the cost of everything else on arrays, and small-set coverage.
 
-python benchmarks/decisions.py [mapie] [scale] [coverage] [agreement]
+python benchmarks/decisions.py [mapie] [risk] [scale] [coverage] [agreement]
 """
 
 import argparse
@@ -13,6 +13,7 @@ import harness
 import numpy as np
 
 SHAPES = [(1_000_000, 10), (10_000, 10), (20_000, 500)]
+MASK_SHAPES = [(100_000, 20), (2_000, 20), (100, 72, 96)]
 METHODS = ["thr", "aps", "raps"]
 
 
@@ -85,14 +86,61 @@ def mapie():
     harness.print_table([*header, "Coverage (MAPIE / ours)", "Size (MAPIE / ours)"], table)
 
 
+def simulate_masks(shape, seed):
+    """True probabilities of elements that share their input's luck, and the truth."""
+    rng = np.random.default_rng(seed)
+    luck = rng.standard_normal((shape[0], *[1] * len(shape[1:])), dtype=np.float32)
+    probs = 1 / (1 + np.exp(2 + luck + 2 * rng.standard_normal(shape, dtype=np.float32)))
+    truth = rng.random(shape) < probs
+    truth.reshape(len(truth), -1)[:, 0] |= ~truth.reshape(len(truth), -1).any(axis=1)  # for MAPIE
+    return probs, truth
+
+
+def our_masks(held_out, probs):
+    from uncertainty_suite.calibration import RiskController
+
+    return RiskController(0.1).fit(*held_out).predict(probs)
+
+
+def mapie_masks(held_out, probs):
+    from mapie.risk_control import MultiLabelClassificationController
+
+    old, truth, new = (each.reshape(len(each), -1) for each in (*held_out, probs))
+    controller = MultiLabelClassificationController(lambda x: x, method="crc", target_level=0.9)
+    return controller.calibrate(old, truth).predict(new).reshape(probs.shape)
+
+
+def time_masks(side, *shape):
+    """Seconds to fit and predict, the mean share missed, and the share kept."""
+    held_out, (probs, truth) = simulate_masks(shape, 0), simulate_masks(shape, 1)
+    way = partial(our_masks if side == "ours" else mapie_masks, held_out, probs)
+    masks, axes = way(), tuple(range(1, len(shape)))
+    missed = (truth & ~masks).sum(axis=axes) / truth.sum(axis=axes)
+    return min(harness.seconds(way) for _ in range(2)), float(missed.mean()), float(masks.mean())
+
+
+def risk():
+    peer, table = harness.torch_python(no_deps=["mapie==1.6.0"]), []
+    for shape in MASK_SHAPES:
+        slow, *theirs = harness.run(__file__, "--side", "mapie-masks", *shape, python=peer)
+        fast, *ours = harness.run(__file__, "--side", "ours-masks", *shape)
+        quality = (f"{a:.3f} / {b:.3f}" for a, b in zip(theirs, ours, strict=True))
+        name = " × ".join(f"{size:,}" for size in shape)
+        table.append([name, slow, fast, harness.verdict(slow / fast, 2), *quality])
+    header = ["Shape", "MAPIE (s)", "Ours (s)", "Speed-up"]
+    harness.print_table([*header, "Missed (MAPIE / ours)", "Kept (MAPIE / ours)"], table)
+
+
 def scale():
     from uncertainty_suite import calibration, metrics
 
     makers = {
         "TemperatureScaler": calibration.TemperatureScaler,
+        "PlattScaler": calibration.PlattScaler,
         "VectorScaler": calibration.VectorScaler,
         "IsotonicScaler": calibration.IsotonicScaler,
         "ConformalClassifier": calibration.ConformalClassifier,
+        "The same, by class": partial(calibration.ConformalClassifier, by_class=True),
         "Abstainer": partial(calibration.Abstainer, max_error=0.2),
     }
     jobs = {name: lambda p, y, m=make: m().fit(p, y).predict(p) for name, make in makers.items()}
@@ -160,7 +208,7 @@ def agreement():
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (mapie, scale, coverage, agreement)}
+    cases = {case.__name__: case for case in (mapie, risk, scale, coverage, agreement)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(cases))
     parser.add_argument("--side", help=argparse.SUPPRESS)
@@ -169,7 +217,8 @@ if __name__ == "__main__":
         harness.answer(peer_metrics())
     elif args.side:
         warnings.simplefilter("ignore")
-        harness.answer(time_sets(args.side, *map(int, args.cases)))
+        side, _, of_masks = args.side.partition("-")
+        harness.answer((time_masks if of_masks else time_sets)(side, *map(int, args.cases)))
     else:
         for name in args.cases:
             cases[name]()

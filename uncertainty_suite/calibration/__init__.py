@@ -7,6 +7,7 @@ from uncertainty_suite.calibration.abstention import Abstainer
 from uncertainty_suite.calibration.adaptive import AdaptiveConformal
 from uncertainty_suite.calibration.base import Calibrator, load
 from uncertainty_suite.calibration.intervals import ConformalRegressor
+from uncertainty_suite.calibration.risk import RiskController
 from uncertainty_suite.calibration.scalers import (
     IsotonicScaler,
     PlattScaler,
@@ -26,6 +27,7 @@ __all__ = [
     "ConformalRegressor",
     "IsotonicScaler",
     "PlattScaler",
+    "RiskController",
     "TemperatureScaler",
     "VectorScaler",
     "fit_temperature",

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -40,6 +40,7 @@ from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES, NoNoiseError
 from uncertainty_suite.quantifiers.distributions import Bounds
 from uncertainty_suite.quantifiers.output import CHUNK_ELEMENTS, for_arithmetic
 
+FOR_OTHER_VALUES = "For logits, pass from_logits=True; for a model's inputs, pass model=."
 _FOR_OWN_NAN = " If the model fills in missing values itself, pass handles_nan=True."
 
 
@@ -262,8 +263,8 @@ class Reader:
         def of_chunk(heads: Tree, chunk: Any, first_row: int) -> Tree:
             samples, point = _one_output(chunk.samples), _one_output(chunk.point)
             real = chunk.padding[0] if chunk.padding and self.conventions.skips_padding else None
-            outputs = _with_unit_axis(samples, 3), _with_unit_axis(point, 2)
-            batch = Batch(*outputs, chunk.valid, real, first_row)
+            samples, point = _with_unit_axis(samples, 3), _with_unit_axis(point, 2)
+            batch = Batch(samples, point, chunk.valid, real, first_row)
             if first_row == 0:
                 self._interpret(heads, batch.example)
             self.count += len(chunk.valid)
@@ -283,6 +284,14 @@ class Reader:
             return of_rows(slice(0, None))
         return trees.join_rows(
             map(of_rows, trees.slices_within(outputs, CHUNK_ELEMENTS)), self.count
+        )
+
+    def refuse_unknown(self, row: int) -> NoReturn:
+        """Raise the error for an input with NaN or infinity at a position that counts."""
+        raise ValueError(
+            f"outputs must hold no NaN or infinity, but row {row} does. Remove or repair that row, "
+            "or give those positions the label ignore_class."
+            + ("" if self.model is None or self.handles_nan else _FOR_OWN_NAN)
         )
 
     @property
@@ -375,7 +384,8 @@ class Reader:
                 truth = position_labels(
                     labels, example.shape, is_multi, self.ignore_class, *options
                 )
-            self._refuse_unknown(sample.add(compute, truth, *batch))
+            if (unknown := sample.add(compute, truth, *batch)) is not None:
+                self.refuse_unknown(unknown)
             return np.empty((len(example), 0))
 
         found = self.batches(reduce, kinds, scorer)
@@ -387,14 +397,6 @@ class Reader:
         found, self._truth, inputs = sample.rows()
         self.inputs = None if self.layout.is_flat and len(inputs) == self.count else inputs
         return finish(found, inputs)
-
-    def _refuse_unknown(self, row: int | None) -> None:
-        if row is not None:
-            raise ValueError(
-                f"outputs must hold no NaN or infinity, but row {row} does. Remove or repair that "
-                "row, or give those positions the label ignore_class."
-                + ("" if self.model is None or self.handles_nan else _FOR_OWN_NAN)
-            )
 
     def _some_labels(self) -> np.ndarray | None:
         return self._labels.some() if self._labels else None
@@ -586,7 +588,7 @@ def to_probabilities(outputs: np.ndarray, are_logits: bool, multi_label: bool) -
     with np.errstate(over="ignore"):  # logits that are far apart
         probs = as_probabilities(
             Head.LOGITS.probabilities(outputs) if are_logits else outputs,
-            "For logits, pass from_logits=True; for a model's inputs, pass model=.",
+            FOR_OTHER_VALUES,
         )
     return trees.blank_rows(probs, unknown)
 

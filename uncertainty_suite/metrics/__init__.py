@@ -17,6 +17,7 @@ from uncertainty_suite.metrics.classification import (
     set_coverage,
     set_size,
 )
+from uncertainty_suite.metrics.masks import missed_shares
 from uncertainty_suite.metrics.ranking import (
     aupr,
     aurc,
@@ -55,6 +56,7 @@ __all__ = [
     "interval_score",
     "interval_width",
     "judge",
+    "missed_shares",
     "nll",
     "reliability_curve",
     "risk_coverage_curve",

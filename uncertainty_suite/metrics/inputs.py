@@ -132,11 +132,7 @@ def as_probabilities(probs: ArrayLike, remedy: str = "Apply a softmax first.") -
     """
     array = as_floats("outputs", probs)
     array = array.reshape(len(array), 1) if array.ndim == 1 else array
-    if array.min() < 0 or array.max() > 1 + 1e-6:
-        raise ValueError(
-            f"Expected probabilities, but the outputs run from {array.min():.3g} to "
-            f"{array.max():.3g}. {remedy}"
-        )
+    check_probabilities(array, remedy)
     array = array.mean(axis=1) if array.ndim == 3 else array
     if array.shape[1] == 1:
         return np.hstack([(1 - array).clip(0), array])
@@ -149,6 +145,15 @@ def as_probabilities(probs: ArrayLike, remedy: str = "Apply a softmax first.") -
             "labels, or multi_label=True."
         )
     return array
+
+
+def check_probabilities(array: np.ndarray, remedy: str) -> None:
+    """Require values from 0 to 1. NaN passes."""
+    low, high = (extreme.reduce(array, axis=None) for extreme in (np.fmin, np.fmax))
+    if low < 0 or high > 1 + 1e-6:
+        raise ValueError(
+            f"Expected probabilities, but the outputs run from {low:.3g} to {high:.3g}. {remedy}"
+        )
 
 
 def as_targets(name: str, values: ArrayLike, like: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ from uncertainty_suite.plots.decisions import (
     risk_coverage,
     score_histograms,
 )
+from uncertainty_suite.plots.masks import mask_misses
 from uncertainty_suite.plots.monitoring import (
     concept_drift,
     drift_roc,
@@ -23,6 +24,7 @@ __all__ = [
     "concept_drift",
     "drift_roc",
     "judgement",
+    "mask_misses",
     "parallel_lines",
     "pareto_front",
     "regression_bands",
