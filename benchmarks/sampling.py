@@ -14,8 +14,10 @@ import numpy as np
 import workloads
 
 SAMPLES = 32
-TARGETS = {"convnet": 15, "tabular": 10, "mlp": 3.5, "vgg": 1.4, "one_input": 15}
+TARGETS = {"convnet": 20, "tabular": 15, "mlp": 6, "vgg": 1.4, "one_input": 15}
 COLD_TARGET = 4  # for convnet
+LOOP_TARGETS = {"lstm": 1.3, "transformer": 1.3}
+GPU_TARGETS = {"convnet": 5, "backbone": 5}  # their dropout is late
 GPU_SCALE = 16
 LOOP_ONLY = ("residual", "backbone", "lstm", "transformer")
 
@@ -131,13 +133,13 @@ def best(call, settings):
 
 def compare_on_gpu(name):
     us, by_hand = ours(name, GPU_SCALE)["warm"], loop(name, GPU_SCALE)["warm"]
-    return [name, us, by_hand, harness.verdict(by_hand / us, 1)]
+    return [name, us, by_hand, harness.verdict(by_hand / us, GPU_TARGETS.get(name, 1))]
 
 
 def compare(name):
     us = harness.run(__file__, "--contender", "ours", name)
     by_hand = harness.run(__file__, "--contender", "loop", name)["warm"]
-    against_loop = [by_hand, harness.verdict(by_hand / us["warm"], 1)]
+    against_loop = [by_hand, harness.verdict(by_hand / us["warm"], LOOP_TARGETS.get(name, 1))]
     if name not in TARGETS:
         yield [name, us["warm"], "", "", *against_loop]
         return

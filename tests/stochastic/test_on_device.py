@@ -128,3 +128,13 @@ def test_students_tail_is_scipys(freedom):
 def test_an_enormous_number_of_samples_is_refused(classifier, rows):
     with pytest.raises(ValueError, match="at most 1,000,000"):
         classifier.predict_quantified(rows(1, 6), "mi", 10**9)
+
+
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="JAX gives NaN")
+def test_a_token_out_of_range_is_refused_under_xla_too(build):
+    parts = [layers.Embedding(5, 4), layers.Dropout(0.5), layers.Flatten(), layers.Dense(16)]
+    model, x = build((3,), *parts), np.ones((6, 3))
+    model.predict_quantified(x, "std")
+    x[5, 1] = 5
+    with pytest.raises(Exception, match=r"not in \[0, 5\)"):
+        model.predict_quantified(x, "std")

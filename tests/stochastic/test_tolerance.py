@@ -140,3 +140,24 @@ def test_a_quantifier_of_ones_own_sees_a_large_map_whole(build):
     counts, means = model.predict_quantified(np.ones((2, 200, 200, 1)), Overall(), tolerance=0.01)
     assert (counts == 8).all()
     np.testing.assert_allclose(means, 1, atol=0.01)
+
+
+@pytest.mark.parametrize(("quantifier", "tolerance"), [("mi", 0.05), ("pe", 0.1), ("vr", 0.05)])
+def test_rare_doubt_is_not_missed(trained_on_digits, digits, quantifier, tolerance):
+    """With dropout on the pixels, one sample in ten can be sure of another digit."""
+    early, full = (
+        trained_on_digits.predict_quantified(digits.x_test, quantifier, seed=0, tolerance=each)[1]
+        for each in (tolerance, None)
+    )
+    assert (early < full - 3 * tolerance).mean() <= 0.01
+    assert 0 < abs(early - full).mean() < tolerance / 2
+
+
+@pytest.fixture(scope="module")
+def trained_on_digits(digits):
+    keras.utils.set_random_seed(0)
+    stack = [layers.Dropout(0.2), layers.Dense(100, "relu"), layers.Dense(10, "softmax")]
+    model = us.models.StochasticSequential([keras.Input((64,)), *stack])
+    model.compile(keras.optimizers.Adam(0.02), "sparse_categorical_crossentropy")
+    model.fit(digits.x_train, digits.y_train, batch_size=200, epochs=40, verbose=0)
+    return model

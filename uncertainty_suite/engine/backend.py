@@ -284,28 +284,53 @@ class _TensorFlow:
         import tensorflow as tf
 
         results: Any = None
+        checks: list[Any] = []
 
         def traced(*tensors: Any) -> list[Any]:
             nonlocal results
-            _tracing.fuse = xla
+            _tracing.fuse, _tracing.fuse_gathers = xla, False
             try:
                 outputs = _traced(self._function, None, structure.unflatten(tensors), settings)
             finally:
                 _tracing.fuse = False
+            if _tracing.fuse_gathers and not on_accelerator():
+                nodes = tf.compat.v1.get_default_graph().get_operations()
+                checks.extend(_is_in_range(node) for node in nodes if node.type == "GatherV2")
             leaves, results = optree.tree_flatten(outputs)
-            return leaves
+            return [*leaves, *checks]
 
         def caller(concrete: Any) -> Callable[[list[Any]], Tree]:
             call = internals.graph_caller(concrete)
-            return lambda tensors: results.unflatten(call(tensors))
+
+            def run(tensors: list[Any]) -> Tree:
+                flat = call(tensors)
+                if not all(flat[results.num_leaves :]):
+                    graph(*tensors)  # raises, as `predict` does
+                return results.unflatten(flat[: results.num_leaves])
+
+            return run
 
         signature = [tf.TensorSpec(*spec) for spec in specs]
         graph = tf.function(traced, autograph=False).get_concrete_function(*signature)
-        operations = {operation.type for operation in graph.graph.get_operations()}
-        if not (xla and self._supports_jit) or (operations & NOT_FOR_XLA and not on_accelerator()):
+        barred = NOT_FOR_XLA - {"GatherV2"} if checks else NOT_FOR_XLA
+        is_barred = any(node.type in barred for node in graph.graph.get_operations())
+        if not (xla and self._supports_jit) or (is_barred and not on_accelerator()):
             return caller(graph), None
         whole = tf.function(lambda *tensors: graph(*tensors), jit_compile=True, autograph=False)
         return caller(graph), caller(whole.get_concrete_function(*signature))
+
+
+def _is_in_range(gather: Any) -> Any:
+    import tensorflow as tf
+
+    table, indices, axis = gather.inputs
+    length = tf.shape(table, indices.dtype)[axis]
+    return tf.reduce_all((indices >= 0) & (indices < length))
+
+
+def worth_fusing() -> None:
+    """Inside a program: XLA should compile all of it, even if its lookups then need checks."""
+    _tracing.fuse_gathers = True
 
 
 # On a CPU, XLA runs these up to 12 times slower than TensorFlow's own kernels do. Its gather is

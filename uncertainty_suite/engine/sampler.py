@@ -123,7 +123,7 @@ class Sampler:
             return KERAS_BATCH_SIZE
         plan = self.plan(example)
         per_pass = self._samples_per_pass(plan, 1, num_samples)
-        return sizes.rows_for_a_pass(max(plan.once_width, plan.sample_width * max(per_pass, 1)))
+        return sizes.rows_for_samples(plan.once_width, plan.sample_width * max(per_pass, 1))
 
     def fits_on_device(self, example: Tree, rows: int, num_samples: int) -> bool:
         """Whether all samples of a batch can be scored at once. The host scores them in stripes."""
@@ -256,7 +256,10 @@ class Sampler:
         inputs, rows = numbered
         keys_of = RowKeys.shared if shared else RowKeys.of
         all_keys = [keys_of(words, rows, words[2], samples)] if samples else []
-        drawn = self._run(inputs, all_keys, samples, point, self._plans[shapes])
+        plan = self._plans[shapes]
+        if samples * plan.sample_work > plan.once_work:
+            backend.worth_fusing()
+        drawn = self._run(inputs, all_keys, samples, point, plan)
         return backend.fused(reduction)(*drawn) if reduction else drawn
 
     def _run(

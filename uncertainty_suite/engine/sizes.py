@@ -32,6 +32,16 @@ def rows_for_a_pass(width: float) -> int:
     return min(most, max(1024, most // 8))
 
 
+def rows_for_samples(shared_width: float, sampled_width: float) -> int:
+    """`rows_for_a_pass`, where samples widen a part of the network.
+
+    XLA takes all memory of a pass as one block. Past 32 MiB, glibc asks the system for it anew in
+    each pass, which costs a CPU half as much again as the work itself.
+    """
+    margin = 1 if backend.on_accelerator() else 4
+    return rows_for_a_pass(max(shared_width, margin * sampled_width))
+
+
 def widest(tensors: Tree) -> float:
     """The elements for each row of the largest among tensors traced with `PROBE_ROWS` rows."""
     shapes = [x.shape for x in keras.tree.flatten(tensors) if hasattr(x, "shape")]
