@@ -4,7 +4,7 @@ from uncertainty_suite.engine.fingerprint import fingerprint
 from uncertainty_suite.features.activations import Activations
 from uncertainty_suite.features.block import Block
 from uncertainty_suite.features.extractor import Extractor, extract
-from uncertainty_suite.features.signals import Activation, Layers, NotApplicable, Signal
+from uncertainty_suite.features.signals import Activation, Layers, NotApplicable, Reduced, Signal
 
 __all__ = [
     "Activation",
@@ -13,6 +13,7 @@ __all__ = [
     "Extractor",
     "Layers",
     "NotApplicable",
+    "Reduced",
     "Signal",
     "extract",
     "fingerprint",

@@ -1,7 +1,6 @@
 """The signals of a whole data set, cached for many readers."""
 
 import copy
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -15,6 +14,7 @@ from uncertainty_suite.features.block import Block
 from uncertainty_suite.features.extractor import NO_ROWS, Extractor
 from uncertainty_suite.features.signals import Signal
 from uncertainty_suite.features.spill import Spill
+from uncertainty_suite.metrics.inputs import as_labels
 
 
 @dataclass
@@ -122,7 +122,8 @@ class Activations:
         return sum(len(block["valid"]) for block in self._cache.blocks)
 
     def __getitem__(self, signal: Signal) -> Any:
-        return self._whole([signal]).blanked(signal)
+        self.load(signal)
+        return trees.join_rows((b.blanked(signal) for b in self._labelled([signal])), len(self))
 
     def __enter__(self) -> Self:
         return self
@@ -174,23 +175,43 @@ class Activations:
 
     def clean(self, model: Any, signals: Sequence[Signal]) -> list[Any]:
         """The signals of `model` for all rows, none of which may hold NaN or infinity."""
-        whole = self.read_by(model)._whole(signals)
-        valid, values = whole.finite(signals)
-        if not valid.all():
+        self.read_by(model).load(*signals)
+        return trees.join_rows(self.clean_blocks(model, signals), len(self))
+
+    def clean_blocks(self, model: Any, signals: Sequence[Signal]) -> Iterator[list[Any]]:
+        """Yield the same for a bounded number of rows at a time."""
+        marks, is_clean = [], True
+        reader = self.read_by(model)
+        reader.load(*signals)
+        for block in reader._labelled(signals):
+            valid, values = block.finite(signals)
+            marks.append(valid)
+            if is_clean := is_clean and valid.all():
+                yield values
+        if not (valid := np.concatenate(marks)).all():
             raise ValueError(
                 f"Expected finite training data, but {np.sum(~valid)} of {len(valid)} rows hold or "
                 f"give NaN or infinity, starting with row {valid.argmin()}. Remove or repair them."
             )
-        return values
 
-    def _whole(self, signals: Sequence[Signal]) -> Block:
-        stored = self._stored(signals)
+    def _labelled(self, signals: Sequence[Signal]) -> Iterator[Block]:
+        """Yield the blocks, with their labels if the signals need any. No rows are an error."""
         if self._source.example is None or self._source.rows == 0:
             raise ValueError(NO_ROWS)
-        first = next(stored)
-        columns = (list(block.values()) for block in itertools.chain([first], stored))
-        joined = dict(zip(first, trees.join_rows(columns, len(self)), strict=True))
-        return Block(self._extractor, joined | {"y": self.labels})
+        y, start = self._labels_for(signals), 0
+        for stored in self._stored(signals):
+            rows = slice(start, start := start + len(stored["valid"]))
+            yield Block(self._extractor, stored | {"y": None if y is None else y[rows]})
+
+    def _labels_for(self, signals: Sequence[Signal]) -> Any:
+        """Checked all at once, so that an error counts rows from the first."""
+        if not {"labels", "classes"} & set(signals) or self._extractor.classes == 1:
+            return None
+        y, shape = self.labels, (len(self), self._extractor.classes)
+        if y is None:
+            return None
+        is_wide = np.shape(y) == shape and "labels" not in signals
+        return y if is_wide else as_labels(y, np.broadcast_to(0.0, shape))
 
     def _stored(self, signals: Sequence[Signal]) -> Iterator[dict[Any, Any]]:
         taps = self._taps(signals)

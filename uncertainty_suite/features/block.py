@@ -4,21 +4,27 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy.special import softmax
 
 from uncertainty_suite.core import trees
-from uncertainty_suite.features.inspector import Inspector, two_sided
-from uncertainty_suite.features.signals import Layers, Signal
+from uncertainty_suite.features.inspector import Inspector
+from uncertainty_suite.features.logits import log_of, log_softmax, two_sided
+from uncertainty_suite.features.signals import Layers, Reduced, Signal
 from uncertainty_suite.metrics.inputs import as_labels
+from uncertainty_suite.quantifiers.arrays import Array, argmax, namespace
+
+_OF_CLASS_SCORES = ("logits", "probs", "log_probs", "predicted", "labels", "classes")
 
 
 class Block:
-    """Makes signals from what a pass stored: its taps, "valid", "y" and perhaps "inputs"."""
+    """Makes signals from what a pass stored: its taps, "valid", "y" and perhaps "inputs".
+
+    Inside a program these are tensors, and so are the signals.
+    """
 
     def __init__(self, inspector: Inspector, stored: dict[Any, Any]) -> None:
         self._inspector, self._stored = inspector, stored
         self._finite: dict[Any, np.ndarray] = {}
-        self.valid: np.ndarray = stored["valid"]
+        self.valid: Array = stored["valid"]
 
     def __len__(self) -> int:
         return len(self.valid)
@@ -26,21 +32,23 @@ class Block:
     def __getitem__(self, signal: Signal) -> Any:
         if signal == "inputs":
             return self._stored["inputs"]
+        if isinstance(signal, Reduced):
+            return signal.function(self[signal.signal])
         arrays = [self._stored[tap] for tap in self._inspector.taps(signal)]
         if isinstance(signal, Layers):
             return arrays
-        if signal not in ("logits", "probs", "predicted", "labels", "classes"):
+        if signal not in _OF_CLASS_SCORES:
             return arrays[0]
         if not arrays:
-            return np.zeros(len(self), np.intp)
+            return namespace(self.valid).zeros_like(self.valid, dtype="int32")
         if signal == "logits":
             return two_sided(arrays[0])
-        if signal == "probs":
-            return self._probs(arrays[0])
+        if signal in ("probs", "log_probs"):
+            return self._probs(arrays[0], logs=signal == "log_probs")
         scores = two_sided(arrays[0]) if self._inspector.layout.logits else self._probs(arrays[0])
         y = self._stored["y"]
         if signal == "predicted" or (signal == "classes" and y is None):
-            return scores.argmax(axis=1)
+            return argmax(scores)
         if signal == "classes" and np.shape(y) == scores.shape:  # one-hot, smoothed or several
             return np.where(y == y.max(axis=1, keepdims=True), scores, -np.inf).argmax(axis=1)
         if y is None:
@@ -53,18 +61,20 @@ class Block:
         return self[signal] if is_given else trees.blank_rows(self[signal], ~self.valid)
 
     def finite(self, signals: Sequence[Signal]) -> tuple[np.ndarray, list[Any]]:
-        """Which rows are free of NaN and infinity from input to output, and their signals."""
+        """Which rows are free of NaN and infinity from input to output, and all rows' signals."""
         valid = self.valid
         for tap in self._inspector.taps(*signals):
             if tap not in self._finite:
                 self._finite[tap] = trees.finite_rows(self._stored[tap])
             valid = valid & self._finite[tap]
-        with np.errstate(invalid="ignore"):
-            values = [self[signal] for signal in signals]
-        return valid, values if valid.all() else trees.take_rows(values, valid)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return valid, [self[signal] for signal in signals]
 
-    def _probs(self, outputs: np.ndarray) -> np.ndarray:
-        layout, outputs = self._inspector.layout, outputs.astype(float)
+    def _probs(self, outputs: Array, logs: bool = False) -> Array:
+        layout, xp = self._inspector.layout, namespace(outputs)
         if layout.logits or layout.link == "log_softmax":
-            return softmax(two_sided(outputs), axis=1)
-        return np.hstack([1 - outputs, outputs]) if layout.units == 1 else outputs
+            found = log_softmax(two_sided(outputs))
+            return found if logs else xp.exp(found)
+        probs = outputs.astype(float) if xp is np else outputs
+        probs = xp.concatenate([1 - probs, probs], axis=1) if layout.units == 1 else probs
+        return log_of(probs) if logs else probs

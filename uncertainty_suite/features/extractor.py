@@ -25,6 +25,7 @@ NO_ROWS = "Expected at least one row, got none. Note that a generator can be rea
 
 _BATCHES_IN_A_BLOCK = 8
 _MAX_BLOCK_ROWS = 8192
+_MAX_BLOCK_LOGITS = 2**22
 
 
 class Extractor(Inspector):
@@ -49,6 +50,7 @@ class Extractor(Inspector):
 
     def gradient(self, inputs: Tree, signal: Signal, cotangent: np.ndarray) -> Tree:
         """The gradient of Σ signal · cotangent with respect to arrays of inputs."""
+        inputs, cotangent = trees.map_leaves(trees.to_numpy, inputs), trees.to_numpy(cotangent)
         return probes.gradient(self, inputs, signal, cotangent)
 
     def blocks(
@@ -78,8 +80,9 @@ class Extractor(Inspector):
         if source.rows == 1:
             return 1
         if self.is_keras and source.example is not None and not self.network.route.obstacle:
-            rows = _BATCHES_IN_A_BLOCK * self.network.batch_size(source)
-            return min(rows, _MAX_BLOCK_ROWS)
+            size = self.network.batch_size(source)
+            batches = max(_MAX_BLOCK_LOGITS // (size * self.classes), 1)
+            return min(size * min(batches, _BATCHES_IN_A_BLOCK), _MAX_BLOCK_ROWS)
         return max(2**26 // max(sum(x.size for x in trees.leaves(source.example)), 2**10), 1)
 
     def read(

@@ -12,12 +12,21 @@ from uncertainty_suite.core.conventions import CURRENT, Conventions
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.engine import Network, heads, internals
-from uncertainty_suite.engine.layout import ModelLayout, kernel_and_bias, study
+from uncertainty_suite.engine.layout import ModelLayout, head_tensors, kernel_and_bias, study
 from uncertainty_suite.engine.pooling import POOLS
 from uncertainty_suite.engine.taps import OUTPUT, LayerName, Point, Tap, find, forward_of
-from uncertainty_suite.features.signals import NAMED, Activation, Layers, NotApplicable, Signal
+from uncertainty_suite.features.logits import two_sided
+from uncertainty_suite.features.signals import (
+    NAMED,
+    Activation,
+    Layers,
+    NotApplicable,
+    Reduced,
+    Signal,
+)
 from uncertainty_suite.models import Predictor, Request, StochasticModel
 from uncertainty_suite.quantifiers import Head
+from uncertainty_suite.quantifiers.arrays import Array
 
 _NARROW = 2048
 _KEPT_SIGNALS = 256
@@ -109,15 +118,18 @@ class Inspector:
         """The number of classes; 1 if the model is no classifier."""
         return max(self.layout.units, 2) if self.layout.link else 1
 
-    def head_weights(self) -> tuple[np.ndarray, np.ndarray]:
-        """The kernel `(features, classes)` and bias for which logits = features @ kernel + bias."""
+    def head_weights(self, like: Array = None) -> tuple[Array, Array]:
+        """The kernel `(features, classes)` and bias for which logits = features @ kernel + bias.
+
+        They are tensors if `like` is one, and otherwise arrays.
+        """
         self.taps("logits")
         if self.layout.head is None:
             raise NotApplicable(
                 "The model's logits do not come straight from a Dense layer, so it has no linear "
                 "head to read. Choose a monitor that needs none, such as auto, energy, mds or knn."
             )
-        kernel, bias = kernel_and_bias(self.layout.head)
+        kernel, bias = (head_tensors if is_traced(like) else kernel_and_bias)(self.layout.head)
         return two_sided(kernel), two_sided(bias)
 
     def open(self, x: Any, steps: int | None = None, batch_size: int | None = None) -> Source:
@@ -140,7 +152,9 @@ class Inspector:
         for signal in signals:
             if signal != "inputs":
                 self._require_keras()
-            if isinstance(signal, Activation | Layers):
+            if isinstance(signal, Reduced):
+                self.check([signal.signal])
+            elif isinstance(signal, Activation | Layers):
                 if not callable(signal.pool) and signal.pool not in POOLS:
                     raise ValueError(
                         f"pool must be a function or one of {POOLS}, got {signal.pool!r}."
@@ -161,8 +175,9 @@ class Inspector:
             return [signal]
         layers: Any = (self.hidden_layers or None) if signal.layers == "all" else signal.layers
         listed = [layers] if layers is None or isinstance(layers, str | int) else layers
-        places = np.linspace(0, len(listed) - 1, min(signal.at_most or len(listed), len(listed)))
-        return [Activation(listed[round(place)], signal.pool) for place in places]
+        first, last = (share * (len(listed) - 1) for share in signal.depth)
+        places = np.linspace(first, last, min(signal.at_most or len(listed), len(listed)))
+        return [Activation(listed[at], signal.pool) for at in dict.fromkeys(map(round, places))]
 
     def taps(self, *signals: Signal) -> list[Tap]:
         """The arrays that the signals are made from. Unknown signals are refused."""
@@ -195,14 +210,17 @@ class Inspector:
         """Run `function(forward, batch, *per_row, *scalars)` over arrays of inputs.
 
         It is compiled once for its code and taps, so all else that varies must be an argument.
+        Given tensors, it becomes part of the program that they belong to.
         """
-        network, source = self.network, Source(inputs)
+        network = self.network
 
         def build() -> Callable[..., Tree]:
             forward = forward_of(network, taps, self.layout.channels_first)
             return lambda rows, *numbers: function(forward, *rows, *numbers)
 
-        program = network.program((function.__code__, tuple(taps)), build)
+        if is_traced(inputs):
+            return build()((inputs, *per_row), *scalars)
+        source, program = Source(inputs), network.program((function.__code__, tuple(taps)), build)
         found = (
             program(
                 (batch.inputs, *trees.take_rows(tuple(per_row), batch.rows)),
@@ -238,6 +256,8 @@ class Inspector:
 
     def _find_taps(self, signal: Signal) -> list[Tap]:
         self.check([signal])
+        if isinstance(signal, Reduced):
+            return self._taps(signal.signal)
         if isinstance(signal, Activation | Layers):
             skips = self.conventions.skips_padding
             return [Tap(self._point(part), part.pool, skips) for part in self.expand(signal)]
@@ -254,7 +274,7 @@ class Inspector:
             return []
         if layout.link is None or (signal == "logits" and layout.logits is None):
             raise NotApplicable(layout.lack + (_OTHERS if layout.features else ""))
-        if signal == "probs" and layout.link == "sigmoid" and layout.units > 1:
+        if signal in ("probs", "log_probs") and layout.link == "sigmoid" and layout.units > 1:
             raise NotApplicable(
                 "The model's sigmoids are not one distribution over classes." + _OTHERS
             )
@@ -280,6 +300,6 @@ class Inspector:
             )
 
 
-def two_sided(logits: np.ndarray) -> np.ndarray:
-    """Write a single logit z on the last axis as the two classes (−z/2, z/2)."""
-    return logits * np.array([-0.5, 0.5], "float32") if logits.shape[-1] == 1 else logits
+def is_traced(values: Tree) -> bool:
+    """Whether these are the tensors of a program, and not arrays on the host."""
+    return any(map(keras.ops.is_tensor, trees.leaves(values)))

@@ -1,4 +1,7 @@
-"""Passes that do more than read: gradients, steps along them, and edited activations."""
+"""Passes that do more than read: gradients, steps along them, and edited activations.
+
+Each takes arrays of inputs, or inside a program its tensors.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,8 +15,10 @@ from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.engine import backend
 from uncertainty_suite.engine.taps import Forward, LayerName
-from uncertainty_suite.features.inspector import Inspector, two_sided
+from uncertainty_suite.features.inspector import Inspector, is_traced
+from uncertainty_suite.features.logits import two_sided
 from uncertainty_suite.features.signals import Activation, NotApplicable, Signal
+from uncertainty_suite.quantifiers.arrays import Array, cast_like, is_top
 
 
 def gradient(inspector: Inspector, inputs: Tree, signal: Signal, cotangent: np.ndarray) -> Tree:
@@ -28,8 +33,8 @@ def gradient(inspector: Inspector, inputs: Tree, signal: Signal, cotangent: np.n
 
 
 def after_step(
-    inspector: Inspector, inputs: Tree, signal: Signal, cotangent: np.ndarray, step: float
-) -> np.ndarray:
+    inspector: Inspector, inputs: Tree, signal: Signal, cotangent: Array, step: float
+) -> Array:
     """An activation, once the inputs have moved by step · sign ∇ Σ activation · cotangent."""
 
     def stepped(forward: Forward, batch: Tree, weights: Any, size: Any) -> Any:
@@ -39,9 +44,7 @@ def after_step(
     return inspector.apply(stepped, taps, inputs, [cotangent], [step])
 
 
-def after_sharpening(
-    inspector: Inspector, inputs: Tree, temperature: float, step: float
-) -> np.ndarray:
+def after_sharpening(inspector: Inspector, inputs: Tree, temperature: float, step: float) -> Array:
     """The logits z, after the inputs move by step · sign ∇ log max softmax(z / temperature)."""
 
     def sharpened(forward: Forward, batch: Tree, temperature: Any, size: Any) -> Any:
@@ -50,12 +53,12 @@ def after_sharpening(
             logits = forward(moved)[0] / temperature
             if units == 1:
                 return ops.abs(logits)
-            top = ops.one_hot(ops.argmax(logits, axis=1), units)
+            top = cast_like(is_top(logits), logits)
             return ops.sum(logits * top, axis=1) - ops.logsumexp(logits - 1e30 * top, axis=1)
 
         return forward(_climb(log_odds, batch, size))[0]
 
-    inspector.open(inputs)
+    _open(inspector, inputs)
     taps, units = inspector.taps("logits"), inspector.layout.units
     if step == 0:
         return two_sided(inspector.run(inputs, taps)[taps[0]])
@@ -64,8 +67,8 @@ def after_sharpening(
 
 
 def logits_after(
-    inspector: Inspector, inputs: Tree, layer: LayerName, edit: Callable[[np.ndarray], np.ndarray]
-) -> np.ndarray:
+    inspector: Inspector, inputs: Tree, layer: LayerName, edit: Callable[[Array], Array]
+) -> Array:
     """The logits when `edit` changes a layer's output, given to it as one flat row an input."""
 
     def resumed(forward: Forward, batch: Tree, edited: Any) -> Any:
@@ -74,7 +77,7 @@ def logits_after(
 
         return forward(batch, {tap.point: replace})[1]
 
-    inspector.open(inputs)
+    _open(inspector, inputs)
     (tap,), (logits,) = inspector.taps(Activation(layer, "flat")), inspector.taps("logits")
     order: list[Any] = list(inspector.layout.shapes)
     if order.index(tap.point) >= order.index(logits.point):
@@ -83,26 +86,37 @@ def logits_after(
             f"Choose from: {', '.join(inspector.hidden_layers)}."
         )
 
-    def one(batch: Tree) -> np.ndarray:
-        edited = edit(inspector.run(batch, [tap])[tap]).astype("float32")
+    def one(batch: Tree) -> Array:
+        edited = _single(edit(inspector.run(batch, [tap])[tap]))
         return inspector.apply(resumed, (tap, logits), batch, [edited])
 
+    if is_traced(inputs):
+        return two_sided(one(inputs))
     source = Source(inputs)
     return two_sided(
         trees.join_rows(map(one, source.batches(inspector.network.batch_size(source))))
     )
 
 
-def _prepare(inspector: Inspector, inputs: Tree, signal: Signal, cotangent: np.ndarray) -> Any:
+def _open(inspector: Inspector, inputs: Tree) -> None:
+    if not is_traced(inputs):  # those of a program were opened before it was made
+        inspector.open(inputs)
+
+
+def _single(values: Array) -> Array:
+    return values if is_traced(values) else np.asarray(values, "float32")
+
+
+def _prepare(inspector: Inspector, inputs: Tree, signal: Signal, cotangent: Array) -> Any:
     inspector.check([signal])
-    inspector.open(inputs)
+    _open(inspector, inputs)
     if not isinstance(signal, Activation) and signal not in ("logits", "features", "outputs"):
         raise ValueError(f"Gradients are of logits, features, outputs or a layer, got {signal!r}.")
     _require_gradients(inspector)
     taps = inspector.taps(signal)
     if signal == "logits" and inspector.layout.units == 1:
         cotangent = np.diff(cotangent, axis=1) / 2
-    return taps, np.asarray(cotangent, "float32")
+    return taps, _single(cotangent)
 
 
 def _require_gradients(inspector: Inspector) -> None:

@@ -1,102 +1,191 @@
-"""The default monitor: three scores that fail on different inputs, combined."""
+"""The default monitor: scores that fail on different inputs, combined."""
 
 from collections.abc import Sequence
-from itertools import chain
 from typing import Any
 
 import numpy as np
 from keras import ops
 
+from uncertainty_suite.core import trees
 from uncertainty_suite.engine.pooling import masked_mean
-from uncertainty_suite.features import Layers, Signal
+from uncertainty_suite.features import Layers, Reduced, Signal
+from uncertainty_suite.features.logits import energy
 from uncertainty_suite.monitors.base import Monitor
-from uncertainty_suite.monitors.distances import distance, fit_gaussians, in_single_precision
-from uncertainty_suite.monitors.numerics import energy, held_out, unit
+from uncertainty_suite.monitors.distances import (
+    Gaussians,
+    distance,
+    fit_gaussians,
+    from_nearest,
+    in_single_precision,
+    whitened,
+)
+from uncertainty_suite.monitors.numerics import class_means, held_out, norm, unit
+from uncertainty_suite.monitors.surprise import fit_tail, surprise
+from uncertainty_suite.monitors.threads import by_chunks
+from uncertainty_suite.quantifiers.arrays import Array, namespace
 
-_MAX_CHANNELS = 512
-_RIDGE = 1e-3
-_KNOTS = 1000
+_WEIGHTS = {"distance": 1.0, "angle": 2.0, "energy": 2.0}  # scaled to a sum of 1
+_EARLY_WEIGHT = 0.6
+_EARLY_RIDGE, _LATE_RIDGE = 1e-3, 0.1
 
 
-def moments(tensor: Any, mask: Any = None) -> Any:
+def moments(tensor: Any, mask: Any = None, width: int = 1024) -> Any:
     """Each channel's mean and standard deviation over positions; a flat layer as it is.
 
-    Wide layers have neighbouring channels summed, which bounds the time and memory of a fit.
+    Neighbouring channels are summed to stay within `width`, which bounds the cost of a fit.
     """
-    parts = [tensor]
-    if len(tensor.shape) > 2:
-        mean = masked_mean(tensor, mask)
-        parts = [mean, ops.sqrt(masked_mean(ops.square(tensor - mean[:, None]), mask))]
-    width, limit = tensor.shape[-1], 2 * _MAX_CHANNELS // len(parts)
-    if width > limit:
-        group = -(-width // limit)
-        padded = [ops.pad(part, [(0, 0), (0, -width % group)]) for part in parts]
-        parts = [ops.sum(ops.reshape(p, (-1, -(-width // group), group)), axis=2) for p in padded]
-    return ops.concatenate(parts, axis=1)
+    if len(tensor.shape) == 2:
+        return _narrowed(tensor, width)
+    mean = masked_mean(tensor, mask)
+    spread = ops.sqrt(masked_mean(ops.square(tensor - mean[:, None]), mask))
+    return ops.concatenate([_narrowed(part, width // 2) for part in (mean, spread)], axis=1)
 
 
-_LAYERS = Layers("all", moments, at_most=8)
+def _early_summary(tensor: Any, mask: Any = None) -> Any:
+    return moments(tensor, mask, 256)
+
+
+def _late_summary(tensor: Any, mask: Any = None) -> Any:
+    return _narrowed(tensor if len(tensor.shape) == 2 else masked_mean(tensor, mask), 2048)
+
+
+def _narrowed(rows: Any, limit: int) -> Any:
+    width = rows.shape[-1]
+    if width <= limit:
+        return rows
+    group = -(-width // limit)
+    padded = ops.pad(rows, [(0, 0), (0, -width % group)])
+    return ops.sum(ops.reshape(padded, (-1, -(-width // group), group)), axis=2)
+
+
+_EARLY = Layers("all", _early_summary, at_most=4, depth=(0, 3 / 7))
+_FEATURES = Layers(None, _late_summary)
+_LAST_HIDDEN = Layers("all", _late_summary, depth=(1, 1))  # for a model with several outputs
+_LAYERS_OF_VERSION_1 = Layers("all", moments, at_most=8)
 
 
 class Auto(Monitor):
-    """The sum of −log p over three scores, p being the share of normal rows that score as high.
+    """A weighted sum of −log p over four scores, p being the share of normal rows as high.
 
-    - The energy of the logits, if the model has any, finds inputs that fit no class.
-    - The Mahalanobis distance at the first hidden layer finds changes of scale, noise and
-      contrast, which later layers absorb or answer with more confidence.
-    - The mean log Mahalanobis distance of up to eight hidden layers, each scaled to length 1,
-      finds unusual patterns at any depth.
+    Three of them read the end of the network, and find inputs that fit no class:
 
-    A map is read as each channel's mean and standard deviation. The distances are fitted on four
-    fifths of the training rows, and the p on the rest. No out-of-distribution data is needed.
+    - the energy of the logits, if the model has any;
+    - the angle between the whitened features and the nearest class mean, if there are classes;
+    - the Mahalanobis distance of the features at length 1.
+
+    The fourth is the Mahalanobis distance in the first layers, where a map is read as each
+    channel's mean and standard deviation. It finds changes of scale, noise and contrast, which
+    later layers absorb. It counts only above its median: below, it says nothing about the class.
+
+    The distances are fitted on four fifths of the rows, of which there must be 10, and the p on the
+    rest. No out-of-distribution data is needed.
     """
 
     names = ("auto",)
+    size_: Gaussians
+    patterns_: list[Gaussians]
 
     @property
     def reads(self) -> Sequence[Signal]:
-        if self._fitted:  # the model may have been compiled since, and so have gained logits
-            return (_LAYERS, "logits") if len(self.tails_) == 3 else (_LAYERS,)
-        return self.learns_from[1:]
+        if self._is_of_version_1:
+            return (_LAYERS_OF_VERSION_1, *["logits"] * (len(self.tails_) == 3))
+        # The model may have been compiled since the fit, and so have gained logits.
+        has_logits = "energy" in self.tails_ if self._fitted else self._has_logits
+        return _EARLY, self._late, *["logits"] * has_logits
 
     @property
     def learns_from(self) -> Sequence[Signal]:
-        has_logits = self.network.is_studied and self.network.layout.logits is not None
-        return "classes", _LAYERS, *["logits"] * has_logits
+        return "classes", _EARLY, self._late, *[Reduced("logits", energy)] * self._has_logits
 
-    def learn(self, classes: np.ndarray, layers: list[np.ndarray], *logits: np.ndarray) -> None:
+    def learn(
+        self, classes: np.ndarray, early: list[np.ndarray], late: list[np.ndarray], *energies: Any
+    ) -> None:
+        for name in ("size_", "patterns_", "directions_"):  # of an earlier fit
+            vars(self).pop(name, None)
         held = held_out(classes, 5, self.name)
-        kept = chain([layers[0][~held]], (unit(rows[~held]) for rows in layers))
-        self.size_, *self.patterns_ = (
-            in_single_precision(fit_gaussians(rows, classes[~held], _RIDGE)) for rows in kept
-        )
-        usual = self._parts([rows[held] for rows in layers], *(z[held] for z in logits))
-        self.tails_ = [_fit_tail(scores) for scores in usual]
+        classes = _well_known(classes[~held])
 
-    def score(self, layers: list[np.ndarray], *logits: np.ndarray) -> np.ndarray:
-        pairs = zip(self._parts(layers, *logits), self.tails_, strict=True)
-        return np.sum([_surprise(scores, tail) for scores, tail in pairs], axis=0)
+        def gaussians(rows: np.ndarray, ridge: float) -> dict[str, np.ndarray]:
+            return in_single_precision(fit_gaussians(rows[~held], classes, ridge))
 
-    def _parts(self, layers: list[np.ndarray], *logits: np.ndarray) -> list[np.ndarray]:
-        patterns = [distance(unit(f), g) for f, g in zip(layers, self.patterns_, strict=True)]
-        pattern = np.log(np.maximum(patterns, 1e-12)).mean(axis=0)
-        return [distance(layers[0], self.size_), pattern, *(-energy(z) for z in logits)]
+        self.scales_ = [float(rows.std(axis=0, dtype=float).mean()) or 1.0 for rows in early]
+        views = self._views(early)
+        self.early_ = [gaussians(rows, _EARLY_RIDGE) for rows in views]
+        usual = self._log_distances([rows[held] for rows in views])
+        self.centres_, self.spreads_ = usual.mean(axis=0), np.maximum(usual.std(axis=0), 1e-3)
+
+        self.late_ = gaussians(features := unit(late[0]), _LATE_RIDGE)
+        if np.ptp(classes):
+            white = unit(whitened(features[~held], self.late_))
+            self.directions_ = unit(class_means(white, classes)).astype(np.float32)
+
+        early, late, energies = trees.take_rows((early, late, energies), held)
+        parts = self._parts(early, late, *energies)
+        total = sum(_WEIGHTS.get(name, 0) for name in parts)
+        self.tails_: Any = {"early": fit_tail(parts.pop("early"), _EARLY_WEIGHT, from_share=0.5)}
+        self.tails_ |= {name: fit_tail(parts[name], _WEIGHTS[name] / total) for name in parts}
+
+    def score(self, *signals: Any) -> Array:
+        if self._is_of_version_1:
+            return sum(map(surprise, self._parts_of_version_1(*signals), self.tails_))
+        early, late, *logits = signals
+        parts = self._parts(early, late, *map(energy, logits))
+        return sum(surprise(scores, self.tails_[name]) for name, scores in parts.items())
+
+    @property
+    def _is_of_version_1(self) -> bool:
+        return self._fitted and "patterns_" in vars(self)
+
+    @property
+    def _has_logits(self) -> bool:
+        return self.network.is_studied and self.network.layout.logits is not None
+
+    @property
+    def _late(self) -> Layers:
+        lacks_features = self.network.is_studied and self.network.layout.features is None
+        return _LAST_HIDDEN if lacks_features else _FEATURES
+
+    def _views(self, early: list[Array]) -> list[Array]:
+        """The first layer; all of them side by side; and the same with each at length 1."""
+        xp = namespace(early[0])
+        scaled = [rows / scale for rows, scale in zip(early, self.scales_, strict=True)]
+        joint = [xp.concatenate(scaled, axis=1)] * (len(early) > 1)
+        return [scaled[0], *joint, xp.concatenate([*map(unit, early)], axis=1)]
+
+    def _log_distances(self, views: list[Array]) -> Array:
+        found = [*map(distance, views, self.early_)]
+        return _log(namespace(found[0]).stack(found, axis=1))
+
+    def _parts(self, early: list[Array], late: list[Array], *energies: Array) -> dict[str, Array]:
+        xp, means = namespace(late[0]), self.late_["means"]
+        standard = (self._log_distances(self._views(early)) - self.centres_) / self.spreads_
+        directions = getattr(self, "directions_", None)
+
+        def of_features(rows: Array) -> Array:
+            white = whitened(unit(rows), self.late_)
+            found = [_log(norm(from_nearest(white, means)))]
+            if directions is not None:
+                found.append(-xp.max(unit(white) @ xp.transpose(directions), axis=1))
+            return xp.stack(found, axis=1)
+
+        found = by_chunks(of_features, late[0], width=means.shape[0])
+        parts = {"early": xp.max(standard, axis=1), "distance": found[:, 0]}
+        parts |= {} if directions is None else {"angle": found[:, 1]}
+        return parts | ({"energy": -energies[0]} if energies else {})
+
+    def _parts_of_version_1(self, layers: list[Array], *logits: Array) -> list[Array]:
+        """The distance at the first layer, the mean log distance at length 1, and the energy."""
+        patterns = [_log(distance(unit(f), g)) for f, g in zip(layers, self.patterns_, strict=True)]
+        size = distance(layers[0], self.size_)
+        return [size, sum(patterns) / len(patterns), *(-energy(z) for z in logits)]
 
 
-def _fit_tail(scores: np.ndarray) -> dict[str, Any]:
-    """−log p at the normal scores, and the rate at which it goes on rising past the top 2%."""
-    scores = np.sort(scores)
-    count = len(scores)
-    body = count - max(count // 50, min(5, count - 1))
-    ranks = np.unique(np.linspace(0, body - 1, _KNOTS).round().astype(int))
-    excess = (scores[body:] - scores[body - 1]).mean()
-    return {
-        "scores": scores[ranks],
-        "surprise": -np.log1p(-(ranks + 1) / (count + 1)),
-        "scale": float(max(excess, 1e-3 * scores.std(), 1e-6)),
-    }
+def _log(distances: Array) -> Array:
+    xp = namespace(distances)
+    return xp.log(xp.maximum(distances, 1e-12))
 
 
-def _surprise(scores: np.ndarray, tail: dict[str, Any]) -> np.ndarray:
-    beyond = np.maximum(scores - tail["scores"][-1], 0) / tail["scale"]
-    return np.interp(scores, tail["scores"], tail["surprise"]) + beyond
+def _well_known(classes: np.ndarray) -> np.ndarray:
+    """The classes; or one for all rows, if most are in classes too small to show their spread."""
+    counts = np.unique(classes, return_counts=True)[1]
+    return classes if counts[counts >= 3].sum() >= 0.8 * len(classes) else np.zeros_like(classes)

@@ -10,19 +10,21 @@ import numpy as np
 
 from uncertainty_suite.compat.names import parameter_name
 from uncertainty_suite.core import streams, trees
-from uncertainty_suite.core.checks import check_fraction
+from uncertainty_suite.core.checks import check_count, check_fraction
 from uncertainty_suite.core.conventions import CURRENT
 from uncertainty_suite.core.fingerprint import Fingerprint
 from uncertainty_suite.core.fitted import Columns, Fitted, columns_of
 from uncertainty_suite.core.registry import lookup
+from uncertainty_suite.data import Source
 from uncertainty_suite.features import Activations, Block, Extractor, NotApplicable, Signal
-from uncertainty_suite.monitors.numerics import (
-    NARROW,
-    most_accurate_threshold,
-    one_blas_thread,
-    threshold_at,
-)
+from uncertainty_suite.monitors import program
+from uncertainty_suite.monitors.formula import Prepared
+from uncertainty_suite.monitors.numerics import NARROW, most_accurate_threshold, threshold_at
 from uncertainty_suite.monitors.parameters import Bounds, Parameter, number, tunable
+from uncertainty_suite.monitors.threads import one_blas_thread
+from uncertainty_suite.quantifiers.arrays import Array, namespace
+
+_CLASS_SCORES = ("logits", "probs", "log_probs")
 
 
 class Monitor(Fitted, ABC):
@@ -32,6 +34,9 @@ class Monitor(Fitted, ABC):
     arrays with one row an input. If it needs training data, `learn` receives those in
     `learns_from` (by default the same) and keeps what it finds in attributes whose names end in an
     underscore. Those are saved: arrays, numbers, strings, and lists and dicts of them.
+
+    A `score` that gives the same on tensors, and needs no double precision, runs inside the
+    model's program instead. There it gets tensors, and what was learned is tensors too.
 
     Wherever a method takes `x`, that is any Keras input or a `features.Activations`.
 
@@ -51,10 +56,13 @@ class Monitor(Fitted, ABC):
     names: ClassVar[tuple[str, ...]] = ()
     fits_on_validation: ClassVar[bool] = False
     """Whether `fit` should get rows that the model was not trained on."""
+    is_traceable: ClassVar[bool] = True
+    """False keeps `score` on the host, with no attempt to run it on tensors."""
 
     threshold: float | None = tunable(None, check=number())
 
     from_logits_: bool | None = None
+    _prepared: Prepared | None = None
 
     def __init__(
         self,
@@ -98,8 +106,8 @@ class Monitor(Fitted, ABC):
         return self.reads
 
     @abstractmethod
-    def score(self, *signals: Any, **_: Any) -> np.ndarray:
-        """One number a row. Rows with NaN or infinity never come here."""
+    def score(self, *signals: Any, **_: Any) -> Array:
+        """One number a row. Arrays never hold rows with NaN or infinity."""
 
     def learn(self, *signals: Any, **_: Any) -> None:
         """Find what `score` needs in the training data."""
@@ -178,13 +186,48 @@ class Monitor(Fitted, ABC):
         self, x: Any, *, batch_size: int | None = None, steps: int | None = None
     ) -> np.ndarray:
         """One boolean a row, True for an alarm: `score > threshold`."""
-        if self.threshold is None:
-            first = "" if self.is_fitted else "fit(x_train, y_train) and then "
-            raise ValueError(
-                f"{self.name} has no threshold. Call {first}calibrate(x_val), or set one with "
-                "set_parameters({'threshold': ...}). A new fit or a change of parameters clears it."
-            )
-        return self.get_scores(x, batch_size=batch_size, steps=steps) > self.threshold
+        self._require_threshold()
+        return self.alarms(self.get_scores(x, batch_size=batch_size, steps=steps))
+
+    def alarms(self, scores: Array) -> Array:
+        """`scores > threshold`, for an array or a tensor.
+
+        In single precision, a score within rounding of the threshold counts as equal to it. So
+        ties raise no alarm there either.
+        """
+        threshold = self._require_threshold()
+        is_double = namespace(scores) is np and scores.dtype == np.float64
+        return scores > (threshold if is_double else threshold + 2e-7 * abs(threshold))
+
+    def tracer(self, example: Any, raw: bool = False) -> program.Tracer:
+        """The model and this monitor as one function of tensors, for a program or an export.
+
+        Args:
+            example: Some rows of inputs, as arrays.
+            raw: Whether the function gets what `predict` gets. Otherwise, any work that `predict`
+                does on the host is done already.
+
+        Returns:
+            A function from inputs free of NaN to `(outputs, padding, scores)`, of one pass.
+
+        Raises:
+            NotApplicable: If the formula does not run on tensors.
+        """
+        self.check_fitted()
+        self.network.open(self.match_columns(example))
+        self.check_ready()
+        return program.tracer(self, raw)
+
+    def rows_for_a_pass(self, source: Source) -> int:
+        """A batch size for an opened source, which bounds the memory of the formula too."""
+        self.network.open(source)
+        return program.rows_for_a_pass([self.prepared().formula], source)
+
+    def prepared(self) -> Prepared:
+        """The formula and its numbers, as a program takes them."""
+        if self._prepared is None or not self._prepared.is_current(self):
+            self._prepared = Prepared(self)
+        return self._prepared
 
     def get_optimal_threshold(self, labels: Any, x: Any) -> float:
         """The most accurate threshold for labels 0 (normal) and 1 (OOD). It is not set."""
@@ -265,11 +308,11 @@ class Monitor(Fitted, ABC):
         return f"{type(self).__name__}({values})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_train": None}
+        return vars(self) | {"_train": None, "_prepared": None}
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _values=dict(self._values))
+        vars(twin).update(vars(self), _values=dict(self._values), _prepared=None)
         return twin
 
     @classmethod
@@ -277,6 +320,15 @@ class Monitor(Fitted, ABC):
         names = [name for base in cls.__mro__[::-1] for name in vars(base) if name != "threshold"]
         found = {name: getattr(cls, name, None) for name in [*names, "threshold"]}
         return {name: value for name, value in found.items() if isinstance(value, Parameter)}
+
+    def _require_threshold(self) -> float:
+        if self.threshold is None:
+            first = "" if self.is_fitted else "fit(x_train, y_train) and then "
+            raise ValueError(
+                f"{self.name} has no threshold. Call {first}calibrate(x_val), or set one with "
+                "set_parameters({'threshold': ...}). A new fit or a change of parameters clears it."
+            )
+        return self.threshold
 
     def _settle(self) -> None:
         """Check the parameters against each other and the model."""
@@ -313,16 +365,19 @@ class Monitor(Fitted, ABC):
         if self.needs_fit:
             with self.fitting():
                 self.columns_ = train.columns
-                signals = train.clean(self.network, self.learns_from)
-                is_narrow = all(array[0].size <= NARROW for array in trees.leaves(signals))
-                with one_blas_thread() if is_narrow else nullcontext():
-                    self.learn(*signals)
+                self._learn_from(train)
             if "predicted" in self.reads:
                 self.model_classes_ = self.network.classes
             self._fitted = True
             self._settle()
         if any(parameter.refit for parameter in self._declared().values()):
             self._train = train.read_by(self.network) if train.model is self.model else train
+
+    def _learn_from(self, train: Activations) -> None:
+        signals = train.clean(self.network, self.learns_from)
+        is_narrow = all(array[0].size <= NARROW for array in trees.leaves(signals))
+        with one_blas_thread() if is_narrow else nullcontext():
+            self.learn(*signals)
 
     def _parameters_to_save(self) -> dict[str, Any]:
         told = {"from_logits": self.from_logits, "handles_nan": self.handles_nan or None}
@@ -341,12 +396,13 @@ class Monitor(Fitted, ABC):
         scores = np.full(len(block), np.inf)
         valid, signals = block.finite(reads := self.reads)
         if valid.any():
+            signals = signals if valid.all() else trees.take_rows(signals, valid)
             # Given the inputs, a monitor runs the network, whose back end may need BLAS's threads.
             # Class scores are too narrow to start them.
-            is_free = "inputs" in reads or all(signal in ("logits", "probs") for signal in reads)
+            is_free = "inputs" in reads or all(signal in _CLASS_SCORES for signal in reads)
             limit = nullcontext() if is_free else one_blas_thread()
             with np.errstate(over="ignore", invalid="ignore", divide="ignore"), limit:
-                found = np.asarray(self.score(*signals), dtype=float)
+                found = trees.to_numpy(self.score(*signals)).astype(float)
             if found.shape != (valid.sum(),):
                 raise ValueError(
                     f"{type(self).__name__}.score must return one number a row, "
@@ -359,34 +415,66 @@ class Monitor(Fitted, ABC):
 def score_all(
     monitors: Sequence[Monitor], x: Any, *, batch_size: int | None = None, steps: int | None = None
 ) -> list[np.ndarray]:
-    """Each monitor's `get_scores(x)`, from one pass of the network."""
+    """Each monitor's `get_scores(x)`, from one pass of the network.
+
+    The pass and all formulas are one program, of which only the scores come back. If a formula
+    cannot be part of it, or `x` is cached `Activations`, the formulas run on the host.
+    """
     for monitor in monitors:
         monitor.check_fitted()
+    if batch_size is not None:
+        check_count("batch_size", batch_size)
     named = [monitor for monitor in monitors if monitor.columns_]
     if _columns_of(x) and any(m.columns_ != named[0].columns_ for m in named):  # no pass serves all
         return [score_all([m], x, batch_size=batch_size, steps=steps)[0] for m in monitors]
     x = named[0].match_columns(x) if named else x
     shared_model(monitors)
     readers = _by_network(monitors)
-    signals = {network: [s for m in own for s in m.reads] for network, own in readers.items()}
-    first = next(iter(readers))
+    team = [monitor for own in readers.values() for monitor in own]
     try:
-        if isinstance(x, Activations):
-            blocks: Any = ((each, b) for each in readers for b in x.blocks(each, signals[each]))
-        else:
-            own_blocks = first.blocks(x, signals[first], batch_size, steps)
-            blocks = _for_each(own_blocks, signals, batch_size)
+        if not isinstance(x, Activations):
+            for network in readers:
+                x = network.open(x, steps, batch_size)
     finally:  # a model that has changed is the likelier cause of any error, so that is told first
         for network, own in readers.items():
             is_bound = any(monitor._fitted_for is not None for monitor in own)
             now = network.fingerprint(quick=True) if is_bound else None
             for monitor in own:
                 monitor.check_ready(now)
-    parts = {id(monitor): [np.empty(0)] for monitor in monitors}
+    has_rows = isinstance(x, Source) and x.example is not None and x.rows != 0
+    if has_rows and (prepared := program.on_device(team)):
+        found = _on_device(team, prepared, x, batch_size)
+    else:
+        found = _on_host(team, x, batch_size)
+    scores = dict(zip(map(id, team), found, strict=True))
+    return [scores[id(monitor)] for monitor in monitors]
+
+
+def _on_device(
+    team: list[Monitor], prepared: list[Prepared], source: Source, batch_size: int | None
+) -> list[np.ndarray]:
+    parts: list[list[np.ndarray]] = [[np.empty(0)] for _ in team]
+    for found, valid, inputs in program.score_batches(prepared, source, batch_size):
+        for monitor, scores, own in zip(team, found, parts, strict=True):
+            if (lost := valid & ~np.isfinite(scores)).any():  # double precision may hold them
+                scores = np.where(lost, _on_host([monitor], inputs, batch_size)[0], scores)
+            own.append(np.where(valid, scores, np.inf))
+    return [*map(np.concatenate, parts)]
+
+
+def _on_host(team: list[Monitor], x: Any, batch_size: int | None) -> list[np.ndarray]:
+    readers = _by_network(team)
+    signals = {network: [s for m in own for s in m.reads] for network, own in readers.items()}
+    first = next(iter(readers))
+    if isinstance(x, Activations):
+        blocks: Any = ((each, b) for each in readers for b in x.blocks(each, signals[each]))
+    else:
+        blocks = _for_each(first.blocks(x, signals[first], batch_size), signals, batch_size)
+    parts = {id(monitor): [np.empty(0)] for monitor in team}
     for network, block in blocks:
         for monitor in readers[network]:
             parts[id(monitor)].append(monitor._score_block(block))
-    return [np.concatenate(parts[id(monitor)]) for monitor in monitors]
+    return [np.concatenate(parts[id(monitor)]) for monitor in team]
 
 
 def _by_network(monitors: Sequence[Monitor]) -> dict[Extractor, list[Monitor]]:

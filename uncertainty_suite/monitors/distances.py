@@ -7,17 +7,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from scipy.linalg import lapack
 
 from uncertainty_suite.core.checks import check_count
-from uncertainty_suite.features import Layers, Signal
+from uncertainty_suite.features import Layers, NotApplicable, Reduced, Signal
+from uncertainty_suite.features.logits import energy
 from uncertainty_suite.features.probes import after_step
 from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.numerics import (
-    by_chunks,
     class_means,
-    energy,
+    largest,
     norm,
-    over_rows,
+    require_directions,
     scatter,
     unit,
 )
@@ -31,9 +32,11 @@ from uncertainty_suite.monitors.parameters import (
     per_layer,
     tunable,
 )
+from uncertainty_suite.monitors.threads import by_chunks, over_rows
+from uncertainty_suite.quantifiers.arrays import Array, argmax, namespace
 
 _TILE_ROWS = 2**15
-Gaussians = dict[str, np.ndarray]
+Gaussians = dict[str, Array]
 """An `origin`, a matrix that `whitens` rows measured from it, and the whitened class `means`."""
 
 
@@ -51,14 +54,14 @@ class Layerwise(Monitor):
         return Layers(self.layer_indices), "predicted"
 
 
-def largest_products(queries: np.ndarray, bank: np.ndarray, k: int) -> np.ndarray:
+def largest_products(queries: Array, bank: Array, k: int) -> Array:
     """Each query's k largest dot products with the rows of `bank`, exactly and in no order."""
+    if (xp := namespace(queries)) is not np:
+        return largest(queries @ xp.transpose(bank), k)
     tiles = np.array_split(bank, -(-len(bank) // _TILE_ROWS))
 
     def search(part: slice) -> np.ndarray:
-        found = np.hstack([_candidates(queries[part], tile, k) for tile in tiles])
-        found.partition(-k, axis=1)
-        return found[:, -k:].copy()
+        return largest(np.hstack([_candidates(queries[part], tile, k) for tile in tiles]), k).copy()
 
     step = max(2**21 // len(tiles[0]), min(bank.shape[1], 256))
     return np.concatenate([*over_rows(search, len(queries), step)])
@@ -109,25 +112,28 @@ class KNN(Neighbours):
     k: int = tunable(50, Neighbours._k_bounds, check_count)
 
     def learn(self, features: np.ndarray) -> None:
+        require_directions(features, self.name)
         self.bank_ = unit(features)
 
-    def score(self, features: np.ndarray) -> np.ndarray:
-        cosine = largest_products(unit(features), self.bank_, self.k).min(axis=1)
-        return np.sqrt(np.maximum(2 - 2 * cosine.astype(float), 0))
+    def score(self, features: Array) -> Array:
+        xp = namespace(features)
+        cosine = xp.min(largest_products(unit(features), self.bank_, self.k), axis=1)
+        return xp.sqrt(xp.maximum(2 - 2 * cosine, 0.0))
 
 
 class NNGuide(Neighbours):
     """−E(z) times the mean of the k largest E(z_i) · cos(h, h_i) (Park et al., 2023)."""
 
     names = ("nnguide",)
-    reads = ("features", "logits")
+    reads = ("features", Reduced("logits", energy))
     k: int = tunable(10, Neighbours._k_bounds, check_count)
 
-    def learn(self, features: np.ndarray, logits: np.ndarray) -> None:
-        self.bank_ = unit(features) * energy(logits).astype(features.dtype)[:, None]
+    def learn(self, features: np.ndarray, energies: np.ndarray) -> None:
+        self.bank_ = unit(features) * energies.astype(features.dtype)[:, None]
 
-    def score(self, features: np.ndarray, logits: np.ndarray) -> np.ndarray:
-        return -energy(logits) * largest_products(unit(features), self.bank_, self.k).mean(axis=1)
+    def score(self, features: Array, energies: Array) -> Array:
+        guides = largest_products(unit(features), self.bank_, self.k)
+        return -energies * namespace(guides).mean(guides, axis=1)
 
 
 def fit_gaussians(
@@ -141,10 +147,10 @@ def fit_gaussians(
     classes = np.zeros(len(rows), int) if classes is None else classes
     means = class_means(rows, classes)
     covariance = scatter(rows, means, np.unique(classes, return_inverse=True)[1])
-    floor = max(ridge * covariance.diagonal().mean(), 1e-12 * np.square(means).mean(), 1e-30)
+    floor = max(ridge * covariance.diagonal().mean(), 1e-12 * np.square(means).mean()) or 1e-30
     covariance[np.diag_indices_from(covariance)] += floor
-    whitens = np.linalg.inv(np.linalg.cholesky(covariance)).T
-    origin = means.mean(axis=0)
+    whitens = lapack.dtrtri(np.linalg.cholesky(covariance), lower=True)[0].T
+    origin = means.mean(axis=0).astype(np.float32).astype(float)  # as a program will hold it
     return {
         "origin": origin,
         "whitens": np.ascontiguousarray(whitens),
@@ -153,23 +159,29 @@ def fit_gaussians(
 
 
 def in_single_precision(gaussians: Gaussians) -> Gaussians:
-    """The same Gaussians, twice as fast. Only a large `ridge` leaves enough digits for that."""
-    single = {name: array.astype(np.float32) for name, array in gaussians.items()}
-    single["means"] += (gaussians["origin"] - single["origin"]) @ gaussians["whitens"]
-    return single
+    """The same Gaussians, in half the memory and twice as fast."""
+    return {name: array.astype(np.float32) for name, array in gaussians.items()}
 
 
-def _offsets(rows: np.ndarray, gaussians: Gaussians) -> np.ndarray:
-    """Each row, whitened, minus the nearest class mean."""
-    means = gaussians["means"]
-    white = (rows - gaussians["origin"]) @ gaussians["whitens"]
-    white -= means[(white @ means.T - np.square(means).sum(axis=1) / 2).argmax(axis=1)]
-    return white
+def whitened(rows: Array, gaussians: Gaussians) -> Array:
+    """The rows in the units of the Gaussians, where M_c is a plain squared distance."""
+    return (rows - gaussians["origin"]) @ gaussians["whitens"]
 
 
-def distance(rows: np.ndarray, gaussians: Gaussians) -> np.ndarray:
+def from_nearest(white: Array, means: Array) -> Array:
+    """Each whitened row minus the nearest class mean."""
+    xp = namespace(white)
+    nearness = white @ xp.transpose(means) - xp.sum(xp.square(means), axis=1) / 2
+    return white - xp.take(means, argmax(nearness), axis=0)
+
+
+def distance(rows: Array, gaussians: Gaussians) -> Array:
     """min over c of M_c."""
-    return by_chunks(lambda part: norm(_offsets(part, gaussians)) ** 2, rows)
+
+    def squared(part: Array) -> Array:
+        return norm(from_nearest(whitened(part, gaussians), gaussians["means"])) ** 2
+
+    return by_chunks(squared, rows, width=gaussians["means"].shape[0])
 
 
 class MDS(Layerwise):
@@ -195,15 +207,17 @@ class MDS(Layerwise):
     def learn(self, layers: list[np.ndarray], classes: np.ndarray) -> None:
         self.gaussians_ = [fit_gaussians(rows, classes) for rows in layers]
 
-    def score(self, layers: list[np.ndarray], inputs: Any = None) -> np.ndarray:
+    def score(self, layers: list[Array], inputs: Any = None) -> Array:
         if inputs is not None:
             layers = [self._perturbed(inputs, place, rows) for place, rows in enumerate(layers)]
         distances = [distance(*pair) for pair in zip(layers, self.gaussians_, strict=True)]
-        return np.dot(per_layer("weights", self.weights, len(layers)), distances)
+        weights = per_layer("weights", self.weights, len(layers))
+        return sum(weight * each for weight, each in zip(weights, distances, strict=True))
 
-    def _perturbed(self, inputs: Any, place: int, rows: np.ndarray) -> np.ndarray:
+    def _perturbed(self, inputs: Any, place: int, rows: Array) -> Array:
         gaussians = self.gaussians_[place]
-        downhill = -_offsets(rows, gaussians) @ gaussians["whitens"].T
+        offsets = from_nearest(whitened(rows, gaussians), gaussians["means"])
+        downhill = -offsets @ namespace(rows).transpose(gaussians["whitens"])
         layer = self.network.expand(Layers(self.layer_indices))[place]
         return after_step(self.network, inputs, layer, unit(downhill), self.perturbation)
 
@@ -223,13 +237,16 @@ class RMD(Layerwise):
         return (Layers(self.layer_indices),)
 
     def learn(self, layers: list[np.ndarray], classes: np.ndarray) -> None:
+        if self.network.classes == 1 or (np.ptp(classes) == 0 and np.ptp(layers[0], axis=0).any()):
+            raise NotApplicable(
+                "rmd compares the distance to a class with that to all rows, which is the same "
+                "where there is one class or none, so it would be blind. Choose auto or mds."
+            )
         self.gaussians_ = [[fit_gaussians(rows, classes), fit_gaussians(rows)] for rows in layers]
 
-    def score(self, layers: list[np.ndarray]) -> np.ndarray:
+    def score(self, layers: list[Array]) -> Array:
         pairs = zip(layers, self.gaussians_, strict=True)
-        return np.sum(
-            [distance(f, each) - distance(f, whole) for f, (each, whole) in pairs], axis=0
-        )
+        return sum(distance(f, each) - distance(f, whole) for f, (each, whole) in pairs)
 
 
 class MahalanobisPlusPlus(Monitor):
@@ -240,7 +257,8 @@ class MahalanobisPlusPlus(Monitor):
     learns_from = ("features", "classes")
 
     def learn(self, features: np.ndarray, classes: np.ndarray) -> None:
+        require_directions(features, self.name)
         self.gaussians_ = fit_gaussians(unit(features), classes)
 
-    def score(self, features: np.ndarray) -> np.ndarray:
+    def score(self, features: Array) -> Array:
         return distance(unit(features), self.gaussians_)

@@ -1,14 +1,17 @@
 """Monitors on the features h and the head z = Wh + b. ŷ is the predicted class."""
 
+from typing import Any
+
 import numpy as np
 
 from uncertainty_suite.core.checks import check_count
-from uncertainty_suite.features import NotApplicable
+from uncertainty_suite.features import NotApplicable, Reduced
+from uncertainty_suite.features.logits import below_top, energy
 from uncertainty_suite.monitors.base import Monitor
-from uncertainty_suite.monitors.numerics import by_chunks, energy, groups, norm, scatter
+from uncertainty_suite.monitors.numerics import groups, norm, require_directions, scatter, unit
 from uncertainty_suite.monitors.parameters import FloatBounds, IntegerBounds, number, tunable
-
-_TINY = 1e-30
+from uncertainty_suite.monitors.threads import by_chunks
+from uncertainty_suite.quantifiers.arrays import Array, argmax, cast_like, namespace
 
 
 class SHE(Monitor):
@@ -16,16 +19,21 @@ class SHE(Monitor):
 
     names = ("she",)
     reads = ("features", "predicted")
-    learns_from = ("features", "logits", "classes")
+    learns_from = ("features", "predicted", "classes")
 
-    def learn(self, features: np.ndarray, logits: np.ndarray, classes: np.ndarray) -> None:
-        right = np.flatnonzero(logits.argmax(axis=1) == classes)
-        self.patterns_ = np.zeros((logits.shape[1], features.shape[1]))
+    def learn(self, features: np.ndarray, predicted: np.ndarray, classes: np.ndarray) -> None:
+        right = np.flatnonzero(predicted == classes)
+        self.patterns_ = np.zeros((self.network.classes, features.shape[1]))
         for label, members in groups(classes[right]):
             self.patterns_[label] = features[right[members]].mean(axis=0, dtype=float)
 
-    def score(self, features: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-        return -np.einsum("ij,ij->i", features, self.patterns_[predicted])
+    def score(self, features: Array, predicted: Array) -> Array:
+        xp = namespace(features)
+        return -xp.sum(features * xp.take(self.patterns_, predicted, axis=0), axis=1)
+
+
+def _row_max(logits: np.ndarray) -> np.ndarray:
+    return logits.max(axis=1)
 
 
 class ViM(Monitor):
@@ -38,11 +46,12 @@ class ViM(Monitor):
 
     names = ("vim",)
     reads = ("features", "logits")
+    learns_from = ("features", Reduced("logits", _row_max))
     dimension: int | None = tunable(
         None, lambda m: IntegerBounds(1, m.rank_ - 1), check_count, refit=True
     )
 
-    def learn(self, features: np.ndarray, logits: np.ndarray) -> None:
+    def learn(self, features: np.ndarray, top_logits: np.ndarray) -> None:
         kernel, bias = self.network.head_weights()
         origin = -bias @ np.linalg.pinv(kernel.astype(float))
         variances, directions = np.linalg.eigh(scatter(features, origin))
@@ -58,14 +67,12 @@ class ViM(Monitor):
         self.origin_ = (residual @ (origin @ residual)).astype(np.float32)
         self.residual_ = np.ascontiguousarray(residual, np.float32)
         # The largest logit can be negative on average, and a negative α would invert the score.
-        self.alpha_ = float(
-            abs(logits.max(axis=1).mean(dtype=float)) / self._residuals(features).mean()
-        )
+        self.alpha_ = float(abs(top_logits.mean(dtype=float)) / self._residuals(features).mean())
 
-    def score(self, features: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    def score(self, features: Array, logits: Array) -> Array:
         return self.alpha_ * self._residuals(features) - energy(logits)
 
-    def _residuals(self, features: np.ndarray) -> np.ndarray:
+    def _residuals(self, features: Array) -> Array:
         return by_chunks(lambda part: norm((part - self.origin_) @ self.residual_), features)
 
 
@@ -80,15 +87,33 @@ class FDBD(Monitor):
     learns_from = ("features",)
 
     def learn(self, features: np.ndarray) -> None:
-        kernel = self.network.head_weights()[0].astype(float)
-        products = kernel.T @ kernel
-        squares = products.diagonal()[:, None] + products.diagonal() - 2 * products
-        self.gaps_ = np.sqrt(np.where(squares > 0, squares, np.inf))
-        self.mean_ = features.mean(axis=0, dtype=float)
+        self.network.head_weights()  # refuses a model that has no linear head
+        self.mean_ = _centre(features, self.name)
 
-    def score(self, features: np.ndarray, logits: np.ndarray) -> np.ndarray:
-        margins = (logits.max(axis=1, keepdims=True) - logits) / self.gaps_[logits.argmax(axis=1)]
-        return -margins.sum(axis=1) / (logits.shape[1] - 1) / (norm(features - self.mean_) + _TINY)
+    def score(self, features: Array, logits: Array) -> Array:
+        xp, (_, below) = namespace(logits), below_top(logits)
+        kernel = cast_like(self.network.head_weights(logits)[0], below)
+        kernel = kernel - xp.mean(kernel, axis=1, keepdims=True)  # what all share only costs digits
+        size = xp.maximum(xp.max(xp.abs(kernel)), 1e-37)
+        kernel = kernel / size
+        lengths, predicted = xp.sum(xp.square(kernel), axis=0), argmax(logits)
+        both = lengths + xp.take(lengths, predicted)[:, None]
+        squares = both - 2 * xp.take(xp.transpose(kernel), predicted, axis=0) @ kernel
+        is_apart = squares > 1e-6 * both  # classes with the same weights have no boundary
+        margins = xp.where(is_apart, -below / xp.sqrt(xp.where(is_apart, squares, 1.0)), 0.0)
+        mean = xp.sum(margins, axis=1) / (logits.shape[1] - 1) / size
+        return -mean / xp.maximum(norm(features - self.mean_), 1e-37)
+
+    def _restore(self, learned: dict[str, Any]) -> None:
+        learned.pop("gaps_", None)  # files of version 1 hold those of all pairs of classes
+        super()._restore(learned)
+
+
+def _centre(features: np.ndarray, monitor: str) -> np.ndarray:
+    """μ, for a monitor that reads only the direction of h − μ."""
+    mean = features.mean(axis=0, dtype=float)
+    require_directions(features - mean.astype(features.dtype), monitor)
+    return mean
 
 
 class NCI(Monitor):
@@ -97,13 +122,13 @@ class NCI(Monitor):
     names = ("nci",)
     reads = ("features", "predicted")
     learns_from = ("features",)
-    alpha: float = tunable(0.0, FloatBounds(0, 1), number(0))
+    alpha: float = tunable(0.0, FloatBounds(1e-6, 1, log=True), number(0))
 
     def learn(self, features: np.ndarray) -> None:
         self.weights_ = np.ascontiguousarray(self.network.head_weights()[0].T)
-        self.mean_ = features.mean(axis=0, dtype=float)
+        self.mean_ = _centre(features, self.name)
 
-    def score(self, features: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-        centred = features - self.mean_
-        along = np.einsum("ij,ij->i", centred, self.weights_[predicted]) / (norm(centred) + _TINY)
-        return -along - self.alpha * np.abs(features).sum(axis=1, dtype=float)
+    def score(self, features: Array, predicted: Array) -> Array:
+        xp, direction = namespace(features), unit(features - self.mean_)
+        along = xp.sum(direction * xp.take(self.weights_, predicted, axis=0), axis=1)
+        return -along - xp.sum(self.alpha * cast_like(xp.abs(features), along), axis=1)

@@ -1,27 +1,25 @@
-"""The array operations that monitors share, the threads that run them, and thresholds.
+"""The array operations that monitors share, and thresholds.
 
-Rows are inputs. An alarm is `score > threshold`.
+Rows are inputs. An alarm is `score > threshold`. What takes an `Array` takes a tensor too.
 """
 
-import contextvars
-import functools
-import threading
+import math
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import NamedTuple
 
 import numpy as np
+from keras import ops
 from numpy.typing import ArrayLike
-from threadpoolctl import ThreadpoolController
 
 from uncertainty_suite.calibration.base import covering_rank
+from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_fraction
-from uncertainty_suite.core.trees import row_slices
+from uncertainty_suite.core.trees import Tree, row_slices
 from uncertainty_suite.features import NotApplicable
-from uncertainty_suite.metrics.inputs import fast_order
+from uncertainty_suite.features.logits import below_top, odds_against
+from uncertainty_suite.monitors.threads import over_rows
+from uncertainty_suite.quantifiers.arrays import Array, namespace
 
-T = TypeVar("T")
 NARROW = 1024
 """Up to this width, factorising a covariance gains little from BLAS's own threads."""
 
@@ -29,87 +27,52 @@ MAX_WIDTH = 8192
 """The widest features whose covariance is formed: 0.5 GB, and a minute to factorise."""
 
 
-class _Limit:
-    """The limit holds for the whole process, so it lasts until its last user is done.
+_SMALLEST = 1e-37  # it and its inverse are normal numbers in single precision
 
-    After each product, BLAS's threads spin for a while, and take the cores from the network's next
-    batch. They also leave all but the products to one core. So BLAS runs on one thread, and rows
-    are dealt out to as many threads as it had.
 
-    Another thread may set or lift a limit of its own meanwhile. So only a count that was lowered
-    here, and is still 1, is put back.
+class LastStep(NamedTuple):
+    """A score that is yet to be made, as `function(*values)`, from a few numbers for each row."""
+
+    function: Callable[..., Array]
+    values: tuple[Array, ...]
+
+
+def last_step(function: Callable[..., Array], *values: Array) -> Array:
+    """`function(*values)` in double precision, for a score that single precision would blur.
+
+    A program hands the values to the host, which takes the step. So `function` holds no tensors.
     """
-
-    def __init__(self) -> None:
-        self._lock, self._users = threading.Lock(), 0
-        self._lowered: list[tuple[Any, int]] = []
-
-    @functools.cached_property
-    def _libraries(self) -> list[Any]:
-        return ThreadpoolController().select(user_api="blas").lib_controllers
-
-    @contextmanager
-    def __call__(self) -> Iterator[int]:
-        """Hold BLAS to one thread, and yield how many it had."""
-        with self._lock:
-            if not self._users:
-                counts = [(library, library.num_threads or 1) for library in self._libraries]
-                self._lowered = [(library, count) for library, count in counts if count > 1]
-                for library, _ in self._lowered:
-                    library.set_num_threads(1)
-            self._users += 1
-        try:
-            yield max((count for _, count in self._lowered), default=1)
-        finally:
-            with self._lock:
-                self._users -= 1
-                for library, count in [] if self._users else self._lowered:
-                    if library.num_threads == 1:
-                        library.set_num_threads(count)
+    if namespace(values[0]) is np:
+        return function(*(each.astype(float) for each in values))
+    return LastStep(function, values)
 
 
-one_blas_thread = _Limit()
+def minus_max_softmax(logits: Array, temperature: float) -> Array:
+    """−max softmax(z / T), in which neither sure rows tie, nor the nearly even ones of a high T."""
+    xp, classes, (_, shifted) = namespace(logits), logits.shape[1], below_top(logits, temperature)
+    half = xp.tanh(shifted / 2)  # for 1 − exp, as the export formats have no expm1
+    short = xp.sum(2 * half / (half - 1), axis=1)
+
+    def step(odds: Array, short: Array) -> Array:
+        return -1 / namespace(odds).where(odds < short, 1 + odds, classes - short)
+
+    return last_step(step, odds_against(shifted), short)
 
 
-def over_rows(function: Callable[[slice], T], rows: int, step: int) -> Iterator[T]:
-    """Yield `function(part)`, in order, for consecutive slices of `step` rows."""
-    parts = row_slices(rows, step)
-    if len(parts) < 2:
-        yield from map(function, parts)
-        return
-    context = contextvars.copy_context()  # NumPy keeps its error settings there
-    with one_blas_thread() as threads, ThreadPoolExecutor(threads) as pool:
-        yield from pool.map(lambda part: context.copy().run(function, part), parts)
+def largest(values: Array, k: int) -> Array:
+    """The k largest of each row, in no order."""
+    if k >= values.shape[1]:
+        return values
+    if namespace(values) is np:
+        return np.partition(values, -k, axis=1)[:, -k:]
+    return ops.top_k(values, k, sorted=False)[0]
 
 
-def by_chunks(function: Callable[[np.ndarray], np.ndarray], rows: np.ndarray) -> np.ndarray:
-    """`function(rows)`, on all cores and with temporaries that fit in their caches."""
-    step = max(2**17 // rows.shape[1], 256)
-    return np.concatenate([*over_rows(lambda part: function(rows[part]), len(rows), step)])
-
-
-def energy(logits: np.ndarray, temperature: float = 1.0) -> np.ndarray:
-    """E(z) = T · log Σ exp(z / T)."""
-    top, total = _softmax_parts(logits, temperature)
-    return top + temperature * np.log(total)
-
-
-def max_softmax(logits: np.ndarray, temperature: float) -> np.ndarray:
-    """max softmax(z / T)."""
-    return 1 / _softmax_parts(logits, temperature)[1]
-
-
-def _softmax_parts(logits: np.ndarray, temperature: float) -> tuple[np.ndarray, np.ndarray]:
-    """max z and Σ exp((z − max z) / T), in double precision so that confident rows do not tie."""
-    values = logits.astype(float, order=fast_order(logits))
-    top = values.max(axis=1)
-    values -= top[:, None]
-    values /= temperature
-    return top, np.exp(values, out=values).sum(axis=1)
-
-
-def norm(rows: np.ndarray) -> np.ndarray:
-    """Each row's Euclidean length, in double precision where single would overflow or underflow."""
+def norm(rows: Array) -> Array:
+    """Each row's Euclidean length, also where its square would overflow or underflow."""
+    if namespace(rows) is not np:
+        size, scaled = _scaled(rows)
+        return size[:, 0] * ops.sqrt(ops.sum(ops.square(scaled), axis=1))
     with np.errstate(over="ignore"):
         squares = np.vecdot(rows, rows).astype(float)
     if (extreme := ~((squares > 1e-30) & (squares < 1e38))).any():
@@ -117,9 +80,41 @@ def norm(rows: np.ndarray) -> np.ndarray:
     return np.sqrt(squares)
 
 
-def unit(rows: np.ndarray) -> np.ndarray:
+def unit(rows: Array) -> Array:
     """Each row scaled to length 1. A row of zeros stays as it is."""
-    return rows * (1 / np.maximum(norm(rows), 1e-30)).astype(rows.dtype)[:, None]
+    if namespace(rows) is np:
+        return rows * (1 / np.maximum(norm(rows), _SMALLEST)).astype(rows.dtype)[:, None]
+    _, scaled = _scaled(rows)
+    squares = ops.sum(ops.square(scaled), axis=1, keepdims=True)
+    return scaled / ops.sqrt(ops.maximum(squares, _SMALLEST))
+
+
+def _scaled(rows: Array) -> tuple[Array, Array]:
+    size = ops.clip(ops.max(ops.abs(rows), axis=1, keepdims=True), _SMALLEST, 1 / _SMALLEST)
+    return size, rows / size
+
+
+def require_directions(rows: np.ndarray, monitor: str) -> None:
+    """Refuse rows that all lie on one line through 0, for a monitor that scales them to length 1."""
+    first = rows[norm(rows).argmax()][None]
+    for part in row_slices(len(rows), 1024):
+        found, line = unit(rows[part]), unit(first)
+        if norm(found - (found @ line.T) * line).max() > 1e-6:
+            return
+    if rows.shape[1] == 1 or (rows != first).any():
+        raise NotApplicable(
+            f"{monitor} looks at the direction of the features alone, and this model's "
+            f"{rows.shape[1]} all lie on one line, so it would be blind. Choose auto or mds."
+        )
+
+
+def widest_row(learned: Tree) -> int:
+    """About how many values a formula makes for one row, from the shapes of what it has learned.
+
+    A row meets each entry of a table, or takes one entry whole.
+    """
+    shapes = [tuple(x.shape) for x in trees.leaves(learned) if len(getattr(x, "shape", ())) > 1]
+    return max((max(shape[0], math.prod(shape[1:])) for shape in shapes), default=1)
 
 
 def groups(classes: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
@@ -155,15 +150,17 @@ def scatter(
 
 
 def held_out(classes: np.ndarray, one_in: int, monitor: str) -> np.ndarray:
-    """A fixed random mask of one row in `one_in` of each class, rounded down."""
+    """A fixed random mask of one row in `one_in`: of each class, if the classes are large enough."""
+    if len(classes) < 2 * one_in:
+        raise ValueError(
+            f"{monitor} holds out one row in {one_in} to learn its scales, so it needs at least "
+            f"{2 * one_in} rows, got {len(classes)}. Fit on more rows."
+        )
     rng, held = np.random.default_rng(0), np.zeros(len(classes), bool)
     for _, members in groups(classes):
         held[rng.choice(members, len(members) // one_in, replace=False)] = True
-    if held.sum() < 2:
-        raise ValueError(
-            f"{monitor} holds out one row in {one_in} of each class to learn its scales, and "
-            f"{len(classes)} rows are too few for that. Fit on more rows."
-        )
+    if held.sum() < max(len(classes) // one_in / 2, 2):
+        return rng.permutation(len(classes)) < len(classes) // one_in
     return held
 
 

@@ -4,18 +4,22 @@ Those with a range for each class check that of the predicted class, and always 
 class that the training data lacks.
 """
 
+import functools
+import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from keras import ops
 
+from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_count
+from uncertainty_suite.core.trees import FLOAT32_MAX
 from uncertainty_suite.features import Activation, Layers, Signal
 from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.distances import Layerwise
-from uncertainty_suite.monitors.numerics import groups, held_out
+from uncertainty_suite.monitors.numerics import groups, held_out, last_step, widest_row
 from uncertainty_suite.monitors.parameters import (
     FloatBounds,
     IntegerBounds,
@@ -27,28 +31,36 @@ from uncertainty_suite.monitors.parameters import (
     per_layer,
     tunable,
 )
+from uncertainty_suite.monitors.threads import by_chunks
+from uncertainty_suite.quantifiers.arrays import Array, argmax, cast_like, namespace
 
-Ranges = dict[str, np.ndarray]
-"""The `classes` that occur, and for each a row of `low` and of `high` values."""
+Ranges = dict[str, Array]
+"""The `classes` that occur, and for each its `low` and its `high` values."""
 _MAX_CLUSTERS = 100
 
 
 def _fit_ranges(rows: np.ndarray, classes: np.ndarray, ends: Callable[[np.ndarray], Any]) -> Ranges:
-    low, high = np.stack([ends(rows[members]) for _, members in groups(classes)], axis=1)
-    return {"classes": np.unique(classes), "low": low, "high": high}
+    return _as_ranges(np.unique(classes), (ends(rows[members]) for _, members in groups(classes)))
 
 
-def _against(
-    ranges: Ranges, rows: np.ndarray, predicted: np.ndarray, excess: Callable[..., np.ndarray]
-) -> np.ndarray:
-    """Each row's sum over units of `excess(row, low, high)`."""
-    totals = np.full(len(rows), np.inf)
-    places = {label: place for place, label in enumerate(ranges["classes"].tolist())}
-    for label, members in groups(predicted):
-        if (place := places.get(label)) is not None:
-            found = excess(rows[members], ranges["low"][place], ranges["high"][place])
-            totals[members] = found.sum(axis=1, dtype=float)
-    return totals
+def _as_ranges(classes: np.ndarray, ends: Iterable[Any]) -> Ranges:
+    pairs = (
+        [np.float32(end.clip(-FLOAT32_MAX, FLOAT32_MAX))[None] for end in each] for each in ends
+    )
+    low, high = trees.join_rows(pairs, len(classes))
+    return {"classes": classes, "low": low, "high": high}
+
+
+def _against(ranges: Ranges, rows: Array, predicted: Array, excess: Callable[..., Array]) -> Array:
+    """`excess(rows, low, high)`, with the ranges of each row's class; infinity if it has none."""
+    xp = namespace(rows)
+
+    def found(part: Array, own: Array) -> Array:
+        matches = cast_like(xp.equal(own[:, None], ranges["classes"]), part)
+        low, high = (xp.take(ranges[end], argmax(matches), axis=0) for end in ("low", "high"))
+        return xp.where(xp.max(matches, axis=1) > 0, excess(part, low, high), np.inf)
+
+    return by_chunks(found, rows, predicted, width=widest_row(ranges))
 
 
 def _two_sigma(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -56,8 +68,12 @@ def _two_sigma(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return mean - spread, mean + spread
 
 
-def _outside(rows: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    return (rows < low) | (rows > high)
+def _outside(rows: Array, low: Array, high: Array) -> Array:
+    return namespace(rows).sum(cast_like((rows < low) | (rows > high), rows), axis=1)
+
+
+def _largest_of(scores: list[Array]) -> Array:
+    return functools.reduce(namespace(scores[0]).maximum, scores)
 
 
 class Gauss(Layerwise):
@@ -79,13 +95,16 @@ class Gauss(Layerwise):
     def learn(self, layers: list[np.ndarray], classes: np.ndarray) -> None:
         self.ranges_ = [_fit_ranges(rows, classes, _two_sigma) for rows in layers]
 
-    def score(self, layers: list[np.ndarray], predicted: np.ndarray) -> np.ndarray:
+    def score(self, layers: list[Array], predicted: Array) -> Array:
         limits = per_layer("thresholds", self.thresholds or [1], len(layers))
-        shares = [
-            (_against(ranges, rows, predicted, _outside) - limit + 1) / rows.shape[1]
-            for rows, ranges, limit in zip(layers, self.ranges_, limits, strict=True)
-        ]
-        return np.max(shares, axis=0)
+        widths = [rows.shape[1] for rows in layers]
+
+        def largest_share(*counts: Array) -> Array:
+            each = zip(counts, limits, widths, strict=True)
+            return _largest_of([(count - limit + 1) / width for count, limit, width in each])
+
+        pairs = zip(self.ranges_, layers, strict=True)
+        return last_step(largest_share, *(_against(*pair, predicted, _outside) for pair in pairs))
 
     def _settle(self) -> None:
         super()._settle()
@@ -105,7 +124,7 @@ class GaussOne(Monitor):
     def learn(self, logits: np.ndarray, classes: np.ndarray) -> None:
         self.ranges_ = _fit_ranges(logits, classes, _two_sigma)
 
-    def score(self, logits: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    def score(self, logits: Array, predicted: Array) -> Array:
         return _against(self.ranges_, logits, predicted, _outside)
 
 
@@ -129,9 +148,10 @@ def _extremes(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return rows.min(axis=0), rows.max(axis=0)
 
 
-def _deviation(rows: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    below, above = (low - rows) / (np.abs(low) + 1e-6), (rows - high) / (np.abs(high) + 1e-6)
-    return np.maximum(np.maximum(below, above), 0)
+def _deviation(rows: Array, low: Array, high: Array) -> Array:
+    xp = namespace(rows)
+    below, above = (low - rows) / (xp.abs(low) + 1e-6), (rows - high) / (xp.abs(high) + 1e-6)
+    return xp.sum(xp.maximum(xp.maximum(below, above), 0.0), axis=1)
 
 
 class Gram(Monitor):
@@ -155,14 +175,16 @@ class Gram(Monitor):
         held = held_out(classes, 10, self.name)
         self.ranges_ = [_fit_ranges(rows[~held], classes[~held], _extremes) for rows in layers]
         usual = self._deviations([rows[held] for rows in layers], predicted[held])
-        self.scales_ = np.maximum(np.where(np.isfinite(usual), usual, 0).mean(axis=1), 1e-6)
+        usual = np.where(np.isfinite(usual), usual, 0).mean(axis=0, dtype=float)
+        self.scales_ = np.maximum(usual, 1e-6)
 
-    def score(self, layers: list[np.ndarray], predicted: np.ndarray) -> np.ndarray:
-        return (self._deviations(layers, predicted) / self.scales_[:, None]).sum(axis=0)
+    def score(self, layers: list[Array], predicted: Array) -> Array:
+        return namespace(predicted).sum(self._deviations(layers, predicted) / self.scales_, axis=1)
 
-    def _deviations(self, layers: list[np.ndarray], predicted: np.ndarray) -> np.ndarray:
+    def _deviations(self, layers: list[Array], predicted: Array) -> Array:
         pairs = zip(self.ranges_, layers, strict=True)
-        return np.array([_against(ranges, rows, predicted, _deviation) for ranges, rows in pairs])
+        each = [_against(*pair, predicted, _deviation) for pair in pairs]
+        return namespace(predicted).stack(each, axis=1)
 
 
 def _k_means(rows: np.ndarray, k: int) -> Any:
@@ -171,7 +193,20 @@ def _k_means(rows: np.ndarray, k: int) -> Any:
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # fewer distinct rows than clusters
-        return KMeans(k, n_init=1, random_state=0).fit(rows)
+        is_usual = 1e-12 < np.abs(rows).max() < 1e12  # or else squares need double precision
+        return KMeans(k, n_init=1, random_state=0).fit(rows if is_usual else rows.astype(float))
+
+
+def _box_ranges(boxes: dict[Any, np.ndarray]) -> Ranges:
+    """Each class's boxes, with the last one repeated until all classes have as many."""
+    most = max(map(len, boxes.values()))
+    ends = (trees.pad_rows(own, most).swapaxes(0, 1) for own in boxes.values())
+    return _as_ranges(np.array([*map(int, boxes)]), ends)
+
+
+def _to_boxes(rows: Array, low: Array, high: Array) -> Array:
+    xp, rows = namespace(rows), rows[:, None]
+    return xp.min(xp.sum(xp.maximum(xp.maximum(low - rows, rows - high), 0.0), axis=2), axis=1)
 
 
 class Box(Layerwise):
@@ -189,21 +224,20 @@ class Box(Layerwise):
     )
 
     def learn(self, layers: list[np.ndarray], classes: np.ndarray) -> None:
-        self.scales_ = [float(rows.std(axis=0).sum()) or 1.0 for rows in layers]
-        self.boxes_ = [
-            {str(label): self._boxes(rows[members]) for label, members in groups(classes)}
+        self.scales_ = [float(rows.std(axis=0, dtype=float).sum()) or 1.0 for rows in layers]
+        self.ranges_ = [
+            _box_ranges({label: self._boxes(rows[members]) for label, members in groups(classes)})
             for rows in layers
         ]
 
-    def score(self, layers: list[np.ndarray], predicted: np.ndarray) -> np.ndarray:
-        distances = np.full((len(layers), len(predicted)), np.inf)
-        for label, members in groups(predicted):
-            for nearest, rows, boxes in zip(distances, layers, self.boxes_, strict=True):
-                rows = rows[members]
-                for low, high in boxes.get(str(label), ()):
-                    beyond = np.abs(rows - rows.clip(low, high)).sum(axis=1)
-                    nearest[members] = np.minimum(nearest[members], beyond)
-        return (distances / np.array(self.scales_)[:, None]).max(axis=0)
+    def score(self, layers: list[Array], predicted: Array) -> Array:
+        each = zip(self.ranges_, layers, self.scales_, strict=True)
+        return _largest_of([_against(r, rows, predicted, _to_boxes) / s for r, rows, s in each])
+
+    def _restore(self, learned: dict[str, Any]) -> None:
+        if "boxes_" in learned:  # as files of version 1 hold them
+            learned["ranges_"] = [*map(_box_ranges, learned.pop("boxes_"))]
+        super()._restore(learned)
 
     def _boxes(self, rows: np.ndarray) -> np.ndarray:
         """The lowest and highest corner of each cluster, as `(clusters, 2, width)`."""
@@ -251,9 +285,12 @@ class FeatureCluster(Monitor):
         self.centres_ = np.take_along_axis(centres, self.units_, axis=1)
         self.rows_ = len(rows)
 
-    def score(self, rows: np.ndarray) -> np.ndarray:
-        nearest = np.full(len(rows), np.inf)
-        for units, centre in zip(self.units_, self.centres_, strict=True):
-            distance = np.abs(rows[:, units] - centre).sum(axis=1)
-            np.minimum(nearest, distance / max(np.abs(centre).sum(), 1e-12), out=nearest)
-        return nearest
+    def score(self, rows: Array) -> Array:
+        xp = namespace(rows)
+        sizes = xp.maximum(xp.sum(xp.abs(self.centres_), axis=1), 1e-37)
+
+        def nearest(part: Array) -> Array:
+            offsets = xp.take(part, self.units_, axis=1) - self.centres_
+            return xp.min(xp.sum(xp.abs(offsets), axis=2) / sizes, axis=1)
+
+        return by_chunks(nearest, rows, width=math.prod(self.units_.shape))

@@ -5,16 +5,17 @@ of the network. Any other layer has the rest of the network run again.
 """
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from uncertainty_suite.core.checks import check_count
-from uncertainty_suite.features import Activation, Signal
+from uncertainty_suite.features import Activation, NotApplicable, Signal
+from uncertainty_suite.features.logits import energy
 from uncertainty_suite.features.probes import logits_after
 from uncertainty_suite.monitors.base import Monitor
-from uncertainty_suite.monitors.numerics import by_chunks, energy
+from uncertainty_suite.monitors.numerics import largest
 from uncertainty_suite.monitors.parameters import (
     FloatBounds,
     IntegerBounds,
@@ -23,8 +24,16 @@ from uncertainty_suite.monitors.parameters import (
     percent,
     tunable,
 )
+from uncertainty_suite.monitors.threads import by_chunks
+from uncertainty_suite.quantifiers.arrays import Array, cast_like, namespace
 
 _MAX_EXPONENT = 200.0
+
+
+def _minus_energy(
+    features: Array, kernel: Array, bias: Array, shape: Callable[[Array], Array] = lambda h: h
+) -> Array:
+    return by_chunks(lambda h: -energy(shape(h) @ kernel + bias), features, width=bias.shape[0])
 
 
 class Shaping(Monitor):
@@ -37,14 +46,14 @@ class Shaping(Monitor):
         return ("features",) if self.layer is None else ("inputs",)
 
     @abstractmethod
-    def shape(self, activations: np.ndarray) -> np.ndarray:
+    def shape(self, activations: Array) -> Array:
         """The changed activations, one flat row an input."""
 
-    def score(self, read: Any) -> np.ndarray:
+    def score(self, read: Any) -> Array:
         if self.layer is not None:
             return -energy(logits_after(self.network, read, self.layer, self.shape))
-        kernel, bias = self.network.head_weights()
-        return by_chunks(lambda part: -energy(self.shape(part) @ kernel + bias), read)
+        kernel, bias = self.network.head_weights(read)
+        return _minus_energy(read, kernel, bias, self.shape)
 
     def _settle(self) -> None:
         self.network.check([Activation(self.layer)])
@@ -58,7 +67,7 @@ class ReAct(Shaping):
 
     names = ("react",)
     layer: str | int | None = layer_parameter(refit=True)
-    percentile: float = tunable(90, FloatBounds(50, 100), percent, refit=True)
+    percentile: float = tunable(90, lambda m: FloatBounds(m._lowest(), 100), percent, refit=True)
     maximum: float | None = tunable(
         None, lambda m: FloatBounds(min(0.001, m.largest_), m.largest_), number(), searched=False
     )
@@ -69,10 +78,22 @@ class ReAct(Shaping):
 
     def learn(self, activations: np.ndarray) -> None:
         self.maximum_ = float(np.percentile(activations, self.percentile))
-        self.largest_ = float(activations.max())
+        self.largest_, least = float(activations.max()), activations.min()
+        self.floor_percent_ = 100 * (np.count_nonzero(activations == least) + 1) / activations.size
+        if self.maximum is None and self.maximum_ == least < self.largest_:
+            raise NotApplicable(
+                f"{self.floor_percent_:.3g}% of the activations are {least:g}, so clipping at "
+                f"percentile={self.percentile} would make all rows alike. Raise it, or choose auto."
+            )
 
-    def shape(self, activations: np.ndarray) -> np.ndarray:
-        return np.minimum(activations, self.maximum_ if self.maximum is None else self.maximum)
+    def _lowest(self) -> float:
+        """The lowest percentile worth trying. Files of version 1 do not know the floor."""
+        return min(max(50, getattr(self, "floor_percent_", 0)), 100)
+
+    def shape(self, activations: Array) -> Array:
+        return namespace(activations).minimum(
+            activations, self.maximum_ if self.maximum is None else self.maximum
+        )
 
 
 class Pruning(Shaping):
@@ -83,28 +104,32 @@ class Pruning(Shaping):
 
     percentile: float = tunable(65, IntegerBounds(1, 99), percent)
 
-    def _kept(self, activations: np.ndarray) -> int:
+    def _kept(self, activations: Array) -> int:
         width = activations.shape[1]
         return max(width - round(width * self.percentile / 100), 1)
 
-    def _largest(self, activations: np.ndarray) -> np.ndarray:
+    def _largest(self, activations: Array) -> Array:
         """A mask of each row's k largest. Of equal activations, the first ones count."""
-        k = self._kept(activations)
-        edge = np.partition(activations, -k, axis=1)[:, [-k]]
-        mask = activations >= edge
-        tied = np.flatnonzero(mask.sum(axis=1) > k)
-        above, level = activations[tied] > edge[tied], activations[tied] == edge[tied]
-        room = k - above.sum(axis=1, keepdims=True)
-        mask[tied] = above | (level & (level.cumsum(axis=1, dtype=np.int32) <= room))
-        return mask
+        xp, k = namespace(activations), self._kept(activations)
+        edge = xp.min(largest(activations, k), axis=1, keepdims=True)
+        above, level = activations > edge, xp.equal(activations, edge)
+        room = k - xp.sum(cast_like(above, edge), axis=1, keepdims=True)
+        return above | (level & (xp.cumsum(cast_like(level, edge), axis=1) <= room))
 
-    def _sharpening(self, activations: np.ndarray) -> np.ndarray:
+    def _pruned(self, activations: Array) -> Array:
+        return namespace(activations).where(self._largest(activations), activations, 0.0)
+
+    def _sharpening(self, activations: Array) -> Array:
         """exp(s₁ / s₂)."""
-        k = self._kept(activations)
-        whole = activations.sum(axis=1, dtype=float)
-        kept = np.partition(activations, -k, axis=1)[:, -k:].sum(axis=1, dtype=float)
-        ratio = np.divide(whole, kept, out=np.ones_like(kept), where=kept != 0)
-        return np.exp(np.minimum(ratio, _MAX_EXPONENT))[:, None]
+        xp, kept = namespace(activations), largest(activations, self._kept(activations))
+        whole, kept = (_row_sums(values) for values in (activations, kept))
+        ratio = xp.where(xp.equal(kept, 0.0), 1.0, whole / kept)
+        return xp.exp(xp.minimum(ratio, _MAX_EXPONENT))
+
+
+def _row_sums(values: Array) -> Array:
+    options = {"dtype": float} if namespace(values) is np else {}
+    return namespace(values).sum(values, axis=1, keepdims=True, **options)
 
 
 class AshP(Pruning):
@@ -112,8 +137,8 @@ class AshP(Pruning):
 
     names = ("ash_p",)
 
-    def shape(self, activations: np.ndarray) -> np.ndarray:
-        return activations * self._largest(activations)
+    def shape(self, activations: Array) -> Array:
+        return self._pruned(activations)
 
 
 class AshB(Pruning):
@@ -121,9 +146,9 @@ class AshB(Pruning):
 
     names = ("ash_b",)
 
-    def shape(self, activations: np.ndarray) -> np.ndarray:
-        level = activations.sum(axis=1, keepdims=True) / self._kept(activations)
-        return level * self._largest(activations)
+    def shape(self, activations: Array) -> Array:
+        level = _row_sums(activations) / self._kept(activations)
+        return namespace(level).where(self._largest(activations), level, 0.0)
 
 
 class AshS(Pruning):
@@ -131,8 +156,8 @@ class AshS(Pruning):
 
     names = ("ash_s",)
 
-    def shape(self, activations: np.ndarray) -> np.ndarray:
-        return activations * self._largest(activations) * self._sharpening(activations)
+    def shape(self, activations: Array) -> Array:
+        return self._pruned(activations) * self._sharpening(activations)
 
 
 class AshRand(Pruning):
@@ -144,14 +169,17 @@ class AshRand(Pruning):
     names = ("ash_rand",)
     seed: int = tunable(0, check=lambda name, value: check_count(name, value, 0))
 
-    def shape(self, activations: np.ndarray) -> np.ndarray:
-        k = self._kept(activations)
-        ranked = np.argsort(-activations, axis=1, kind="stable")[:, :k]
-        shaped = np.zeros_like(activations)
-        np.put_along_axis(
-            shaped, ranked, np.random.default_rng(self.seed).uniform(0, 10, k), axis=1
-        )
-        return shaped
+    def shape(self, activations: Array) -> Array:
+        xp, k, width = namespace(activations), self._kept(activations), activations.shape[1]
+        if width == 1:
+            raise NotApplicable(
+                "ash_rand looks at the order of the units alone, and this layer has one, so it "
+                "would be blind. Choose auto or mds."
+            )
+        draws = np.pad(np.random.default_rng(self.seed).uniform(0, 10, k), (0, width - k))
+        stable = {"kind": "stable"} if xp is np else {}
+        ranks = xp.argsort(xp.argsort(-activations, axis=1, **stable), axis=1)
+        return xp.take(draws.astype(np.float32), ranks, axis=0)
 
 
 class Scale(Pruning):
@@ -159,7 +187,7 @@ class Scale(Pruning):
 
     names = ("scale",)
 
-    def shape(self, activations: np.ndarray) -> np.ndarray:
+    def shape(self, activations: Array) -> Array:
         return activations * self._sharpening(activations)
 
 
@@ -176,6 +204,11 @@ class DICE(Monitor):
         kernel, self.bias_ = self.network.head_weights()
         contribution = features.mean(axis=0, dtype=float)[:, None] * kernel
         self.kernel_ = kernel * (contribution > np.percentile(contribution, self.percentile))
+        if not self.kernel_.any():
+            raise NotApplicable(
+                f"dice keeps no weight at percentile={self.percentile}, so it would be blind. "
+                "Lower that, or choose auto."
+            )
 
-    def score(self, features: np.ndarray) -> np.ndarray:
-        return by_chunks(lambda part: -energy(part @ self.kernel_ + self.bias_), features)
+    def score(self, features: Array) -> Array:
+        return _minus_energy(features, self.kernel_, self.bias_)

@@ -1,0 +1,150 @@
+"""One pass of a model and the formulas of several monitors, as one program or one traced graph."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from keras import ops
+
+from uncertainty_suite.core.progress import progress
+from uncertainty_suite.core.trees import FLOAT32_MAX, Tree
+from uncertainty_suite.data import Source
+from uncertainty_suite.engine import backend, sizes
+from uncertainty_suite.engine.taps import whole_pass_of
+from uncertainty_suite.features import NotApplicable
+from uncertainty_suite.monitors.formula import Formula, Prepared, why_not_traced
+from uncertainty_suite.monitors.numerics import LastStep
+from uncertainty_suite.quantifiers.arrays import Array
+
+if TYPE_CHECKING:
+    from uncertainty_suite.monitors.base import Monitor
+
+_WIDEST = 2**15
+"""A wider table is still met by a fair batch: reading it again for each few rows would be slow."""
+
+
+class Watched(NamedTuple):
+    """What one traced pass gives.
+
+    Attributes:
+        outputs: Those of the model.
+        padding: For each of the flattened outputs, its real positions or None.
+        scores: The monitor's, in single precision. They are +∞ where anything overflowed.
+    """
+
+    outputs: Tree
+    padding: Any
+    scores: Array
+
+
+Tracer = Callable[[Tree], Watched]
+
+
+class Team:
+    """The function of one pass and of some formulas, and its program."""
+
+    def __init__(self, formulas: Sequence[Formula]) -> None:
+        extractor, self._formulas = formulas[0].extractor, formulas
+        self._taps = list(dict.fromkeys(tap for formula in formulas for tap in formula.taps))
+        self._forward = whole_pass_of(
+            extractor.network, self._taps, extractor.layout.channels_first
+        )
+        self._steps: list[tuple[Callable[..., Array], int]] = []
+        self.program = extractor.network.compile(self._columns)
+
+    def __call__(self, inputs: Tree, *arrays: Array) -> tuple[Tree, Any, list[LastStep]]:
+        """The outputs, their padding, and each formula's scores."""
+        outputs, padding, tensors = self._forward(inputs)
+        return outputs, padding, self._apply(inputs, tensors, arrays)
+
+    def scores(self, columns: np.ndarray) -> list[np.ndarray]:
+        """Each formula's scores in double precision, from what the program returned."""
+        rest = iter(columns.T.astype(float))
+        with np.errstate(all="ignore"):
+            return [step(*(next(rest) for _ in range(count))) for step, count in self._steps]
+
+    def _columns(self, inputs: Tree, *arrays: Array) -> Array:
+        """A few numbers for each row and formula. Nothing else leaves the device."""
+        tensors = self._forward(inputs)[2] if self._taps else []
+
+        def columns() -> Array:
+            found = self._apply(inputs, tensors, arrays)
+            self._steps = [(step, len(values)) for step, values in found]
+            return ops.stack([value for each in found for value in each.values], axis=1)
+
+        # Passes of the network, and whatever a user's code holds, are left to the back end.
+        is_plain = all(f.is_ours and "inputs" not in f.reads for f in self._formulas)
+        return (backend.fused(columns) if is_plain else columns)()
+
+    def _apply(self, inputs: Tree, tensors: list[Array], arrays: Sequence[Array]) -> list[LastStep]:
+        stored = dict(zip(self._taps, tensors, strict=True)) | {"inputs": inputs}
+        rest = iter(arrays)
+        return [f(stored, [next(rest) for _ in range(f.arguments)]) for f in self._formulas]
+
+
+def on_device(monitors: Sequence["Monitor"]) -> list[Prepared] | None:
+    """The monitors, whose extractors are open, ready for one program; None if none can serve."""
+    first = monitors[0].network
+    if not first.is_keras or not all(monitor.is_traceable for monitor in monitors):
+        return None
+    team = []
+    for monitor in monitors:
+        own = monitor.network
+        if own.network is not first.network or own.handles_nan != first.handles_nan:
+            return None
+        team.append(prepared := monitor.prepared())
+        if why_not_traced(monitor, prepared, exactly=True) or not prepared.suits_single_precision:
+            return None
+    return team
+
+
+def rows_for_a_pass(formulas: Sequence[Formula], source: Source, wish: int | None = None) -> int:
+    """The batch size: the network's own or the user's `wish`, unless a formula needs a smaller."""
+    network = formulas[0].extractor.network
+    size = wish or network.batch_size(source)
+    if size == 1 or network.route.keeps_batches:
+        return size
+    return min(size, sizes.rows_within_budget(min(max(f.width for f in formulas), _WIDEST)))
+
+
+def score_batches(
+    team: Sequence[Prepared], source: Source, batch_size: int | None
+) -> Iterator[tuple[list[np.ndarray], np.ndarray, Tree]]:
+    """Yield, for each batch, each monitor's scores, the rows that are valid, and the inputs."""
+    formulas = [each.formula for each in team]
+    extractor = formulas[0].extractor
+    network, arrays = extractor.network, [x for each in team for x in each.tensors]
+    compiled = network.cached((Team, *(f.key for f in formulas)), lambda: Team(formulas))
+    size = rows_for_a_pass(formulas, source, batch_size)
+    batches = network.map(compiled.program, source, size, extractor.handles_nan, arrays=arrays)
+    with progress("Scoring", source.rows) as advance:
+        for columns, batch in batches:
+            yield compiled.scores(columns), batch.valid, batch.raw
+            advance(len(batch.valid))
+
+
+def tracer(monitor: "Monitor", raw: bool) -> Tracer:
+    """`Monitor.tracer`, for a monitor whose extractor is open."""
+    prepared, network = monitor.prepared(), monitor.network.network
+    if obstacle := why_not_traced(monitor, prepared, exactly=False):
+        raise NotApplicable(
+            f"{monitor.name} cannot become part of a graph, since {obstacle}. Write its score "
+            "with us.quantifiers.namespace(x) in place of NumPy, or call get_scores."
+        )
+    arrays, version, team = prepared.arrays(), network.structure_key(), Team([prepared.formula])
+
+    def trace(inputs: Tree) -> Watched:
+        nonlocal version, team
+        if version != (version := network.structure_key()):  # as when its file is being loaded
+            team = Team([prepared.formula])
+        entered = network.route.exported(inputs) if raw else inputs
+        outputs, padding, ((step, values),) = team(entered, *backend.to_tensors(arrays))
+        return Watched(outputs, padding, infinite_unless_finite(step(*values)))
+
+    return trace
+
+
+def infinite_unless_finite(scores: Array) -> Array:
+    """Tensors of scores, with +∞ for NaN and −∞, so that they raise an alarm."""
+    return ops.where(ops.abs(scores) <= FLOAT32_MAX, scores, math.inf)
