@@ -65,11 +65,11 @@ def close(found, wanted, rtol=1e-3):
     np.testing.assert_allclose(found, wanted, rtol=rtol, atol=1e-4)
 
 
-def mahalanobis(train, labels, test):
+def mahalanobis(train, labels, test, ridge=1e-6):
     """Each row's squared distance to each class, with the precision matrix and the means."""
     means = np.array([train[labels == c].mean(axis=0) for c in range(7)])
     covariance = np.cov((train - means[labels]).T, bias=True)
-    ridge = 1e-6 * np.trace(covariance) / len(covariance)
+    ridge = ridge * np.trace(covariance) / len(covariance)
     precision = np.linalg.inv(covariance + ridge * np.eye(len(covariance)))
     return cdist(test, means, "mahalanobis", VI=precision) ** 2, precision, means
 
@@ -217,10 +217,36 @@ def test_feature_cluster(reference):
     close(scores(reference, "feature_cluster", n_cluster=5, layer="first"), np.min(each, axis=0))
 
 
-def test_auto_adds_three_surprises_which_average_one_on_normal_rows(reference):
-    monitor = monitors.Auto(reference.model).fit(reference.train)
-    held = reference.x_train[held_out(reference.y_train, 5, "")]
-    assert monitor.get_scores(held).mean() == pytest.approx(3, abs=0.15)
+def test_auto_is_a_weighted_sum_of_surprises(reference):
+    train, test = reference.by_hand(reference.x_train), reference.by_hand(reference.x_test)
+    held = held_out(reference.y_train, 5, "")
+    labels, count = reference.y_train[~held], held.sum()
+
+    def unit(rows):
+        return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+
+    def split(layer, edit=lambda rows: rows):
+        return edit(train[layer][~held]), edit(np.vstack([train[layer][held], test[layer]]))
+
+    def standard(known, new):
+        logs = np.log(mahalanobis(known, labels, new, 1e-3)[0].min(axis=1))
+        return (logs - logs[:count].mean()) / logs[:count].std()
+
+    def surprise(values):
+        return -np.log((values[:count] >= values[count:, None]).mean(axis=1).clip(1e-9))
+
+    known, new = split(1, unit)
+    distances, precision, means = mahalanobis(known, labels, new, 0.1)
+    known, new = (unit((x - means.mean(0)) @ np.linalg.cholesky(precision)) for x in (known, new))
+    cosines = new @ unit(np.array([known[labels == c].mean(axis=0) for c in range(7)])).T
+    late = [distances.min(axis=1), -cosines.max(axis=1), -logsumexp(split(2)[1], axis=1)]
+    parts = np.array(
+        [*map(surprise, [*late, np.maximum(standard(*split(0)), standard(*split(0, unit)))])]
+    )
+    wanted = np.dot([0.2, 0.4, 0.4], parts[:3]) + 0.6 * (parts[3] - np.log(2)).clip(0)
+    inside = parts.max(axis=0) < 2.5  # further out, it follows an exponential tail
+    assert inside.sum() > 30
+    np.testing.assert_allclose(scores(reference, "auto")[inside], wanted[inside], atol=0.1)
 
 
 def test_single_precision_distances_keep_their_digits_far_from_zero():

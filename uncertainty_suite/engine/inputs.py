@@ -80,7 +80,7 @@ def prepare(model: keras.Layer | None, batch: Tree) -> Tree:
     return cast(model, select(model, batch))
 
 
-def symbolic(inputs: Tree, rows: int) -> Tree:
+def symbolic(inputs: Tree, rows: int | None) -> Tree:
     """Symbolic tensors with the types and row shapes of `inputs`."""
 
     def like(array: np.ndarray) -> keras.KerasTensor:

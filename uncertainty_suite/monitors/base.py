@@ -19,7 +19,12 @@ from uncertainty_suite.data import Source
 from uncertainty_suite.features import Activations, Block, Extractor, NotApplicable, Signal
 from uncertainty_suite.monitors import program
 from uncertainty_suite.monitors.formula import Prepared
-from uncertainty_suite.monitors.numerics import NARROW, most_accurate_threshold, threshold_at
+from uncertainty_suite.monitors.numerics import (
+    NARROW,
+    clear_of_ties,
+    most_accurate_threshold,
+    threshold_at,
+)
 from uncertainty_suite.monitors.parameters import Bounds, Parameter, number, tunable
 from uncertainty_suite.monitors.threads import one_blas_thread
 from uncertainty_suite.quantifiers.arrays import Array, namespace
@@ -35,8 +40,8 @@ class Monitor(Fitted, ABC):
     `learns_from` (by default the same) and keeps what it finds in attributes whose names end in an
     underscore. Those are saved: arrays, numbers, strings, and lists and dicts of them.
 
-    A `score` that gives the same on tensors, and needs no double precision, runs inside the
-    model's program instead. There it gets tensors, and what was learned is tensors too.
+    A `score` that asks for the `quantifiers.arrays.namespace` of its arrays runs inside the model's
+    program if it can. There it gets tensors in single precision, also for what was learned.
 
     Wherever a method takes `x`, that is any Keras input or a `features.Activations`.
 
@@ -172,7 +177,7 @@ class Monitor(Fitted, ABC):
                 draft._fitted_for = None
                 x = draft._decide_on(x, batch_size, steps)
             scores = draft.get_scores(x, batch_size=batch_size, steps=steps)
-            draft.threshold = threshold_at(scores, false_alarm_rate)
+            draft.threshold = clear_of_ties(threshold_at(scores, false_alarm_rate), scores)
         vars(self).update(vars(draft))
         return self
 

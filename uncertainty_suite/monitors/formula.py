@@ -7,20 +7,20 @@ compiling, and a large table is held on the device once.
 import copy
 import functools
 import math
-import warnings
 from collections.abc import Sequence
+from numbers import Number
 from typing import TYPE_CHECKING, Any
 
-import keras
 import numpy as np
 from keras import ops
 
 from uncertainty_suite.core import trees
-from uncertainty_suite.core.trees import FLOAT32_MAX, Tree
-from uncertainty_suite.engine import backend, internals
+from uncertainty_suite.core.trees import Tree
+from uncertainty_suite.engine import backend
 from uncertainty_suite.features import Block
 from uncertainty_suite.monitors.numerics import LastStep, widest_row
-from uncertainty_suite.quantifiers.arrays import Array
+from uncertainty_suite.quantifiers.arrays import Array, finite_rows
+from uncertainty_suite.quantifiers.reduction import attributes_read
 
 if TYPE_CHECKING:
     from uncertainty_suite.monitors.base import Monitor
@@ -42,29 +42,31 @@ class Formula:
         width: About how many values it makes for one row.
         arguments: How many arrays hold its numbers.
         is_ours: Whether its code is the library's, which is known to take tensors.
+        obstacle: Why a user's code must not be tried on tensors; or None.
     """
 
     def __init__(self, monitor: "Monitor", state: Tree) -> None:
         self.extractor, self.reads = monitor.network, tuple(monitor.reads)
         self.taps = tuple(dict.fromkeys(self.extractor.taps(*self.reads)))
-        self.width, self.is_ours = widest_row(state), is_ours(monitor)
+        self.width = widest_row(state)
+        self.is_ours = type(monitor).__module__.startswith(f"{__package__}.")
         self._blank = copy.copy(monitor)
         self._blank.__dict__ = {k: v for k, v in vars(self._blank).items() if k in _KEPT}
         self._structure = trees.structure(state)
         self._places = tuple(map(_place_of, trees.leaves(state)))
         self.arguments = 1 + sum(how == "alone" for how, _ in self._places)
         settings = repr({**monitor.get_parameters(), "threshold": None})
-        code = type(monitor), type(monitor).score, settings, self._structure, self._places
+        self.obstacle, shared = (None, ()) if self.is_ours else self._examine(monitor)
+        code = type(monitor), type(monitor).score, settings, shared, self._structure, self._places
         self.key = (*code, self.extractor, self.extractor.layout.link, self.reads, self.taps)
 
     def __call__(self, stored: dict[Any, Any], arrays: Sequence[Array]) -> LastStep:
         """The scores, from the tensors of the taps and of "inputs". Overflow gives NaN."""
         monitor = copy.copy(self._blank)
         vars(monitor).update(self._unpacked(*arrays))
-        finite = [ops.all(ops.abs(stored[tap]) <= FLOAT32_MAX, axis=1) for tap in self.taps]
-        valid = functools.reduce(ops.logical_and, finite) if finite else None
-        rows = ops.shape(trees.leaves(stored["inputs"])[0])[0]
-        marks = ops.ones((rows,), "bool") if valid is None else valid
+        marks = finite_rows([stored[tap] for tap in self.taps])
+        if marks is None:
+            marks = ops.ones(ops.shape(trees.leaves(stored["inputs"])[0])[:1], "bool")
         block = Block(self.extractor, stored | {"valid": marks, "y": None})
         found: Any = monitor.score(*(block[signal] for signal in self.reads))
         step, values = found if isinstance(found, LastStep) else (_itself, (found,))
@@ -72,6 +74,20 @@ class Formula:
             raise TypeError("The score is not a tensor with one number for each row.")
         values = [ops.where(marks, ops.cast(x, "float32"), math.nan) for x in values]
         return LastStep(step, tuple(values))
+
+    def _examine(self, monitor: "Monitor") -> tuple[str | None, tuple[Any, ...]]:
+        """The `obstacle` in a user's monitor, and the attributes of its class that it reads."""
+        read = attributes_read(type(monitor).score, monitor)
+        if read is None:
+            return "it does not ask for the namespace of its arrays, or reads outer variables", ()
+        if {"inputs", "labels", "classes"} & set(self.reads) or not self.taps:
+            return "it reads more than the model computes", ()
+        own = {*vars(monitor), *monitor.get_parameters()}
+        shared = tuple(x for name, x in read.items() if name not in own and not callable(x))
+        fixed = [x for how, x in self._places if how == "fixed"]
+        if not all(isinstance(x, Number | str | None) for x in [*shared, *fixed]):
+            return "it holds other things than arrays, numbers and strings", ()
+        return None, shared
 
     def _unpacked(self, together: Array, *alone: Array) -> Tree:
         leaves, start, others = [], 0, iter(alone)
@@ -123,54 +139,6 @@ class Prepared:
 
 
 _NARROW_TYPES = {"f": np.float32, "i": np.int32, "u": np.int32, "b": np.bool_}
-
-
-def is_ours(monitor: "Monitor") -> bool:
-    """Whether a monitor is one of the library's."""
-    return type(monitor).__module__.startswith("uncertainty_suite.monitors.")
-
-
-def why_not_traced(monitor: "Monitor", prepared: Prepared, exactly: bool) -> str | None:
-    """What keeps a user's formula out of a program; None if nothing does.
-
-    It must run without values, and give on tensors what it gives on NumPy arrays.
-
-    Args:
-        exactly: Whether it is also kept out for computing in double precision.
-    """
-    formula = prepared.formula
-    if formula.is_ours:
-        return None
-    if {"inputs", "labels", "classes"} & set(formula.reads) or not formula.taps:
-        return "it reads more than the model computes"
-    if not all(isinstance(x, str | int | tuple) for _, x in formula._places):
-        return "it holds other things than arrays, numbers and strings"
-    network = formula.extractor.network
-    obstacle, is_double = network.cached(("tried", formula.key), lambda: _try(monitor, prepared))
-    return obstacle or ("it computes in double precision" if exactly and is_double else None)
-
-
-def _try(monitor: "Monitor", prepared: Prepared) -> tuple[str | None, bool]:
-    formula, extractor = prepared.formula, prepared.formula.extractor
-    taps = extractor.run(extractor.network.example, formula.taps)
-    rows = [taps[tap] for tap in formula.taps]
-
-    def scores(tensors: list[Array]) -> Array:
-        stored = dict(zip(formula.taps, tensors, strict=True)) | {"inputs": tensors}
-        return formula(stored, backend.to_tensors(prepared.arrays())).values[0]
-
-    try:
-        with warnings.catch_warnings(action="ignore"), backend.without_gradients():
-            internals.trace_shapes(scores, [keras.KerasTensor((None, x.shape[1])) for x in rows])
-            found = trees.to_numpy(scores(backend.to_tensors(rows)))
-            block = Block(extractor, taps | {"valid": np.ones(len(found), bool), "y": None})
-            wanted = trees.to_numpy(monitor.score(*(block[signal] for signal in formula.reads)))
-            np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-6)
-    except AssertionError:
-        return "it gives other scores on tensors than on NumPy arrays", False
-    except Exception as error:  # it is the host's to say whether the formula itself is at fault
-        return f"on tensors it raises {type(error).__name__}", False
-    return None, wanted.dtype == np.float64
 
 
 def _attributes(monitor: "Monitor") -> dict[str, Any]:

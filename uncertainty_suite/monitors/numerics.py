@@ -95,7 +95,7 @@ def _scaled(rows: Array) -> tuple[Array, Array]:
 
 
 def require_directions(rows: np.ndarray, monitor: str) -> None:
-    """Refuse rows that all lie on one line through 0, for a monitor that scales them to length 1."""
+    """Refuse rows on one line through 0, for a monitor that scales them to length 1."""
     first = rows[norm(rows).argmax()][None]
     for part in row_slices(len(rows), 1024):
         found, line = unit(rows[part]), unit(first)
@@ -150,7 +150,7 @@ def scatter(
 
 
 def held_out(classes: np.ndarray, one_in: int, monitor: str) -> np.ndarray:
-    """A fixed random mask of one row in `one_in`: of each class, if the classes are large enough."""
+    """A fixed random mask of one row in `one_in`: of each class, if they are large enough."""
     if len(classes) < 2 * one_in:
         raise ValueError(
             f"{monitor} holds out one row in {one_in} to learn its scales, so it needs at least "
@@ -183,6 +183,20 @@ def threshold_at(scores: ArrayLike, false_alarm_rate: float = 0.05) -> float:
             f"more than a false-alarm rate of {rate:g} allows. Calibrate on clean, normal rows."
         )
     return threshold
+
+
+def clear_of_ties(threshold: float, scores: np.ndarray) -> float:
+    """A hair above the threshold if several scores are tied at it, but below the next score.
+
+    A program rounds otherwise than NumPy, and must not turn all those rows into alarms.
+
+    >>> clear_of_ties(2.0, np.array([1.0, 2.0, 2.0, 3.0]))
+    2.00002
+    """
+    if np.count_nonzero(scores == threshold) < 2:
+        return threshold
+    gap = scores[scores > threshold].min(initial=np.inf) - threshold
+    return float(threshold + min(1e-5 * abs(threshold), gap / 2))
 
 
 def most_accurate_threshold(labels: ArrayLike, scores: np.ndarray) -> float:

@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from keras import ops
 
+from uncertainty_suite.core.conventions import VERSION_1
 from uncertainty_suite.core.progress import progress
 from uncertainty_suite.core.trees import FLOAT32_MAX, Tree
 from uncertainty_suite.data import Source
-from uncertainty_suite.engine import backend, sizes
+from uncertainty_suite.engine import backend, internals, sizes
+from uncertainty_suite.engine.inputs import symbolic
 from uncertainty_suite.engine.taps import whole_pass_of
 from uncertainty_suite.features import NotApplicable
-from uncertainty_suite.monitors.formula import Formula, Prepared, why_not_traced
+from uncertainty_suite.monitors.formula import Formula, Prepared
 from uncertainty_suite.monitors.numerics import LastStep
 from uncertainty_suite.quantifiers.arrays import Array
 
@@ -86,7 +88,10 @@ class Team:
 def on_device(monitors: Sequence["Monitor"]) -> list[Prepared] | None:
     """The monitors, whose extractors are open, ready for one program; None if none can serve."""
     first = monitors[0].network
-    if not first.is_keras or not all(monitor.is_traceable for monitor in monitors):
+    if not (first.is_keras and backend.scores_in_programs()):
+        return None
+    # The threshold of an old file may be tied with scores as NumPy rounds them.
+    if not all(monitor.is_traceable and monitor.conventions != VERSION_1 for monitor in monitors):
         return None
     team = []
     for monitor in monitors:
@@ -94,9 +99,27 @@ def on_device(monitors: Sequence["Monitor"]) -> list[Prepared] | None:
         if own.network is not first.network or own.handles_nan != first.handles_nan:
             return None
         team.append(prepared := monitor.prepared())
-        if why_not_traced(monitor, prepared, exactly=True) or not prepared.suits_single_precision:
+        if obstacle(prepared) or not prepared.suits_single_precision:
             return None
     return team
+
+
+def obstacle(prepared: Prepared) -> str | None:
+    """What keeps a user's formula out of a program; None if nothing does."""
+    formula = prepared.formula
+    if formula.is_ours or formula.obstacle:
+        return formula.obstacle
+    network = formula.extractor.network
+
+    def error_of_a_trace() -> str | None:
+        team, rows = Team([formula]), symbolic(network.prepare(network.example), None)
+        try:
+            internals.trace_shapes(lambda x: team(x, *backend.to_tensors(prepared.arrays())), rows)
+        except Exception as error:  # if the formula itself is at fault, the host will say so
+            return f"on tensors it raises {type(error).__name__}"
+        return None
+
+    return network.cached(("traces", formula.key), error_of_a_trace)
 
 
 def rows_for_a_pass(formulas: Sequence[Formula], source: Source, wish: int | None = None) -> int:
@@ -127,10 +150,10 @@ def score_batches(
 def tracer(monitor: "Monitor", raw: bool) -> Tracer:
     """`Monitor.tracer`, for a monitor whose extractor is open."""
     prepared, network = monitor.prepared(), monitor.network.network
-    if obstacle := why_not_traced(monitor, prepared, exactly=False):
+    if reason := obstacle(prepared):
         raise NotApplicable(
-            f"{monitor.name} cannot become part of a graph, since {obstacle}. Write its score "
-            "with us.quantifiers.namespace(x) in place of NumPy, or call get_scores."
+            f"{monitor.name} cannot become part of a graph, since {reason}. Write its score "
+            "with us.quantifiers.arrays.namespace(x) in place of NumPy, or call get_scores."
         )
     arrays, version, team = prepared.arrays(), network.structure_key(), Team([prepared.formula])
 

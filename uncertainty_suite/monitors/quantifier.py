@@ -4,14 +4,22 @@ import zlib
 from typing import Any
 
 import numpy as np
+from keras import ops
 
 from uncertainty_suite import quantifiers
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_count
+from uncertainty_suite.core.trees import Tree
+from uncertainty_suite.data import Source
+from uncertainty_suite.engine import key_of
+from uncertainty_suite.features import NotApplicable
+from uncertainty_suite.models.predictor import Request, decide_heads
 from uncertainty_suite.models.stochastic import as_predictor
 from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.parameters import tunable
-from uncertainty_suite.quantifiers import Head
+from uncertainty_suite.monitors.program import Tracer, Watched, infinite_unless_finite
+from uncertainty_suite.quantifiers import Head, Scorer
+from uncertainty_suite.quantifiers.arrays import Array, at_least_single, cast_like, finite_rows
 from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES
 
 
@@ -29,6 +37,7 @@ class QuantifierMonitor(Monitor):
     """
 
     reads = ("inputs",)
+    is_traceable = False  # its predictor has a program of its own
     quantifier: str = tunable("pred_entropy")
     num_samples: int = tunable(DEFAULT_SAMPLES, check=check_count)
     seed: int = tunable(0, check=lambda name, value: check_count(name, value, 0))
@@ -69,6 +78,45 @@ class QuantifierMonitor(Monitor):
         )
         return np.mean([*map(trees.row_means, trees.leaves(scores))], axis=0)
 
+    def tracer(self, example: Any, raw: bool = False) -> Tracer:
+        """As for any monitor. The outputs of an ensemble are the mean of its members'."""
+        self.check_ready()
+        example, scorer = self.match_columns(example), Scorer(self._formula, as_confidence=False)
+        request = Request(
+            point=True,
+            samples=scorer.needs_samples,
+            num_samples=self.num_samples,
+            seed=self.seed,
+            handles_nan=self.handles_nan,
+            shared_masks=True,
+            conventions=self.conventions,
+        )
+        heads = self._sampled.run(self._sampled.open_inputs(example, request), request).heads
+        heads = decide_heads(heads, self.network.from_logits, self.multi_label_)
+        if scorer.needs_samples and not self.conventions.shared_masks:
+            raise NotApplicable("A graph cannot draw the masks of this old file. Call fit again.")
+        if self.network.is_keras and self.network.network.route.on_host and not raw:
+            raise NotApplicable("This model's predict prepares its inputs. Pass raw=True.")
+        draw = self._sampled.tracer(example, request)
+
+        def trace(inputs: Tree) -> Watched:
+            *drawn, padding = draw(inputs, key_of(self.seed))
+            samples, point = drawn = trees.map_leaves(at_least_single, drawn)
+            real = padding if self.conventions.skips_padding else None
+            ((_, scores),) = scorer.calculate(heads, samples, point, real)
+            means = [*map(_mean_of_real, trees.leaves(scores))]
+            found = ops.where(finite_rows(drawn), sum(means) / len(means), np.nan)
+            if point is None:
+                point = trees.map_leaves(lambda x: ops.mean(x, axis=1), samples)
+            return Watched(point, padding, infinite_unless_finite(ops.cast(found, "float32")))
+
+        return trace
+
+    def rows_for_a_pass(self, source: Source) -> int:
+        """That of one plain pass, shared out among the samples."""
+        rows = self.network.network.batch_size(source) if self.network.is_keras else 1024
+        return max(rows // (self.num_samples if self.samples_model else 1), 1)
+
     def _decide(self, targets: Any) -> None:
         """A quantifier also reads logits for each token, and sigmoids apart from a softmax."""
         if self.from_logits is not None or not self.network.is_studied:
@@ -96,6 +144,14 @@ class QuantifierMonitor(Monitor):
         if self._formula is None or self.quantifier != self._formula.name:
             self._formula = quantifiers.get(self.quantifier)
             self._values["quantifier"] = self._formula.name
+
+
+def _mean_of_real(scores: Array) -> Array:
+    """`trees.row_means` for a tensor."""
+    scores = ops.reshape(scores, (ops.shape(scores)[0], -1))
+    is_real = ops.logical_not(ops.isnan(scores))
+    total = ops.sum(ops.where(is_real, scores, 0.0), axis=1)
+    return total / ops.sum(cast_like(is_real, scores), axis=1)
 
 
 def _seed_from(inputs: Any, seed: int) -> int:

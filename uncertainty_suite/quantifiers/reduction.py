@@ -91,22 +91,29 @@ class Reduction:
 
 
 def formula_key(quantifier: Quantifier) -> Hashable:
-    """A value that is equal for quantifiers that compute the same; None if it must not be traced.
-
-    A user's formula is promised NumPy arrays, unless it asks for their `namespace`. A program would
-    also freeze whatever it reads, so that must be no more than the quantifier's own settings.
-    """
+    """A value, equal for quantifiers that compute the same; None if it must not be traced."""
     kind = type(quantifier)
     if quantifier._is_per_position():
         parts = [formula_key(x) for x in vars(quantifier).values() if isinstance(x, Quantifier)]
         own = [x for x in vars(quantifier).values() if isinstance(x, _SETTING)]
         return None if None in parts else (kind, repr(quantifier), *own, *parts)
-    formula: Any = kind.calculate
+    own = attributes_read(kind.calculate, quantifier)
+    if own is None or not all(isinstance(x, _SETTING) for x in own.values()):
+        return None
+    return (kind, *own.values())
+
+
+def attributes_read(formula: Any, owner: Any) -> dict[str, Any] | None:
+    """The attributes of `owner` that a user's formula names; None if it must not be traced.
+
+    It is promised NumPy arrays, unless it asks for their `namespace`. A program would also freeze
+    whatever it reads, so that must be no more than its owner's attributes.
+    """
     if "namespace" not in getattr(getattr(formula, "__code__", None), "co_names", ()):
         return None
     names = formula.__code__.co_names
-    own = [getattr(quantifier, name) for name in names if hasattr(quantifier, name)]
     outer = [formula.__globals__[name] for name in names if name in formula.__globals__]
     outer += (cell.cell_contents for cell in formula.__closure__ or ())
-    is_fixed = all(callable(x) or inspect.ismodule(x) for x in outer) and "random" not in names
-    return (kind, *own) if is_fixed and all(isinstance(x, _SETTING) for x in own) else None
+    if "random" in names or not all(callable(x) or inspect.ismodule(x) for x in outer):
+        return None
+    return {name: getattr(owner, name) for name in names if hasattr(owner, name)}

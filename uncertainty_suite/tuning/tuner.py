@@ -14,6 +14,7 @@ from uncertainty_suite.compat.names import parameter_name
 from uncertainty_suite.core.checks import check_count, check_fraction
 from uncertainty_suite.core.progress import Verbosity, progress
 from uncertainty_suite.monitors import Monitor, threshold_at
+from uncertainty_suite.monitors.numerics import clear_of_ties
 from uncertainty_suite.tuning.objectives import (
     FALSE_ALARM_RATE,
     Detection,
@@ -167,6 +168,8 @@ class Tuner:
             threshold, result = self._measure(point, objective, final=True)
         if result == -math.inf:
             raise ValueError("The objective was NaN or -inf for all parameters and thresholds.")
+        if self._given is None:
+            threshold = clear_of_ties(threshold, self._candidate(point).normal_scores())
         self.monitor.set_parameters(self._fixed | point).set_parameters({"threshold": threshold})
         return Tuned(self.monitor, result, pd.DataFrame(rows))
 
