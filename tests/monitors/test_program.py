@@ -8,6 +8,7 @@ from scipy.special import expit
 from uncertainty_suite import features, monitors
 from uncertainty_suite.core import trees
 from uncertainty_suite.engine import backend
+from uncertainty_suite.monitors.program import Team
 from uncertainty_suite.quantifiers.arrays import namespace
 
 in_programs = pytest.mark.skipif(not backend.scores_in_programs(), reason="scored on the host")
@@ -37,7 +38,8 @@ def returned(monkeypatch):
     shapes, result = [], backend.Started.result
 
     def noted(self):
-        shapes.append([x.shape for x in trees.leaves(found := result(self))])
+        found = result(self)
+        shapes.append([x.shape for x in trees.leaves(found)])
         return found
 
     monkeypatch.setattr(backend.Started, "result", noted)
@@ -61,9 +63,7 @@ def test_each_traced_formula_gives_the_scores_of_the_host(reference):
 
 
 @in_programs
-def test_a_team_is_one_program_that_returns_only_scores_and_serves_the_next_fit(
-    reference, returned
-):
+def test_a_team_is_one_program_that_returns_scores_and_serves_the_next_fit(reference, returned):
     def fitted(rows):
         team = [monitors.get(name, reference.model) for name in ("msp", "knn", "vim", "auto")]
         return monitors.fit_all(team, reference.x_train[rows], reference.y_train[rows])
@@ -74,8 +74,9 @@ def test_a_team_is_one_program_that_returns_only_scores_and_serves_the_next_fit(
         returned.clear()
         found = monitors.score_all(team, x)
         assert returned == [[(32, 4)]]
-        programs.append(len(network._cache))
+        programs.append([each for each in network._cache.values() if isinstance(each, Team)][-1])
         np.testing.assert_allclose(found, [on_host(each, x) for each in team], 1e-3, 1e-4)
+    assert programs[0] is programs[1]
 
 
 @pytest.mark.core
