@@ -121,6 +121,7 @@ def test_whatever_could_tell_is_left_to_keras():
         assert in_loops(other, **data) is None
     for change in (
         {"callbacks": [keras.callbacks.TerminateOnNaN()]},
+        {"callbacks": [keras.callbacks.ModelCheckpoint("each.keras", save_freq=2)]},
         {"steps_per_epoch": 2},
         {"shuffle": "batch"},
         {"x": X.astype(str)},

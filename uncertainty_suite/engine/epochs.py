@@ -67,14 +67,19 @@ def fit(
 
 
 def _nobody_sees_steps(model: keras.Model, arguments: Mapping[str, Any]) -> bool:
-    is_watched = any(
-        getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
-        for callback in arguments["callbacks"]
-        for hook in _BATCH_HOOKS
-    )
+    is_watched = any(map(_watches_batches, arguments["callbacks"]))
     is_counted = arguments.get("steps_per_epoch") or keras.config.max_steps_per_epoch()
     is_special = arguments.get("shuffle") == "batch" or routes.overrides(model, *_OWN_LOOP)
     return not (is_watched or is_counted or is_special)
+
+
+def _watches_batches(callback: Callback) -> bool:
+    if type(callback) in (keras.callbacks.ModelCheckpoint, keras.callbacks.BackupAndRestore):
+        return callback.save_freq != "epoch"
+    return any(
+        getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
+        for hook in _BATCH_HOOKS
+    )
 
 
 def _suits(model: keras.Model, data: Tree, size: int) -> bool:
