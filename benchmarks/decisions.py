@@ -13,7 +13,7 @@ import harness
 import numpy as np
 
 SHAPES = [(1_000_000, 10), (10_000, 10), (20_000, 500)]
-MASK_SHAPES = [(100_000, 20), (2_000, 20), (100, 72, 96)]
+MASK_SHAPES = [(300, 20), (40, 72, 96)]
 METHODS = ["thr", "aps", "raps"]
 
 

@@ -153,3 +153,13 @@ def test_the_largest_logits_overflow_nothing(simulate, scaler, dtype):
     np.testing.assert_allclose(found[3], found[4], atol=1e-6)
     mixed = scaler().fit(np.vstack([logits, extreme]), np.append(labels, [0, 1, 2]))
     assert abs(mixed.predict(logits) - plain.predict(logits)).mean() < 0.005
+
+
+@pytest.mark.parametrize("scaler", SCALERS[:3])
+@pytest.mark.parametrize("size", [1e-9, 1e6, 1e15])
+def test_logits_of_any_size_are_scaled_alike(simulate, scaler, size):
+    probs, labels = simulate(500)
+    logits = np.log(probs) + 2
+    expected = scaler(from_logits=True).fit(logits, labels).predict(logits)
+    found = scaler(from_logits=True).fit(size * logits, labels).predict(size * logits)
+    np.testing.assert_allclose(found, expected, atol=1e-3)

@@ -314,15 +314,17 @@ def optimal_temperature(logits: np.ndarray, labels: np.ndarray) -> float | None:
 
     gaps = logits.T.copy()  # with the classes first, sums over them are fast
     gaps -= gaps.max(axis=0)
-    observed = gaps[labels, np.arange(len(labels))].sum(dtype=np.float64)
-    if observed == 0:
+    of_truth = gaps[labels, np.arange(len(labels))]
+    if (observed := of_truth.sum(dtype=np.float64)) == 0:
         return None
+    mistake = max(float(-observed / np.count_nonzero(of_truth)), 1e-12)
+    unit = 1.0 if 1e-2 < mistake < 1e3 else mistake  # the search follows logits of an odd size
     weights = np.empty_like(gaps)
 
     @functools.cache
     def excess(log_temperature: float) -> float:
         """The expected logit less the true one: the slope of the loss in 1/T, which is convex."""
-        np.multiply(gaps, float(np.exp(-log_temperature)), out=weights)
+        np.multiply(gaps, float(np.exp(-log_temperature)) / unit, out=weights)
         np.exp(weights.clip(-70, 0, out=weights), out=weights)  # subnormal numbers are slow
         expected = np.einsum("cn,cn->n", weights, gaps) / weights.sum(axis=0)
         return float(expected.sum(dtype=np.float64) - observed)
@@ -332,8 +334,8 @@ def optimal_temperature(logits: np.ndarray, labels: np.ndarray) -> float | None:
     while excess(near + step) * step > 0:
         near += step
         if not np.log(_LOWEST) < near < np.log(_HIGHEST):
-            return _HIGHEST if step > 0 else _LOWEST
-    return float(np.exp(brentq(excess, near, near + step, xtol=1e-6)))
+            return unit * (_HIGHEST if step > 0 else _LOWEST)
+    return unit * float(np.exp(brentq(excess, near, near + step, xtol=1e-6)))
 
 
 def _rising_curve(values: np.ndarray, hits: np.ndarray) -> np.ndarray:
