@@ -28,6 +28,7 @@ from uncertainty_suite.calibration.groups import (
 )
 from uncertainty_suite.calibration.reader import Reader, check_choice, unknown_rows
 from uncertainty_suite.calibration.thresholds import ALWAYS, Cut, Cutter
+from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_count, check_fraction, check_number
 from uncertainty_suite.core.conventions import VERSION_1
 from uncertainty_suite.core.registry import lookup
@@ -134,15 +135,7 @@ class ConformalClassifier(ClassCalibrator):
             check_classes(probs, self.classes_)
             if numbers is not None and (isinstance(inputs, slice) or reader.count > len(numbers)):
                 check_groups(numbers, reader.count)
-            own = None if numbers is None else numbers[inputs]
-            is_old = self.conventions == VERSION_1 and self.method != "thr"
-            hashed = hashed_draws(probs, self.get_learned()) if is_old else None
-            sets, cuts = np.empty(probs.shape, bool), self._cuts()
-            for rows in (
-                [slice(None)] if self.method == "thr" and own is None else row_chunks(probs)
-            ):
-                some, draws = (None if each is None else each[rows] for each in (own, hashed))
-                sets[rows] = self._sets(probs[rows], cuts, some, draws)
+            sets = self._sets_in_parts(probs, None if numbers is None else numbers[inputs])
             sets[unknown_rows(probs)] = True
             return sets
 
@@ -235,6 +228,16 @@ class ConformalClassifier(ClassCalibrator):
         if self.thresholds_ is None or self.last_tied_.min() >= thresholds.shape[-1] - 1:
             return (thresholds - slack,)
         return thresholds - slack, thresholds + slack, self.last_tied_
+
+    def _sets_in_parts(self, probs: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+        cuts, is_old = self._cuts(), self.conventions == VERSION_1 and self.method != "thr"
+        if self.method == "thr" and groups is None and len(cuts) == 1:  # one comparison
+            return self._sets(probs, cuts, None)
+        hashed = hashed_draws(probs, self.get_learned()) if is_old else None
+        sets = np.empty(probs.shape, bool)
+        for rows in row_chunks(probs):
+            sets[rows] = self._sets(probs[rows], cuts, *trees.take_rows((groups, hashed), rows))
+        return sets
 
     def _sets(
         self, probs: Array, cuts: tuple[np.ndarray, ...], groups: Array, hashed: Array = None

@@ -130,9 +130,10 @@ def as_probabilities(probs: ArrayLike, remedy: str = "Apply a softmax first.") -
     One number for each input is the probability of class 1 of two, and
     `(inputs, samples, classes)` is averaged over the samples.
     """
-    array = as_floats("outputs", probs)
+    array = as_numbers("outputs", probs)
+    if not (array.min() >= 0 and array.max() <= 1):
+        check_probabilities(as_floats("outputs", array), remedy)
     array = array.reshape(len(array), 1) if array.ndim == 1 else array
-    check_probabilities(array, remedy)
     array = array.mean(axis=1) if array.ndim == 3 else array
     if array.shape[1] == 1:
         return np.hstack([(1 - array).clip(0), array])
