@@ -12,7 +12,7 @@ from uncertainty_suite.core.files import PathLike
 from uncertainty_suite.metrics.masks import missed_shares
 from uncertainty_suite.plots.canvas import finish, new_figure
 
-_COLOURS = {"found": "tab:blue", "missed": "tab:orange", "kept, but not true": "tab:purple"}
+_COLOURS = {"found": "tab:blue", "missed": "tab:red", "kept, but not true": "gold"}
 
 
 def mask_misses(
@@ -55,7 +55,7 @@ def mask_misses(
     axes.hist(shares, bins=40, range=(0, 1), color="lightgrey")
     axes.axvline(shares.mean(), color="black", label=f"mean: {shares.mean():.1%}")
     if alpha is not None:
-        promise = f"promised: at most {check_fraction('alpha', alpha):.1%}"
+        promise = f"promised on average: at most {check_fraction('alpha', alpha):.1%}"
         axes.axvline(alpha, color=_COLOURS["missed"], linestyle="--", label=promise)
     axes.set(xlabel="True pixels missed", ylabel="Images", xlim=(0, 1))
     axes.set_title(f"The masks keep {masks.mean():.1%} of all pixels")
