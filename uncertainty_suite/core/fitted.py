@@ -218,6 +218,11 @@ class Fitted:
         vars(self).update(learned)
 
 
+def from_state_of_kind(kind: str, state: State, model: Any = None) -> Any:
+    """`from_state`, for a state that is kept beside the `kind` of its class."""
+    return _stored_class(kind, state).from_state(state, model)
+
+
 def columns_of(x: Any) -> Columns:
     """The names of the columns of a DataFrame, or of those in a list, tuple or dict of inputs."""
     if _is_table(x):

@@ -15,8 +15,11 @@ from uncertainty_suite.core.registry import spelling
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.deploy import runtimes
-from uncertainty_suite.engine import inputs, internals
-from uncertainty_suite.models.quantify import layer_of
+from uncertainty_suite.deploy.frozen import Frozen
+from uncertainty_suite.deploy.graph import to_keras
+from uncertainty_suite.quantifiers.scoring import Wanted
+from uncertainty_suite.engine import all_layers, backend, inputs, internals
+from uncertainty_suite.models.traced import layer_of
 
 _RUNTIMES = {
     "tf_saved_model": runtimes.saved_model,
@@ -31,29 +34,37 @@ _SAVED_MODEL_PARTS = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
 
 
 def export(
-    model: keras.Model,
+    model: Any,
     path: PathLike,
     format: str | None = None,
     *,
+    quantifier: Wanted | None = None,
     example: Any = None,
     verify: bool = True,
     **options: Any,
 ) -> Path:
-    """Export what `to_keras` returned, with named outputs. A failure leaves `path` as it was.
+    """Write a file with named outputs for another runtime. A failure leaves `path` as it was.
 
     Args:
-        model: The result of `to_keras`.
+        model: The result of `to_keras`, or anything that it takes.
         path: Ends in `.onnx` for ONNX or `.tflite` for LiteRT. Any other is a SavedModel's folder.
         format: `"tf_saved_model"`, `"onnx"` or `"litert"`, to overrule the suffix.
+        quantifier: For a model that is not converted yet, that of `to_keras`.
         example: Inputs on which to verify, in place of made-up ones. A few rows are used.
         verify: Run the result in its own runtime, and refuse it if it does not agree with `model`.
         options: For `keras.Model.export`.
+
+    Returns:
+        The path.
+
+    Raises:
+        ValueError: If the back end or the format cannot hold the model, or its preprocessing.
+        RuntimeError: If the file does not run, or does not agree.
     """
+    if layer_of(model) is None or quantifier is not None:
+        model = to_keras(model, quantifier, example=example)
     layer = layer_of(model)
-    if layer is None:
-        raise TypeError(
-            f"Expected the result of us.deploy.to_keras(model, quantifier), got {model!r}."
-        )
+    assert layer is not None
     path = Path(path)
     if format is None and path.suffix.lower() in (".keras", ".h5"):
         raise ValueError(
@@ -67,19 +78,45 @@ def export(
             f"Keras cannot export this model as {format} on {keras.backend.backend()}. Save it as "
             ".keras, then load and export it with KERAS_BACKEND=tensorflow."
         )
-    if format == "onnx":
-        options.setdefault("opset_version", _ONNX_OPSET)
-
     declared = internals.graph_inputs(model)
     batch = _made_up(declared, layer.row_shapes) if example is None else _few_rows(model, example)
     named = keras.Model(declared, dict(zip(model.output_names, model.outputs, strict=True)))
-    expected = trees.map_leaves(trees.to_numpy, named(batch))
-    with (_atomic_folder if format == "tf_saved_model" else atomic_write)(path) as partial:
-        named.export(str(partial), format, verbose=False, **options)
-        if verify:
-            feed = dict(zip([x.name for x in model.inputs], trees.leaves(batch), strict=True))
-            _verify(format, partial, feed, expected)
+    with _naming_preprocessor(layer, format, model.inputs):
+        expected = trees.map_leaves(trees.to_numpy, named(backend.to_tensors(batch)))
+        if format == "onnx":
+            options.setdefault("opset_version", _ONNX_OPSET)
+            named = keras.Model(declared, Frozen(named)(declared))
+        with (_atomic_folder if format == "tf_saved_model" else atomic_write)(path) as partial:
+            named.export(str(partial), format, verbose=False, **options)
+            if verify:
+                feed = dict(zip([x.name for x in model.inputs], trees.leaves(batch), strict=True))
+                _verify(format, partial, feed, expected)
     return path
+
+
+@contextmanager
+def _naming_preprocessor(layer: keras.Layer, format: str, declared: list[Any]) -> Iterator[None]:
+    """Refuse a KerasHub task's tokenizer outside a SavedModel, and name any other that fails."""
+    found = [getattr(each, "preprocessor", None) for each in all_layers(layer)]
+    names = [type(each).__name__ for each in found if isinstance(each, keras.Layer)]
+    if not names or format == "tf_saved_model":
+        yield
+        return
+    remedy = (
+        "Export a SavedModel; or set task.preprocessor = None, convert or fit again on "
+        "preprocessed inputs, and preprocess where the file is served."
+    )
+    if any(x.dtype == "string" for x in declared):
+        raise ValueError(f"{format} has no operations for the text of {names[0]}. {remedy}")
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, OSError | ImportError):
+            raise
+        raise RuntimeError(
+            f"{str(error)[:600]}\nThe file would hold the task's {names[0]}, whose operations "
+            f"{format} may lack. {remedy}"
+        ) from error
 
 
 def _made_up(declared: Tree, row_shapes: list[list[int]]) -> Tree:

@@ -1,4 +1,4 @@
-"""Build the Keras model that returns predictions and scores."""
+"""Build the Keras model that returns a model's scores, or the results of something fitted."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -8,18 +8,22 @@ import keras
 
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.conventions import CURRENT
+from uncertainty_suite.core.fitted import Fitted
 from uncertainty_suite.core.trees import Tree
+from uncertainty_suite.data import Source
+from uncertainty_suite.deploy.applied import Applied, check_applicable
 from uncertainty_suite.engine import Network, inputs, internals
-from uncertainty_suite.models.predictor import Request
-from uncertainty_suite.models.quantify import Quantify, layer_of
+from uncertainty_suite.models.predictor import Predictor, Request
+from uncertainty_suite.models.quantify import Quantify
 from uncertainty_suite.models.stochastic import as_predictor
+from uncertainty_suite.models.traced import layer_of, weights_behind
 from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES
 from uncertainty_suite.quantifiers.scoring import Wanted
 
 
 def to_keras(
-    model: keras.Model,
-    quantifier: Wanted,
+    model: Any,
+    quantifier: Wanted | None = None,
     num_samples: int = DEFAULT_SAMPLES,
     *,
     seed: int | None = None,
@@ -29,45 +33,74 @@ def to_keras(
     shared_masks: bool = False,
     example: Any = None,
 ) -> keras.Model:
-    """Return a Functional model whose outputs are those of `model.predict_quantified`.
-
-    It shares the weights of `model`. Its outputs are named `prediction` and `score`, after the
-    quantifier's name if there are several, and before the output's if the model has several.
+    """Return a Functional model that computes our results from raw inputs, with the same weights.
 
     Args:
-        model: A stochastic model, a packed ensemble, or a plain Keras model with dropout.
+        model: A guard, a monitor or a calibrator, which needs no other argument. Or, with a
+            `quantifier`, a model of any kind.
         seed: With a seed, each batch gets the masks of `predict_quantified(batch, seed=seed)`.
             With None, the masks are derived from the batch's first input.
         example: A batch of inputs. A subclassed model needs one, and keeps its row shapes.
             So does a model that preprocesses its inputs in `predict`, if it is given one.
         quantifier, num_samples, as_confidence, from_logits, multi_label, shared_masks: As in
             `predict_quantified`.
+
+    Returns:
+        For a model, one whose outputs are those of `predict_quantified`. They are named
+        `prediction` and `score`, after the quantifier's name if there are several, and before the
+        output's if the model has several. For all else, one whose outputs are a dict: the fields
+        of a guard's `Verdict`; a monitor's `ood_score` and `is_ood`; a scaler's `probabilities`;
+        `sets`; `lower` and `upper`; or an abstainer's `prediction` and `accepted`.
+
+    Raises:
+        TypeError: If `model` is none of these, or the other arguments do not suit it.
+        ValueError: If some step runs only on NumPy arrays.
     """
-    if not isinstance(model, keras.Model):
-        raise TypeError(
-            f"Expected a stochastic model, a packed ensemble or a Keras model, got "
-            f"{type(model).__name__}. Of a LazyEnsemble, export each member's .keras file."
-        )
     if layer_of(model) is not None:
         raise TypeError(f"{model.name!r} is converted already. Pass the model it was made from.")
-    ours, network = as_predictor(model, sampled=True), Network.of(model)
-    row = _first_row(network, example)
     options: dict[str, Any] = {"from_logits": from_logits, "multi_label": multi_label, "seed": seed}
+    if isinstance(model, keras.Model | Predictor):
+        if quantifier is None:
+            raise TypeError(
+                "Expected a quantifier for this model, as in to_keras(model, 'max_softmax'), got "
+                "none. For verdicts, convert a us.Guard of it."
+            )
+        return _quantified(
+            model, quantifier, num_samples, as_confidence, shared_masks, example, options
+        )
+    check_applicable(model)
+    given = (quantifier, as_confidence, *options.values())
+    if num_samples != DEFAULT_SAMPLES or shared_masks or any(each is not None for each in given):
+        raise TypeError(f"{model.name} is converted as it was fitted. Pass only it and example=.")
+    return _applied(model, example)
+
+
+def _quantified(
+    model: Any,
+    quantifier: Wanted,
+    num_samples: int,
+    as_confidence: bool | None,
+    shared_masks: bool,
+    example: Any,
+    options: dict[str, Any],
+) -> keras.Model:
+    ours = as_predictor(model, sampled=True)
+    weights = weights_behind(ours)  # an ensemble's members stay loaded while this is held
+    row, symbolic = _inputs_of(weights, example)
     ours.predict_quantified(row, quantifier, num_samples, **options)  # for all its checks
     request = Request(point=True, samples=False)
     heads = trees.leaves(ours.run(ours.open_inputs(row, request), request).heads)
     layer = Quantify(
         ours,
         quantifier,
-        heads=[head.decide(from_logits, multi_label).value for head in heads],
-        row_shapes=[list(x.shape[1:]) for x in trees.leaves(row)],
+        heads=[head.decide(options["from_logits"], options["multi_label"]).value for head in heads],
+        row_shapes=_row_shapes(row),
         num_samples=num_samples,
-        seed=seed,
+        seed=options["seed"],
         as_confidence=as_confidence,
         conventions=asdict(replace(CURRENT, shared_masks=shared_masks)),
         name="quantify",
     )
-    symbolic = _new_inputs(network, row, example is None)
     pairs = layer(symbolic)
     labels = quantifier if isinstance(quantifier, Mapping) else layer.scorer.quantifiers
     titles = [str(getattr(each, "name", each)) for each in labels]
@@ -76,7 +109,39 @@ def to_keras(
         title = f"{title}_{position}" if title in titles[:position] else title
         prefix = f"{title}_" if len(titles) > 1 else ""
         named.append((_named(pair[0], f"{prefix}prediction"), _named(pair[1], f"{prefix}score")))
-    return keras.Model(symbolic, layer.scorer.arrange(named), name=f"{model.name}_quantified")
+    name = f"{getattr(weights, 'name', 'model')}_quantified"
+    return keras.Model(symbolic, layer.scorer.arrange(named), name=name)
+
+
+def _applied(fitted: Fitted, example: Any) -> keras.Model:
+    fitted.check_ready()
+    weights = weights_behind(fitted)
+    if example is None and weights is None and (classes := getattr(fitted, "classes_", None)):
+        example = inputs.blank_row((classes,), "float32") / classes
+    if example is None and isinstance(weights, keras.Model):
+        network = Network.of(weights)  # which has seen an input, unless the fit came from a file
+        example = None if internals.graph_of(network.model) else network.example
+    row, symbolic = _inputs_of(weights, fitted.match_columns(example))
+    results = Applied(fitted, _row_shapes(row), name="applied")(symbolic)
+    named = {name: _named(result, name) for name, result in results.items()}
+    return keras.Model(symbolic, named, name=fitted.kind)
+
+
+def _inputs_of(weights: keras.Layer | None, example: Any) -> tuple[Tree, Tree]:
+    """One row of raw inputs, and symbolic ones, in the structure and types of the result's."""
+    if weights is None:
+        if example is None:
+            raise ValueError("No Keras model declares the inputs. Pass a batch as example=.")
+        row = inputs.cast(None, Source(example).example)
+        return row, _like(row)
+    first = weights if isinstance(weights, keras.Model) else weights.members[0]
+    network = Network.of(first)
+    row = _first_row(network, example)
+    return row, _new_inputs(network, row, example is None)
+
+
+def _row_shapes(row: Tree) -> list[list[int]]:
+    return [list(x.shape[1:]) for x in trees.leaves(row)]
 
 
 def _first_row(network: Network, example: Any) -> Tree:
@@ -95,6 +160,10 @@ def _new_inputs(network: Network, row: Tree, is_made_up: bool) -> Tree:
     is_text = network.row_shapes() is None
     if graph is not None and (network.route.takes_declared_inputs or (is_made_up and not is_text)):
         return trees.map_leaves(lambda x: _input(x, x.name), internals.graph_inputs(graph))
+    return _like(row)
+
+
+def _like(row: Tree) -> Tree:
     like = inputs.symbolic(row, 1)
     return trees.shaped_like(like, map(_input, trees.leaves(like), _names(like, "input")))
 

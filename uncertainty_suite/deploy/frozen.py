@@ -1,0 +1,37 @@
+"""A model as a TensorFlow graph that captures nothing, for ONNX."""
+
+from typing import Any
+
+import keras
+
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.trees import Tree
+
+
+class Frozen(keras.Layer):
+    """Runs a model with constants in place of its weights and of all tensors that it holds.
+
+    The converter takes any tensor that a graph has captured, such as the mean that a
+    `Normalization` was given, for one more input.
+    """
+
+    def __init__(self, model: keras.Model) -> None:
+        super().__init__(autocast=False)
+        self.model, self.built = model, True
+
+    def compute_output_spec(self, inputs: Tree) -> Any:
+        return self.model.compute_output_spec(inputs)
+
+    def call(self, inputs: Tree) -> Tree:
+        import tensorflow as tf
+        from tf2onnx.tf_loader import convert_variables_to_constants_v2 as freeze
+
+        def flat(*tensors: Any) -> list[Any]:
+            return trees.leaves(self.model(trees.shaped_like(inputs, tensors)))
+
+        tensors = trees.leaves(inputs)
+        with tf.init_scope():
+            specs = map(tf.TensorSpec.from_tensor, tensors)
+            graph = tf.function(flat, autograph=False).get_concrete_function(*specs)
+            frozen = freeze(graph, lower_control_flow=False, aggressive_inlining=True)
+        return trees.shaped_like(dict(self.model.output), frozen(*tensors))

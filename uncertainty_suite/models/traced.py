@@ -1,0 +1,186 @@
+"""A traced function of a model as one Keras layer, which can be saved and exported."""
+
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import keras
+from keras import ops
+
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.files import load_state, save_state
+from uncertainty_suite.core.fitted import FORMAT_VERSION, Fitted, from_state_of_kind
+from uncertainty_suite.core.trees import Tree
+from uncertainty_suite.engine.inputs import blank_row
+from uncertainty_suite.models.ensemble import LazyEnsemble
+from uncertainty_suite.quantifiers.arrays import Array, namespace
+
+Trace = Callable[[Tree], Tree]
+"""From a batch of raw input tensors to results, in operations that every export format has."""
+
+_STATES_KIND, _STATES_FILE = "converted model", "fitted.h5"
+
+
+class Traced(keras.Layer):
+    """Owns the weights behind a subject, and runs the function that a subclass's `tracer` gives.
+
+    Args:
+        subject: A model of any kind, or something that was fitted for one.
+        row_shapes: The shape of one row of each input, with a usable length for every axis.
+        results: From a file whose subject can be made only once the weights are loaded: the row
+            shape and the type of each result.
+
+    Attributes:
+        model: The Keras model, or the ensemble's members, that the subject runs; or None.
+    """
+
+    def __init__(
+        self, subject: Any, row_shapes: list[list[int]], results: Tree = None, **kwargs: Any
+    ) -> None:
+        super().__init__(**({"autocast": False} | kwargs))
+        self.model, self.row_shapes = weights_behind(subject), row_shapes
+        # In a namespace, since Keras would take what is in it for this layer's state.
+        self._own = SimpleNamespace(subject=subject, results=results, example=None, trace=None)
+        if results is not None or isinstance(subject, Fitted):
+            self.states = _States(self._states, self._restore)
+        self.built = True
+
+    def tracer(self, subject: Any, example: Tree) -> Trace:
+        """What the layer computes, for inputs like the arrays `example`."""
+        raise NotImplementedError
+
+    def compute_output_spec(self, inputs: Tree) -> Any:
+        """Keras calls this when it builds the graph, while the model can still be run on values."""
+        own = self._own
+        if own.example is None:
+            types = [x.dtype for x in trees.leaves(inputs)]
+            own.example = trees.shaped_like(inputs, map(blank_row, self.row_shapes, types))
+            own.trace = self.tracer(own.subject, own.example) if own.results is None else None
+        if own.trace is None:
+            return _from_description(own.results)
+        specs = super().compute_output_spec(inputs)
+        own.results = trees.map_leaves(lambda x: {"shape": x.shape[1:], "dtype": x.dtype}, specs)
+        return specs
+
+    def call(self, inputs: Tree) -> Tree:
+        return self._own.trace(inputs)
+
+    def get_config(self) -> dict[str, Any]:
+        model = keras.saving.serialize_keras_object(self.model) or {}
+        model.pop("compile_config", None)  # it is never trained here
+        config = super().get_config() | {"model": model or None, "row_shapes": self.row_shapes}
+        if not isinstance(self._own.subject, Fitted):
+            return config
+        last = self._fitted()[-1]
+        if (inner := getattr(last, "model", None)) is not self.model:
+            raise ValueError(
+                f"A .keras file cannot hold a {last.name} of a {type(inner).__name__}. Export this "
+                "model; or keep the originals with their own save, and call to_keras on them."
+            )
+        return config | {"results": self._own.results}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Traced":
+        config = dict(config)
+        return cls(keras.saving.deserialize_keras_object(config.pop("model")), **config)
+
+    def _fitted(self) -> list[Fitted]:
+        return [each for each in _chain(self._own.subject) if isinstance(each, Fitted)]
+
+    def _states(self) -> list[Any]:
+        return [[each.kind, each.get_state()] for each in reversed(self._fitted())]
+
+    def _restore(self, states: list[Any]) -> None:
+        own = self._own
+        for kind, state in states:
+            own.subject = from_state_of_kind(kind, state, own.subject)
+        own.trace = self.tracer(own.subject, own.example)
+
+
+class _States(keras.Layer):
+    """Keeps what was fitted in the model's file.
+
+    Keras loads a layer's attributes in the order of their names, so `states` finds `model` loaded.
+    """
+
+    def __init__(self, get: Callable[[], list[Any]], restore: Callable[[list[Any]], None]) -> None:
+        super().__init__(name="states")
+        self._get, self._restore, self.built = get, restore, True
+
+    def save_assets(self, folder: str) -> None:
+        save_state(Path(folder, _STATES_FILE), _STATES_KIND, FORMAT_VERSION, {"all": self._get()})
+
+    def load_assets(self, folder: str) -> None:
+        stored = load_state(Path(folder, _STATES_FILE), _STATES_KIND, FORMAT_VERSION)
+        self._restore(stored.state["all"])
+
+
+def layer_of(model: Any) -> Traced | None:
+    """The layer that does the work of what `deploy.to_keras` returned; None for anything else."""
+    return next((x for x in getattr(model, "layers", ()) if isinstance(x, Traced)), None)
+
+
+def weights_behind(subject: Any) -> keras.Layer | None:
+    """The Keras model that a subject runs, or all members of its ensemble; None if it runs none."""
+    last = _chain(subject)[-1]
+    if isinstance(last, LazyEnsemble):
+        return last.in_memory()
+    return last if isinstance(last, keras.Layer) else None
+
+
+def without_gaps(inputs: Tree, handles_nan: bool = False) -> tuple[Tree, Array]:
+    """The input tensors with zeros in each row that is not finite, and `finite_rows` of them."""
+    if handles_nan:
+        return inputs, None
+    known = finite_rows(inputs)
+    return trees.map_leaves(lambda x: only(known, x, 0) if is_float(x) else x, inputs), known
+
+
+def finite_rows(tree: Tree, known: Array = None) -> Array:
+    """Narrow `known` to the rows free of NaN and infinity. None stands for all rows."""
+    for x in filter(is_float, trees.leaves(tree)):
+        xp = namespace(x)
+        finite = xp.less_equal(xp.abs(at_least_single(x)), trees.FLOAT32_MAX)
+        if len(x.shape) > 1:
+            finite = xp.all(finite, axis=tuple(range(1, len(x.shape))))
+        known = finite if known is None else xp.logical_and(known, finite)
+    return known
+
+
+def only(rows: Array, x: Array, otherwise: float) -> Array:
+    """`x` where `rows`, which has its leading axes, is true. None stands for everywhere."""
+    if rows is None:
+        return x
+    xp = namespace(x)
+    for _ in range(len(x.shape) - len(rows.shape)):
+        rows = xp.expand_dims(rows, -1)
+    if isinstance(otherwise, bool):  # ONNX Runtime cannot choose among booleans
+        return xp.logical_or(xp.logical_not(rows), x) if otherwise else xp.logical_and(rows, x)
+    return xp.where(rows, x, xp.full((), otherwise, x.dtype))
+
+
+def is_float(x: Array) -> bool:
+    """Whether an array or a tensor holds floats."""
+    return "float" in str(x.dtype)
+
+
+def at_least_single(x: Array) -> Array:
+    """Doubles as they are, and all else in single precision."""
+    if "float64" in str(x.dtype):
+        return x
+    return ops.cast(x, "float32") if namespace(x) is ops else x.astype("float32", copy=False)
+
+
+def _chain(subject: Any) -> list[Any]:
+    """The subject, the model that it was fitted for, and so on."""
+    inner = getattr(subject, "model", None) if isinstance(subject, Fitted) else None
+    return [subject] if inner is None else [subject, *_chain(inner)]
+
+
+def _from_description(results: Tree) -> Tree:
+    if isinstance(results, dict) and isinstance(results.get("dtype"), str):
+        return keras.KerasTensor((None, *results["shape"]), results["dtype"])
+    if isinstance(results, dict):
+        return {name: _from_description(each) for name, each in results.items()}
+    return type(results)(map(_from_description, results))
