@@ -1,0 +1,138 @@
+"""A guard, a monitor or a calibrator as one layer."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from uncertainty_suite import quantifiers
+from uncertainty_suite.calibration import Abstainer, ConformalClassifier, ConformalRegressor
+from uncertainty_suite.calibration.scalers import Scaler
+from uncertainty_suite.core.conventions import VERSION_1
+from uncertainty_suite.core.trees import Tree
+from uncertainty_suite.engine.sampler import NoNoiseError
+from uncertainty_suite.guard import Guard
+from uncertainty_suite.guard.classes import Classes
+from uncertainty_suite.guard.running import Reading, Runner, one_output
+from uncertainty_suite.guard.values import spread_of
+from uncertainty_suite.guard.verdict import Fields, blanked
+from uncertainty_suite.layers.noise import register
+from uncertainty_suite.models import Request, as_predictor
+from uncertainty_suite.models.traced import Trace, Traced, without_gaps
+from uncertainty_suite.monitors import Monitor
+from uncertainty_suite.quantifiers import Head, Scorer
+from uncertainty_suite.quantifiers.arrays import namespace, other_axes
+
+_KINDS = (Guard, Monitor, Scaler, ConformalClassifier, ConformalRegressor, Abstainer)
+
+
+@register
+class Applied(Traced):
+    """Gives the results of something that was fitted, as a dict."""
+
+    def tracer(self, subject: Any, example: Tree) -> Trace:
+        if isinstance(subject, Guard):
+            return subject.tracer(example)
+        return (_of_monitor if isinstance(subject, Monitor) else _of_calibrator)(subject, example)
+
+
+def check_applicable(subject: Any) -> None:
+    """Refuse what `Applied` cannot hold."""
+    if not isinstance(subject, _KINDS):
+        raise TypeError(
+            "Expected a model, a guard, a monitor, a scaler, a conformal predictor or an "
+            f"abstainer, got {type(subject).__name__}. Open a file with us.load first."
+        )
+    if getattr(subject, "groups_", None) is not None:
+        raise ValueError(
+            f"This {subject.name} needs each input's group, which a converted model does not get. "
+            "Fit one for each group, and convert those."
+        )
+
+
+def _of_monitor(monitor: Monitor, example: Tree) -> Trace:
+    watch = monitor.tracer(example, raw=True)
+
+    def trace(inputs: Tree) -> Fields:
+        inputs, known = without_gaps(inputs, monitor.handles_nan)
+        scores = watch(inputs).scores
+        alarms = {} if monitor.threshold is None else {"is_ood": monitor.alarms(scores)}
+        return blanked({"ood_score": scores} | alarms, known)
+
+    return trace
+
+
+def _of_calibrator(fitted: Any, example: Tree) -> Trace:
+    """With a model, its inputs are read as the calibrator reads them. Without, they are outputs."""
+    layout = getattr(fitted, "layout", None)
+    head, is_sampled = Head.UNKNOWN, bool(layout and layout.sampled)
+    if fitted.model is not None:
+        request = Request(False, True, True, fitted.num_samples, seed=fitted.seed_, shared_masks=True)
+        request = replace(request, handles_nan=fitted.handles_nan)
+        head, is_sampled = _head_and_sampling(fitted, example, request)
+    elif isinstance(fitted, ConformalRegressor):
+        raise ValueError("A ConformalRegressor is converted with its model. Fit it with model=.")
+    if layout is not None:
+        is_logits = fitted.from_logits_ or getattr(fitted, "on_logits_", False)
+        head = head.decide(is_logits or None, layout.multi_label or None)
+    formula = _formula(fitted, head)
+
+    def finish(reading: Reading) -> Fields:
+        fields = formula(reading)
+        has_positions = isinstance(fitted, ConformalRegressor) or "accepted" not in fields or fitted.classes_
+        return blanked(blanked(fields, reading.real if has_positions else None), reading.known)
+
+    if fitted.model is not None:
+        request = replace(request, point=not is_sampled, samples=is_sampled)
+        return Runner(fitted.model, request, [], finish).tracer(example)
+
+    def trace(outputs: Tree) -> Fields:
+        outputs, known = without_gaps(outputs)
+        drawn = (outputs, None) if is_sampled else (None, outputs)
+        return finish(Reading.of(*drawn, None, [], known))
+
+    return trace
+
+
+def _head_and_sampling(fitted: Any, example: Tree, request: Request) -> tuple[Head, bool]:
+    predictor = as_predictor(fitted.model)
+    if fitted.samples_model and fitted.conventions == VERSION_1:
+        raise ValueError("A graph cannot draw the masks of a file of version 0.1.0. Fit it again.")
+    plain = replace(request, point=True, samples=False)
+    head = one_output(predictor.run(predictor.open_inputs(example, plain), plain).heads)
+    is_point = isinstance(fitted, ConformalRegressor) and fitted.head_ is not None
+    return head, fitted.samples_model and not (is_point and not Head(fitted.head_).has_spread)
+
+
+def _formula(fitted: Any, head: Head) -> Callable[[Reading], Fields]:
+    def probabilities(reading: Reading) -> Any:
+        return Classes(head, None, fitted.layout.multi_label).estimate(reading).probabilities
+
+    def quantified(reading: Reading) -> tuple[Any, Any]:
+        samples = reading.point[:, None] if reading.samples is None else reading.samples
+        return Scorer(quantifier, as_confidence=False).calculate(head, samples, reading.point)[0]
+
+    def scaled(reading: Reading) -> Fields:
+        is_raw = reading.samples is None and (fitted.on_logits_ or not head.are_logits)
+        outputs = reading.point if is_raw else probabilities(reading)
+        return {"probabilities": fitted.formula(outputs)}
+
+    def intervals(reading: Reading) -> Fields:
+        if fitted.head_ is None:
+            return fitted.formula(spread_of(quantifier, quantified(reading)))._asdict()
+        return fitted.formula(fitted.estimate(Head(fitted.head_), *reading[:2]))._asdict()
+
+    def abstention(reading: Reading) -> Fields:
+        predictions, scores = quantified(reading)
+        if quantifier.reads != "probabilities":
+            predictions, scores = spread_of(quantifier, (predictions, scores))
+            scores = only(reading.real, scores, -math.inf)
+            scores = namespace(scores).max(scores, axis=other_axes(scores)) if other_axes(scores) else scores
+        return {"prediction": predictions, "accepted": fitted.formula(scores)}
+
+    quantifier = quantifiers.get(getattr(fitted, "quantifier", None) or "max_softmax")
+    if isinstance(fitted, ConformalClassifier):
+        return lambda reading: {"sets": fitted.formula(probabilities(reading))}
+    if isinstance(fitted, Scaler):
+        return scaled
+    return intervals if isinstance(fitted, ConformalRegressor) else abstention

@@ -1,0 +1,82 @@
+"""Find out whether a model gives classes or values, and whether to sample it."""
+
+from dataclasses import replace
+from typing import Any
+
+import keras
+import numpy as np
+
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.trees import Tree
+from uncertainty_suite.engine import Network
+from uncertainty_suite.engine.sampler import NoNoiseError
+from uncertainty_suite.guard.running import one_output
+from uncertainty_suite.metrics.layout import layout_of
+from uncertainty_suite.models import Request, as_predictor
+from uncertainty_suite.models.predictor import decide_heads
+from uncertainty_suite.quantifiers import Head, Quantifier, Scorer
+
+
+def find_head(guard: Any, rows: Tree, y: np.ndarray) -> tuple[Head, bool]:
+    """What the outputs mean, from a few inputs and all labels; and whether they are multi-label.
+
+    The head of a regressor `is_regression`.
+    """
+    declared, outputs = _glance(guard.model, rows, guard.request(samples=False))
+    y = y if guard.ignore_class is None else np.where(y == guard.ignore_class, 0, y)
+    quantifier = guard.formula_of_uncertainty
+    asks_values = quantifier is not None and quantifier.reads != "probabilities"
+    is_open = declared in (Head.LINEAR, Head.UNKNOWN, Head.SIGMOID)
+    if is_open and not (guard.from_logits or guard.multi_label):
+        is_fractional = y.dtype.kind == "f" and bool((y != y.round()).any())
+        is_told = asks_values or guard.tolerance is not None
+        if is_told or (declared is Head.LINEAR and guard.from_logits is False):
+            return Head.VALUES, False
+        if is_fractional and (declared is not Head.LINEAR or outputs.shape[-1] == 1):
+            return Head.VALUES, False
+    head = declared
+    if guard.from_logits is not None or guard.multi_label is not None:
+        head = decide_heads(declared, guard.from_logits, guard.multi_label)
+    head = head.decide(None, guard.multi_label, y, outputs)
+    if head.is_regression:
+        return head, False
+    if asks_values or guard.tolerance is not None:
+        raise ValueError(
+            "Expected a regressor, for tolerance and for a quantifier of values, but this model "
+            "gives classes. Leave those arguments out."
+        )
+    if head is Head.UNKNOWN and layout_of(outputs, y, False, guard.multi_label).multi_label:
+        head = Head.SIGMOID
+    head.check(outputs)
+    return head, head in (Head.SIGMOID, Head.SIGMOID_LOGITS) and outputs.shape[-1] > 1
+
+
+def should_sample(model: Any, head: Head, quantifier: Quantifier | None, rows: Tree, request: Request) -> bool:
+    """Sample for a quantifier that needs it, and for a regressor of ours that has any noise."""
+    is_asked = quantifier is not None and quantifier.takes_samples
+    if not is_asked and not (head.is_regression and as_predictor(model).gives_samples):
+        return False
+    predictor = as_predictor(model, sampled=isinstance(model, keras.Model))
+    try:
+        outputs = predictor.run(predictor.open_inputs(rows, request), request)
+    except NoNoiseError:
+        if is_asked:
+            raise
+        return False
+    if is_asked:
+        scorer = Scorer(quantifier)  # type: ignore[arg-type]
+        scorer.refuse_fixed(head, set(outputs.fixed))
+        scorer.check_sample_count(request.num_samples, head)
+    return not outputs.fixed
+
+
+def _glance(model: Any, rows: Tree, request: Request) -> tuple[Head, np.ndarray]:
+    """What the model says of its output, and that output for these rows."""
+    predictor = as_predictor(model)
+    found = predictor.run(predictor.open_inputs(rows, request), replace(request, batch_size=None))
+    outputs = Network.of(model).example_outputs if isinstance(model, keras.Model) else None
+    if outputs is None:
+        chunk = next(found.chunks(lambda rows: None))
+        outputs = trees.take_rows(chunk.samples, np.s_[:, 0]) if chunk.point is None else chunk.point
+    outputs = np.asarray(one_output(outputs), np.float32)
+    return one_output(found.heads), outputs[:, None] if outputs.ndim == 1 else outputs

@@ -1,0 +1,207 @@
+"""Run a model and its monitors together: in one program if they can be traced, else on the host."""
+
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.progress import Verbosity, progress
+from uncertainty_suite.core.trees import Tree
+from uncertainty_suite.data import Source
+from uncertainty_suite.engine import Network, backend, key_of, sizes
+from uncertainty_suite.engine.backend import Program
+from uncertainty_suite.features import NotApplicable
+from uncertainty_suite.models import LazyEnsemble, Request, as_predictor
+from uncertainty_suite.models.derived import Derived
+from uncertainty_suite.models.traced import without_gaps
+from uncertainty_suite.monitors import Monitor, QuantifierMonitor
+from uncertainty_suite.quantifiers.arrays import Array, at_least_single, finite_rows
+
+_STREAMED_ELEMENTS = 2**26
+_BUDGETS_FOR_SAMPLES = 4
+_KEPT_PROGRAMS = 16
+
+
+class Reading(NamedTuple):
+    """What a model with one output gave for a batch, as arrays or tensors.
+
+    Attributes:
+        samples, point: As in a `Chunk`. At least one of them is there.
+        real: Which positions are not padding; None if all are.
+        scores: Those of each monitor.
+        known: Which rows are free of NaN and infinity.
+    """
+
+    samples: Array
+    point: Array
+    real: Array
+    scores: list[Array]
+    known: Array
+
+    @classmethod
+    def of(cls, samples: Tree, point: Tree, padding: Any, scores: Any, known: Array) -> "Reading":
+        """From outputs in the model's structure, and the rows whose inputs are `known`."""
+        outputs = trees.map_leaves(at_least_single, (one_output(samples), one_output(point)))
+        return cls(*outputs, padding[0] if padding else None, scores, finite_rows(outputs, known))
+
+
+Finish = Callable[[Reading], Tree]
+"""From a reading to results that have a row for each input. It looks at no value."""
+
+
+class Runner:
+    """Gives the results of `finish` for any input.
+
+    Args:
+        model: Of any kind.
+        request: What to ask of it. Samples need a seed and shared masks.
+        monitors: They are fitted. If no samples are needed, the first one's pass is the model's.
+        can_trace: False if `finish` works only on NumPy arrays.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        request: Request,
+        monitors: Sequence[Monitor],
+        finish: Finish,
+        can_trace: bool = True,
+    ) -> None:
+        self._model, self._request, self._monitors = model, request, monitors
+        self._finish, self._can_trace = finish, can_trace
+        self._predictor = as_predictor(model, sampled=request.samples)
+        self._keras = keras_model_of(model)
+        self._shares_pass = bool(monitors) and self._keras is model and not request.samples
+        self._programs: dict[Hashable, Program | None] = {}
+        self._lock = threading.Lock()
+
+    def open(self, x: Any, steps: int | None = None) -> Source:
+        """Open `x` for the model."""
+        return self._predictor.open_inputs(x, self._request, steps)
+
+    def run(
+        self, source: Source, batch_size: int | None, verbose: Verbosity
+    ) -> tuple[Tree, np.ndarray]:
+        """The results for an opened source that has an example, and which inputs were finite."""
+
+        def counted(parts: Iterator[tuple[Tree, np.ndarray]]) -> Iterator[Tree]:
+            for part in parts:
+                yield part
+                advance(len(part[1]))
+
+        program = self._program(source)
+        with progress("Predicting", source.rows, verbose) as advance:
+            if program is None:
+                parts = self._on_host(source, batch_size)
+            else:
+                parts = self._in_program(program, source, batch_size)
+            return next(parts) if source.rows == 1 else trees.join_rows(counted(parts), source.rows)
+
+    def tracer(self, example: Tree) -> Callable[[Tree], Tree]:
+        """`run` for a batch of raw tensors like `example`, for a graph that has no host."""
+        if not self._can_trace:
+            raise ValueError(
+                "The quantifier works only on NumPy arrays, which no Keras model can hold. Write "
+                "it with us.quantifiers.arrays.namespace(x)."
+            )
+        read = self._reader(example, exported=True)
+        return lambda inputs: self._finish(read(*without_gaps(inputs, self._request.handles_nan)))
+
+    def _reader(self, example: Tree, exported: bool) -> Callable[[Tree, Array], Reading]:
+        traces = [monitor.tracer(example, raw=exported) for monitor in self._monitors]
+        draw = None
+        if not self._shares_pass:
+            draw = as_predictor(self._model, sampled=True).tracer(example, self._request)
+
+        def read(inputs: Tree, known: Array) -> Reading:
+            watched = [trace(inputs) for trace in traces]
+            drawn = draw(inputs, key_of(self._request.seed)) if draw else (None, *watched[0][:2])
+            return Reading.of(*drawn, [scores for *_, scores in watched], known)
+
+        return read
+
+    def _program(self, source: Source) -> Program | None:
+        """The program for inputs like these; None if some part cannot run in one."""
+        if self._keras is None or not (self._can_trace and backend.scores_in_programs()):
+            return None
+        network = Network.of(self._keras)
+        route = network.route
+        if route.is_for_keras or route.finish or (route.on_host and not self._shares_pass):
+            return None
+        # The object is new whenever the network drops its own programs.
+        key = network.cached("generation", object), sizes.size_class(source.example)
+        if key not in self._programs:
+            with backend.weights_lock(network.model), self._lock:
+                if key not in self._programs:
+                    kept = list(self._programs.items())[-_KEPT_PROGRAMS:]
+                    self._programs = dict([*kept, (key, self._compile(network, source))])
+        return self._programs.get(key)
+
+    def _compile(self, network: Network, source: Source) -> Program | None:
+        if any(getattr(layer, "stateful", False) for layer in network.layers):
+            return None
+        try:
+            read = self._reader(network.example if source.rows == 0 else source.example, False)
+        except NotApplicable:
+            return None
+        finish = backend.fused(self._finish)
+        return network.compile(lambda inputs: finish(read(inputs, None)))
+
+    def _in_program(self, program: Program, source: Source, size: int | None) -> Iterator[Tree]:
+        network = Network.of(self._keras)
+        size = size or (1 if source.rows == 1 else self._batch_size(network, source))
+        for results, batch in network.map(program, source, size, self._request.handles_nan):
+            yield results, batch.valid
+
+    def _batch_size(self, network: Network, source: Source) -> int:
+        size = network.batch_size(source)
+        if self._request.samples or isinstance(self._model, Derived):
+            size = min(size, max(_BUDGETS_FOR_SAMPLES * size // self._request.num_samples, 1))
+        return min([size, *(monitor.rows_for_a_pass(source) for monitor in self._monitors)])
+
+    def _on_host(self, source: Source, size: int | None) -> Iterator[Tree]:
+        """The model and each monitor make passes of their own, so a stream is read in blocks."""
+        request = self._request
+        blocks: Iterable[Source] = [source]
+        if source.rows is None:
+            width = sum(x.size for x in trees.leaves(source.example))
+            blocks = map(self.open, source.batches(max(_STREAMED_ELEMENTS // max(width, 2**10), 1)))
+        for block in blocks:
+            apart = [each for each in self._monitors if not self._reads_members(each)]
+            scores = [each.get_scores(block, batch_size=size) for each in apart]
+            start = 0
+            outputs = self._predictor.run(block, replace(request, batch_size=size))
+            for chunk in outputs.chunks(lambda rows: None):
+                own = trees.take_rows(scores, slice(start, start := start + len(chunk.valid)))
+                if len(apart) < len(self._monitors):
+                    own.insert(0, self._monitors[0].score_chunk(outputs.heads, chunk))  # type: ignore[attr-defined]
+                with np.errstate(all="ignore"):
+                    reading = Reading.of(chunk.samples, chunk.point, chunk.padding, own, None)
+                    results = self._finish(reading)
+                yield results, chunk.valid
+
+    def _reads_members(self, monitor: Monitor) -> bool:
+        """Whether it needs only the outputs of an ensemble, whose members then run only once."""
+        is_ours = isinstance(monitor, QuantifierMonitor) and monitor.model is self._model
+        return is_ours and isinstance(self._model, LazyEnsemble)
+
+
+def keras_model_of(model: Any) -> keras.Model | None:
+    """The one Keras model that a model of any kind runs; None for an ensemble of several."""
+    inner = model.model if isinstance(model, Derived) else model
+    return inner if isinstance(inner, keras.Model) else None
+
+
+def one_output(outputs: Tree) -> Any:
+    """The only leaf; None if there is none."""
+    found = trees.leaves(outputs)
+    if len(found) > 1:
+        raise ValueError(
+            f"Expected a model with one output, got {len(found)}. Make a model for each, as in "
+            "keras.Model(model.input, model.outputs[0]), which shares the weights."
+        )
+    return found[0] if found else None
