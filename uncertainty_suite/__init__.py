@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         deploy,
         drift,
         features,
+        guard,
         layers,
         losses,
         metrics,
@@ -29,12 +30,14 @@ if TYPE_CHECKING:
         quantifiers,
         tuning,
     )
+    from uncertainty_suite.guard import Guard
     from uncertainty_suite.labelling import select
     from uncertainty_suite.loading import load
     from uncertainty_suite.quantifiers import quantify
 
 __version__ = "0.1.0"
 __all__ = [
+    "Guard",
     "benchmark",
     "calibration",
     "callbacks",
@@ -43,6 +46,7 @@ __all__ = [
     "deploy",
     "drift",
     "features",
+    "guard",
     "layers",
     "load",
     "losses",
@@ -56,7 +60,9 @@ __all__ = [
     "tuning",
 ]
 __getattr__ = lazy_attributes(
-    __name__, __all__, homes={"load": "loading", "quantify": "quantifiers", "select": "labelling"}
+    __name__,
+    __all__,
+    homes={"Guard": "guard", "load": "loading", "quantify": "quantifiers", "select": "labelling"},
 )
 
 

@@ -10,12 +10,13 @@ _BASES = {
     "monitor": ("monitors", "Monitor"),
     "calibrator": ("calibration", "Calibrator"),
     "drift detector": ("drift.base", "Detector"),
+    "guard": ("guard", "Guard"),
     "predictor": ("models.derived", "Derived"),
 }
 
 
 def load(path: PathLike, model: Any = None, **options: Any) -> Any:
-    """Open a monitor, a calibrator, a drift detector, a model or an ensemble's folder.
+    """Open a guard, a monitor, a calibrator, a drift detector, a model or an ensemble's folder.
 
     Args:
         path: What its `save` wrote.
@@ -29,9 +30,10 @@ def load(path: PathLike, model: Any = None, **options: Any) -> Any:
     if kind is None:
         if model is not None:
             raise TypeError(
-                f"model= is for a saved monitor, calibrator or detector, but {path} is none. "
+                f"model= is for a saved guard, monitor, calibrator or detector, but {path} is none. "
                 "Leave it out to open a model or an ensemble."
             )
+        from uncertainty_suite import deploy  # noqa: F401  a converted model's file names its layers
         from uncertainty_suite.models import load_model
 
         return load_model(path, **options)

@@ -14,6 +14,11 @@ _STAKES = 0.99 / 2.0 ** np.arange(5)
 _STAKE_WEIGHTS = np.array([8, 4, 2, 1, 1]) / 16
 
 
+def least_inputs_for_error(max_error: float, risk: float) -> int:
+    """The fewest inputs that can pass the test, which they do if none of them is wrong."""
+    return math.ceil(math.log(risk) / math.log1p(-max_error)) + 1
+
+
 def threshold_for_error(
     scores: np.ndarray,
     wrong: np.ndarray,
@@ -32,7 +37,7 @@ def threshold_for_error(
     from scipy.special import bdtr
 
     total, ordered = len(scores), np.sort(scores)
-    least, first = (math.ceil(math.log(r) / math.log1p(-max_error)) + 1 for r in (risk, risk / 2))
+    least, first = (least_inputs_for_error(max_error, each) for each in (risk, risk / 2))
     promise = f"an error of at most {max_error:g} with confidence {1 - risk:g}"
     count, candidates = total, _CANDIDATES
     if inputs is not None:  # start where so many inputs take part that a few errors can pass

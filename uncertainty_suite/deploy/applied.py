@@ -10,7 +10,6 @@ from uncertainty_suite.calibration import Abstainer, ConformalClassifier, Confor
 from uncertainty_suite.calibration.scalers import Scaler
 from uncertainty_suite.core.conventions import VERSION_1
 from uncertainty_suite.core.trees import Tree
-from uncertainty_suite.engine.sampler import NoNoiseError
 from uncertainty_suite.guard import Guard
 from uncertainty_suite.guard.classes import Classes
 from uncertainty_suite.guard.running import Reading, Runner, one_output
@@ -21,7 +20,7 @@ from uncertainty_suite.models import Request, as_predictor
 from uncertainty_suite.models.traced import Trace, Traced, without_gaps
 from uncertainty_suite.monitors import Monitor
 from uncertainty_suite.quantifiers import Head, Scorer
-from uncertainty_suite.quantifiers.arrays import namespace, other_axes
+from uncertainty_suite.quantifiers.arrays import namespace, only, other_axes
 
 _KINDS = (Guard, Monitor, Scaler, ConformalClassifier, ConformalRegressor, Abstainer)
 
@@ -67,7 +66,9 @@ def _of_calibrator(fitted: Any, example: Tree) -> Trace:
     layout = getattr(fitted, "layout", None)
     head, is_sampled = Head.UNKNOWN, bool(layout and layout.sampled)
     if fitted.model is not None:
-        request = Request(False, True, True, fitted.num_samples, seed=fitted.seed_, shared_masks=True)
+        request = Request(
+            False, True, True, fitted.num_samples, seed=fitted.seed_, shared_masks=True
+        )
         request = replace(request, handles_nan=fitted.handles_nan)
         head, is_sampled = _head_and_sampling(fitted, example, request)
     elif isinstance(fitted, ConformalRegressor):
@@ -79,8 +80,10 @@ def _of_calibrator(fitted: Any, example: Tree) -> Trace:
 
     def finish(reading: Reading) -> Fields:
         fields = formula(reading)
-        has_positions = isinstance(fitted, ConformalRegressor) or "accepted" not in fields or fitted.classes_
-        return blanked(blanked(fields, reading.real if has_positions else None), reading.known)
+        if reading.real is not None:  # a regressor's input is accepted as a whole
+            maps = {name: x for name, x in fields.items() if len(x.shape) > 1}
+            fields |= blanked(maps, reading.real)
+        return blanked(fields, reading.known)
 
     if fitted.model is not None:
         request = replace(request, point=not is_sampled, samples=is_sampled)
@@ -127,7 +130,11 @@ def _formula(fitted: Any, head: Head) -> Callable[[Reading], Fields]:
         if quantifier.reads != "probabilities":
             predictions, scores = spread_of(quantifier, (predictions, scores))
             scores = only(reading.real, scores, -math.inf)
-            scores = namespace(scores).max(scores, axis=other_axes(scores)) if other_axes(scores) else scores
+            scores = (
+                namespace(scores).max(scores, axis=other_axes(scores))
+                if other_axes(scores)
+                else scores
+            )
         return {"prediction": predictions, "accepted": fitted.formula(scores)}
 
     quantifier = quantifiers.get(getattr(fitted, "quantifier", None) or "max_softmax")

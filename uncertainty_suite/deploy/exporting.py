@@ -17,9 +17,9 @@ from uncertainty_suite.data import Source
 from uncertainty_suite.deploy import runtimes
 from uncertainty_suite.deploy.frozen import Frozen
 from uncertainty_suite.deploy.graph import to_keras
-from uncertainty_suite.quantifiers.scoring import Wanted
 from uncertainty_suite.engine import all_layers, backend, inputs, internals
 from uncertainty_suite.models.traced import layer_of
+from uncertainty_suite.quantifiers.scoring import Wanted
 
 _RUNTIMES = {
     "tf_saved_model": runtimes.saved_model,

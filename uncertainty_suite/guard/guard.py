@@ -13,9 +13,9 @@ import numpy as np
 from uncertainty_suite import monitors, quantifiers
 from uncertainty_suite.calibration import Abstainer, Calibrator, ConformalRegressor
 from uncertainty_suite.calibration.reader import check_choice
-from uncertainty_suite.core import streams, trees
+from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_count, check_fraction, check_number
-from uncertainty_suite.core.fitted import Fitted, columns_of, from_state_of_kind
+from uncertainty_suite.core.fitted import Fitted, from_state_of_kind
 from uncertainty_suite.core.progress import Verbosity
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.engine import Network
@@ -33,7 +33,14 @@ from uncertainty_suite.monitors import Monitor, QuantifierMonitor
 from uncertainty_suite.monitors.error_size import ErrorSize
 from uncertainty_suite.monitors.numerics import threshold_at
 from uncertainty_suite.quantifiers import Head, Quantifier
-from uncertainty_suite.quantifiers.arrays import Array, cast_like, finite_rows, namespace, only, other_axes
+from uncertainty_suite.quantifiers.arrays import (
+    Array,
+    cast_like,
+    finite_rows,
+    namespace,
+    only,
+    other_axes,
+)
 from uncertainty_suite.quantifiers.base import QuantifierLike
 from uncertainty_suite.quantifiers.reduction import formula_key
 
@@ -129,7 +136,7 @@ class Guard(Calibrator):
 
     @property
     def samples_model(self) -> bool:
-        return getattr(self, "is_sampled_", False)
+        return getattr(self, "is_sampled_", True)  # a file's model is checked before that is known
 
     @property
     def formula_of_uncertainty(self) -> Quantifier | None:
@@ -273,7 +280,9 @@ class Guard(Calibrator):
                 "For regression, max_error needs tolerance=, the largest error that counts as right."
             )
         self.head_, formula = head.value, self.formula_of_uncertainty
-        self.is_sampled_ = meaning.should_sample(self.model, head, formula, first, self.request(True))
+        self.is_sampled_ = meaning.should_sample(
+            self.model, head, formula, first, self.request(True)
+        )
 
     def _new_monitor(self) -> Monitor | None:
         """The monitor as it was given. That of an ensemble is known only with the head."""

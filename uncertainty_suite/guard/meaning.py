@@ -9,12 +9,12 @@ import numpy as np
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.engine import Network
-from uncertainty_suite.engine.sampler import NoNoiseError
 from uncertainty_suite.guard.running import one_output
 from uncertainty_suite.metrics.layout import layout_of
 from uncertainty_suite.models import Request, as_predictor
 from uncertainty_suite.models.predictor import decide_heads
 from uncertainty_suite.quantifiers import Head, Quantifier, Scorer
+from uncertainty_suite.quantifiers.base import NoNoiseError
 
 
 def find_head(guard: Any, rows: Tree, y: np.ndarray) -> tuple[Head, bool]:
@@ -51,7 +51,9 @@ def find_head(guard: Any, rows: Tree, y: np.ndarray) -> tuple[Head, bool]:
     return head, head in (Head.SIGMOID, Head.SIGMOID_LOGITS) and outputs.shape[-1] > 1
 
 
-def should_sample(model: Any, head: Head, quantifier: Quantifier | None, rows: Tree, request: Request) -> bool:
+def should_sample(
+    model: Any, head: Head, quantifier: Quantifier | None, rows: Tree, request: Request
+) -> bool:
     """Sample for a quantifier that needs it, and for a regressor of ours that has any noise."""
     is_asked = quantifier is not None and quantifier.takes_samples
     if not is_asked and not (head.is_regression and as_predictor(model).gives_samples):
@@ -77,6 +79,8 @@ def _glance(model: Any, rows: Tree, request: Request) -> tuple[Head, np.ndarray]
     outputs = Network.of(model).example_outputs if isinstance(model, keras.Model) else None
     if outputs is None:
         chunk = next(found.chunks(lambda rows: None))
-        outputs = trees.take_rows(chunk.samples, np.s_[:, 0]) if chunk.point is None else chunk.point
+        outputs = (
+            trees.take_rows(chunk.samples, np.s_[:, 0]) if chunk.point is None else chunk.point
+        )
     outputs = np.asarray(one_output(outputs), np.float32)
     return one_output(found.heads), outputs[:, None] if outputs.ndim == 1 else outputs

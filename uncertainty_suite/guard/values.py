@@ -1,7 +1,7 @@
 """From a regressor's outputs to a prediction, an interval and an uncertainty."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,6 @@ from uncertainty_suite.core import trees
 from uncertainty_suite.guard.running import Reading
 from uncertainty_suite.guard.verdict import Fields
 from uncertainty_suite.metrics.inputs import as_targets
-from uncertainty_suite.monitors import Monitor
 from uncertainty_suite.quantifiers import Head, Quantifier, Scorer
 from uncertainty_suite.quantifiers.arrays import Array, cast_like, namespace
 from uncertainty_suite.quantifiers.distributions import moments
@@ -83,7 +82,9 @@ class Values:
 
     def fit_intervals(self, estimate: Estimate, truth: np.ndarray, real: Any) -> None:
         """Learn a factor for each element; in sequences that have padding, for each unit."""
-        self.conformal.fit(*trees.take_rows((estimate.spread, truth), ... if real is None else real))
+        self.conformal.fit(
+            *trees.take_rows((estimate.spread, truth), ... if real is None else real)
+        )
 
     def errors(self, fields: Fields, truth: np.ndarray) -> np.ndarray:
         """For each input or position, 1 if any value is too far off; NaN at padding."""

@@ -8,10 +8,10 @@ import keras
 from uncertainty_suite import losses  # noqa: F401  (registers them with Keras)
 from uncertainty_suite.core.files import PathLike, local_path
 from uncertainty_suite.core.forks import check_not_forked
-from uncertainty_suite.models.predictor import Predictor
 from uncertainty_suite.models import quantify  # noqa: F401  files name its layer
-from uncertainty_suite.models.traced import layer_of
+from uncertainty_suite.models.predictor import Predictor
 from uncertainty_suite.models.stochastic import stochastic_from_keras
+from uncertainty_suite.models.traced import layer_of
 
 
 def load_model(

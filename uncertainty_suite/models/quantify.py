@@ -16,7 +16,7 @@ from uncertainty_suite.layers.noise import register
 from uncertainty_suite.models import traced
 from uncertainty_suite.models.predictor import Request
 from uncertainty_suite.quantifiers import Head, Scorer
-from uncertainty_suite.quantifiers.arrays import Array
+from uncertainty_suite.quantifiers.arrays import Array, at_least_single, finite_rows, is_float, only
 from uncertainty_suite.quantifiers.scoring import Wanted
 
 
@@ -61,14 +61,14 @@ class Quantify(traced.Traced):
             inputs, known = traced.without_gaps(inputs)
             key = _key_from(inputs) if self.seed is None else engine.key_of(self.seed)
             *outputs, padding = draw(inputs, key)
-            samples, point = outputs = trees.map_leaves(traced.at_least_single, outputs)
+            samples, point = outputs = trees.map_leaves(at_least_single, outputs)
             heads = trees.shaped_like(point if samples is None else samples, map(Head, self.heads))
-            known = traced.finite_rows(outputs, known)
+            known = finite_rows(outputs, known)
             pairs = self.scorer.calculate(
                 heads, samples, point, padding if self.conventions.skips_padding else None
             )
             return trees.map_leaves(
-                lambda x: traced.only(known, x, math.nan if traced.is_float(x) else -1), pairs
+                lambda x: only(known, x, math.nan if is_float(x) else -1), pairs
             )
 
         return trace

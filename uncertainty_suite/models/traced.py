@@ -6,7 +6,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import keras
-from keras import ops
 
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.files import load_state, save_state
@@ -14,7 +13,7 @@ from uncertainty_suite.core.fitted import FORMAT_VERSION, Fitted, from_state_of_
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.engine.inputs import blank_row
 from uncertainty_suite.models.ensemble import LazyEnsemble
-from uncertainty_suite.quantifiers.arrays import Array, namespace
+from uncertainty_suite.quantifiers.arrays import Array, finite_rows, is_float, only
 
 Trace = Callable[[Tree], Tree]
 """From a batch of raw input tensors to results, in operations that every export format has."""
@@ -135,41 +134,6 @@ def without_gaps(inputs: Tree, handles_nan: bool = False) -> tuple[Tree, Array]:
         return inputs, None
     known = finite_rows(inputs)
     return trees.map_leaves(lambda x: only(known, x, 0) if is_float(x) else x, inputs), known
-
-
-def finite_rows(tree: Tree, known: Array = None) -> Array:
-    """Narrow `known` to the rows free of NaN and infinity. None stands for all rows."""
-    for x in filter(is_float, trees.leaves(tree)):
-        xp = namespace(x)
-        finite = xp.less_equal(xp.abs(at_least_single(x)), trees.FLOAT32_MAX)
-        if len(x.shape) > 1:
-            finite = xp.all(finite, axis=tuple(range(1, len(x.shape))))
-        known = finite if known is None else xp.logical_and(known, finite)
-    return known
-
-
-def only(rows: Array, x: Array, otherwise: float) -> Array:
-    """`x` where `rows`, which has its leading axes, is true. None stands for everywhere."""
-    if rows is None:
-        return x
-    xp = namespace(x)
-    for _ in range(len(x.shape) - len(rows.shape)):
-        rows = xp.expand_dims(rows, -1)
-    if isinstance(otherwise, bool):  # ONNX Runtime cannot choose among booleans
-        return xp.logical_or(xp.logical_not(rows), x) if otherwise else xp.logical_and(rows, x)
-    return xp.where(rows, x, xp.full((), otherwise, x.dtype))
-
-
-def is_float(x: Array) -> bool:
-    """Whether an array or a tensor holds floats."""
-    return "float" in str(x.dtype)
-
-
-def at_least_single(x: Array) -> Array:
-    """Doubles as they are, and all else in single precision."""
-    if "float64" in str(x.dtype):
-        return x
-    return ops.cast(x, "float32") if namespace(x) is ops else x.astype("float32", copy=False)
 
 
 def _chain(subject: Any) -> list[Any]:

@@ -75,8 +75,10 @@ def is_float(x: Array) -> bool:
 
 
 def at_least_single(x: Array) -> Array:
-    """A tensor in single precision, unless it has double."""
-    return x if "float64" in str(x.dtype) else namespace(x).cast(x, "float32")
+    """An array or tensor in single precision, unless it has double."""
+    if "float64" in str(x.dtype):
+        return x
+    return x.astype(np.float32) if (xp := namespace(x)) is np else xp.cast(x, "float32")
 
 
 def finite_rows(tensors: trees.Tree, known: Array = None) -> Array:
@@ -87,3 +89,15 @@ def finite_rows(tensors: trees.Tree, known: Array = None) -> Array:
         finite = xp.all(finite, axis=other_axes(x)) if other_axes(x) else finite
         known = finite if known is None else xp.logical_and(known, finite)
     return known
+
+
+def only(rows: Array, x: Array, otherwise: float) -> Array:
+    """`x` where `rows`, which has its leading axes, is true. None stands for everywhere."""
+    if rows is None:
+        return x
+    xp = namespace(x)
+    for _ in range(len(x.shape) - len(rows.shape)):
+        rows = xp.expand_dims(rows, -1)
+    if isinstance(otherwise, bool):  # ONNX Runtime cannot choose among booleans
+        return xp.logical_or(xp.logical_not(rows), x) if otherwise else xp.logical_and(rows, x)
+    return xp.where(rows, x, xp.full((), otherwise, x.dtype))

@@ -1,0 +1,95 @@
+"""Exported files give the guard's verdicts, in a process that never imports our package."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+import uncertainty_suite as us
+from uncertainty_suite.deploy import export, to_keras
+
+RUN_ALL = """
+    import sys, numpy as np, onnxruntime, tensorflow as tf
+    from ai_edge_litert.interpreter import Interpreter
+    x = np.load("x.npy")
+    for name in ("classes", "values"):
+        np.savez(name, **tf.saved_model.load(name).serve(x))
+        session = onnxruntime.InferenceSession(f"{name}.onnx")
+        names = [output.name for output in session.get_outputs()]
+        np.savez(f"{name}.onnx", **dict(zip(names, session.run(None, {"x": x}))))
+        np.savez(f"{name}.tflite", **Interpreter(f"{name}.tflite").get_signature_runner()(x=x))
+    assert "uncertainty_suite" not in sys.modules
+"""
+
+
+def assert_same(found, expected):
+    assert sorted(found) == sorted(expected)
+    for name, array in expected.items():
+        np.testing.assert_allclose(found[name], array, rtol=2e-3, atol=1e-4, err_msg=name)
+
+
+def fields(verdict):
+    return verdict.to_dict() | {"reason": [*map(us.guard.REASONS.index, verdict.reason)]}
+
+
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="it exports every format")
+def test_each_runtime_gives_the_same_verdicts(guard, mixed, toy, run_python, tmp_path):
+    scaling = layers.Normalization(mean=[1.0, 0, 0, 0], variance=[4.0, 1, 1, 1])
+    stack = [keras.Input((4,), name="x"), scaling, *toy.linear(toy.kernel[:, :2]).layers]
+    x = toy.draw(200, 0)[0]
+    guards = {"classes": guard, "values": us.Guard(keras.Sequential(stack)).calibrate(x, x[:, :2])}
+    np.save(tmp_path / "x.npy", mixed)
+    files = [(name, name + suffix) for name in guards for suffix in ("", ".onnx", ".tflite")]
+    for name, file in files:
+        export(guards[name], tmp_path / file, verify=False)
+    run_python(RUN_ALL)
+    for name, file in files:
+        assert_same(np.load(tmp_path / f"{file}.npz"), fields(guards[name].predict(mixed)))
+
+
+@pytest.mark.core
+@pytest.mark.filterwarnings("error:Skipping")
+def test_a_converted_guard_survives_saving(guard, mixed, tmp_path):
+    to_keras(guard).save(tmp_path / "served.keras")
+    found = us.load(tmp_path / "served.keras").predict_on_batch(mixed)
+    assert_same(found, fields(guard.predict(mixed)))
+
+
+def test_each_part_is_converted_alone(guard, mixed, toy):
+    x, y = toy.draw(200, 0)
+    model, logits, parts = guard.model, toy.linear(toy.kernel), us.calibration
+    sampled = {"model": us.models.stochastic_from_keras(model), "num_samples": 4}
+    values = {"model": us.models.stochastic_from_keras(toy.linear(toy.kernel, dropout=0.3))}
+    for names, fitted, inputs in [
+        (["probabilities"], parts.VectorScaler(model=logits).fit(x, y), mixed),
+        (["probabilities"], guard.scaler_, toy.truth(mixed).astype("float32")),
+        (["sets"], parts.ConformalClassifier(method="thr", **sampled).fit(x, y), mixed),
+        (["prediction", "accepted"], parts.Abstainer("mi", coverage=0.5, **sampled).fit(x), mixed),
+        (["lower", "upper"], parts.ConformalRegressor(**values).fit(x, x[:, :3]), mixed),
+    ]:
+        results = fitted.predict(inputs)
+        expected = dict(zip(names, results if len(names) > 1 else [results], strict=True))
+        assert_same(to_keras(fitted)(inputs), expected)
+    monitor = guard.monitor_
+    expected = {"ood_score": monitor.get_scores(mixed), "is_ood": monitor.evaluate(mixed)}
+    assert_same(to_keras(monitor)(mixed), expected)
+    with pytest.raises(TypeError, match="as it was fitted"):
+        to_keras(guard, "mi")
+    with pytest.raises(ValueError, match="not fitted"):
+        to_keras(us.Guard(model))
+
+
+def test_an_ensemble_and_a_laplace_model_are_guarded_and_converted(mixed, toy, tmp_path):
+    x, y = toy.draw(200, 0)
+    ensemble = us.models.LazyEnsemble(2, tmp_path / "ensemble", default_num_processes=0)
+    ensemble.create(lambda member: toy.linear(toy.kernel, [member, 0, 0], "softmax"))
+    laplace = us.models.LastLayerLaplace(toy.linear(toy.kernel, activation="softmax")).fit(x)
+    for model in (ensemble, laplace):
+        to_keras(model, "mi", 8, seed=0).save(tmp_path / "served.keras")
+        _, scores = us.load(tmp_path / "served.keras")(mixed)
+        np.testing.assert_allclose(
+            scores, model.predict_quantified(mixed, "mi", 8, seed=0)[1], atol=1e-5
+        )
+        us.Guard(model).calibrate(x, y).save(tmp_path / "guard.h5")
+        guard = us.load(tmp_path / "guard.h5", model)
+        assert_same(to_keras(guard)(mixed), fields(guard.predict(mixed)))

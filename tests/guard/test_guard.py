@@ -1,0 +1,169 @@
+"""What a guard of a classifier says, and how it travels."""
+
+import copy
+import pickle
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+
+import uncertainty_suite as us
+
+
+def assert_same(found, expected):
+    for name, array in expected.to_dict().items():
+        if array.dtype.kind == "f":
+            np.testing.assert_allclose(getattr(found, name), array, rtol=1e-3, atol=1e-5)
+        else:
+            np.testing.assert_array_equal(getattr(found, name), array, err_msg=name)
+
+
+@pytest.mark.core
+def test_a_verdict_is_what_the_parts_say(guard, mixed):
+    verdict, valid = guard.predict(mixed), np.arange(len(mixed)) != 1
+    probs = guard.scaler_.predict(guard.model.predict_on_batch(mixed[valid]))
+    np.testing.assert_allclose(verdict.probabilities[valid], probs, atol=1e-5)
+    np.testing.assert_allclose(verdict.ood_score, guard.monitor_.get_scores(mixed), rtol=1e-3)
+    assert (verdict.prediction[valid] == probs.argmax(axis=1)).all()
+    assert (verdict.sets[valid] == guard.conformal_.predict(probs)).all()
+    is_sure = guard.abstainer_.accept_scores(1 - probs.max(axis=1))
+    alarms = guard.monitor_.evaluate(mixed[valid])
+    reasons = np.where(alarms, "unfamiliar", np.where(is_sure, "", "unsure"))
+    assert verdict.reason[valid].tolist() == reasons.tolist()
+    assert set(verdict.reason) == set(us.guard.REASONS) and verdict.reason[2] == "unfamiliar"
+    assert (verdict.accepted == (verdict.reason == "")).all()
+    row = verdict.to_frame().iloc[1]
+    assert (row.prediction, row.reason, row.ood_score, row.is_ood) == (-1, "invalid", np.inf, True)
+    assert verdict.sets[1].all() and np.isnan(verdict.probabilities[1]).all()
+
+
+def test_it_repairs_overconfidence(guard, toy):
+    x, _ = toy.draw(1000, 4)
+    assert guard.scaler_.temperature_ == pytest.approx(3, rel=0.2)
+    assert abs(guard.predict(x).probabilities - toy.truth(x)).mean() < 0.02
+
+
+def test_a_row_is_judged_alone_from_any_input_and_thread(guard, mixed):
+    whole = guard.predict(mixed)
+    assert_same(guard.predict(part for part in np.split(mixed, [5, 6, 30])), whole)
+    fresh = copy.copy(guard)  # whose program the threads must make
+    with ThreadPoolExecutor(4) as pool:
+        each = list(pool.map(lambda row: fresh.predict(row[None]).reason[0], mixed))
+    assert each == whole.reason.tolist()
+    assert guard.predict(mixed[:0]).sets.shape == (0, 3)
+    assert list(guard.predict(iter([])).to_frame()) == list(whole.to_frame())
+
+
+@pytest.mark.core
+def test_it_is_saved_and_pickled_for_its_own_model(guard, mixed, toy, tmp_path):
+    guard.save(tmp_path / "guard.h5")
+    twin = pickle.loads(pickle.dumps(guard))
+    loaded = us.load(tmp_path / "guard.h5", us.models.stochastic_from_keras(twin.model))
+    for each in (twin, loaded):
+        assert_same(each.predict(mixed), guard.predict(mixed))
+    with pytest.raises(ValueError, match="another model"):
+        us.load(tmp_path / "guard.h5", toy.linear(toy.kernel, activation="softmax"))
+    with pytest.raises(TypeError, match=r"us\.load\(path, model\)"):
+        us.load(tmp_path / "guard.h5")
+    twin.model.layers[-1].bias.assign(np.ones(3))
+    with pytest.raises(ValueError, match="calibrate"):
+        twin.predict(mixed)
+
+
+def test_a_numpy_monitor_runs_on_the_host_and_is_not_changed(guard, mixed, toy):
+    class Largest(us.monitors.Monitor):
+        reads = ("inputs",)
+
+        def score(self, inputs):
+            return np.abs(inputs).max(axis=1)
+
+    monitor, (x, y) = Largest(guard.model), toy.draw(2000, 2)
+    batches = zip(np.split(x, 4), np.split(np.eye(3)[y], 4), strict=True)
+    on_host = us.Guard(guard.model, monitor=monitor).calibrate(batches)
+    verdict = on_host.predict(iter(np.split(mixed, 2)))
+    np.testing.assert_allclose(verdict.probabilities, guard.predict(mixed).probabilities, atol=1e-4)
+    assert verdict.ood_score[2] == 90 and verdict.reason[1:3].tolist() == ["invalid", "unfamiliar"]
+    assert monitor.threshold is None and "unsure" not in verdict.reason
+    with pytest.raises(ValueError, match="namespace"):
+        us.deploy.to_keras(on_host)
+
+
+def test_too_few_rows_are_told_how_many_are_enough(guard, toy):
+    x = toy.draw(400, 5)[0]
+    y = toy.truth(x).argmax(axis=1)  # the model makes no mistakes, so no row is wasted
+    few = us.Guard(guard.model, max_error=0.05, monitor="msp", by_class=False)
+    with pytest.raises(ValueError, match="max_error=0.05 needs at least") as error:
+        few.calibrate(x[:30], y[:30])
+    needed = int(re.search(r"least (\d+)", str(error.value))[1])
+    with pytest.raises(ValueError, match=f"got {needed - 1}"):
+        few.calibrate(x[: needed - 1], y[: needed - 1])
+    with pytest.raises(ValueError, match="not fitted"):
+        few.predict(x)
+    assert few.calibrate(x[:needed], y[:needed]).is_fitted
+
+
+def test_columns_are_matched_and_rows_with_gaps_left_out(guard, toy):
+    x, y = toy.draw(300, 6)
+    frame = pd.DataFrame(x, columns=list("abcd"))
+    frame.loc[7, "b"] = None
+    named = us.Guard(guard.model).fit(frame.dropna())
+    with pytest.warns(UserWarning, match="starting with row 7"):
+        named.calibrate(frame[list("dcba")], pd.Series(y))
+    assert sum(named.rows_.values()) == 299
+    assert_same(named.predict(frame[list("badc")]), named.predict(frame.to_numpy()))
+    with pytest.raises(ValueError, match="Missing"):
+        named.predict(frame[list("abc")])
+
+
+def test_bad_arguments_are_refused(guard, toy):
+    x, y = toy.draw(100, 7)
+    for wrong, message in [
+        ({"alpha": 10}, "alpha"),
+        ({"monitor": "knnn"}, "Did you mean"),
+        ({"quantifier": "none"}, "Unknown quantifier"),
+        ({"monitor": us.monitors.get("msp", toy.linear(toy.kernel))}, "another model"),
+        ({"tolerance": 1.0}, "gives classes"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            us.Guard(guard.model, **wrong).calibrate(x, y)
+    for labels, message in [(None, "got none"), (y[:50], "labels for every"), (y + 1, "0 to 2")]:
+        with pytest.raises(ValueError, match=message):
+            us.Guard(guard.model, monitor=None).calibrate(x, labels)
+    both = keras.Model(guard.model.inputs, [guard.model.outputs[0], guard.model.layers[0].output])
+    with pytest.raises(ValueError, match="one output"):
+        us.Guard(both).calibrate(x, y)
+
+
+def test_evaluate_sets_each_promise_beside_its_measure(guard, toy, tmp_path):
+    x, y = toy.draw(3000, 8)
+    found, verdict = guard.evaluate(x, y, ood=x * 30), guard.predict(x)
+    covered, wrong = verdict.sets[np.arange(len(y)), y], verdict.prediction != y
+    assert found.table.promised.tolist() == pytest.approx([0.9, 0.05, 0.1])
+    expected = [covered.mean(), verdict.is_ood.mean(), wrong[verdict.accepted].mean()]
+    assert found.table.measured.tolist() == pytest.approx(expected)
+    assert found.by_class.coverage.tolist() == [covered[y == each].mean() for each in range(3)]
+    assert found.is_kept and found.summary["ood_alarms"] > 0.9 and not found.warnings
+    shifted = guard.evaluate(2 * x, (y + 1) % 3)
+    assert set(shifted.table.status) == {"broken"}
+    page = shifted.write_html(tmp_path / "report.html").read_text()
+    assert "breaks a promise" in page and f"{100 * shifted.table.measured.iloc[0]:.1f}%" in page
+
+
+def test_a_partitioned_table_is_scored_on_a_dask_cluster(guard, mixed, tmp_path):
+    import dask.dataframe as dd
+    from distributed import Client, LocalCluster
+
+    table = pd.DataFrame(mixed, columns=list("abcd"))
+    dd.from_pandas(table, npartitions=3).to_parquet(tmp_path / "inputs")
+    options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 2}
+    with LocalCluster(n_workers=1, **options) as cluster, Client(cluster):
+        verdicts = dd.read_parquet(tmp_path / "inputs").map_partitions(
+            lambda part: guard.predict(part).to_frame(part.index),
+            meta=guard.predict(table[:0]).to_frame(),
+        )
+        found = verdicts.compute()
+    expected = guard.predict(table).to_frame()
+    pd.testing.assert_frame_equal(found, expected, check_dtype=False, rtol=1e-3, atol=1e-5)
