@@ -95,7 +95,7 @@ def test_too_few_rows_are_told_how_many_are_enough(guard, toy):
     x = toy.draw(400, 5)[0]
     y = toy.truth(x).argmax(axis=1)  # the model makes no mistakes, so no row is wasted
     few = us.Guard(guard.model, max_error=0.05, monitor="msp", by_class=False)
-    with pytest.raises(ValueError, match="max_error=0.05 needs at least") as error:
+    with pytest.raises(ValueError, match=r"max_error=0\.05 needs at least") as error:
         few.calibrate(x[:30], y[:30])
     needed = int(re.search(r"least (\d+)", str(error.value))[1])
     with pytest.raises(ValueError, match=f"got {needed - 1}"):

@@ -82,10 +82,10 @@ def export(
     batch = _made_up(declared, layer.row_shapes) if example is None else _few_rows(model, example)
     named = keras.Model(declared, dict(zip(model.output_names, model.outputs, strict=True)))
     with _naming_preprocessor(layer, format, model.inputs):
-        expected = trees.map_leaves(trees.to_numpy, named(backend.to_tensors(batch)))
         if format == "onnx":
             options.setdefault("opset_version", _ONNX_OPSET)
             named = keras.Model(declared, Frozen(named)(declared))
+        expected = trees.map_leaves(trees.to_numpy, named(backend.to_tensors(batch)))
         with (_atomic_folder if format == "tf_saved_model" else atomic_write)(path) as partial:
             named.export(str(partial), format, verbose=False, **options)
             if verify:

@@ -26,6 +26,9 @@ class Frozen(keras.Layer):
         import tensorflow as tf
         from tf2onnx.tf_loader import convert_variables_to_constants_v2 as freeze
 
+        if tf.executing_eagerly():
+            return self.model(inputs)
+
         def flat(*tensors: Any) -> list[Any]:
             return trees.leaves(self.model(trees.shaped_like(inputs, tensors)))
 

@@ -13,7 +13,7 @@ from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.engine import key_of
 from uncertainty_suite.features import NotApplicable
-from uncertainty_suite.models.predictor import Request, decide_heads
+from uncertainty_suite.models.predictor import Chunk, Request, decide_heads
 from uncertainty_suite.models.stochastic import as_predictor
 from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.parameters import tunable
@@ -77,6 +77,16 @@ class QuantifierMonitor(Monitor):
             verbose=0,
         )
         return np.mean([*map(trees.row_means, trees.leaves(scores))], axis=0)
+
+    def score_chunk(self, heads: Tree, chunk: Chunk) -> np.ndarray:
+        """The scores of outputs that are at hand, such as those of an ensemble's members."""
+        heads = decide_heads(heads, self.network.from_logits, self.multi_label_)
+        scorer = Scorer(self._formula, as_confidence=False)
+        ((_, scores),) = scorer.score(
+            heads, chunk.samples, chunk.point, chunk.valid, 0, chunk.padding
+        )
+        means = np.mean([*map(trees.row_means, trees.leaves(scores))], axis=0)
+        return np.where(np.isfinite(means), means, np.inf)
 
     def tracer(self, example: Any, raw: bool = False) -> Tracer:
         """As for any monitor. The outputs of an ensemble are the mean of its members'."""
