@@ -13,7 +13,8 @@ RUN_ALL = """
     from ai_edge_litert.interpreter import Interpreter
     x = np.load("x.npy")
     for name in ("classes", "values"):
-        np.savez(name, **tf.saved_model.load(name).serve(x))
+        loaded = tf.saved_model.load(name)
+        np.savez(name, **loaded.serve(x))
         session = onnxruntime.InferenceSession(f"{name}.onnx")
         names = [output.name for output in session.get_outputs()]
         np.savez(f"{name}.onnx", **dict(zip(names, session.run(None, {"x": x}))))

@@ -145,7 +145,8 @@ def test_evaluate_sets_each_promise_beside_its_measure(guard, toy, tmp_path):
     expected = [covered.mean(), verdict.is_ood.mean(), wrong[verdict.accepted].mean()]
     assert found.table.measured.tolist() == pytest.approx(expected)
     assert found.by_class.coverage.tolist() == [covered[y == each].mean() for each in range(3)]
-    assert found.is_kept and found.summary["ood_alarms"] > 0.9 and not found.warnings
+    assert found.is_kept and found.summary["ood_alarms"] > 0.9
+    assert "of class 1" in found.warnings[0]  # whose accepted predictions are often wrong
     shifted = guard.evaluate(2 * x, (y + 1) % 3)
     assert set(shifted.table.status) == {"broken"}
     page = shifted.write_html(tmp_path / "report.html").read_text()

@@ -87,9 +87,11 @@ class Classes:
         most = max(_MOST_VALUES // probs.shape[-1], _LEAST_ROWS)
         at = np.unravel_index(np.random.default_rng(0).permutation(places)[:most], counts.shape)
         probs, truth, inputs = probs[at], truth[at], np.unique(at[0], return_inverse=True)[1]
+        # Rows that are all right cannot show how sure the model should be.
+        has_errors = ((self._distributions(probs).argmax(axis=-1) != truth) & (truth >= 0)).any()
         best, least = None, self._losses(None, probs, truth, inputs)
         with warnings.catch_warnings(action="ignore"):  # of a fold that has no errors
-            for kind, margin in _SCALERS if inputs.max() >= _FOLDS else ():
+            for kind, margin in _SCALERS if inputs.max() >= _FOLDS and has_errors else ():
                 gains = least - (losses := self._losses(kind, probs, truth, inputs))
                 if gains.mean() > margin * gains.std() / np.sqrt(len(gains)) + 1e-6:
                     best, least = kind, losses

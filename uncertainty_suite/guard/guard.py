@@ -398,6 +398,12 @@ class Guard(Calibrator):
             parameters["monitor"] = None  # `_restore` puts the fitted one in its place
         return parameters
 
+    @classmethod
+    def _from_parameters(cls, parameters: dict[str, Any], model: Any, **given: Any) -> Self:
+        if model is None:
+            raise TypeError("A guard's file holds no model. Pass its model: us.load(path, model).")
+        return super()._from_parameters(parameters, model, **given)
+
     def _learned_to_save(self) -> dict[str, Any]:
         def stored(part: Fitted) -> dict[str, Any]:
             model = getattr(part, "model", None)
