@@ -34,7 +34,7 @@ class _HeadLoss(keras.Loss):
         reduced, found = super().__call__, TrainingPass.behind(y_pred)
         if found is None:
             return reduced(y_true, y_pred, sample_weight)
-        layer, standard = found
+        layer, standard = found.layers[0], found.standard
         if layer.head is not self.head:
             raise ValueError(
                 f"{type(self).__name__} expects outputs of the kind '{self.head.value}', but the "
@@ -43,11 +43,12 @@ class _HeadLoss(keras.Loss):
             )
         targets = ops.convert_to_tensor(y_true, layer.variable_dtype)
         targets, mask = self._columns(targets, y_pred)[0], internals.get_mask(y_pred)
-        if layer.trainable:
-            layer.observe(targets, _counted(targets, mask, sample_weight))
+        for each in found.layers:
+            if each.trainable:
+                each.observe(targets, _counted(targets, mask, sample_weight))
         outputs = layer.to_target_units(standard)  # `y_pred` has the scale before this batch
-        for each in (standard, outputs):
-            internals.set_mask(each, mask)
+        internals.set_mask(standard, mask)
+        internals.set_mask(outputs, mask)
         return _with_gradient_of(
             reduced(targets, outputs, sample_weight),
             reduced(layer.to_standard_units(targets), standard, sample_weight),

@@ -60,7 +60,7 @@ class RegressionHead(keras.Layer):
         standard = ops.concatenate(self._constrain(self.head.split(linear)), axis=-1)
         outputs = self.to_target_units(standard)
         if training:
-            internals.set_tensor_attr(outputs, _TRAINING_PASS, TrainingPass(self, standard))
+            TrainingPass([self], standard).mark(outputs)
         return outputs
 
     def adapt(self, targets: ArrayLike) -> None:
@@ -128,10 +128,26 @@ class RegressionHead(keras.Layer):
 
 
 class TrainingPass(NamedTuple):
-    """The layer that made some outputs in training mode, and the same in standard units."""
+    """What lies behind outputs that were made in training mode.
 
-    layer: RegressionHead
+    Attributes:
+        layers: The head; or in a packed ensemble each member's, which all have one scale.
+        standard: The outputs in standard units.
+    """
+
+    layers: list[RegressionHead]
     standard: Array
+
+    def mark(self, outputs: Array) -> None:
+        internals.set_tensor_attr(outputs, _TRAINING_PASS, self)
+
+    @staticmethod
+    def mark_joined(members: list[Array], joined: Array) -> None:
+        """Carry the marks of the members' outputs, if they have any, over to their joined rows."""
+        passes = [*filter(None, map(TrainingPass.behind, members))]
+        if len(passes) == len(members):
+            standard = ops.concatenate([each.standard for each in passes])
+            TrainingPass([layer for each in passes for layer in each.layers], standard).mark(joined)
 
     @staticmethod
     def behind(outputs: Array) -> "TrainingPass | None":

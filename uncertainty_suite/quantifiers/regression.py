@@ -35,7 +35,7 @@ class _OfValues(Quantifier):
     def _reading(self, source: "Head | MeanVariance") -> Self:
         reader = copy.copy(self)
         reader._source, reader.reads = source, "values" if isinstance(source, Head) else "outputs"
-        if self._counts_noise:
+        if self._counts_noise and self._is_per_position():  # a subclass's formula may not
             reader.needs_noise, reader.min_samples = False, 1
         return reader
 

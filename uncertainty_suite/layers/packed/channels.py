@@ -6,6 +6,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from uncertainty_suite.layers.heads import TrainingPass
 from uncertainty_suite.layers.noise import register
 from uncertainty_suite.layers.packed.base import (
     MovingLayer,
@@ -45,7 +46,10 @@ class JoinMembers(MovingLayer):
     """
 
     def call(self, inputs: list[Any]) -> Any:
-        return ops.concatenate(inputs, self.axis)
+        joined = ops.concatenate(inputs, self.axis)
+        if self.axis == 0:
+            TrainingPass.mark_joined(inputs, joined)
+        return joined
 
     def compute_output_shape(self, input_shape: list[Shape]) -> Shape:
         shapes = [tuple(shape) for shape in input_shape]

@@ -1,0 +1,148 @@
+"""Conformal intervals against MAPIE, and the coverage of adaptive ones after the noise changes.
+
+python benchmarks/intervals.py [mapie] [recovery]
+"""
+
+import argparse
+import warnings
+from functools import partial
+
+import harness
+import numpy as np
+
+ROWS, STEPS, WINDOW = 200_000, 1000, 200
+
+
+def doubling(seed):
+    """The errors of a forecast: `WINDOW` to start from, and then `STEPS` of twice the size."""
+    rng = np.random.default_rng(seed)
+    return rng.normal(size=WINDOW), 2 * rng.normal(size=STEPS)
+
+
+def table_of_quantiles(seed):
+    """Rows of a lower quantile, an upper one and a median; and their targets."""
+    rng = np.random.default_rng(seed)
+    median, spread = rng.normal(size=ROWS), rng.uniform(1, 3, ROWS)
+    targets = median + spread * rng.normal(size=ROWS)
+    return np.stack([median - spread, median + spread, median], axis=1), targets
+
+
+def our_jobs():
+    from uncertainty_suite.calibration import AdaptiveConformal, Bounds, ConformalRegressor
+
+    def split(form, x, y, new):
+        return ConformalRegressor(0.1).fit(form(x), y).predict(form(new))
+
+    def adaptive(past, targets):
+        online, bounds = AdaptiveConformal(0.1).fit(0 * past, past), []
+        for target in targets:
+            bounds.append(online.predict(0.0))
+            online.update(0.0, target)
+        return np.transpose(bounds)
+
+    return (
+        partial(split, lambda x: (x[:, 2], 1)),
+        partial(split, lambda x: Bounds(x[:, 0], x[:, 1])),
+        adaptive,
+    )
+
+
+def mapie_jobs():
+    from mapie import regression
+    from sklearn.base import BaseEstimator, RegressorMixin
+
+    class Column(RegressorMixin, BaseEstimator):
+        """A model whose inputs hold its predictions, so that it costs no time."""
+
+        def __init__(self, column):
+            self.column = column
+
+        def fit(self, x, y):
+            self.n_features_in_ = x.shape[1]
+            return self
+
+        def predict(self, x):
+            return x[:, self.column]
+
+    def one_width(x, y, new):
+        conformal = regression.SplitConformalRegressor(Column(2).fit(x, y), 0.9)
+        return conformal.conformalize(x, y).predict_interval(new)[1][..., 0].T
+
+    def quantiles(x, y, new):
+        models = [Column(column).fit(x, y) for column in range(3)]
+        conformal = regression.ConformalizedQuantileRegressor(models, 0.9, prefit=True)
+        conformal.conformalize(x, y)
+        return conformal.predict_interval(new, symmetric_correction=True)[1][..., 0].T
+
+    def adaptive(past, targets):
+        x, zero, bounds = np.zeros((len(past), 1)), np.zeros((1, 1)), []
+        online = regression.TimeSeriesRegressor(Column(0).fit(x, past), "aci", "prefit")
+        online.fit(x, past)
+        for target in targets[:, None]:
+            bounds.append(online.predict(zero, confidence_level=0.9, allow_infinite_bounds=True)[1])
+            online.adapt_conformal_inference(zero, target, gamma=0.01)
+            online.update(zero, target)
+        return np.squeeze(bounds).T
+
+    return one_width, quantiles, adaptive
+
+
+def time_jobs(side):
+    """For each job: seconds, coverage, median width and the share of infinite intervals."""
+    held_out, (new, truth) = table_of_quantiles(0), table_of_quantiles(1)
+    cases = [((*held_out, new), truth)] * 2 + [(doubling(0), doubling(0)[1])]
+    jobs, results = our_jobs() if side == "ours" else mapie_jobs(), []
+    for job, (arguments, targets) in zip(jobs, cases, strict=True):
+        lower, upper = job(*arguments)
+        best = min(harness.seconds(partial(job, *arguments)) for _ in range(3))
+        covered, width = np.mean((lower <= targets) & (targets <= upper)), upper - lower
+        results.append([best, covered, np.median(width), np.isinf(width).mean()])
+    return results
+
+
+def mapie():
+    peer = harness.torch_python(no_deps=["mapie==1.6.0"])
+    theirs = harness.run(__file__, "--side", "mapie", python=peer)
+    names = [f"One width, {ROWS:,} rows", f"CQR, {ROWS:,} rows", f"Adaptive, {STEPS:,} steps"]
+    table = []
+    for name, slow, fast in zip(names, theirs, time_jobs("ours"), strict=True):
+        quality = (f"{a:.3f} / {b:.3f}" for a, b in zip(slow[1:], fast[1:], strict=True))
+        table.append([name, slow[0], fast[0], harness.verdict(slow[0] / fast[0], 2), *quality])
+    header = ["Method", "MAPIE (s)", "Ours (s)", "Speed-up"]
+    harness.print_table([*header, "Coverage (MAPIE / ours)", "Median width", "Infinite"], table)
+
+
+def recovery(runs=100, steps=500):
+    """Each run is a column, which has a state of its own."""
+    from uncertainty_suite.calibration import AdaptiveConformal, ConformalRegressor
+
+    rng, table = np.random.default_rng(0), []
+    for factor, late in [(1, 0), (2, 0), (2, 24), (2, 100), (100, 0), (0.5, 0), (0.01, 0)]:
+        past, zeros = rng.normal(size=(WINDOW, runs)), np.zeros(runs)
+        targets = factor * rng.normal(size=(steps, runs))
+        fixed = ConformalRegressor(0.1).fit((0 * past, 1), past).predict((0 * targets, 1)).upper
+        online, reach = AdaptiveConformal(0.1).fit(0 * past, past), np.empty_like(targets)
+        for now in range(steps):
+            reach[now] = online.predict(zeros, step=now).upper
+            if now >= late:
+                online.update(zeros, targets[now - late], step=now - late)
+        covered = np.mean(abs(targets) <= reach, axis=0)
+        spread = f"{covered.mean():.3f} ({covered.min():.3f} to {covered.max():.3f})"
+        width = reach[-100:].mean() / (1.645 * factor)
+        table.append([f"× {factor}", late, np.mean(abs(targets) <= fixed), spread, width])
+    header = ["Noise", "Steps late", "Fixed", "Adaptive (all runs)", "Last 100 widths / ideal"]
+    harness.print_table(header, table)
+
+
+if __name__ == "__main__":
+    cases = {case.__name__: case for case in (mapie, recovery)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=list(cases))
+    parser.add_argument("--side", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.side:
+        warnings.simplefilter("ignore")
+        harness.answer(time_jobs(args.side))
+    else:
+        for name in args.cases:
+            cases[name]()
