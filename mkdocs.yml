@@ -9,6 +9,7 @@ nav:
       - ensembles.md
       - packed-ensembles.md
       - quantifiers.md
+      - regression.md
   - Strange inputs:
       - monitors.md
       - tuning.md

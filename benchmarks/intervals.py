@@ -10,7 +10,7 @@ from functools import partial
 import harness
 import numpy as np
 
-ROWS, STEPS, WINDOW = 200_000, 1000, 200
+SIZES, STEPS, WINDOW = (2000, 200_000), 1000, 200
 
 
 def doubling(seed):
@@ -19,11 +19,11 @@ def doubling(seed):
     return rng.normal(size=WINDOW), 2 * rng.normal(size=STEPS)
 
 
-def table_of_quantiles(seed):
+def table_of_quantiles(rows, seed):
     """Rows of a lower quantile, an upper one and a median; and their targets."""
     rng = np.random.default_rng(seed)
-    median, spread = rng.normal(size=ROWS), rng.uniform(1, 3, ROWS)
-    targets = median + spread * rng.normal(size=ROWS)
+    median, spread = rng.normal(size=rows), rng.uniform(1, 3, rows)
+    targets = median + spread * rng.normal(size=rows)
     return np.stack([median - spread, median + spread, median], axis=1), targets
 
 
@@ -88,28 +88,31 @@ def mapie_jobs():
 
 
 def time_jobs(side):
-    """For each job: seconds, coverage, median width and the share of infinite intervals."""
-    held_out, (new, truth) = table_of_quantiles(0), table_of_quantiles(1)
-    cases = [((*held_out, new), truth)] * 2 + [(doubling(0), doubling(0)[1])]
-    jobs, results = our_jobs() if side == "ours" else mapie_jobs(), []
-    for job, (arguments, targets) in zip(jobs, cases, strict=True):
-        lower, upper = job(*arguments)
-        best = min(harness.seconds(partial(job, *arguments)) for _ in range(3))
-        covered, width = np.mean((lower <= targets) & (targets <= upper)), upper - lower
-        results.append([best, covered, np.median(width), np.isinf(width).mean()])
+    """For each job: seconds, coverage and the median width."""
+    one_width, quantiles, adaptive = our_jobs() if side == "ours" else mapie_jobs()
+    cases = {f"Adaptive, {STEPS:,} steps": (partial(adaptive, *doubling(0)), doubling(0)[1], 2)}
+    for rows in SIZES:
+        held_out, (new, truth) = table_of_quantiles(rows, 0), table_of_quantiles(rows, 1)
+        for name, job in {"One width": one_width, "CQR": quantiles}.items():
+            cases[f"{name}, {rows:,} rows"] = partial(job, *held_out, new), truth, 10
+    results = {}
+    for name, (job, targets, repeats) in cases.items():
+        lower, upper = job()
+        best = min(harness.seconds(job) for _ in range(repeats))
+        covered = np.mean((lower <= targets) & (targets <= upper))
+        results[name] = best, covered, np.median(upper - lower)
     return results
 
 
 def mapie():
     peer = harness.torch_python(no_deps=["mapie==1.6.0"])
     theirs = harness.run(__file__, "--side", "mapie", python=peer)
-    names = [f"One width, {ROWS:,} rows", f"CQR, {ROWS:,} rows", f"Adaptive, {STEPS:,} steps"]
-    table = []
-    for name, slow, fast in zip(names, theirs, time_jobs("ours"), strict=True):
+    ours, table = harness.run(__file__, "--side", "ours"), []
+    for (name, slow), fast in zip(theirs.items(), ours.values(), strict=True):
         quality = (f"{a:.3f} / {b:.3f}" for a, b in zip(slow[1:], fast[1:], strict=True))
         table.append([name, slow[0], fast[0], harness.verdict(slow[0] / fast[0], 2), *quality])
     header = ["Method", "MAPIE (s)", "Ours (s)", "Speed-up"]
-    harness.print_table([*header, "Coverage (MAPIE / ours)", "Median width", "Infinite"], table)
+    harness.print_table([*header, "Coverage (MAPIE / ours)", "Median width"], table)
 
 
 def recovery(runs=100, steps=500):

@@ -2,8 +2,8 @@
 
     python examples/regression_intervals.py --data-folder data
 
-It reads `protein.npz` (`x`, `y`) and `bike.csv` (hourly rentals). As in Romano et al. (2019), 40% of
-the rows train, 40% calibrate and 20% test. Then the bike rentals are predicted in time order.
+It reads `protein.npz` (`x`, `y`) and `bike.csv` (hourly rentals). As in Romano et al. (2019), 40%
+of the rows train, 40% calibrate and 20% test. Then the bike rentals are predicted in time order.
 """
 
 import argparse
@@ -29,7 +29,7 @@ def read_bike(path):
     time = table["datetime"].dt
     x = pd.get_dummies(table, columns=["season", "weather"], dtype=float)
     x = x.drop(columns=["datetime", "casual", "registered", "count"])
-    x = x.assign(hour=time.hour, day=time.dayofweek, month=time.month, year=time.year)
+    x = x.assign(hour=time.hour, day=time.day_of_week, month=time.month, year=time.year)
     return x.to_numpy(float), table["count"].to_numpy(float)
 
 

@@ -18,7 +18,6 @@ import uncertainty_suite as us
 
 BATCH_SIZE = 64
 MEMBERS = 5
-WEIGHT_DECAY = 0.15
 
 
 def study(x, y, train, test, steps, seed):
@@ -29,7 +28,7 @@ def study(x, y, train, test, steps, seed):
         model = keras.Sequential(
             [keras.Input(x.shape[1:]), keras.layers.Dense(50, "relu"), us.layers.GaussianHead()]
         )
-        model.compile(keras.optimizers.AdamW(rate, WEIGHT_DECAY), us.losses.GaussianNLL())
+        model.compile(keras.optimizers.Adam(rate), us.losses.GaussianNLL())
         return model, None
 
     x = ((x - x[train].mean(axis=0)) / x[train].std(axis=0)).astype("float32")

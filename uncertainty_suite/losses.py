@@ -5,6 +5,7 @@ taken in the head's standard units, so learning rates and penalties need not kno
 """
 
 import math
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,8 +13,13 @@ import keras
 from keras import ops
 
 from uncertainty_suite.core.checks import check_number
-from uncertainty_suite.engine import internals
-from uncertainty_suite.layers.heads import DEFAULT_QUANTILES, TrainingPass, check_quantiles
+from uncertainty_suite.engine import all_layers, internals
+from uncertainty_suite.layers.heads import (
+    DEFAULT_QUANTILES,
+    RegressionHead,
+    TrainingPass,
+    check_quantiles,
+)
 from uncertainty_suite.layers.noise import register
 from uncertainty_suite.quantifiers import Head
 from uncertainty_suite.quantifiers.arrays import Array
@@ -32,7 +38,10 @@ class _HeadLoss(keras.Loss):
 
     def __call__(self, y_true: Array, y_pred: Array, sample_weight: Array = None) -> Array:
         reduced, found = super().__call__, TrainingPass.behind(y_pred)
-        if found is None:
+        model = internals.model_in_training()
+        if found is None and model is not None:
+            self._warn_of_unreached(model)
+        if found is None or (model is None and not found.is_certain):
             return reduced(y_true, y_pred, sample_weight)
         layer, standard = found.layers[0], found.standard
         if layer.head is not self.head:
@@ -53,6 +62,17 @@ class _HeadLoss(keras.Loss):
             reduced(targets, outputs, sample_weight),
             reduced(layer.to_standard_units(targets), standard, sample_weight),
         )
+
+    def _warn_of_unreached(self, model: keras.Model) -> None:
+        for layer in all_layers(model):
+            is_ours = isinstance(layer, RegressionHead) and layer.head is self.head
+            if is_ours and layer.trainable and not layer.is_adapted:
+                warnings.warn(
+                    f"The output of {layer.name!r} does not go straight to {type(self).__name__}, "
+                    "so it cannot learn the scale of the targets. Make it the last layer, with no "
+                    "wrapper, or call its adapt(targets) before fit.",
+                    stacklevel=2,
+                )
 
     def _columns(self, targets: Array, outputs: Array) -> tuple[Array, list[Array]]:
         """The targets, and each part of the outputs, all of the shape `(..., units)`."""

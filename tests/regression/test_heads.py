@@ -50,6 +50,43 @@ def test_only_the_real_targets_of_training_set_the_scale():
     assert head.target_variance.numpy() == pytest.approx(y[real].var(), rel=1e-3)
 
 
+@pytest.mark.core
+def test_the_members_of_a_packed_ensemble_learn_the_scale():
+    plain = keras.Sequential([keras.Input((1,)), keras.layers.Dense(4), GaussianHead()])
+    model = us.models.pack(plain, num_estimators=2, separately=GaussianHead)
+    model.compile("sgd", GaussianNLL(), run_eagerly=True)
+    model.train_on_batch(np.zeros((4, 1)), 1e5 + np.array([-10, 10, -10, 10]))
+    mean, std = model.predict_quantified(np.zeros((1, 1)), "std")
+    assert mean.item() == pytest.approx(1e5, abs=1) and 8 < std.item() < 10
+
+
+@pytest.mark.core
+def test_a_model_without_a_training_flag_learns_the_scale_from_fit_alone():
+    class Own(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.last = GaussianHead()
+
+        def call(self, x):
+            return self.last(x)
+
+    model, x = Own(), np.zeros((2, 1), "float32")
+    model.compile("sgd", GaussianNLL(), jit_compile=False)
+    model.fit(x, np.array([90.0, 110.0]), validation_data=(x, np.zeros(2)), verbose=0)
+    GaussianNLL()(np.zeros(2), model(x))
+    assert model.last.target_mean.numpy() == 100
+    mean, std = us.models.stochastic_from_keras(model).predict_quantified(x, "std")
+    np.testing.assert_allclose([mean, std], np.full((2, 2, 1), [[[100]], [[8.3]]]), atol=0.1)
+
+
+def test_a_head_that_cannot_learn_its_scale_or_its_spread_says_so():
+    model = new_model(keras.layers.TimeDistributed(GaussianHead()), GaussianNLL(), shape=(2, 1))
+    with pytest.warns(UserWarning, match=r"adapt\(targets\)"):
+        model.compute_loss(y=np.ones((1, 2)), y_pred=model(np.ones((1, 2, 1)), training=True))
+    with pytest.warns(UserWarning, match="does not teach it one"):
+        us.metrics.judge(np.ones((2, 1)), [1, 2], model=new_model(GaussianHead(), "mse"))
+
+
 def test_a_frozen_head_keeps_the_scale_that_it_was_adapted_to():
     head = QuantileHead(trainable=False)
     head.build((None, 1))

@@ -49,7 +49,7 @@ class _Series:
         count = len(self._ordered)
         if (rank := share_rank(count, 1 - self.level)) <= count:
             return self._ordered[rank - 1]
-        return self._ordered[-1] * min(1 + (1 / (count + 1) - self.level) / alpha, 2)
+        return self._ordered[-1] * min(1 + (1 / (count + 1) - self.level) / (5 * alpha), 2)
 
     def remember(self, step: Key, reach: float) -> None:
         self.pending[step] = reach, self.labels

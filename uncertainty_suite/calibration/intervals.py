@@ -84,20 +84,23 @@ class ConformalRegressor(Calibrator):
         """
         with self.learning(x, targets) as (reader, given):
             self.head_ = self._head_to_follow(reader)
-            estimate = self._read(reader)
-            centre, scale = self._centre_and_scale(estimate)
+            centre, scale, are_quantiles = self._read(reader)
+            scale = np.maximum(scale, self.min_std)
             errors = abs(as_targets("targets", given.all(), centre) - centre)
             covering_rank(len(errors), self.alpha)
             self.groups_, self.shared_groups_, members = learn_groups(
                 groups, len(errors), self.alpha, "infinite intervals"
             )
-            if isinstance(estimate, Bounds):
+            if are_quantiles:
                 self.factor_, self.margin_ = None, self._thresholds(errors - scale, members)
                 scale = scale + (self.margin_ if groups is None else self.margin_.min(axis=0))
             else:
-                ratios = np.divide(errors, scale, out=np.full_like(errors, np.inf), where=scale > 0)
+                with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+                    ratios = errors / scale  # 0 / 0 is NaN, which ranks last as infinity does
                 self.factor_, self.margin_ = self._thresholds(ratios, members), None
-            least = scale.min(axis=0, where=scale > 0, initial=np.inf)
+            least = scale.min(axis=0)
+            if (least <= 0).any():
+                least = np.where(scale > 0, scale, np.inf).min(axis=0)
             self.floor_ = np.where(np.isfinite(least), least, 0)
         return self
 
@@ -112,13 +115,13 @@ class ConformalRegressor(Calibrator):
         self.check_fitted()
         if self.model is None and self.head_ is not None and not isinstance(x, tuple):
             x = self._of_outputs(as_numbers("outputs", x))
-        estimate = self._read(self.reader(x))
-        if isinstance(estimate, Bounds) != (self.margin_ is not None):
+        centre, scale, are_quantiles = self._read(self.reader(x))
+        if are_quantiles != (self.margin_ is not None):
             raise TypeError(
                 f"This was fitted on {'deviations' if self.margin_ is None else 'quantiles'}. "
                 "Pass Bounds to both fit and predict, or to neither."
             )
-        rows, *shape = estimate[0].shape
+        rows, *shape = centre.shape
         if [size for size in shape if size != 1] != [*np.squeeze(self.floor_).shape]:
             raise ValueError(
                 f"Expected predictions of shape {self.floor_.shape} for each input, as at fit, "
@@ -126,9 +129,10 @@ class ConformalRegressor(Calibrator):
             )
         numbers = find_groups(groups, rows, self.groups_, self.shared_groups_)
         with np.errstate(invalid="ignore"):
-            lower, upper = self.formula(estimate, numbers)
-        unknown = ~trees.finite_rows(estimate)
-        lower[unknown], upper[unknown] = -np.inf, np.inf
+            lower, upper = self._around(centre, scale, numbers)
+            if not upper.max(initial=0) - lower.min(initial=0) <= trees.FLOAT32_MAX:
+                unknown = ~trees.finite_rows((centre, scale))
+                lower[unknown], upper[unknown] = -np.inf, np.inf
         return Bounds(lower, upper)
 
     def estimate(self, head: Head, samples: Array = None, point: Array = None) -> Estimate:
@@ -155,7 +159,12 @@ class ConformalRegressor(Calibrator):
         Args:
             group_numbers: If it was fitted with groups, each row's position in `groups_`.
         """
-        centre, scale = self._centre_and_scale(estimate)
+        first, second = (x.astype(float) if namespace(x) is np else x for x in estimate)
+        if isinstance(estimate, Bounds):
+            first, second = (first + second) / 2, (second - first) / 2
+        return self._around(first, second, group_numbers)
+
+    def _around(self, centre: Array, scale: Array, group_numbers: np.ndarray | None) -> Bounds:
         xp, shape = namespace(centre), (-1, *centre.shape[1:])
 
         def constant(values: np.ndarray) -> Array:
@@ -167,30 +176,26 @@ class ConformalRegressor(Calibrator):
             constant(learned if group_numbers is None else learned[group_numbers]),
             constant(self.floor_),
         )
-        if self.margin_ is None:
-            reach = learned * xp.maximum(scale, floor)
+        slack = 1 + (1e-12 if xp is np else 1e-6)  # rounding must not shut out a tie
+        if self.margin_ is None:  # `floor` is at least `min_std`
+            reach = xp.maximum(scale, floor) * (learned * slack)
         else:  # an interval that is moved in so far that it is empty would read as certainty
-            reach = xp.where(scale + learned <= 0, floor, scale + learned)
-        reach = reach * (1 + (1e-12 if xp is np else 1e-6))  # rounding must not shut out a tie
+            reach = (xp.maximum(scale, self.min_std) + learned) * slack
+            reach = xp.where(reach <= 0, floor, reach)
         return Bounds(centre - reach, centre + reach)
 
-    def _centre_and_scale(self, estimate: Estimate) -> tuple[Array, Array]:
-        xp = namespace(estimate[0])
-        first, second = (x.astype(np.float64, copy=False) if xp is np else x for x in estimate)
-        if isinstance(estimate, Bounds):
-            first, second = (first + second) / 2, (second - first) / 2
-        return first, xp.maximum(second, self.min_std)
-
     def _thresholds(self, scores: np.ndarray, members: list[np.ndarray]) -> np.ndarray:
-        """Each group's conformal quantile of the scores, for each output element."""
+        """Each group's conformal quantile of the scores, which it reorders, for each element."""
         found = np.full((len(members), *scores.shape[1:]), np.inf)
         for number, rows in enumerate(members):
             if len(rows) >= least_inputs(self.alpha):
-                own, rank = scores[rows], covering_rank(len(rows), self.alpha)
-                found[number] = np.partition(own, rank - 1, axis=0)[rank - 1]
-                if np.isinf(found[number]).any():
+                own = scores if len(rows) == len(scores) else scores[rows]
+                rank = covering_rank(len(rows), self.alpha)
+                own.partition(rank - 1, axis=0)
+                found[number] = own[rank - 1]
+                if not np.isfinite(found[number]).all():
                     raise ValueError(
-                        f"The standard deviation is 0 for {np.isinf(own).mean():.0%} of the "
+                        f"The standard deviation is 0 for {np.mean(~np.isfinite(own)):.0%} of the "
                         "outputs, so no multiple of it covers enough. Set min_std; for intervals "
                         "of one width, pass (predictions, 1)."
                     )
@@ -210,17 +215,17 @@ class ConformalRegressor(Calibrator):
             )
         return head.value
 
-    def _read(self, reader: Reader) -> Estimate:
+    def _read(self, reader: Reader) -> tuple[np.ndarray, np.ndarray, bool]:
+        """The centres and scales, and whether those are the middle and half width of quantiles."""
         head = None if self.head_ is None else Head(self.head_)
         quantifier = quantifiers.get(self.quantifier)
         if head is not None and head.levels:
             quantifier = PredictionInterval(1 - self.alpha)
         elif head is not None and not head.has_spread:
             quantifier = _OneWidth()
-        centre, scale = (x.astype(np.float64) for x in reader.spreads([quantifier])[0][:2])
-        if isinstance(reader.x, Bounds) or (reader.model is not None and head and head.levels):
-            return Bounds(centre - scale, centre + scale)
-        return centre, scale
+        centre, scale = (np.asarray(x, float) for x in reader.spreads([quantifier])[0][:2])
+        of_head = self.model is not None and head is not None and bool(head.levels)
+        return centre, scale, of_head or isinstance(reader.x, Bounds)
 
     def _of_outputs(self, outputs: np.ndarray) -> Estimate:
         """The estimate from what the model of the fit predicted, or from its samples."""

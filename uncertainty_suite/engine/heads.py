@@ -1,5 +1,6 @@
 """What a model itself says of its outputs: by its last layers, its numbers and its loss."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -144,6 +145,12 @@ def _losses(model: keras.Model, outputs: Tree) -> list[Any]:
 
 
 def _with_loss(head: Head, loss: Any, last_axis: int) -> Head:
+    if head.has_spread and is_regression_loss(loss):
+        warnings.warn(
+            f"The model ends in a head with a spread, but its loss is {loss_name(loss)!r}, which "
+            "does not teach it one. Train it with us.losses.GaussianNLL or us.losses.Pinball.",
+            stacklevel=2,
+        )
     if head in (Head.SOFTMAX, Head.SIGMOID) or head.has_spread:
         return head
     if isinstance(declared := getattr(loss, "head", None), Head):

@@ -30,6 +30,17 @@ _CALL_CONTEXT, _GLOBAL_GENERATOR = "current_call_ctx", "global_seed_generator"
 _PLAIN_LOADERS = re.compile(r"keras\.src\.layers\.(layer|core|convolutional)\b")
 
 
+def model_in_training() -> keras.Model | None:
+    """For a loss: the model whose training step has called it, if any.
+
+    Nothing else tells. Keras gives no `training` flag to a model whose `call` does not name it.
+    """
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code is not keras.Model.compute_loss.__code__:
+        frame = frame.f_back
+    return frame.f_locals["self"] if frame is not None and frame.f_locals["training"] else None
+
+
 def children(layer: keras.Layer) -> list[keras.Layer]:
     """The layers directly inside `layer`, in the order that Keras keeps across saving."""
     graph = graph_of(layer)

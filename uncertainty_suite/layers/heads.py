@@ -34,11 +34,13 @@ class RegressionHead(keras.Layer):
 
     Attributes:
         head: What its columns mean.
+        is_adapted: Whether `adapt` has been called on this object.
         target_mean, target_variance: Of each unit's targets, over all training batches so far.
             They stay as they are while the layer is not `trainable`.
     """
 
     head: Head
+    is_adapted = False
 
     def __init__(self, units: int, columns: int, **kwargs: Any) -> None:
         super().__init__(**({"dtype": keras.config.floatx()} | kwargs))
@@ -59,8 +61,8 @@ class RegressionHead(keras.Layer):
         linear = ops.matmul(inputs, self.kernel) + self.bias
         standard = ops.concatenate(self._constrain(self.head.split(linear)), axis=-1)
         outputs = self.to_target_units(standard)
-        if training:
-            TrainingPass([self], standard).mark(outputs)
+        if training is not False:
+            TrainingPass([self], standard, bool(training)).mark(outputs)
         return outputs
 
     def adapt(self, targets: ArrayLike) -> None:
@@ -87,6 +89,7 @@ class RegressionHead(keras.Layer):
         self.target_mean.assign(values.mean(axis=0))
         self.target_variance.assign(values.var(axis=0))
         self.targets_seen.assign([float(len(values))] * self.units)
+        self.is_adapted = True
 
     def observe(self, targets: Array, counted: Array) -> None:
         """Add a batch to the running moments. `counted` is 1 or 0 for each of its elements."""
@@ -128,15 +131,17 @@ class RegressionHead(keras.Layer):
 
 
 class TrainingPass(NamedTuple):
-    """What lies behind outputs that were made in training mode.
+    """What lies behind outputs that may have been made for training.
 
     Attributes:
         layers: The head; or in a packed ensemble each member's, which all have one scale.
         standard: The outputs in standard units.
+        is_certain: Whether the head was told so. If not, it was told nothing.
     """
 
     layers: list[RegressionHead]
     standard: Array
+    is_certain: bool
 
     def mark(self, outputs: Array) -> None:
         internals.set_tensor_attr(outputs, _TRAINING_PASS, self)
@@ -147,11 +152,12 @@ class TrainingPass(NamedTuple):
         passes = [*filter(None, map(TrainingPass.behind, members))]
         if len(passes) == len(members):
             standard = ops.concatenate([each.standard for each in passes])
-            TrainingPass([layer for each in passes for layer in each.layers], standard).mark(joined)
+            layers = [layer for each in passes for layer in each.layers]
+            TrainingPass(layers, standard, passes[0].is_certain).mark(joined)
 
     @staticmethod
     def behind(outputs: Array) -> "TrainingPass | None":
-        """None unless this very tensor came from a head in training mode."""
+        """None unless this very tensor came from a head, and not in inference mode."""
         return internals.get_tensor_attr(outputs, _TRAINING_PASS)
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import keras
 
-from uncertainty_suite import losses  # noqa: F401  (registers them with Keras)
 from uncertainty_suite.core.files import PathLike, local_path
 from uncertainty_suite.core.forks import check_not_forked
 from uncertainty_suite.models import quantify  # noqa: F401  files name its layer

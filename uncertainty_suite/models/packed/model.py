@@ -14,6 +14,7 @@ from uncertainty_suite.engine.heads import head_of_tensor, loss_name, of_graph, 
 from uncertainty_suite.layers.noise import register
 from uncertainty_suite.layers.packed import JoinMembers, SplitMembers
 from uncertainty_suite.layers.packed.base import PackedLayer, Shape, repeat_rows
+from uncertainty_suite.losses import GaussianNLL, Pinball
 from uncertainty_suite.models.keras_models import KerasPredictor, traced_outputs
 from uncertainty_suite.models.packed.graph import Graph, require_only_a_graph
 from uncertainty_suite.models.packed.members import Ownership, count_members
@@ -284,7 +285,7 @@ def _is_mean_over_rows(loss: Any) -> bool:
         return True
     loss = keras.losses.get(loss) if isinstance(loss, str) else loss
     return (
-        internals.is_built_in(loss, "losses")
+        (internals.is_built_in(loss, "losses") or type(loss) in (GaussianNLL, Pinball))
         and not loss_name(loss).startswith(("dice", "tversky", "circle", "lossfunction"))
         and getattr(loss, "reduction", "mean") in ("mean", "sum_over_batch_size")
     )
