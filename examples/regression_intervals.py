@@ -7,6 +7,7 @@ of the rows train, 40% calibrate and 20% test. Then the bike rentals are predict
 """
 
 import argparse
+import tempfile
 from pathlib import Path
 
 import keras
@@ -16,7 +17,7 @@ import pandas as pd
 import uncertainty_suite as us
 
 ALPHA = 0.1
-BATCH_SIZE = 128
+BATCH_SIZE, DEPTH, WEIGHT_DECAY = 128, 2, 0.1
 HEADS = {
     "one width": lambda: (keras.layers.Dense(1), "mse"),
     "Gaussian": lambda: (us.layers.GaussianHead(), us.losses.GaussianNLL()),
@@ -33,25 +34,32 @@ def read_bike(path):
     return x.to_numpy(float), table["count"].to_numpy(float)
 
 
-def trained(head, x, y, steps):
-    """A network of two hidden layers. Only the plain one needs its targets scaled."""
+def network(head, x, y, steps):
+    """Only the network with a plain last layer needs its targets scaled."""
     last, loss = HEADS[head]()
-    spread = np.where(x.std(axis=0) > 0, x.std(axis=0), 1)
+    variance = np.where(x.var(axis=0) > 0, x.var(axis=0), 1)
     layers = [
         keras.Input(x.shape[1:]),
-        keras.layers.Normalization(mean=x.mean(axis=0), variance=spread**2),
-        keras.layers.Dense(64, "relu"),
-        keras.layers.Dense(64, "relu"),
+        keras.layers.Normalization(mean=x.mean(axis=0).tolist(), variance=variance.tolist()),
+        *(keras.layers.Dense(64, "relu") for _ in range(DEPTH)),
         last,
     ]
     if loss == "mse":
         layers.append(keras.layers.Rescaling(float(y.std()), float(y.mean())))
     model = keras.Sequential(layers)
-    optimizer = keras.optimizers.AdamW(keras.optimizers.schedules.CosineDecay(0.01, steps), 0.1)
-    model.compile(optimizer, loss, steps_per_execution=100, jit_compile=True)
-    rows = np.random.default_rng(0).integers(len(x), size=steps * BATCH_SIZE)
-    model.fit(x[rows].astype("float32"), y[rows], BATCH_SIZE, shuffle=False, verbose=0)
+    rate = keras.optimizers.schedules.CosineDecay(0.01, steps)
+    model.compile(keras.optimizers.AdamW(rate, WEIGHT_DECAY), loss)
     return model
+
+
+def trained(heads, x, y, steps, seed):
+    """A network for each head. They train as the members of an ensemble, whose loop is fast."""
+    with tempfile.TemporaryDirectory() as folder:
+        members = us.models.LazyEnsemble(len(heads), folder, default_num_processes=0, seed=seed)
+        members.create(lambda id_: (network(heads[id_], x, y, steps), None), verbose=0)
+        rows = np.resize(np.arange(len(x)), steps * BATCH_SIZE)
+        members.fit(x.astype("float32")[rows], y[rows], batch_size=BATCH_SIZE, verbose=0)
+        return members.in_memory().members
 
 
 def measure(y, bounds):
@@ -64,11 +72,9 @@ def measure(y, bounds):
 
 def shuffled(x, y, steps, seed):
     """A row of measures for each head, on one random split."""
-    keras.utils.set_random_seed(seed)
     order = np.random.default_rng(seed).permutation(len(x))
     train, held_out, test = np.split(order, [int(0.4 * len(x)), int(0.8 * len(x))])
-    for head in HEADS:
-        model = trained(head, x[train], y[train], steps)
+    for head, model in zip(HEADS, trained([*HEADS], x[train], y[train], steps, seed), strict=True):
         conformal = us.calibration.ConformalRegressor(ALPHA, model=model)
         bounds = conformal.fit(x[held_out], y[held_out]).predict(x[test])
         yield {"interval": head} | measure(y[test], bounds)
@@ -76,9 +82,9 @@ def shuffled(x, y, steps, seed):
 
 def in_time_order(x, y, steps):
     """Train on the first 40% of the hours, calibrate on the next 10%, and predict the rest."""
-    keras.utils.set_random_seed(0)
     train, held_out, test = np.split(np.arange(len(x)), [int(0.4 * len(x)), len(x) // 2])
-    mean, std = trained("Gaussian", x[train], y[train], steps).predict(x, 4096, verbose=0).T
+    [model] = trained(["Gaussian"], x[train], y[train], steps, seed=0)
+    mean, std = model.predict(x, 4096, verbose=0).T
     fixed = us.calibration.ConformalRegressor(ALPHA).fit((mean[held_out], 1), y[held_out])
     found = {"fixed": fixed.predict((mean[test], 1))}
     ways = {"adaptive": mean.__getitem__, "adaptive, by the std": lambda at: (mean[at], std[at])}

@@ -81,8 +81,9 @@ def test_a_model_without_a_training_flag_learns_the_scale_from_fit_alone():
 
 def test_a_head_that_cannot_learn_its_scale_or_its_spread_says_so():
     model = new_model(keras.layers.TimeDistributed(GaussianHead()), GaussianNLL(), shape=(2, 1))
+    model.run_eagerly = True
     with pytest.warns(UserWarning, match=r"adapt\(targets\)"):
-        model.compute_loss(y=np.ones((1, 2)), y_pred=model(np.ones((1, 2, 1)), training=True))
+        model.train_on_batch(np.ones((1, 2, 1)), np.ones((1, 2)))
     with pytest.warns(UserWarning, match="does not teach it one"):
         us.metrics.judge(np.ones((2, 1)), [1, 2], model=new_model(GaussianHead(), "mse"))
 

@@ -36,7 +36,7 @@ def model_in_training() -> keras.Model | None:
     Nothing else tells. Keras gives no `training` flag to a model whose `call` does not name it.
     """
     frame: Any = sys._getframe()
-    while frame is not None and frame.f_code is not keras.Model.compute_loss.__code__:
+    while frame is not None and frame.f_code is not keras.Model._compute_loss.__code__:
         frame = frame.f_back
     return frame.f_locals["self"] if frame is not None and frame.f_locals["training"] else None
 
