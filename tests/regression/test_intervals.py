@@ -25,6 +25,11 @@ def test_an_interval_that_is_moved_in_is_never_empty():
     np.testing.assert_allclose(conformal.predict(Bounds([6], [8])), [[6], [8]])
 
 
+def test_no_rows_get_no_bounds():
+    conformal = ConformalRegressor(0.1).fit((np.zeros((9, 2)), 1), np.ones((9, 2)))
+    assert conformal.predict((np.zeros((0, 2)), 1)).lower.shape == (0, 2)
+
+
 def test_bounds_are_never_taken_for_a_mean_and_a_deviation():
     conformal = ConformalRegressor(0.1).fit((np.zeros(9), 1), np.ones(9))
     with pytest.raises(TypeError, match="Pass Bounds to both"):

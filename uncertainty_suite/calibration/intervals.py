@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from uncertainty_suite import quantifiers
-from uncertainty_suite.calibration.base import Calibrator, covering_rank, least_inputs
+from uncertainty_suite.calibration.base import Calibrator, covering_rank, has_no_rows, least_inputs
 from uncertainty_suite.calibration.groups import find_groups, learn_groups
 from uncertainty_suite.calibration.reader import Reader
 from uncertainty_suite.core import trees
@@ -113,6 +113,8 @@ class ConformalRegressor(Calibrator):
             x, groups: Of the kind that `fit` was given.
         """
         self.check_fitted()
+        if has_no_rows(x):
+            return Bounds(*np.empty((2, 0, *self.floor_.shape)))
         if self.model is None and self.head_ is not None and not isinstance(x, tuple):
             x = self._of_outputs(as_numbers("outputs", x))
         centre, scale, are_quantiles = self._read(self.reader(x))
