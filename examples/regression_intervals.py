@@ -17,7 +17,7 @@ import pandas as pd
 import uncertainty_suite as us
 
 ALPHA = 0.1
-BATCH_SIZE, DEPTH, WEIGHT_DECAY = 128, 2, 0.1
+BATCH_SIZE, DEPTH, WEIGHT_DECAY = 128, 3, 0.02
 HEADS = {
     "one width": lambda: (keras.layers.Dense(1), "mse"),
     "Gaussian": lambda: (us.layers.GaussianHead(), us.losses.GaussianNLL()),
@@ -116,6 +116,6 @@ def main(data_folder, splits, steps):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data-folder", type=Path, default="data")
-    parser.add_argument("--splits", type=int, default=3)
+    parser.add_argument("--splits", type=int, default=2)
     parser.add_argument("--steps", type=int, default=8000, help="batches to train on")
     main(**vars(parser.parse_args()))
