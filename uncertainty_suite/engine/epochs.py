@@ -53,7 +53,7 @@ def fit(
     with ExitStack() as undo:
         feed = _Feed(model, "train", data, size, count, order, arguments.get("class_weight"))
         undo.callback(feed.on_epoch_end)
-        changes = {"x": feed, "y": None, "sample_weight": None, "validation_data": validation}
+        changes: dict[str, Any] = dict.fromkeys(_DATA) | {"x": feed, "validation_data": validation}
         if validation is not None and not arguments.get("validation_steps"):
             parts = keras.utils.unpack_x_y_sample_weight(validation)
             size = arguments.get("validation_batch_size") or size
