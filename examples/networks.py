@@ -75,20 +75,24 @@ def resnet():
 RECIPES = {"mnist": (lenet, 3, 4e-3), "cifar10": (resnet, 5, 8e-3)}  # network, epochs, top rate
 
 
+def train(model, name, data):
+    """Train a model by the recipe for `mnist` or `cifar10`, and return it."""
+    _, epochs, rate = RECIPES[name]
+    steps = epochs * len(data["x_train"]) // 128
+    schedule = keras.optimizers.schedules.CosineDecay(
+        0.0, steps - steps // 10, warmup_target=rate, warmup_steps=steps // 10
+    )
+    model.compile(keras.optimizers.Adam(schedule), "sparse_categorical_crossentropy")
+    model.fit(data["x_train"], data["y_train"], batch_size=128, epochs=epochs, verbose=2)
+    return model
+
+
 def trained(name, data_folder, model_folder, member=0):
     """The network for `mnist` or `cifar10`, trained on first use and kept in `model_folder`."""
     path = Path(model_folder) / f"{name}-{member}.keras"
     if not path.exists():
-        build, epochs, rate = RECIPES[name]
-        data = load(name, data_folder)
-        steps = epochs * len(data["x_train"]) // 128
-        schedule = keras.optimizers.schedules.CosineDecay(
-            0.0, steps - steps // 10, warmup_target=rate, warmup_steps=steps // 10
-        )
         keras.utils.set_random_seed(member)
-        model = build()
-        model.compile(keras.optimizers.Adam(schedule), "sparse_categorical_crossentropy")
-        model.fit(data["x_train"], data["y_train"], batch_size=128, epochs=epochs, verbose=2)
+        model = train(RECIPES[name][0](), name, load(name, data_folder))
         with atomic_write(path) as partial:
             model.save(partial)
     return keras.saving.load_model(path, compile=False)
