@@ -8,6 +8,7 @@ nav:
       - stochastic-models.md
       - ensembles.md
       - packed-ensembles.md
+      - no-dropout.md
       - quantifiers.md
       - regression.md
   - Strange inputs:

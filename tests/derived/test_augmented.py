@@ -156,3 +156,18 @@ def test_functions_are_passed_to_load_again_and_other_views_are_noticed(classifi
             us.load(path, other)
     with pytest.raises(ValueError, match=r"keras\.ops"):
         augmented.tracer(X[:1], Request(point=False, samples=True))
+
+
+def test_a_layer_is_saved_whole_and_known_before_it_is_built(classifier, tmp_path):
+    def noisy(stddev):
+        return AugmentedModel(classifier, keras.Sequential([layers.GaussianNoise(stddev)]))
+
+    augmented, path = noisy(0.1), tmp_path / "views.h5"
+    samples = augmented.predict_samples(X, 3, seed=0)
+    augmented.save(path)
+    close(us.load(path, classifier).predict_samples(X, 3, seed=0), samples)
+    scaler = us.calibration.TemperatureScaler(model=augmented, num_samples=3)
+    scaler.fit(X, np.arange(8) % 3).save(path)
+    assert us.load(path, noisy(0.1)).temperature_ == scaler.temperature_
+    with pytest.raises(ValueError, match="stddev was 0"):
+        us.load(path, noisy(0.2))

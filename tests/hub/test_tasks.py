@@ -155,3 +155,30 @@ def test_padding_changes_no_score():
     ):
         monitor.fit(padded(it.old, 10), it.labels)
         close(monitor.get_scores(padded(it.new, 30)), monitor.get_scores(padded(it.new, 10)), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("task", "view"),
+    [("resnet", lambda x: x[:, :, ::-1]), ("bert", lambda x: [f"{WORDS[0]} {each}" for each in x])],
+)
+def test_the_kinds_without_dropout_take_raw_inputs(task, view):
+    it = subject_of(TASKS[task])
+    laplace = us.models.LastLayerLaplace(it.model, prior_precision=1e9).fit(it.old)
+    close(laplace.predict(it.new), it.probs[contract.NEW], 1e-3)
+    assert laplace.predict_quantified(it.new, "mi")[1].max() < 1e-4
+    samples = us.models.AugmentedModel(it.model, [view]).predict_samples(it.new)
+    wanted = [
+        it.model.predict(x, verbose=0) for x in (it.new, np.array(view(it.new), it.new.dtype))
+    ]
+    close(samples, np.stack(wanted, axis=1), 1e-3)
+
+
+def test_an_augmentation_layer_gets_a_tasks_raw_pixels():
+    it = subject_of(TASKS["resnet"])
+    augmented = us.models.AugmentedModel(it.model, keras.layers.RandomFlip("horizontal"))
+    samples = augmented.predict_samples(it.new, 4, seed=0)
+    both = [it.model.predict(x, verbose=0)[:, None] for x in (it.new, it.new[:, :, ::-1])]
+    plain, flipped = (np.isclose(samples, each, atol=1e-3).all(axis=-1) for each in both)
+    assert (plain | flipped).all() and not plain.all()
+    served = us.deploy.to_keras(augmented, "ms", 4, seed=0, example=it.new)
+    close(served(it.new)[1], augmented.predict_quantified(it.new, "ms", 4, seed=0)[1], 1e-3)

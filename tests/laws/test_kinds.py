@@ -12,13 +12,14 @@ import keras
 import numpy as np
 import pytest
 from keras import layers
+from scipy.stats import norm
 
 import uncertainty_suite as us
 from uncertainty_suite.models import AugmentedModel, LastLayerLaplace, LazyEnsemble
 
 from .contract import close, with_lively_weights
 
-ROWS, SAMPLES = 64, 20
+ROWS, SAMPLES = 64, 4
 X = np.random.default_rng(0).normal(size=(ROWS, 2, 3, 1)).astype("float32")
 NEW = np.where(np.arange(ROWS)[:, None, None, None] == 1, np.nan, X[::-1])  # row 1 is unknown
 KNOWN = np.arange(ROWS) != 1
@@ -44,6 +45,15 @@ def lazy(folder, head=lambda: None):
     return ensemble
 
 
+def snapshots(folder):
+    model = network()
+    model.compile(keras.optimizers.SGD(0.5), "sparse_categorical_crossentropy")
+    model.fit(
+        X, CLASSES, 16, verbose=0, shuffle=False, callbacks=[us.callbacks.Snapshots(folder, 2)]
+    )
+    return us.load(folder, default_num_processes=0)
+
+
 @dataclass(frozen=True)
 class Kind:
     """How to make a model of this kind in a folder, and what it is.
@@ -51,12 +61,14 @@ class Kind:
     Attributes:
         is_sampled: False for a plain model.
         is_regressor: Whether it predicts `VALUES`, and not `CLASSES`.
+        exports: The suffixes of the runtimes to try it in, beyond those of tests/deploy.
         spreads: For a head that predicts them: from its raw samples to their means and deviations.
     """
 
     make: Callable
     is_sampled: bool = True
     is_regressor: bool = False
+    exports: tuple = ()
     spreads: Callable | None = None
 
 
@@ -64,13 +76,20 @@ def gaussians(samples):
     return samples[..., :1], samples[..., 1:]
 
 
+def quantiles(samples):
+    return samples[..., 1:2], (samples[..., 2:] - samples[..., :1]) / (2 * norm.ppf(0.95))
+
+
 KINDS = {
     "plain": Kind(lambda _: network(), is_sampled=False),
     "dropout": Kind(lambda _: us.models.stochastic_from_keras(network(dropout=0.3))),
     "packed": Kind(lambda _: with_lively_weights(us.models.pack(network(), 2, seed=0))),
     "lazy": Kind(lazy),
-    "laplace": Kind(lambda _: LastLayerLaplace(network()).fit(X)),
-    "augmented": Kind(lambda _: AugmentedModel(network(), ["flip_left_right", "flip_up_down"])),
+    "snapshots": Kind(snapshots),
+    "laplace": Kind(lambda _: LastLayerLaplace(network()).fit(X), exports=(".onnx", ".tflite")),
+    "augmented": Kind(
+        lambda _: AugmentedModel(network(), ["flip_left_right", "flip_up_down"]), exports=(".onnx",)
+    ),
     "laplace regressor": Kind(
         lambda _: LastLayerLaplace(regressor()).fit(X, VALUES), is_regressor=True
     ),
@@ -80,6 +99,11 @@ KINDS = {
     ),
     "gaussian heads": Kind(
         lambda folder: lazy(folder, us.layers.GaussianHead), is_regressor=True, spreads=gaussians
+    ),
+    "quantile head with dropout": Kind(
+        lambda _: us.models.stochastic_from_keras(network(us.layers.QuantileHead(), dropout=0.3)),
+        is_regressor=True,
+        spreads=quantiles,
     ),
 }
 
@@ -132,7 +156,8 @@ def test_every_quantifier_of_its_task_reads_the_samples(it):
         and (each.reads != "probabilities") == it.kind.is_regressor
         and (it.kind.is_sampled or not each.takes_samples)
     ]
-    results = it.predictor.predict_quantified(X, chosen, **SHARED)
+    options = SHARED | {"num_samples": 19} if it.kind.is_regressor else SHARED  # for `interval`
+    results = it.predictor.predict_quantified(X, chosen, **options)
     samples = it.model.predict_samples(X, **SHARED) if it.kind.is_sampled else None
     for each, (_, scores) in zip(chosen, results, strict=True):
         assert len(scores) == ROWS and np.isfinite(scores).all() and scores.std() > 0, each
@@ -189,3 +214,24 @@ def test_it_is_saved_loaded_and_pickled(it, tmp_path):
         with pytest.raises(ValueError, match="another model"):
             us.load(tmp_path / "kind.h5", network(seed=5))
     it.check(*it.quantify(pickle.loads(pickle.dumps(loaded))))
+
+
+def test_a_guard(it):
+    options = {"num_samples": SAMPLES, "seed": 1, "by_class": False}
+    guard = us.Guard(it.model, 0.2, 0.1, quantifier=it.quantifier, **options)
+    verdict = guard.fit(X, it.y).calibrate(X, it.y).predict(NEW)
+    close(verdict.uncertainty[KNOWN].ravel(), it.new[1].ravel(), 1e-3)
+    assert verdict.reason[1] == "invalid" and verdict.accepted.mean() > 0.7
+    y = it.y[::-1]
+    if it.kind.is_regressor:
+        covered = (verdict.lower.ravel() <= y.ravel()) & (y.ravel() <= verdict.upper.ravel())
+    else:
+        covered = verdict.sets[np.arange(ROWS), y]
+    assert covered.mean() > 0.65
+
+
+def test_it_becomes_one_keras_model_that_is_exported(it, tmp_path):
+    served = us.deploy.to_keras(it.model, it.quantifier, as_confidence=False, **SHARED)
+    it.check(*map(keras.ops.convert_to_numpy, served(NEW)))
+    for suffix in it.kind.exports:
+        assert us.deploy.export(served, tmp_path / f"served{suffix}", example=X).is_file()

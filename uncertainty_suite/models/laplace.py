@@ -1,7 +1,7 @@
 """A model's own doubt, from a Gaussian over the weights of its last layer."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields
 from typing import Any, NamedTuple, Self
 
@@ -16,13 +16,13 @@ from uncertainty_suite.core.progress import Verbosity, progress
 from uncertainty_suite.core.registry import spelling
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
-from uncertainty_suite.engine import Network, key_of, noise, sizes
+from uncertainty_suite.engine import Network, backend, key_of, noise, sizes
 from uncertainty_suite.engine.linear_head import LinearHead
 from uncertainty_suite.engine.network import Batch
 from uncertainty_suite.metrics.inputs import as_floats, as_labels, as_targets
 from uncertainty_suite.models.derived import Derived
 from uncertainty_suite.models.keras_models import traced_outputs
-from uncertainty_suite.models.posterior import Curvature, Posterior, tuned
+from uncertainty_suite.models.posterior import Curvature, Posterior, Spread, tuned
 from uncertainty_suite.models.predictor import Outputs, Request, Tracer
 from uncertainty_suite.quantifiers import Head
 from uncertainty_suite.quantifiers.arrays import Array, softmax
@@ -158,8 +158,11 @@ class LastLayerLaplace(Derived):
         linear, drawing = LinearHead.of(network), self._drawing(request)
         width = max(drawing.samples * linear.units, self.posterior_.basis[0].size)
 
-        def numbered(batch: Batch) -> tuple[Tree, np.ndarray]:
-            return (batch.inputs, np.arange(batch.rows.start, batch.rows.stop, dtype=np.int32)), key
+        factors = backend.to_tensors(self.posterior_.spread.factors)
+
+        def numbered(batch: Batch) -> tuple[Tree, ...]:
+            rows = np.arange(batch.rows.start, batch.rows.stop, dtype=np.int32)
+            return (batch.inputs, rows), key, factors
 
         head = Head.GAUSSIAN if drawing.as_gaussians else Head(self.head_)
         size = min(network.batch_size(source), sizes.rows_for_a_pass(width))
@@ -170,18 +173,21 @@ class LastLayerLaplace(Derived):
         self.open_inputs(example, request)
         network, drawing = Network.of(self.model), self._drawing(request)
         linear, route = LinearHead.of(network), network.route
+        factors = self.posterior_.spread.factors
 
         def trace(inputs: Tree, key: Array) -> tuple[Tree, Tree, Any]:
             rows = ops.arange(ops.shape(trees.leaves(inputs)[0])[0], dtype="int32")
             key = ops.convert_to_tensor(key, "int32")
-            return drawing.function(linear)((route.exported(inputs), rows), key)
+            numbered = route.exported(inputs), rows
+            return drawing.function(linear)(numbered, key, backend.to_tensors(factors))
 
         return trace
 
     def _drawing(self, request: Request) -> "_Drawing":
         count = request.num_samples if request.samples else 0
-        as_gaussians = request.scoring and self.posterior_.likelihood == "gaussian"
-        return _Drawing(self.posterior_, count, request.point, request.shared_masks, as_gaussians)
+        likelihood = self.posterior_.likelihood
+        as_gaussians = request.scoring and likelihood == "gaussian"
+        return _Drawing(likelihood, count, request.point, request.shared_masks, as_gaussians)
 
     def _is_full(self, weights: int) -> bool:
         if self.form == "full" and weights > _FULL_AT_MOST:
@@ -247,33 +253,34 @@ class _Drawing(NamedTuple):
             `GaussianHead` are. Otherwise each sample holds a draw of the targets' noise.
     """
 
-    posterior: Posterior
+    likelihood: str
     samples: int
     point: bool
     shared: bool
     as_gaussians: bool
 
-    def function(self, linear: LinearHead) -> Tracer:
-        """From the inputs with their numbers, and a key, to the samples and the point."""
-        read, posterior = linear.reader(), self.posterior
-        link = _LINKS.get(linear.link, lambda outputs: outputs)
+    def function(self, linear: LinearHead) -> Callable[..., tuple[Array, Array, None]]:
+        """From numbered inputs, a key and a `Spread`'s factors, to a chunk's parts."""
+        read, link = linear.reader(), _LINKS.get(linear.link, lambda outputs: outputs)
 
         def shaped(outputs: Array, std: Any, *axes: int) -> Array:
             if self.as_gaussians:
                 return ops.concatenate([outputs, ops.zeros_like(outputs) + std], axis=-1)
             return ops.reshape(link(outputs), (-1, *axes, *linear.output_shape))
 
-        def draw(numbered: Tree, key: Array) -> tuple[Array, Array, None]:
+        def draw(numbered: Tree, key: Array, factors: Tree) -> tuple[Array, Array, None]:
+            spread = Spread(self.likelihood, factors)
             (features, outputs), samples, point = read(numbered[0]), None, None
             if self.samples:
                 normal = self._normal(key, numbered[1], linear.units)
-                offsets = posterior.deviations(features, normal, with_noise=not self.as_gaussians)
-                noise_std = np.sqrt(posterior.noise).astype("float32")
-                samples = shaped(outputs[:, None] + offsets, ops.array(noise_std), self.samples)
-            if self.point and posterior.likelihood == "gaussian":
-                point = shaped(outputs, posterior.total_std(features))
+                offsets = spread.deviations(features, normal, with_noise=not self.as_gaussians)
+                samples = shaped(
+                    outputs[:, None] + offsets, ops.sqrt(factors["noise"]), self.samples
+                )
+            if self.point and self.likelihood == "gaussian":
+                point = shaped(outputs, spread.total_std(features))
             elif self.point:
-                point = shaped(posterior.probit(features, outputs), None)
+                point = shaped(spread.probit(features, outputs), None)
             return samples, point, None
 
         return draw

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg, optimize, special
@@ -26,7 +27,7 @@ _TUNING_REACH = 3.0  # the standard deviation of a weak belief about the logarit
 
 @dataclass(frozen=True, eq=False)
 class Posterior:
-    """The Gaussian, for D features and C outputs. Its formulas take arrays or tensors.
+    """The Gaussian, for D features and C outputs.
 
     Attributes:
         likelihood: "softmax", "sigmoid" or "gaussian".
@@ -54,16 +55,44 @@ class Posterior:
             for name, value in values.items()
         )
 
+    @cached_property
+    def spread(self) -> "Spread":
+        """Its formulas, on arrays."""
+        variances, mixing = (
+            (1 / (self.curvatures + self.prior)).astype("float32"),
+            self.output_basis,
+        )
+        if mixing is None:
+            factors = {"roots": self.basis * np.sqrt(variances)}
+        else:
+            factors = {"basis": self.basis, "variances": variances, "squares": mixing.T**2}
+            factors["mixing"] = _without_shift(self.likelihood, mixing[None])[0].T
+        factors["noise"] = self.noise
+        single = {name: np.ascontiguousarray(x, "float32") for name, x in factors.items()}
+        return Spread(self.likelihood, single)
+
+    def with_noise(self, noise: np.ndarray) -> "Posterior":
+        """The posterior of a regressor whose targets have these variances."""
+        noise = np.maximum(noise, _TINY)
+        return replace(self, curvatures=self.curvatures * self.noise / noise, noise=noise)
+
+
+class Spread(NamedTuple):
+    """What a posterior says of rows with these features. Both are arrays, or both are tensors."""
+
+    likelihood: str
+    factors: dict[str, Array]
+
     def variances(self, features: Array) -> Array:
         """The variance `(rows, C)` of each logit or output."""
-        xp, roots = namespace(features), self._roots(features)
-        if self.output_basis is None:
-            return xp.sum(roots * roots, axis=-1)
-        return xp.matmul(roots * roots, _constant(self.output_basis.T**2, features))
+        xp = namespace(features)
+        if "roots" in self.factors:
+            return xp.sum(xp.square(self._roots(features)), axis=-1)
+        return xp.matmul(self._along_eigenvectors(features), self.factors["squares"])
 
     def total_std(self, features: Array) -> Array:
         """The standard deviation of each of a regressor's targets, with their noise."""
-        return namespace(features).sqrt(self.variances(features) + _constant(self.noise, features))
+        return namespace(features).sqrt(self.variances(features) + self.factors["noise"])
 
     def probit(self, features: Array, logits: Array) -> Array:
         """The logits of the mean probabilities, by MacKay's approximation."""
@@ -81,38 +110,23 @@ class Posterior:
                 normal = normal - xp.mean(normal, axis=1, keepdims=True)
                 normal = normal / xp.sqrt(xp.mean(normal * normal, axis=1, keepdims=True) + _TINY)
             return std[:, None] * normal
-        roots = self._roots(features)
-        if self.output_basis is not None:
-            mixing = self._without_shift(self.output_basis[None])[0].T
-            return xp.matmul(roots[:, None] * normal, _constant(mixing, features))
-        roots = self._without_shift(roots)
-        return xp.matmul(normal, _cholesky(xp.matmul(roots, xp.transpose(roots, (0, 2, 1)))))
-
-    def with_noise(self, noise: np.ndarray) -> "Posterior":
-        """The posterior of a regressor whose targets have these variances."""
-        noise = np.maximum(noise, _TINY)
-        return replace(self, curvatures=self.curvatures * self.noise / noise, noise=noise)
+        if "roots" in self.factors:
+            roots = _without_shift(self.likelihood, self._roots(features))
+            return xp.matmul(normal, _cholesky(xp.matmul(roots, xp.transpose(roots, (0, 2, 1)))))
+        stds = xp.sqrt(self._along_eigenvectors(features))
+        return xp.matmul(stds[:, None] * normal, self.factors["mixing"])
 
     def _roots(self, features: Array) -> Array:
-        """Deviations along the outputs' eigenvectors; or R `(rows, C, D·C)`, of covariance RRᵀ."""
-        xp, scales = namespace(features), _constant(self._scales, features)
-        if self.output_basis is None:
-            return xp.reshape(xp.matmul(features, scales), (-1, *self.basis.shape[1:]))
-        along = xp.matmul(features, _constant(self.basis, features))
-        return xp.sqrt(xp.matmul(along * along, scales))
+        """In the full form, R `(rows, C, D·C)` for which RRᵀ is the outputs' covariance."""
+        xp, roots = namespace(features), self.factors["roots"]
+        flat = xp.matmul(features, xp.reshape(roots, (roots.shape[0], -1)))
+        return xp.reshape(flat, (-1, *roots.shape[1:]))
 
-    @cached_property
-    def _scales(self) -> np.ndarray:
-        """The variance along each eigenvector; in the full form, each times its deviation."""
-        variances = (1 / (self.curvatures + self.prior)).astype("float32")
-        if self.output_basis is None:
-            return (self.basis * np.sqrt(variances)).reshape(len(self.basis), -1)
-        return variances
-
-    def _without_shift(self, roots: Array) -> Array:
-        """A softmax ignores what all its logits share. That part is large, and drowns the rest."""
-        mean = namespace(roots).mean(roots, axis=1, keepdims=True)
-        return roots - mean if self.likelihood == "softmax" else roots
+    def _along_eigenvectors(self, features: Array) -> Array:
+        """In the Kronecker form, the outputs' variances along the eigenvectors of their factor."""
+        xp = namespace(features)
+        along = xp.matmul(features, self.factors["basis"])
+        return xp.matmul(along * along, self.factors["variances"])
 
 
 class Curvature:
@@ -205,7 +219,7 @@ def tuned(
         return found.with_noise(errors * math.exp(logs[1])) if is_regressor else found
 
     def loss(logs: np.ndarray) -> float:
-        fit = _log_likelihood(candidate(logs), normal if sampled else None)
+        fit = _log_likelihood(candidate(logs).spread, normal if sampled else None)
         total = sum(fit(features[part], outputs[part], targets[part]).sum() for part in parts)
         return (logs[0] / _TUNING_REACH) ** 2 / 2 - total
 
@@ -214,18 +228,18 @@ def tuned(
     return candidate(optimize.minimize(loss, start, method="Nelder-Mead", options=options).x)
 
 
-def _log_likelihood(posterior: Posterior, normal: np.ndarray | None) -> Callable[..., np.ndarray]:
+def _log_likelihood(spread: Spread, normal: np.ndarray | None) -> Callable[..., np.ndarray]:
     """The function that gives it for rows: from these draws, or else from the closed form."""
 
     def of_rows(features: np.ndarray, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        if posterior.likelihood == "gaussian":
-            std = posterior.total_std(features).astype(float)
+        if spread.likelihood == "gaussian":
+            std = spread.total_std(features).astype(float)
             return -np.log(std) - ((targets - outputs) / std) ** 2 / 2
         if normal is None:
-            logits = posterior.probit(features, outputs)[:, None]
+            logits = spread.probit(features, outputs)[:, None]
         else:
-            logits = outputs[:, None] + posterior.deviations(features, normal)
-        if posterior.likelihood == "sigmoid":
+            logits = outputs[:, None] + spread.deviations(features, normal)
+        if spread.likelihood == "sigmoid":
             logs = special.log_expit(logits * (2 * targets[:, None] - 1))
         else:
             logs = special.log_softmax(logits, axis=-1)[np.arange(len(targets)), :, targets]
@@ -242,7 +256,7 @@ def _eigen(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _cholesky(covariances: Array) -> Array:
     """For each matrix, U with UᵀU equal to it, in operations that every export format has."""
     xp, size = namespace(covariances), covariances.shape[-1]
-    left, rows = covariances * _constant(1 + _PIVOT_SHARE * np.eye(size), covariances), []
+    left, rows = covariances * (1 + _PIVOT_SHARE * xp.eye(size, dtype="float32")), []
     for index in range(size):
         pivot = xp.maximum(left[:, index, index], _PIVOT_SHARE * covariances[:, index, index])
         rows.append(left[:, index] / xp.sqrt(pivot + _TINY)[:, None])
@@ -250,6 +264,7 @@ def _cholesky(covariances: Array) -> Array:
     return xp.stack(rows, axis=1)
 
 
-def _constant(array: np.ndarray, like: Array) -> Array:
-    xp, single = namespace(like), np.ascontiguousarray(array, "float32")
-    return single if xp is np else xp.convert_to_tensor(single)
+def _without_shift(likelihood: str, roots: Array) -> Array:
+    """A softmax ignores what all its logits share. That part is large, and drowns the rest."""
+    mean = namespace(roots).mean(roots, axis=1, keepdims=True)
+    return roots - mean if likelihood == "softmax" else roots

@@ -19,6 +19,8 @@ from uncertainty_suite.quantifiers.arrays import Array, namespace
 
 Change = Callable[[Tree], Tree]
 
+_WIRING = ("layers", "calls")
+
 
 class View(NamedTuple):
     """One view, of arrays or of tensors.
@@ -93,8 +95,13 @@ class RandomViews:
         """Those of the layer as it is now."""
         found = fingerprint(self._layer)
         assert found is not None
-        merged = {k: own | found.noise.get(k, {}) for k, own in found.settings.items()}
-        merged[""] |= {"class": type(self._layer).__name__, "weights": str(found.weights)}
+        merged = {  # but for what a Sequential gains when it is built
+            label: {k: v for k, v in own.items() if k not in _WIRING} | found.noise.get(label, {})
+            for label, own in found.settings.items()
+            if "InputLayer" not in label
+        }
+        parts = ", ".join([type(self._layer).__name__, *filter(None, merged)])
+        merged[""] |= {"parts": parts, "weights": str(found.weights)}
         return {f"augmentation {label}".strip(): own for label, own in merged.items()}
 
     def examples(self, example: Tree) -> list[View]:
