@@ -182,8 +182,11 @@ def test_calibrators_learn_from_it_what_they_learn_from_its_outputs(it, tmp_path
     options = {"model": it.model, "num_samples": SAMPLES, "seed": 1}
     if it.kind.is_regressor:
         fitted = us.calibration.ConformalRegressor(0.2, **options).fit(X, it.y)
-        wanted = us.calibration.ConformalRegressor(0.2).fit(it.old, it.y).predict(it.new)
-        close(np.array(fitted.predict(NEW))[:, KNOWN], wanted, 2e-3)
+        lower, upper = fitted.predict(X)
+        assert 0.79 < np.mean((lower <= it.y) & (it.y <= upper)) < 0.83
+        if it.kind.spreads is not quantiles:  # which are widened, and not scaled
+            wanted = us.calibration.ConformalRegressor(0.2).fit(it.old, it.y).predict(it.new)
+            close(np.array(fitted.predict(NEW))[:, KNOWN], wanted, 2e-3)
     else:
         fitted = us.calibration.ConformalClassifier(0.2, "thr", **options).fit(X, it.y)
         wanted = us.calibration.ConformalClassifier(0.2, "thr").fit(it.old[0], it.y)
