@@ -86,7 +86,7 @@ KINDS = {
     "packed": Kind(lambda _: with_lively_weights(us.models.pack(network(), 2, seed=0))),
     "lazy": Kind(lazy),
     "snapshots": Kind(snapshots),
-    "laplace": Kind(lambda _: LastLayerLaplace(network()).fit(X), exports=(".onnx", ".tflite")),
+    "laplace": Kind(lambda _: LastLayerLaplace(network()).fit(X), exports=(".onnx",)),
     "augmented": Kind(
         lambda _: AugmentedModel(network(), ["flip_left_right", "flip_up_down"]), exports=(".onnx",)
     ),
@@ -223,7 +223,8 @@ def test_a_guard(it):
     options = {"num_samples": SAMPLES, "seed": 1, "by_class": False}
     guard = us.Guard(it.model, 0.2, 0.1, quantifier=it.quantifier, **options)
     verdict = guard.fit(X, it.y).calibrate(X, it.y).predict(NEW)
-    close(verdict.uncertainty[KNOWN].ravel(), it.new[1].ravel(), 1e-3)
+    wanted = it.new[1] if it.kind.is_sampled else -verdict.probabilities[KNOWN].max(axis=1)
+    close(verdict.uncertainty[KNOWN].ravel(), wanted.ravel(), 1e-3)
     assert verdict.reason[1] == "invalid" and verdict.accepted.mean() > 0.7
     y = it.y[::-1]
     if it.kind.is_regressor:

@@ -181,7 +181,7 @@ def producer(tensor: keras.KerasTensor) -> tuple[Any, int, list[keras.KerasTenso
 
 def is_built_in(code: Any, package: str = "") -> bool:
     """Whether a class or function is Keras's own; if given, from a `package` such as "losses"."""
-    return getattr(code, "__module__", "").startswith(f"keras.src.{package}")
+    return str(getattr(code, "__module__", "")).startswith(f"keras.src.{package}")
 
 
 def loads_only_variables(layer: keras.Layer) -> bool:
