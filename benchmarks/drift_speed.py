@@ -1,6 +1,6 @@
 """Time the drift tests beside TorchDrift and MindArmour.
 
-python benchmarks/drift_speed.py [mmd ks series scaling memory stream experiment]
+python benchmarks/drift_speed.py [mmd ks series scaling growth memory stream experiment]
 """
 
 import argparse
@@ -8,12 +8,14 @@ import contextlib
 import importlib.util
 import sys
 import tempfile
+import tracemalloc
 import types
 from functools import cache, partial
 from pathlib import Path
 
 import harness
 import numpy as np
+import pandas as pd
 
 TARGETS = {"mmd": 50, "ks": 2, "series": 2}
 SIZES = {
@@ -97,6 +99,49 @@ def scaling():
     harness.print_table(["Points", "Seconds"], times.items())
 
 
+def text_table(rows, columns, first):
+    rng = np.random.default_rng(first)
+    codes = rng.integers(first, first + 200, (rows, columns))
+    return pd.DataFrame(np.char.add("c", codes.astype(str)))
+
+
+def growth():
+    """Each detector's fit and test at a usual size, then with ten times the rows, or the columns."""
+    from uncertainty_suite import drift
+
+    def numbers(rows, columns, first):
+        return np.random.default_rng(first).normal(first / 1000, size=(rows, columns))
+
+    def batch(kind):
+        return lambda old, new: kind(seed=0).fit(old).test(new)
+
+    def online(old, new):
+        return list(map(drift.OnlineMMDDriftDetector(100, seed=0).fit(old).update, new[:100]))
+
+    def check(old, _):
+        return drift.ConceptDriftCheckTimeSeries().concept_check(old)
+
+    table = []
+    for name, run, make, rows, columns in (
+        ("KS, numbers", batch(drift.KSDriftDetector), numbers, 1000, 30),
+        ("KS, drifted text", batch(drift.KSDriftDetector), text_table, 500, 3),
+        ("MMD, numbers", batch(drift.KernelMMDDriftDetector), numbers, 500, 30),
+        ("MMD, drifted text", batch(drift.KernelMMDDriftDetector), text_table, 500, 3),
+        ("Online MMD", online, numbers, 1000, 30),
+        ("Time series", check, numbers, 2000, 3),
+    ):
+        table.append([name, f"{rows:,} × {columns}"])
+        run(make(200, 2, 0), make(200, 2, 100))
+        for size in ((rows, columns), (10 * rows, columns), (rows, 10 * columns)):
+            call = partial(run, make(*size, 0), make(*size, 100))
+            seconds = harness.seconds(call)
+            tracemalloc.start()
+            call()
+            table[-1].append(f"{seconds:.2g} s, {tracemalloc.get_traced_memory()[1] / 1e6:.0f} MB")
+            tracemalloc.stop()
+    harness.print_table(["Detector", "Size", "At that size", "10× rows", "10× columns"], table)
+
+
 def memory():
     seconds, megabytes = harness.run(__file__, "--side", "ours", "memory")
     print(f"MMD on 20,000 + 20,000 rows: {seconds:.1f} s, {megabytes:.0f} MB (target under 2,000)")
@@ -123,7 +168,13 @@ def experiment():
 
 
 CASES = {case: partial(compare, case) for case in SIZES}
-CASES |= {"scaling": scaling, "memory": memory, "stream": stream, "experiment": experiment}
+CASES |= {
+    "scaling": scaling,
+    "growth": growth,
+    "memory": memory,
+    "stream": stream,
+    "experiment": experiment,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])

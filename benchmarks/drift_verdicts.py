@@ -16,7 +16,7 @@ from sklearn.decomposition import PCA
 
 from uncertainty_suite import drift
 
-TIMES = np.arange(3000)
+LENGTHS = (120, 600, 3000)
 
 
 def alarms(args):
@@ -64,39 +64,107 @@ def ar(noise, *weights):
     return lfilter([1], [1, *np.negative(weights)], noise)
 
 
-def wave(periods):
-    return np.sin(np.cumsum(2 * np.pi / np.broadcast_to(periods, TIMES.shape)))
+def clock(e):
+    return np.arange(len(e))
 
 
+def wave(e, periods):
+    return np.sin(np.cumsum(2 * np.pi / np.broadcast_to(periods, e.shape)))
+
+
+def other(e):
+    """A second noise, which is independent of the first at any one time."""
+    return np.random.default_rng(int(abs(e[0]) * 1e9)).normal(size=len(e))
+
+
+def heavy(e):
+    return stats.t.ppf(stats.norm.cdf(e), 3)
+
+
+def season(e, period=12):
+    return np.resize(other(e)[:period], len(e))
+
+
+def garch(e, reaction=0.1, memory=0.85):
+    variance, values = 1.0, []
+    for draw in e.tolist():
+        values.append(draw * variance**0.5)
+        variance = 1 + reaction * (values[-1] ** 2 - 1) + memory * (variance - 1)
+    return np.array(values)
+
+
+# A kind with a star played no part in the choice of the check's constants.
 QUIET = {
     "White noise": lambda e: e,
     "Log-normal noise": np.exp,
-    "AR(1), weight 0.5": lambda e: ar(e, 0.5),
     "AR(1), weight 0.9": lambda e: ar(e, 0.9),
-    "AR(2), weights 1.5 and −0.75": lambda e: ar(e, 1.5, -0.75),
+    "AR(1), weight 0.9, shocks from t(3)": lambda e: ar(heavy(e), 0.9),
+    "AR(1), weight 0.98, under noise of 2": lambda e: ar(e, 0.98) + 2 * other(e),
     "Random walk": np.cumsum,
-    "Sine, period about 40": lambda e: wave(40 + 3 * e[0]),
-    "Sine, period 50, noise 0.3": lambda e: wave(50) + 0.3 * e,
-    "Sine, period 500, noise 0.1": lambda e: wave(500) + 0.1 * e,
-    "Square wave, period about 70": lambda e: np.sign(wave(70 + e[0])) + 0.1 * e,
-    "AR(1), weight 0.9, shocks from t(3)": lambda e: ar(stats.t.ppf(stats.norm.cdf(e), 3), 0.9),
-    "AR(1), weight 0.95, under noise of 3": lambda e: ar(e, 0.95) + 3 * np.roll(e, 1500),
-    "ARMA(1, 1), weights 0.92 and −0.6": lambda e: lfilter([1, -0.6], [1, -0.92], e),
-    "AR(1), weight 0.98, under noise of 2": lambda e: ar(e, 0.98) + 2 * np.roll(e, 1500),
-    "Random walk, steps from t(3)": lambda e: np.cumsum(stats.t.ppf(stats.norm.cdf(e), 3)),
-    "Sine, period about 1,000": lambda e: wave(1000 + 30 * e[0]),
+    "Random walk, steps from t(3)": lambda e: heavy(e).cumsum(),
+    "GARCH(0.1, 0.85)": garch,
+    "Three cycles of a sine": lambda e: wave(e, len(e) / (3 + e[0] / 10)),
+    "Square wave, period about 18": lambda e: np.sign(wave(e, 18 + e[0])) + 0.1 * e,
+    "Growth with a season": lambda e: np.exp(2 * clock(e) / len(e) + season(e) / 5 + e / 20),
+    "ARMA(1, 1), weights 0.92 and −0.6 *": lambda e: lfilter([1, -0.6], [1, -0.92], e),
+    "Prices with GARCH(0.05, 0.94) returns *": lambda e: np.exp(garch(e, 0.05, 0.94).cumsum() / 50),
+    "Seasonal AR, weight 0.8 at lag 12 *": lambda e: ar(e, *np.zeros(11), 0.8),
+    "Counts with a weekly cycle *": lambda e: stats.poisson.ppf(
+        stats.norm.cdf(e), 6 + 4 * wave(e, 7)
+    ),
+    "A square root under noise *": lambda e: 20 * np.sqrt(clock(e) / len(e)) + e,
 }
-CHANGES = {
-    "Mean, by 1σ": lambda e, late: e + late,
-    "Mean, by 2σ": lambda e, late: e + 2 * late,
-    "Variance, σ doubles": lambda e, late: e * (1 + late),
-    "Period 40 to 20, noise 0.3": lambda e, late: wave(np.where(late, 20, 40)) + 0.3 * e,
-    "Period 40 to 30, noise 0.1": lambda e, late: wave(np.where(late, 30, 40)) + 0.1 * e,
-    "AR weight 0 to 0.9": lambda e, late: np.where(late, ar(e, 0.9), e),
-    "AR weight 0.5 to −0.5": lambda e, late: np.where(late, ar(e, -0.5), ar(e, 0.5)),
-    "AR weight 0 to 0.8": lambda e, late: np.where(late, ar(e, 0.8), e),
-    "AR weight 0 to 0.7": lambda e, late: np.where(late, ar(e, 0.7), e),
-    "Mean of AR(1) with weight 0.8, by 3σ": lambda e, late: ar(e, 0.8) + 5 * late,
+MONTHS = np.arange(200)
+CHANGES = {  # the length, the changes (None for one anywhere), the margin, and the series
+    "Drop of 2σ at 28": (100, [28], 5, lambda e, late: e - 2 * late),
+    "Shifts of 2.5σ in a season": (
+        200,
+        [60, 170],
+        5,
+        lambda e, late: e + 2 * season(e) - 2.5 * late - 2.5 * (MONTHS >= 170),
+    ),
+    "Fourfold jump in growth": (
+        200,
+        [185],
+        5,
+        lambda e, late: np.exp(MONTHS / 80 + season(e) / 8 + e / 10) * (1 + 3 * late),
+    ),
+    "Slopes 0.1, 0.4, 0.8 under noise of 5": (
+        1000,
+        [300, 700],
+        30,
+        lambda e, _: np.repeat([0.1, 0.4, 0.8], [300, 400, 300]).cumsum() + 5 * e,
+    ),
+    "Mean, by 1σ": (3000, None, 50, lambda e, late: e + late),
+    "σ doubles": (3000, None, 50, lambda e, late: e * (1 + late)),
+    "σ triples": (200, None, 10, lambda e, late: e * (1 + 2 * late)),
+    "Period 40 to 30, noise 0.1": (
+        3000,
+        None,
+        50,
+        lambda e, late: wave(e, 40 - 10 * late) + e / 10,
+    ),
+    "AR weight 0 to 0.7": (3000, None, 50, lambda e, late: np.where(late, ar(e, 0.7), e)),
+    "Mean of AR(1) with weight 0.8, by 3σ": (3000, None, 50, lambda e, late: ar(e, 0.8) + 5 * late),
+    "Empty cells, 2% to 30%": (
+        1000,
+        None,
+        30,
+        lambda e, late: np.where(other(e) > 2.05 - 1.53 * late, np.nan, e),
+    ),
+    "Growth stops *": (150, None, 10, lambda e, late: e + 0.3 * np.cumsum(~late)),
+    "Counts, rate 3 to 6 *": (
+        300,
+        None,
+        10,
+        lambda e, late: stats.poisson.ppf(stats.norm.cdf(e), 3 + 3 * late),
+    ),
+    "A weekly pattern turns over *": (
+        350,
+        None,
+        14,
+        lambda e, late: e + 2 * season(e, 7) * (1 - 2 * late),
+    ),
 }
 
 
@@ -105,21 +173,26 @@ def locations(x):
 
 
 def quiet(args):
-    """The share of stationary series with any alarm."""
-    noise = np.random.default_rng(101).normal(size=(args.repeats, 3000))
-    rows = [[name, np.mean([locations(f(e)).size > 0 for e in noise])] for name, f in QUIET.items()]
-    harness.print_table(["Series with no change", "Share with an alarm"], rows)
+    """The share of series with no change that raise any alarm, by their length."""
+    rng, rows = np.random.default_rng(101), []
+    for name, make in QUIET.items():
+        noises = (rng.normal(size=(args.repeats, length)) for length in LENGTHS)
+        rows.append([name, *(np.mean([locations(make(e)).size > 0 for e in es]) for es in noises)])
+    harness.print_table(["Series with no change", *map(str, LENGTHS)], rows)
 
 
 def changes(args):
-    """The share of changes that are found within half a window."""
+    """The share of changes that are found within a margin."""
     rng, rows = np.random.default_rng(102), []
-    for name, make in CHANGES.items():
-        starts = rng.integers(300, 2700, args.repeats)
-        misses = [abs(locations(make(rng.normal(size=3000), at <= TIMES)) - at) for at in starts]
-        found = np.array([(miss <= 50).any() for miss in misses])
-        rows.append([name, found.mean(), np.mean(np.array(list(map(len, misses))) > found)])
-    harness.print_table(["Change", "Found", "With another alarm"], rows)
+    for name, (length, fixed, margin, make) in CHANGES.items():
+        found, others = [], []
+        for e in rng.normal(size=(args.repeats, length)):
+            starts = fixed or [rng.integers(length // 5, length - length // 5)]
+            misses = abs(locations(make(e, clock(e) >= starts[0]))[:, None] - starts)
+            found.append((misses <= margin).any(axis=0))
+            others.append(len(misses) > found[-1].sum())
+        rows.append([name, length, margin, np.mean(found), np.mean(others)])
+    harness.print_table(["Change", "Points", "Margin", "Found", "With another alarm"], rows)
 
 
 def f1(annotations, found, margin=5):
@@ -147,7 +220,7 @@ def tcpd(args):
         x, *others = (s["raw"] for s in json.loads((folder / f"{name}.json").read_text())["series"])
         if others or None in x or name.startswith("quality_control"):
             continue
-        check = drift.ConceptDriftCheckTimeSeries.for_length(len(x))
+        check = drift.ConceptDriftCheckTimeSeries()
         found = check.concept_check(x).locations if len(x) >= 30 else []
         rows.append([name, len(x), len(found), f1(marks.values(), found), f1(marks.values(), [])])
     means = ["mean", "", "", *np.mean([row[3:] for row in rows], axis=0)]
@@ -160,7 +233,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="*", default=CASES, help=", ".join(CASES))
     parser.add_argument("--data-folder", default="data", help="holds the folder tcpd")
-    parser.add_argument("--repeats", type=int, default=100, help="series of each kind")
+    parser.add_argument("--repeats", type=int, default=40, help="series of each kind")
     args = parser.parse_args()
     for case in args.cases:
         CASES[case](args)

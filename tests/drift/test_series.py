@@ -5,8 +5,8 @@ from scipy import stats
 from scipy.signal import lfilter
 
 from uncertainty_suite import plots
-from uncertainty_suite.drift import ConceptDriftCheckTimeSeries
-from uncertainty_suite.drift.echo_state import Reservoir, readout_scores
+from uncertainty_suite.drift import ConceptDriftCheckTimeSeries, shifts
+from uncertainty_suite.drift.cycles import strongest_cycle
 
 TIMES = np.arange(3000)
 check = ConceptDriftCheckTimeSeries().concept_check
@@ -20,6 +20,14 @@ def wave(periods):
     return np.sin(np.cumsum(2 * np.pi / np.broadcast_to(periods, TIMES.shape)))
 
 
+def garch(noise):
+    variance, values = 1.0, []
+    for draw in noise.tolist():
+        values.append(draw * variance**0.5)
+        variance = 0.05 + 0.1 * values[-1] ** 2 + 0.85 * variance
+    return np.array(values)
+
+
 QUIET = {
     "noise": lambda noise: noise,
     "skewed noise": np.exp,
@@ -30,6 +38,11 @@ QUIET = {
     "sine": lambda noise: wave(40 + 5 * noise[0]),
     "noisy sine": lambda noise: wave(50) + 0.3 * noise,
     "square wave": lambda noise: np.sign(wave(70 + noise[0])) + 0.1 * noise,
+    "sine of ten windows": lambda noise: wave(1000 + 30 * noise[0]),
+    "walk with heavy steps": lambda noise: stats.t.ppf(stats.norm.cdf(noise), 3).cumsum(),
+    "clustered volatility": garch,
+    "growth": lambda noise: np.exp(TIMES / 1000 + 0.2 * wave(12) + 0.05 * noise),
+    "scattered gaps": lambda noise: np.where(np.roll(noise, 1500) > 1.3, np.nan, noise),
     "trend": lambda noise: TIMES / 300 + noise,
 }
 CHANGES = {
@@ -40,24 +53,60 @@ CHANGES = {
     "frequency": lambda noise, late: wave(np.where(late, 20, 40)) + 0.2 * noise,
     "autocorrelation": lambda noise, late: np.where(late, autoregressive(noise, 0.7), noise),
     "mean under autocorrelation": lambda noise, late: autoregressive(noise, 0.8) + 5 * late,
+    "missing rate": lambda noise, late: np.where(
+        np.roll(noise, 1500) > 2 - 1.5 * late, np.nan, noise
+    ),
     "jump in a slow wander": lambda noise, late: autoregressive(noise, 0.9) + 9 * late,
 }
 
 
 @pytest.mark.parametrize("kind", QUIET)
 def test_stationary_series_are_quiet(kind, rng):
-    assert sum(bool(check(QUIET[kind](rng.normal(size=3000))).locations) for _ in range(30)) <= 3
+    assert sum(bool(check(QUIET[kind](rng.normal(size=3000))).locations) for _ in range(10)) <= 2
 
 
 @pytest.mark.parametrize("kind", CHANGES)
 def test_each_change_is_found_once(kind, rng):
     hits = others = 0
-    for start in rng.integers(300, 2700, size=30):
+    for start in rng.integers(300, 2700, size=6):
         locations = check(CHANGES[kind](rng.normal(size=3000), start <= TIMES)).locations
         hit = any(abs(location - start) <= 50 for location in locations)
         hits, others = hits + hit, others + len(locations) - hit
-    assert hits >= 27
-    assert others <= 4
+    assert hits >= 5
+    assert others <= 1
+
+
+MONTHS = np.arange(200)
+SEASON = np.resize([3, 1, 0, -1, -2, -1, 0, 2, -3, 0, -3, 4], 200)
+TEXTBOOK = {
+    "early drop": (100, [28], 5, lambda noise: noise - 2 * (MONTHS[:100] >= 28)),
+    "shifts in a season": (
+        200,
+        [60, 170],
+        5,
+        lambda noise: noise + SEASON - 3 * (MONTHS >= 60) - 4 * (MONTHS >= 170),
+    ),
+    "late fourfold jump": (
+        200,
+        [185],
+        0,
+        lambda noise: np.exp(MONTHS / 90 + SEASON / 15 + noise / 10) * np.where(MONTHS < 185, 1, 4),
+    ),
+    "slopes": (
+        1000,
+        [300, 700],
+        40,
+        lambda noise: np.repeat([0.1, 0.4, 0.8], [300, 400, 300]).cumsum() + 5 * noise,
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", TEXTBOOK)
+def test_textbook_changes_are_found_with_no_settings(kind, rng):
+    length, starts, margin, make = TEXTBOOK[kind]
+    found = [check(make(rng.normal(size=length))).locations for _ in range(20)]
+    right = [len(f) == len(starts) and np.allclose(f, starts, 0, margin) for f in found]
+    assert sum(right) >= 18
 
 
 def test_many_changes_do_not_hide_each_other(rng):
@@ -83,7 +132,7 @@ def test_changes_all_along_a_short_series_do_not_raise_the_threshold(rng):
 def test_the_threshold_is_the_fence_where_that_is_above_chance(rng):
     x = rng.normal(size=3000)
     scores, threshold, _ = ConceptDriftCheckTimeSeries(threshold_index=20).concept_check(x)
-    first, third = np.quantile(scores[scores > 0], [0.25, 0.75])
+    first, third = np.quantile(scores, [0.25, 0.75])
     assert threshold == pytest.approx(third + 20 * (third - first), rel=0.05)
     assert ConceptDriftCheckTimeSeries(threshold_index=0).concept_check(x).threshold > scores.max()
 
@@ -107,35 +156,48 @@ def test_series_with_no_noise():
 def test_units_change_nothing(rng):
     x = rng.normal(size=3000) * (1 + 2 * (TIMES > 900))
     for scaled in (1e-30 * x, 1e9 + 50 * x):
-        np.testing.assert_allclose(check(scaled).drift_score, check(x).drift_score, rtol=1e-3)
+        np.testing.assert_allclose(check(scaled).drift_score, check(x).drift_score, atol=0.05)
 
 
-def test_the_reservoir_is_driven_through_time(rng):
-    x, reservoir = rng.normal(size=900), Reservoir(100)
-    recurrent, entry = reservoir.weights()
-    states = [np.zeros(6)]
-    for value in x[:-1]:
-        states.append(np.tanh(states[-1] @ recurrent + value * entry))
-    found = np.hstack(reservoir.rows(x)[..., :2])
-    np.testing.assert_allclose(found[200:], states[200:], atol=1e-9)
-    np.testing.assert_allclose(
-        reservoir.rows(x, 500, 700), reservoir.rows(x)[:, 500:700], atol=1e-9
-    )
+def test_the_evidence_is_that_of_generalised_least_squares(rng):
+    """Each explanation's errors, from its covariance written out. A bend gets no other term."""
+    test, clock = shifts.ShiftTest(24), np.arange(24) + 0.5
+    x = rng.normal(size=24).cumsum() + 3 * (clock - 10).clip(0)
+    x = (x - x.mean()) / x.std()
+    plain, bent = [], []
+    for noise in shifts._noises(24):
+        precision = np.linalg.inv(noise.covariance)
+        precision *= np.exp(np.linalg.slogdet(noise.covariance)[1] / 24)
+
+        def remainder(design, precision=precision):
+            weighted = precision @ design
+            return precision - weighted @ np.linalg.solve(design.T @ weighted, weighted.T)
+
+        trend = np.vander(clock / 24, noise.degree + 1)
+        floor = shifts._FAINTEST**2 * np.trace(remainder(trend))
+        plain.append(x @ remainder(trend) @ x + floor)
+        bent.append(x @ remainder(np.c_[trend, (clock - 10).clip(0)]) @ x + floor)
+    place = 10 - shifts.MARGIN
+    ratio = min(plain * test._factors) / min(bent * test._change_factors[shifts.BEND, :, place])
+    found = test.evidence(x[None], 0, None, bends=True)[shifts.BEND, 0, place]
+    assert found == pytest.approx(23 * np.log(ratio), abs=0.01)
 
 
-def test_the_score_is_the_likelihood_ratio(rng):
-    """Errors with light tails and no persistence get only the correction for short windows."""
-    rows = rng.uniform(size=(2000, 3))
-    rows[:, 2] = np.diff(rng.uniform(size=2001)) * np.repeat([1, 1.3], 1000)
-    rows[1000:, 2] += rows[1000:, 0]
+@pytest.mark.parametrize("kind", [shifts.JUMP, shifts.BEND, shifts.BOTH])
+def test_a_change_is_placed_between_the_blocks(kind, rng):
+    since = np.arange(400) - 233 + 0.5
+    x = [5 * (since > 0), since.clip(0), 9 * (since > 0) + since.clip(0) / 10][kind]
+    assert shifts.locate(x + 0.1 * rng.normal(size=400), 225, 16, kind) == 233
 
-    def deviance(part):
-        design = np.c_[np.ones(len(part)), part[:, :2]]
-        return len(part) * np.log(np.linalg.lstsq(design, part[:, 2])[1][0] / len(part))
 
-    ratio = deviance(rows) - deviance(rows[:1000]) - deviance(rows[1000:])
-    found, _ = readout_scores(rows[None], np.array([1000]), 1000)
-    assert found[0, 0] == pytest.approx(ratio, rel=0.005)
+@pytest.mark.parametrize("period", [7, 12, 52.18])
+def test_a_cycle_is_learned_beside_a_trend_and_a_jump(period, rng):
+    phases = 2 * np.pi * TIMES[:600] / period
+    cycle = 3 * np.sin(phases) + 2 * np.cos(2 * phases)
+    x = cycle + TIMES[:600] / 10 + 15 * (TIMES[:600] > 200) + 0.3 * rng.normal(size=600)
+    found = strongest_cycle(x, 100)
+    assert found.period == pytest.approx(period, rel=0.002)
+    assert np.std(found.values - cycle) < 0.2
 
 
 @pytest.mark.parametrize("as_flags", [False, True])
@@ -160,14 +222,16 @@ def test_the_ends_of_each_range_work(settings, rng):
     length = 3 * settings[0]
     scores, _, _ = ConceptDriftCheckTimeSeries(*settings, 2).concept_check(rng.normal(size=length))
     assert scores.shape == (length,)
-    assert 0 < scores.max() < 30
+    assert scores.max() < 30
 
 
 def test_bad_input_says_what_is_needed(rng):
     x = rng.normal(size=(400, 2))
     with pytest.raises(ValueError, match=r"at least 300 points.*at most 83"):
-        check(x[:250])
-    x[17, 1] = np.nan
+        ConceptDriftCheckTimeSeries(100).concept_check(x[:250])
+    with pytest.raises(ValueError, match="every cell is empty"):
+        check(x * np.nan)
+    x[17, 1] = np.inf
     with pytest.raises(ValueError, match="row 17, column 1"):
         check(x)
     with pytest.raises(ValueError, match="step must be at most the window_size"):

@@ -158,6 +158,11 @@ def column_kinds(
     return kinds | dict.fromkeys(numeric, "number")
 
 
+def is_named_as_id_or_time(name: Any) -> bool:
+    """Whether a column's name alone suggests that it holds IDs or times."""
+    return any(pattern.search(_words(name)) for pattern in (_ID_NAME, _CLOCK_NAME, _TIME_WORD))
+
+
 def _kind(column: pd.Series) -> Kind:
     name, present = _words(column.name), column.dropna()
     is_declared = isinstance(column.dtype, pd.CategoricalDtype)

@@ -1,0 +1,164 @@
+"""Cuts a series at its clearest change, and then each part again."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from scipy import ndimage
+
+from uncertainty_suite.core.progress import progress
+from uncertainty_suite.core.trees import row_slices
+from uncertainty_suite.drift.shifts import BEND, JUMP, SIZES, locate, shift_test
+from uncertainty_suite.drift.signals import Column, Signal
+
+_BASE = 14.5  # lifts the highest scores of a quiet series above 0
+_CHANCE = 24.0
+_PART_COST = 3.5  # of a stretch that is not nearly all there is
+_SHORT_COSTS = {16: 5.0, 32: 3.0}  # by its number of blocks; few blocks mimic a change more often
+_NEARLY_ALL = 0.8
+_SHOCK_DISCOUNT = 5.5
+_LONGEST_CYCLE = 60
+_STRETCHES_AT_ONCE = 96
+
+
+class Change(NamedTuple):
+    """The first index after a change, its score, and what changed."""
+
+    location: int
+    score: float
+    kind: str
+
+
+class _Stretches(NamedTuple):
+    """Stretches of one signal and one length. `scores` is `(kinds, stretches, times)`."""
+
+    signal: Signal
+    starts: np.ndarray
+    size: int
+    block: int
+    times: np.ndarray
+    scores: np.ndarray
+
+
+class Segmentation:
+    """Binary segmentation on overlapping stretches of every scale (seeded intervals).
+
+    Besides the columns, their sum is searched, which shows a change in how they move together.
+
+    Args:
+        values: `(times, columns)`, with NaN for an empty cell.
+        window: Changes other than jumps of level keep half of it from each other and the ends.
+        block: The fewest values from which to measure a spread or a correlation.
+
+    Attributes:
+        chance_level: What the highest score of a series with no change seldom exceeds.
+    """
+
+    def __init__(self, values: np.ndarray, window: int, block: int) -> None:
+        self._length, self._window, self._block = len(values), window, block
+        self._columns = [Column.of(column, window) for column in values.T]
+        varying = [column.values for column in self._columns if column.floor]
+        if len(varying) > 1:
+            self._columns.append(Column.of(np.sum(varying, axis=0), window))
+        scales = np.clip(1.2 * np.log(len(values) / 100), 0, 5)
+        self.chance_level = float(_CHANCE + scales + 2 * np.log(len(self._columns)))
+
+    def search(self, above: float) -> tuple[list[Change], np.ndarray, np.ndarray]:
+        """The changes with scores above a level, highest first; and two scores for each time: that
+        of the changes, and what is left between them."""
+        changes, (peaks, rest) = [], np.zeros((2, self._length))
+        parts = [(0, self._length, self._columns)]
+        with progress("Times", self._length) as advance:
+            while parts:
+                start, stop, columns = parts.pop()
+                best, columns = self._scan(columns, rest[start:stop])
+                if best is None or best.scores.max() <= above:
+                    advance(stop - start)
+                    continue
+                rest[start:stop] = 0
+                cut, score, kind = self._change(best, peaks[start:stop])
+                changes.append(Change(start + cut, score, kind))
+                # Only a jump is placed exactly, and a few values on the wrong side look like one.
+                blur = 0 if kind == "level" else min(best.block + 2, cut, stop - start - cut)
+                for first, last in ((0, cut - blur), (cut + blur, stop - start)):
+                    kept = [each.part(slice(first, last)) for each in columns]
+                    parts.append((start + first, start + last, kept))
+                advance(2 * blur)
+        return sorted(changes, key=lambda change: -change.score), peaks, rest
+
+    def _scan(
+        self, columns: list[Column], scores: np.ndarray
+    ) -> tuple[_Stretches | None, list[Column]]:
+        """Raise each time's score to the highest of any stretch. Return the best stretches, and
+        the columns with their cycles."""
+        best, highest, learned = None, -np.inf, []
+        for column in columns if len(scores) >= SIZES[0] else []:
+            column, signals = column.signals(max(2 * self._window, _LONGEST_CYCLE), self._block)
+            learned.append(column)
+            for signal in signals:
+                for found in self._score(signal):
+                    np.maximum.at(scores, found.times, by_time := found.scores.max(axis=0))
+                    if by_time.max() > highest:
+                        best, highest = found, by_time.max()
+        return best, learned
+
+    def _score(self, signal: Signal) -> Iterator[_Stretches]:
+        length = len(signal.values)
+        sums = np.r_[0, np.cumsum(signal.values)]
+        is_level = signal.name == "level"
+        noise_sums = _noise_sums(signal) if is_level else None
+        for size, block in _scales(length, signal.block):
+            test, span = shift_test(size), size * block
+            count = 1 + -(-(length - span) // (span // 2))
+            every_start = np.linspace(0, length - span, count).astype(int)
+            # A short stretch is one of many, and each of them is a chance of a false alarm.
+            offset = _BASE - 2 * np.log(self._length / span)
+            if span < _NEARLY_ALL * length:
+                offset -= _PART_COST + _SHORT_COSTS.get(size, 0)
+            shocks = signal.shocks
+            if shocks is not None:
+                shocks = ndimage.maximum_filter1d(shocks, 2 * block - 1) - _SHOCK_DISCOUNT
+            for some in row_slices(count, _STRETCHES_AT_ONCE):
+                starts = every_start[some]
+                edges = starts[:, None] + block * np.arange(size + 1)
+                blocks = np.diff(sums[edges]) / block
+                blocks = np.log(blocks) if signal.is_size else blocks
+                times = starts[:, None] + block * test.places
+                costs = None if shocks is None else shocks[times]
+                scores = test.evidence(blocks, signal.floor**2 / block, costs, bends=is_level)
+                if noise_sums is not None:
+                    scores /= test.unevenness(np.diff(noise_sums[edges]))
+                scores += offset
+                is_near_end = np.minimum(times, length - times) < self._window / 2
+                scores[(BEND if signal.block == 1 else JUMP) :, is_near_end] = 0
+                yield _Stretches(signal, starts, size, block, times, scores)
+
+    def _change(self, found: _Stretches, peaks: np.ndarray) -> tuple[int, float, str]:
+        """The best change of some stretches, whose scores around it go into `peaks`."""
+        kind, row, place = map(int, np.unravel_index(found.scores.argmax(), found.scores.shape))
+        signal, start, time = found.signal, found.starts[row], found.times[row, place]
+        scores, cut = found.scores[kind, row], time
+        if found.block > 1:
+            values = signal.values[start : start + found.size * found.block]
+            values = np.log(values) if signal.is_size else values
+            cut = start + locate(values, time - start, 2 * found.block, kind)
+        near = np.arange(max(0, cut - self._window // 2), min(len(peaks), cut + self._window // 2))
+        around = np.interp(near - cut + time, found.times[row], scores, left=0, right=0)
+        peaks[near] = np.maximum(peaks[near], around)
+        return int(cut), float(scores[place]), "slope" if kind == BEND else signal.name
+
+
+def _noise_sums(signal: Signal) -> np.ndarray:
+    """The running sum of the noise's size. A spike makes two large steps, but a jump only one."""
+    steps = np.diff(signal.values, prepend=signal.values[0], append=signal.values[-1])
+    squares = np.square(steps - np.median(steps))
+    return np.r_[0, np.cumsum(np.minimum(squares[1:], squares[:-1]) + signal.floor**2)]
+
+
+def _scales(length: int, block: int) -> list[tuple[int, int]]:
+    """The numbers of blocks and their lengths, from short stretches to nearly all the values."""
+    doubling = [(64, block * 2**power) for power in range((length // block).bit_length())]
+    short = [(size, 1) for size in _SHORT_COSTS] if block == 1 else []
+    scales = [(size, each) for size, each in short + doubling if size * each < _NEARLY_ALL * length]
+    widest = [(size, length // size) for size in SIZES if length // size >= block]
+    return scales + sorted(widest[-3:], key=lambda scale: scale[0] * scale[1])[-1:]
