@@ -106,7 +106,7 @@ def text_table(rows, columns, first):
 
 
 def growth():
-    """Each detector's fit and test at a usual size, then with ten times the rows, or the columns."""
+    """Each detector's fit and test at a usual size, and at ten times the rows or columns."""
     from uncertainty_suite import drift
 
     def numbers(rows, columns, first):

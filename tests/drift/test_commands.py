@@ -50,10 +50,19 @@ def test_series_is_the_same_however_it_is_saved(run, prices):
     assert run("series a.npy --json")[1]["locations"] == [366]
 
 
+def test_series_takes_gaps_and_a_running_total(run, prices):
+    total = 10**9 + np.cumsum(1000 * prices["close"] * (1 + (prices.index >= 100))).round()
+    prices.assign(close=prices["close"].mask(prices.index == 5), total=total).to_csv("a.csv")
+    assert run("series a.csv --column close --json")[1]["locations"] == [366]
+    assert run("series a.csv --json")[1]["columns"] == ["close", "total"]
+
+
 def test_series_names_what_is_wrong(run, prices):
     pd.concat([prices, prices]).to_csv("stacked.csv", index=False)
     prices[:20].to_csv("short.csv", index=False)
-    prices.assign(close=prices["close"].mask(prices.index == 5)).to_csv("gap.csv", index=False)
+    prices.assign(close=prices["close"].mask(prices.index == 5, np.inf)).to_csv(
+        "gap.csv", index=False
+    )
     for line, message in (
         ("stacked.csv", "several series"),
         ("short.csv", "at least 30 points"),

@@ -16,7 +16,7 @@ from uncertainty_suite.core.registry import lookup
 from uncertainty_suite.data import cells
 from uncertainty_suite.data.files import read_data
 from uncertainty_suite.drift import samples
-from uncertainty_suite.drift.schema import UNTESTED, column_kinds
+from uncertainty_suite.drift.schema import UNTESTED, column_kinds, is_named_as_id_or_time
 
 NO_DRIFT, DRIFT = 0, 1
 
@@ -161,7 +161,7 @@ def _read_series(args: argparse.Namespace) -> tuple[pd.DataFrame, list[str] | No
     if content.ndim not in (1, 2):
         raise ValueError(f"Expected the shape (times,) or (times, columns), got {content.shape}.")
     table = pd.DataFrame(content)
-    kinds = column_kinds(table)
+    kinds = column_kinds(table, numeric=[name for name in table if _may_be_series(table[name])])
     time = _find(table, [args.time])[0] if args.time else _time_column(table, kinds)
     chosen = _chosen(table, args)
     if not args.column:
@@ -169,7 +169,7 @@ def _read_series(args: argparse.Namespace) -> tuple[pd.DataFrame, list[str] | No
         chosen = [name for name in chosen if kinds[name] not in UNTESTED] or chosen
     if not chosen:
         raise ValueError(f"Found no column of numbers in {args.file}. Columns: {list(table)}.")
-    numbers = samples.checked_numbers(cells.as_numbers(table[chosen]), args.file, chosen)
+    numbers = samples.checked_numbers(cells.as_numbers(table[chosen]), args.file, chosen, gaps=True)
     values = pd.DataFrame(numbers, columns=chosen)
     if time is None:
         return values, None
@@ -251,6 +251,12 @@ def _holds_values(column: pd.Series) -> bool:
     """Whether a column is mostly numbers. A stray word in it is then reported, not skipped."""
     first = column.dropna().head(100)
     return 2 * sum(cells.is_number(str(cell)) for cell in first) > len(first)
+
+
+def _may_be_series(column: pd.Series) -> bool:
+    """Numbers that rise like IDs or times are a series here, unless named so or evenly spaced."""
+    is_numeric = pd.api.types.is_numeric_dtype(column) and column.dtype != bool
+    return is_numeric and not is_named_as_id_or_time(column.name) and column.diff().nunique() > 1
 
 
 def _time_column(table: pd.DataFrame, kinds: dict[Any, Any]) -> Any:

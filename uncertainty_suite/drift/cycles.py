@@ -57,7 +57,7 @@ def _sharp_cycle(steps: np.ndarray, covariances: np.ndarray, longest: float) -> 
 
 
 def _fundamental(excess: np.ndarray, length: int, peak: float) -> tuple[float, np.ndarray]:
-    """The frequency whose harmonics, of which the peak is one, stand out most; and those that do."""
+    """The frequency whose harmonics, of which the peak is one, stand out most; and which do."""
     best = (-np.inf, peak, np.ones(1, int))
     for order in range(1, 8):
         if order > 1 and peak / order * length < _FEWEST_CYCLES * _PADDING:

@@ -3,7 +3,7 @@
 A stretch of any length is averaged down to at most 64 blocks. That leaves few kinds of noise to
 consider, and makes one table of exact Gaussian likelihoods serve every scale. The evidence is
 2 log of the ratio between the best explanation with a change and the best without. Each
-explanation picks its own noise, and pays for its parameters. The costs were set on simulated series.
+explanation picks its own noise, and pays for its parameters. Simulations set the costs.
 """
 
 from functools import cache
@@ -147,7 +147,7 @@ class ShiftTest:
 
     def unevenness(self, noise: np.ndarray) -> np.ndarray:
         """How many times noisier than its whole stretch the shorter side of each place is, from
-        each block's noise; at least 1. The evidence for a change there is so many times too high."""
+        each block's noise; at least 1. The evidence for a change there is that much too high."""
         sums = noise.cumsum(axis=1) / (noise.mean(axis=1, keepdims=True) + 1e-300)
         before = sums[:, self.places - 1]
         shorter = np.where(self.places == self._sides, before, sums[:, -1:] - before)

@@ -136,14 +136,14 @@ def _without_spikes(values: np.ndarray, least: float) -> np.ndarray:
 
 
 def _prediction_errors(values: np.ndarray) -> np.ndarray:
-    """What two earlier values leave unexplained, less its mean nearby."""
+    """What two earlier values leave unexplained, less its median nearby."""
     padded = np.pad(values, (2, 0), mode="reflect", reflect_type="odd")
     lagged = np.stack([padded[2:], padded[1:-1], padded[:-2]])
     lagged -= lagged.mean(axis=1, keepdims=True)
     gram = lagged @ lagged.T
     errors = lagged[0] - np.linalg.lstsq(gram[1:, 1:], gram[1:, 0])[0] @ lagged[1:]
     errors[:2] = errors[3:1:-1]
-    return errors - ndimage.uniform_filter1d(errors, _NEARBY)
+    return errors - ndimage.median_filter(errors, _NEARBY)
 
 
 def _shock_costs(values: np.ndarray) -> np.ndarray:
