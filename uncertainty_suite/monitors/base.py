@@ -63,6 +63,8 @@ class Monitor(Fitted, ABC):
     """Whether `fit` should get rows that the model was not trained on."""
     is_traceable: ClassVar[bool] = True
     """False keeps `score` on the host, with no attempt to run it on tensors."""
+    selects: ClassVar[bool] = False
+    """Whether `score` picks the largest of many values, which on a CPU NumPy does faster."""
 
     threshold: float | None = tunable(None, check=number())
 
@@ -423,7 +425,8 @@ def score_all(
     """Each monitor's `get_scores(x)`, from one pass of the network.
 
     The pass and all formulas are one program, of which only the scores come back. If a formula
-    cannot be part of it, or `x` is cached `Activations`, the formulas run on the host.
+    cannot be part of it or is faster in NumPy, or if `x` is cached `Activations`, the formulas run
+    on the host.
     """
     for monitor in monitors:
         monitor.check_fitted()
@@ -447,7 +450,7 @@ def score_all(
             for monitor in own:
                 monitor.check_ready(now)
     has_rows = isinstance(x, Source) and x.example is not None and x.rows != 0
-    if has_rows and (prepared := program.on_device(team)):
+    if has_rows and (prepared := program.on_device(team, x)):
         found = _on_device(team, prepared, x, batch_size)
     else:
         found = _on_host(team, x, batch_size)

@@ -89,6 +89,7 @@ def _candidates(queries: np.ndarray, bank: np.ndarray, k: int) -> np.ndarray:
 class Neighbours(Monitor):
     """The base of monitors that keep a `bank_` of training rows, and search it for `k` of them."""
 
+    selects = True
     bank_: np.ndarray
     k: int
 

@@ -22,6 +22,7 @@ from uncertainty_suite.quantifiers.arrays import Array
 if TYPE_CHECKING:
     from uncertainty_suite.monitors.base import Monitor
 
+_FEW_ROWS = 32
 _WIDEST = 2**15
 """A wider table is still met by a fair batch: reading it again for each few rows would be slow."""
 
@@ -85,13 +86,16 @@ class Team:
         return [f(stored, [next(rest) for _ in range(f.arguments)]) for f in self._formulas]
 
 
-def on_device(monitors: Sequence["Monitor"]) -> list[Prepared] | None:
+def on_device(monitors: Sequence["Monitor"], source: Source) -> list[Prepared] | None:
     """The monitors, whose extractors are open, ready for one program; None if none can serve."""
     first = monitors[0].network
     if not (first.is_keras and backend.scores_in_programs()):
         return None
     # The threshold of an old file may be tied with scores as NumPy rounds them.
     if not all(monitor.is_traceable and monitor.conventions != VERSION_1 for monitor in monitors):
+        return None
+    is_large = source.rows is None or source.rows > _FEW_ROWS
+    if is_large and not backend.on_accelerator() and any(monitor.selects for monitor in monitors):
         return None
     team = []
     for monitor in monitors:

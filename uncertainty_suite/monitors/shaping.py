@@ -102,6 +102,7 @@ class Pruning(Shaping):
     Below, s₁ is the sum of a row's D activations and s₂ that of its k largest.
     """
 
+    selects = True
     percentile: float = tunable(65, IntegerBounds(1, 99), percent)
 
     def _kept(self, activations: Array) -> int:
