@@ -228,6 +228,6 @@ if __name__ == "__main__":
     for network in args.networks:
         print(network, flush=True)
         if args.speed:
-            speed(*setting(network, args.data_folder, rows=384))
+            speed(*setting(network, args.data_folder, rows=256))
         else:
             compare(*setting(network, args.data_folder))

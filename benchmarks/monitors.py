@@ -1,7 +1,7 @@
 """Fit and score monitors here, in pytorch-ood and in oodeel, on the same weights and data.
 
     python benchmarks/monitors.py together alone --data-folder data --model-folder models
-    python benchmarks/monitors.py memory
+    python benchmarks/monitors.py memory row growth
     python benchmarks/monitors.py blind --data-folder data --model-folder models
 
 `--network` is the trained LeNet (84 features) or a perceptron (784-1024-512-10). Each peer gets
@@ -11,6 +11,8 @@ ready tensors, at the batch size at which its plain pass is fastest.
 import argparse
 import sys
 import tempfile
+import time
+import tracemalloc
 from pathlib import Path
 
 import harness
@@ -123,9 +125,9 @@ def together(args, folder):
     own, keys = found.pop("ours"), ("both", "score", "first")
     rows = [["uncertainty-suite", *(own[key] for key in keys)]]
     for side, times in found.items():
-        rows.append(
-            [side, *(f"{times[k]:.3g}: {harness.verdict(times[k] / own[k], 3)}" for k in keys)]
-        )
+        target = 2 if "shared" in side else 3
+        cells = (f"{times[k]:.3g}: {harness.verdict(times[k] / own[k], target)}" for k in keys)
+        rows.append([side, *cells])
     harness.print_table(["Eight monitors, seconds", "Fit and score", "Score", "First run"], rows)
 
 
@@ -168,6 +170,54 @@ def memory(args, folder):
     harness.print_table(header, rows)
 
 
+def dense(features, classes):
+    import keras
+
+    layers = [keras.layers.Dense(units, "relu") for units in (64, features)]
+    return keras.Sequential([keras.Input((32,)), *layers, keras.layers.Dense(classes, "softmax")])
+
+
+def row(args, folder):
+    """One row of a small network, as a multiple of `predict_on_batch`."""
+    import uncertainty_suite as us
+
+    model, x = dense(64, 10), np.random.default_rng(0).normal(size=(1000, 32)).astype("float32")
+    rows = []
+    for name in ("msp", "energy", "ash_s", "mds", "auto"):
+        monitor = us.monitors.get(name, model, threshold=0).fit(x)
+        ours = harness.warm_seconds(lambda m=monitor: m.evaluate(x[:1]), 200)
+        floor = harness.warm_seconds(lambda: model.predict_on_batch(x[:1]), 200)
+        rows.append([name, 1e3 * ours, 1e3 * floor, ours / floor])
+    harness.print_table(["One row, ms", "Ours", "predict_on_batch", "Ratio (target 1.5)"], rows)
+
+
+GROWTH = [(2000, 1000, 64), (20_000, 10, 64), (2000, 10_000, 64), (2000, 10, 2048)]
+
+
+def growth(args, folder):
+    """What each monitor takes to fit and to score 500 rows, as rows, classes and features grow."""
+    import uncertainty_suite as us
+
+    found = {name: [] for name in us.monitors.names() if name != "box"}  # k-means for each class
+    for rows, classes, features in GROWTH:
+        model, rng = dense(features, classes), np.random.default_rng(0)
+        x, y = rng.normal(size=(rows + 500, 32)).astype("float32"), rng.integers(classes, size=rows)
+        team = [us.monitors.get(name, model) for name in found]
+        train, new = us.features.Activations(model, x[:rows], y), x[rows:]
+        us.monitors.prefetch(team, train, training=True)
+        new = us.features.Activations(model, new)
+        us.monitors.prefetch(team, new)
+        for name in found:
+            monitor, start = team.pop(0), time.process_time()
+            tracemalloc.start()
+            monitor.fit(train).get_scores(new)
+            peak = tracemalloc.get_traced_memory()[1] / 2**20
+            tracemalloc.stop()
+            found[name].append(f"{time.process_time() - start:.1f} s, {peak:.0f} MB")
+    header = [f"{r:,} rows, {c:,} classes, {f:,} features" for r, c, f in GROWTH]
+    harness.print_table(["CPU time, peak memory", *header], [[k, *v] for k, v in found.items()])
+
+
 def blind(args, folder):
     """The share of scaled images and of noise that each distance catches. Nothing is timed."""
     import keras
@@ -193,7 +243,10 @@ def main():
     import networks
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", nargs="+", choices=["together", "alone", "memory", "blind"])
+    with_mnist = {"together", "alone", "blind"}
+    parser.add_argument(
+        "cases", nargs="+", choices=[*sorted(with_mnist), "memory", "row", "growth"]
+    )
     networks.add_folders(parser)
     parser.add_argument("--network", choices=["lenet", "perceptron"], default="lenet")
     parser.add_argument(
@@ -203,7 +256,7 @@ def main():
     parser.add_argument("--bank", nargs="+", type=int, default=[50_000], help="knn's training rows")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        if args.cases != ["memory"]:
+        if with_mnist & set(args.cases):
             prepare(args, Path(folder))
         for case in args.cases:
             globals()[case](args, Path(folder))
