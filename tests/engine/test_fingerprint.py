@@ -165,3 +165,11 @@ def test_the_checksum_sees_any_value_of_a_small_weight_and_any_unit_of_a_large_o
         assert checksum_of(weights)() != before
         weights[index].assign(arrays[index])
     assert checksum_of(weights)() == before
+
+
+def test_the_quick_fingerprint_stays_the_same_over_many_calls_and_still_notices():
+    model = keras.Sequential([keras.Input((200,)), keras.layers.Dense(100), keras.layers.Dense(2)])
+    first = fingerprint(model, quick=True)
+    assert all(first.change_to(fingerprint(model, quick=True)) is None for _ in range(80))
+    model.layers[0].kernel.assign(model.layers[0].kernel + 1)
+    assert first.change_to(fingerprint(model, quick=True))

@@ -71,6 +71,29 @@ def assign(variable: keras.Variable, value: np.ndarray) -> None:
         variable.assign(value)
 
 
+def joint_reader(
+    weights: list[keras.Variable], places: list[np.ndarray | None]
+) -> Callable[[], bytes] | None:
+    """Reads each weight's values at its flat places, or all of them, in one call of TensorFlow.
+
+    None on other back ends, where a read costs little, and for weights that are not plain float32.
+    """
+    held = [weight.value for weight in weights] if _NAME == "tensorflow" else [None]
+    if any(type(x).__name__ != "ResourceVariable" or x.dtype != "float32" for x in held):
+        return None
+    import tensorflow as tf
+
+    def read() -> list[Any]:
+        flat = zip((tf.reshape(x, [-1]) for x in held), places, strict=True)
+        return [tf.concat([x if at is None else tf.gather(x, at) for x, at in flat], 0)]
+
+    if len({x.device for x in held}) > 1:
+        return None
+    compiled = tf.function(read, jit_compile=True, autograph=False)
+    call = internals.graph_caller(compiled.get_concrete_function())
+    return lambda: np.asarray(call([])[0]).tobytes()
+
+
 def is_concrete(value: Any) -> bool:
     """Whether a tensor has values, as it has outside a trace."""
     if _NAME == "jax":

@@ -6,6 +6,7 @@ from one run to the next.
 
 import functools
 import inspect
+import itertools
 import math
 import re
 import sys
@@ -28,6 +29,7 @@ from uncertainty_suite.engine.views import all_layers
 
 _READ_WHOLE = 2**14  # elements of a weight
 _FEWEST_READ, _MOST_READ = 256, 4096  # of a larger one
+_CALLS_BEFORE_COMPILING, _MOST_COMPILED = 64, 64  # it pays for a small model that is being served
 _LONGEST_TEXT = 60
 _as_array: Any = trees.to_numpy if keras.backend.backend() == "torch" else np.asarray
 
@@ -87,8 +89,17 @@ def checksum_of(weights: list[keras.Variable]) -> Callable[[], bytes]:
 
     They are not hashed, since comparing them is faster.
     """
-    readers = [*map(_reader, weights)]
-    return lambda: b"".join([read() for read in readers])
+    readers, calls = [*map(_reader, weights)], itertools.count(1)
+
+    def checksum() -> bytes:
+        nonlocal readers
+        if next(calls) == _CALLS_BEFORE_COMPILING and 1 < len(weights) <= _MOST_COMPILED:
+            places = [_places_to_read(tuple(weight.shape)) for weight in weights]
+            if together := backend.joint_reader(weights, places):
+                readers = [together]
+        return b"".join([read() for read in readers])
+
+    return checksum
 
 
 def _reader(weight: keras.Variable) -> Callable[[], bytes]:
