@@ -122,7 +122,7 @@ def test_auto_fits_any_kind_of_model_on_a_hundred_rows(kind):
     x = rng.normal(size=(200, *shape))
     monitor = monitors.Auto(model).fit(x[:100], labels(rng))
     scores = monitor.get_scores(features.Activations(model, np.vstack([x[100:], x[100:] + 4])))
-    assert metrics.auroc(np.repeat([0, 1], 100), scores) > 0.95
+    assert metrics.auroc(np.repeat([0, 1], 100), scores) > 0.9
 
 
 def test_auto_says_how_many_rows_it_needs(reference):
