@@ -20,7 +20,7 @@ FOREIGN = {
     },
     "cifar10": {"UnseenObject/Cifar100": "cifar100", "NewWorld/MNIST": "mnist"},
 }
-SEEN_BY_AUTO = {  # the classes on which the recipe of `auto` was chosen
+SEEN_BY_AUTO = {  # the classes on which the first recipe of `auto` was chosen
     "mnist": ["FashionMNIST", "Gaussian", "Contrast", "Rotate"],
     "cifar10": ["Cifar100", "SaltAndPepper", "GaussianBlur", "Invert"],
 }
