@@ -101,7 +101,7 @@ class Guard(Calibrator):
     def __post_init__(self) -> None:
         if not isinstance(self.model, keras.Model | Predictor):
             raise TypeError(
-                f"Expected a Keras model or one of our kinds, got {type(self.model).__name__}. "
+                f"Expected a Keras model or one of ours, got {type(self.model).__name__}. "
                 "Open a saved model with us.load(path), and a saved guard with us.load(path, model)."
             )
         super().__post_init__()
