@@ -4,6 +4,7 @@ theme:
   highlightjs: false
 nav:
   - Which method?: index.md
+  - guard.md
   - Models:
       - stochastic-models.md
       - ensembles.md

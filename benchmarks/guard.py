@@ -34,7 +34,7 @@ def side_by_side(name, rows, theirs, ours, target, repeats):
 
 def against_predict(name, model, x, y):
     guard = us.Guard(model, by_class=False).calibrate(x, y)
-    theirs = [partial(model.predict, x, batch_size=size, verbose=0) for size in (32, 128, 256)]
+    theirs = [partial(model.predict, x, batch_size=size, verbose=0) for size in (16, 32, 128)]
     side_by_side(name, len(x), theirs, partial(guard.predict, x), 1.15, 3)
     return guard
 
@@ -67,7 +67,7 @@ def text(args):
 
 
 def promises(args):
-    """The true probabilities are known, so each guard's own rates are measured with little noise."""
+    """The true probabilities are known, so each guard is measured with little noise."""
     rng = np.random.default_rng(0)
     kernel, bias = 1.5 * rng.normal(size=(4, 3)), np.array([0, 0, -3.0])
     hidden, head = keras.layers.Dense(8, "relu"), keras.layers.Dense(3, "softmax")

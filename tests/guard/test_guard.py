@@ -159,7 +159,7 @@ def test_a_partitioned_table_is_scored_on_a_dask_cluster(guard, mixed, tmp_path)
 
     table = pd.DataFrame(mixed, columns=list("abcd"))
     dd.from_pandas(table, npartitions=3).to_parquet(tmp_path / "inputs")
-    options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 2}
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 2}
     with LocalCluster(n_workers=1, **options) as cluster, Client(cluster):
         verdicts = dd.read_parquet(tmp_path / "inputs").map_partitions(
             lambda part: guard.predict(part).to_frame(part.index),

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import uncertainty_suite as us
+from uncertainty_suite.deploy import runtimes
 from uncertainty_suite.engine import Network
 
 from ..laws import contract
@@ -182,3 +183,16 @@ def test_an_augmentation_layer_gets_a_tasks_raw_pixels():
     assert (plain | flipped).all() and not plain.all()
     served = us.deploy.to_keras(augmented, "ms", 4, seed=0, example=it.new)
     close(served(it.new)[1], augmented.predict_quantified(it.new, "ms", 4, seed=0)[1], 1e-3)
+
+
+def test_a_guard_s_preprocessing_is_exported_or_named(tmp_path):
+    for name, file in {"resnet": "guard.onnx", "bert": "saved_model"}.items():
+        it = subject_of(TASKS[name])
+        guard = us.Guard(it.model, 0.5, 0.5, monitor="energy", by_class=False)
+        guard.calibrate(np.concatenate([it.old, it.old]), np.concatenate([it.labels, it.labels]))
+        path = us.deploy.export(guard, tmp_path / file, example=it.new)
+        run = (runtimes.onnx if path.suffix else runtimes.saved_model)(path)
+        found = run({"input": it.new.astype(object) if name == "bert" else it.new})
+        close(found["probabilities"], guard.predict(it.new).probabilities, 1e-3)
+    with pytest.raises(ValueError, match="BertTextClassifierPreprocessor"):
+        us.deploy.export(guard, tmp_path / "text.onnx")

@@ -21,7 +21,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for add_command in (_add_demo, _add_quantify, _add_benchmark, _add_drift):
+    for add_command in (_add_demo, _add_quantify, _add_guard, _add_benchmark, _add_drift):
         add_command(commands)
     return parser.parse_args(argv)
 
@@ -66,6 +66,50 @@ def _add_quantify(commands: Any) -> None:
     add("--multi-label", **flag, help="whether each unit is a two-class problem")
     _add_model_flags(add)
     parser.set_defaults(run=("quantify", "run"))
+
+
+def _add_guard(commands: Any) -> None:
+    parser = commands.add_parser("guard", help="say for each input whether to trust the model")
+    kinds = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    status = "Exit status: 0 done, 1 a promise is broken on --test, 2 bad input."
+    fit = kinds.add_parser("fit", help="fit and calibrate a guard", epilog=status)
+    predict = kinds.add_parser("predict", help="write a verdict for each row")
+    export = kinds.add_parser("export", help="write one file for another runtime")
+    for name, each in {"fit": fit, "predict": predict, "export": export}.items():
+        each.set_defaults(run=("guard", name))
+        add = each.add_argument
+        add("model", type=Path, metavar="MODEL", help="a .keras file, or an ensemble's folder")
+        if each is not fit:
+            add("guard", type=Path, metavar="GUARD", help="what guard fit wrote")
+        if each is not export:
+            rows = "labelled rows that the model was not trained on" if each is fit else "inputs"
+            add("data", type=Path, metavar="DATA", help=f"{rows}: a table, .npz or .h5")
+            add("--key", help="the array of inputs in an .npz or .h5 file (default: x)")
+            add("--drop", nargs="+", default=[], metavar="COLUMN", help="these are not inputs")
+            add("--decimal", choices=".,", help="a table's decimal mark, where it is ambiguous")
+            add("--batch-size", type=int, metavar="N")
+
+    add = fit.add_argument
+    add("-o", "--output", type=Path, default="guard.h5", help="default: %(default)s")
+    add("--labels", default="y", metavar="NAME", help="their column or array (default: y)")
+    add("--train", type=Path, metavar="DATA", help="training rows, for the monitor")
+    add("--test", type=Path, metavar="DATA", help="rows on which to measure the promises")
+    add("--report", type=Path, metavar="FILE", help="with --test: write an HTML page")
+    add("--alpha", type=float, help="the share of sets or intervals that may miss (default: 0.1)")
+    add("--false-alarm-rate", type=float, metavar="RATE", help="default: 0.05")
+    add("--max-error", type=float, metavar="RATE", help="among the accepted predictions")
+    add("--tolerance", type=float, help="for regression, the largest error that counts as right")
+    add("--monitor", metavar="NAME", help="default: auto")
+    add("--quantifier", metavar="NAME", help="what gives the uncertainty")
+    add("--ignore-class", type=int, metavar="LABEL", help="that of void pixels or tokens")
+    add("--multi-label", action=argparse.BooleanOptionalAction, help="each unit is a label")
+    _add_model_flags(add)
+
+    predict.add_argument("-o", "--output", type=Path, help="a table or .npz (default: print CSV)")
+    add = export.add_argument
+    add("-o", "--output", type=Path, required=True, help=".onnx, .tflite or a SavedModel's folder")
+    add("--format", help="tf_saved_model, onnx or litert, to overrule the suffix")
+    add("--no-verify", dest="verify", action="store_false", help="do not run the new file")
 
 
 def _add_model_flags(add: Any, logits: bool = True) -> None:

@@ -1,6 +1,7 @@
 """`uncertainty-suite guard`: fit a guard, judge a file of inputs with it, or export it."""
 
 import argparse
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,11 @@ import pandas as pd
 import uncertainty_suite as us
 from uncertainty_suite.cli.arguments import MissingCode, open_model
 from uncertainty_suite.cli.quantify import check_output, write_results
+from uncertainty_suite.core import trees
 from uncertainty_suite.core.registry import lookup
 from uncertainty_suite.data.cells import as_numbers
 from uncertainty_suite.data.files import read_data
-from uncertainty_suite.engine import Network, inputs, internals
+from uncertainty_suite.engine import Network
 from uncertainty_suite.guard.running import keras_model_of
 
 BROKEN_PROMISE = 1
@@ -30,7 +32,8 @@ def fit(args: argparse.Namespace) -> int:
     given = {name: getattr(args, name) for name in _SETTINGS if getattr(args, name) is not None}
     guard = us.Guard(model := _open(args.model), **given)
     held_out, train, test = (
-        path and _read(path, model, args, args.labels) for path in (args.data, args.train, args.test)
+        path and _read(path, model, args, args.labels)
+        for path in (args.data, args.train, args.test)
     )
     if train:
         guard.fit(*train)
@@ -72,8 +75,8 @@ def _open(path: Path) -> Any:
 def _read(
     path: Path, model: Any, args: argparse.Namespace, labels: str | None = None, columns: Any = None
 ) -> tuple[Any, Any]:
-    """The inputs and the labels in a file. Given the `columns` of a fit, all others are left out."""
-    data = read_data(path, args.key or _usual_key(path), args.decimal)
+    """The inputs and the labels in a file. Given the `columns` of a fit, only those are read."""
+    data = _inputs_in(path, args)
     if not isinstance(data, pd.DataFrame):
         return data, labels and read_data(path, labels)
     names = {str(column): column for column in data.columns}
@@ -81,17 +84,23 @@ def _read(
     left_out = [target, *(lookup(each, names, "column") for each in args.drop)]
     x = data[[lookup(str(each), names, "column") for each in columns or names]]
     x = x[[column for column in x if column not in left_out]]
-    return x if _takes_text(model) else as_numbers(x), labels and as_numbers(data[[target]])
+    return _as_inputs(x, model), labels and as_numbers(data[[target]])
 
 
-def _usual_key(path: Path) -> str | None:
-    return "x" if path.suffix.lower() in (".npz", ".h5", ".hdf5") else None
+def _inputs_in(path: Path, args: argparse.Namespace) -> Any:
+    """The array that `--key` names; else `x`; else all that the file holds."""
+    with suppress(ValueError):
+        return read_data(path, args.key or "x", args.decimal)
+    return read_data(path, args.key, args.decimal)
 
 
-def _takes_text(model: Any) -> bool:
+def _as_inputs(table: pd.DataFrame, model: Any) -> Any:
+    """Numbers, unless the model takes text."""
     inner = keras_model_of(model)
-    graph = inner and internals.graph_of(Network.of(inner).model)
-    return bool(graph) and any(x.dtype == "string" for x in inputs.named_inputs(graph).values())
+    row = [] if inner is None else trees.leaves(Network.of(inner).made_up_row())
+    if all(x.dtype != object for x in row):
+        return pd.DataFrame(as_numbers(table), columns=table.columns)
+    return table.iloc[:, 0] if table.shape[1] == len(row) == row[0].ndim == 1 else table
 
 
 def _refuse_overwriting(outputs: list[Path | None], read: list[Path | None]) -> None:

@@ -25,7 +25,7 @@ _SUFFIXES = (".csv", ".tsv", ".npz")
 def run(args: argparse.Namespace) -> int:
     quantifiers = [us.quantifiers.get(name) for name in args.quantifier or ["var_ratio"]]
     names, paths = zip(*map(_name_and_path, args.data), strict=True)
-    _check_output(args.output, paths)
+    check_output(args.output, paths)
     arrays = [_read(path, name, args) for name, path in zip(names, paths, strict=True)]
     in_order = arrays[0] if len(arrays) == 1 else arrays
     try:
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
         prefix = f"{quantifier.name}_" if len(quantifiers) > 1 else ""
         results.update(_named(f"{prefix}prediction", predictions))
         results.update(_named(quantifier.name, scores))
-    _write(results, args.output)
+    write_results(results, args.output)
     return 0
 
 
@@ -62,7 +62,8 @@ def _name_and_path(word: str) -> tuple[str, Path]:
     return name, Path(file)
 
 
-def _check_output(output: Path | None, data: Sequence[Path]) -> None:
+def check_output(output: Path | None, data: Sequence[Path]) -> None:
+    """Refuse a file that `write_results` cannot write, or that holds the data."""
     if output is None:
         return
     if output.suffix.lower() not in _SUFFIXES:
@@ -93,7 +94,8 @@ def _named(name: str, result: Any) -> Iterator[tuple[str, Any]]:
         yield name, result
 
 
-def _write(results: dict[str, Any], output: Path | None) -> None:
+def write_results(results: dict[str, Any], output: Path | None) -> None:
+    """Write arrays by name to an archive, or as columns to a table or to standard output."""
     if output is not None and output.suffix.lower() == ".npz":
         with atomic_write(output) as partial, partial.open("wb") as file:
             np.savez(file, **results)

@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
+import cloudpickle
 import keras
 import numpy as np
 
@@ -45,7 +46,7 @@ from uncertainty_suite.quantifiers.base import QuantifierLike
 from uncertainty_suite.quantifiers.reduction import formula_key
 
 _ROUNDING = 1e-5  # of a score, between batch sizes and runtimes; it must not turn ties into alarms
-_FIRST_ROWS = 3
+_CACHES = ("_runner", "_pickled")
 
 
 @dataclass(eq=False)
@@ -97,12 +98,13 @@ class Guard(Calibrator):
 
     monitor_ = scaler_ = conformal_ = abstainer_ = error_size_ = head_ = None  # type: Any
     is_monitor_trained_ = False
+    _pickled = None  # type: Any
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, keras.Model | Predictor):
             raise TypeError(
                 f"Expected a Keras model or one of ours, got {type(self.model).__name__}. "
-                "Open a saved model with us.load(path), and a saved guard with us.load(path, model)."
+                "Open a saved model with us.load(path), and a guard with us.load(path, model)."
             )
         super().__post_init__()
         for name in ("alpha", "false_alarm_rate", "confidence"):
@@ -248,8 +250,19 @@ class Guard(Calibrator):
         settings = {name: getattr(self, name) for name in shared}
         return Request(not samples, samples, seed=self.seed_, shared_masks=True, **settings)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_runner"}
+    def __copy__(self) -> Self:
+        return _restored(type(self), self._state())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The same bytes while nothing changes, as Dask demands. Keras's own hold the time."""
+        state = self._state()
+        key = [*map(id, state.values())], self.model_fingerprint(quick=True)
+        if self._pickled is None or self._pickled[0] != key:  # it keeps `state`, and so the ids
+            self._pickled = key, cloudpickle.dumps((type(self), state)), state
+        return _unpickled, (self._pickled[1],)
+
+    def _state(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in _CACHES}
 
     @cached_property
     def _runner(self) -> Runner:
@@ -270,14 +283,14 @@ class Guard(Calibrator):
         return Values(head, formula, conformal, self.tolerance, self.error_size_ is not None)
 
     def _forget(self) -> None:
-        for name in {*self.get_learned(), "_runner"} - {"seed_", "columns_"}:
+        for name in {*self.get_learned(), *_CACHES} - {"seed_", "columns_"}:
             vars(self).pop(name, None)
 
     def _study(self, first: Tree, y: np.ndarray) -> None:
         head, self.multi_label_ = meaning.find_head(self, first, y)
         if head.is_regression and self.max_error is not None and self.tolerance is None:
             raise ValueError(
-                "For regression, max_error needs tolerance=, the largest error that counts as right."
+                "For regression, max_error needs tolerance=, the largest error that is right."
             )
         self.head_, formula = head.value, self.formula_of_uncertainty
         self.is_sampled_ = meaning.should_sample(
@@ -377,7 +390,7 @@ class Guard(Calibrator):
         self.no_rows_ = {name: array[:0].copy() for name, array in fields.items()}
 
     def _set_alarm(self, scores: np.ndarray) -> np.ndarray:
-        """Set the monitor's threshold, and return the rows that are a fair sample of those below."""
+        """Set the monitor's threshold, and return which rows are a fair sample of those below."""
         threshold = threshold_at(scores, self.false_alarm_rate)
         self.monitor_.set_parameters({"threshold": threshold + _ROUNDING * abs(threshold)})
         passed = ~self.monitor_.alarms(scores)
@@ -420,6 +433,16 @@ class Guard(Calibrator):
             learned[name] = from_state_of_kind(part["kind"], part["state"], models[part["reads"]])
         super()._restore(learned)
         self.monitor = self.monitor or self.monitor_
+
+
+def _restored(kind: Any, state: dict[str, Any]) -> Any:
+    guard = object.__new__(kind)
+    vars(guard).update(state)
+    return guard
+
+
+def _unpickled(content: bytes) -> Guard:
+    return _restored(*cloudpickle.loads(content))
 
 
 def _judged(task: Any, monitor: Monitor | None, abstainer: Any, reading: Reading) -> Fields:

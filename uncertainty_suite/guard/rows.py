@@ -48,7 +48,7 @@ class LabelledRows:
 
 
 def rows_for_fits(total: int, one_in: int | None) -> int:
-    """How many of `total` rows go to the fits, if `one_in` so many does. The rest set thresholds."""
+    """How many of `total` rows go to the fits, if `one_in` so many does."""
     return 0 if one_in is None else max(total // one_in, _LEAST_FOR_FITS)
 
 

@@ -93,13 +93,14 @@ class Runner:
                 yield part
                 advance(len(part[1]))
 
-        program = self._program(source)
+        if (program := self._program(source)) is None:
+            parts = self._on_host(source, batch_size)
+        else:
+            parts = self._in_program(program, source, batch_size)
+        if source.rows == 1:
+            return next(parts)
         with progress("Predicting", source.rows, verbose) as advance:
-            if program is None:
-                parts = self._on_host(source, batch_size)
-            else:
-                parts = self._in_program(program, source, batch_size)
-            return next(parts) if source.rows == 1 else trees.join_rows(counted(parts), source.rows)
+            return trees.join_rows(counted(parts), source.rows)
 
     def tracer(self, example: Tree) -> Callable[[Tree], Tree]:
         """`run` for a batch of raw tensors like `example`, for a graph that has no host."""
@@ -145,7 +146,7 @@ class Runner:
         if any(getattr(layer, "stateful", False) for layer in network.layers):
             return None
         try:
-            read = self._reader(network.example if source.rows == 0 else source.example, False)
+            read = self._reader(source.example, exported=False)
         except NotApplicable:
             return None
         finish = backend.fused(self._finish)
