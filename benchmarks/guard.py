@@ -34,7 +34,7 @@ def side_by_side(name, rows, theirs, ours, target, repeats):
 
 def against_predict(name, model, x, y):
     guard = us.Guard(model, by_class=False).calibrate(x, y)
-    theirs = [partial(model.predict, x, batch_size=size, verbose=0) for size in (16, 32, 128)]
+    theirs = [partial(model.predict, x, batch_size=size, verbose=0) for size in (32, 128, 256)]
     side_by_side(name, len(x), theirs, partial(guard.predict, x), 1.15, 3)
     return guard
 

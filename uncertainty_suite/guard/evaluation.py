@@ -145,7 +145,6 @@ def _of_classes(guard: Any, fields: dict[str, np.ndarray], truth: np.ndarray) ->
     has_own = ~np.isin(numbers, shared) & bool(guard.by_class)
     table.insert(2, "promised", np.where(has_own, 1 - guard.alpha, np.nan))
     notes = metrics.class_failures(table, 1 - guard.alpha, guard.max_error)
-    notes = [note.partition(" ConformalClassifier(")[0] for note in notes]  # no remedy for a guard
     if shared:
         notes.append(
             f"The classes {listed(shared)} had too few calibration rows for a threshold of their "
