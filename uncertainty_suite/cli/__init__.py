@@ -6,9 +6,14 @@ Each command is a module, which is imported only when it runs, so that `--help` 
 import importlib
 import sys
 import traceback
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
-from uncertainty_suite.cli.arguments import parse
+from uncertainty_suite.cli.arguments import inputs_of, outputs_of, parse
+from uncertainty_suite.core.files import check_writable, protecting
+from uncertainty_suite.data.notes import FileNote
 
 BAD_INPUT = 2
 CRASHED = 3
@@ -20,7 +25,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parse(argv)
     module, function = args.run
     try:
-        return getattr(importlib.import_module(f"{__name__}.{module}"), function)(args)
+        with protecting(inputs_of(args)), _notes_as_lines():
+            for output in outputs_of(args):
+                check_writable(output)
+            return getattr(importlib.import_module(f"{__name__}.{module}"), function)(args)
     except (ValueError, TypeError, OSError) as error:
         return _refuse(str(error))
     except KeyboardInterrupt:
@@ -31,6 +39,21 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _refuse(error.summary)
         traceback.print_exc()
         return CRASHED
+
+
+@contextmanager
+def _notes_as_lines() -> Iterator[None]:
+    def show(message: Any, category: type, *where: Any) -> None:
+        if issubclass(category, FileNote):
+            print(f"uncertainty-suite: note: {message}", file=sys.stderr)
+        else:
+            usual(message, category, *where)
+
+    usual: Any = warnings.showwarning
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", FileNote)
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield
 
 
 def _refuse(message: str) -> int:

@@ -4,6 +4,7 @@ The flags of `benchmark` include all of Monitizer's.
 """
 
 import argparse
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,12 @@ from uncertainty_suite import __version__
 from uncertainty_suite.core.files import PathLike
 
 _STATUS = "Exit status: 0 no drift, 1 drift, 2 bad input."
+_OUTPUTS = ("output", "plot", "log")
+_INPUTS = (
+    *("model", "neural_network", "ensemble", "guard"),
+    *("data", "dataset", "ood", "file", "reference", "new"),
+    *("monitor_by_user", "monitor_config", "optimization_objective"),
+)
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -24,6 +31,37 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     for add_command in (_add_demo, _add_quantify, _add_guard, _add_benchmark, _add_drift):
         add_command(commands)
     return parser.parse_args(argv)
+
+
+def outputs_of(args: argparse.Namespace) -> list[str]:
+    """The files that a command line names for writing."""
+    return [str(value) for name in _OUTPUTS if (value := getattr(args, name, None))]
+
+
+def inputs_of(args: argparse.Namespace) -> list[Path]:
+    """The files and folders that a command line names for reading."""
+    values = (getattr(args, name, None) for name in _INPUTS)
+    words = [
+        str(x) for value in values if value for x in (value if isinstance(value, list) else [value])
+    ]
+    files = (re.sub(r"(?<=\.py):\w*$", "", name_and_file(word)[1]) for word in words)
+    return [path for file in files if (path := Path(file).expanduser()).exists()]
+
+
+def add_table_flags(add: Any) -> None:
+    """The flags that say what a data file leaves open. `read_file` heeds them."""
+    add("--key", help="the array or sheet to read from a file that holds several")
+    add("--decimal", choices=".,", metavar="MARK", help="'.' or ',', where a table is ambiguous")
+    add("--header", action=argparse.BooleanOptionalAction, help="whether the first row has names")
+    add("--encoding", metavar="NAME", help="of a text file, such as cp1252 (default: UTF-8)")
+
+
+def read_file(path: PathLike, args: argparse.Namespace, **options: Any) -> Any:
+    """An array or a table, read as the command line says."""
+    from uncertainty_suite.data.files import read_data
+
+    given = {name: getattr(args, name) for name in ("key", "decimal", "header", "encoding")}
+    return read_data(path, **given | options)
 
 
 def _add_demo(commands: Any) -> None:
@@ -50,17 +88,17 @@ def _add_quantify(commands: Any) -> None:
         "data",
         nargs="+",
         metavar="DATA",
-        help=".npy, .npz, .h5 or .csv; or NAME=FILE for each input",
+        help="a table, .npy, .npz or .h5; or NAME=FILE for each input",
     )
     add("-q", "--quantifier", nargs="+", action="extend", metavar="NAME", help="default: var_ratio")
     add("-o", "--output", type=Path, help=".csv, .tsv or .npz (default: CSV on standard output)")
     add("-n", "--num-samples", type=int, default=64, metavar="N", help="default: %(default)s")
     add("--batch-size", type=int, metavar="N")
     add("--seed", type=int, help="makes the samples repeatable")
-    add("--key", help="the array to read from an .npz or .h5 file")
-    add("--drop", nargs="+", default=[], metavar="COLUMN", help="CSV columns that are not inputs")
-    add("--columns", nargs="+", metavar="COLUMN", help="CSV columns to take, in the model's order")
-    add("--decimal", choices=".,", help="the CSV file's decimal mark, where it is ambiguous")
+    add("--drop", nargs="+", default=[], metavar="COLUMN", help="columns that are not inputs")
+    add("--columns", nargs="+", metavar="COLUMN", help="columns to take, in the model's order")
+    add("--keep", nargs="+", default=[], metavar="COLUMN", help="columns to copy to the output")
+    add_table_flags(add)
     flag = {"action": argparse.BooleanOptionalAction, "default": None}
     add("--as-confidence", **flag, help="make all scores confidences, or all uncertainties")
     add("--multi-label", **flag, help="whether each unit is a two-class problem")
@@ -197,7 +235,7 @@ def _add_drift(commands: Any) -> None:
     kinds = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     series = kinds.add_parser("series", help="find the changes in a time series", epilog=_STATUS)
-    series.add_argument("file", help="CSV, TSV, .npy, .npz or .h5, with one row for each time")
+    series.add_argument("file", help="a table, .npy, .npz or .h5, with one row for each time")
     series.add_argument("--time", help="the column to sort by (default: the first one of dates)")
     series.add_argument("--window", type=int, help="default: a tenth of the series, 10 to 100")
     series.add_argument("--step", type=int, help="default: a tenth of the window")
@@ -213,7 +251,7 @@ def _add_drift(commands: Any) -> None:
     series.set_defaults(run=("drift", "series"))
 
     compare = kinds.add_parser("compare", help="test new data against a reference", epilog=_STATUS)
-    compare.add_argument("reference", help="CSV, TSV, .npy, .npz or .h5")
+    compare.add_argument("reference", help="a table, .npy, .npz or .h5")
     compare.add_argument("new", help="the same kind of rows")
     compare.add_argument(
         "--test",
@@ -248,10 +286,7 @@ def _add_drift(commands: Any) -> None:
         names: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "NAME"}
         each.add_argument("--column", help="use only these columns", **names)
         each.add_argument("--ignore", help="leave these columns out", **names)
-        each.add_argument("--key", help="the array to read from a file that holds several")
-        each.add_argument(
-            "--decimal", choices=".,", metavar="MARK", help="'.' or ',', where a CSV is ambiguous"
-        )
+        add_table_flags(each.add_argument)
         each.add_argument("--json", action="store_true", help="print the result as JSON")
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import time
 import warnings
 from argparse import Namespace
@@ -23,6 +24,7 @@ from uncertainty_suite.compat.configs import (
     parse_literal,
 )
 from uncertainty_suite.compat.names import FOREIGN_CLASSES
+from uncertainty_suite.core.files import check_writable
 from uncertainty_suite.core.registry import Registry, lookup, plain_name
 from uncertainty_suite.data.datasets import Dataset
 from uncertainty_suite.data.files import DOWNLOADS, store
@@ -31,6 +33,9 @@ from uncertainty_suite.models.stochastic import as_predictor
 from uncertainty_suite.tuning.inputs import AssumedScaling, image_shape
 
 _DATA_FLAGS = ("ood", "held_out", "pixel_range", "image_shape", "tabular", "max_rows")
+_ENDINGS = (
+    r"((-id|-ood|-auroc|-collective)?\.(csv|tex)|(-.+-plot|-tuning)?\.png|\.html|-monitor\.h5)"
+)
 _SEARCHES = Registry[Any](
     "search",
     {k.__name__: k for k in (tuning.RandomSearch, tuning.GridSearch, tuning.GradientSearch)},
@@ -89,11 +94,6 @@ def _benchmark(args: Namespace) -> None:
     search = config and search_of(config)
     templates, fixed, searched = _read_monitors(args, tuned=bool(config or args.optimize))
     prefix = _prefix(args.output)
-    for _, source in map(_foreign_class, args.ood or ()):
-        if Path(source).expanduser().resolve() in _tables(prefix):
-            raise ValueError(
-                f"The results would overwrite {source}. Choose another prefix with -o."
-            )
     model = open_model(args.neural_network)
     data = _open_data(args, model)
     with warnings.catch_warnings(action="ignore", category=AssumedScaling):  # it is printed
@@ -146,16 +146,16 @@ def _benchmark(args: Namespace) -> None:
 
 
 def _prefix(output: str) -> Path:
-    """The output prefix, whose folder is made now, so that a bad one costs no waiting."""
+    """The output prefix, checked and with its folder made now, so that a bad one costs no waiting."""
     prefix = Path(output).expanduser()
     if output.endswith(("/", os.sep)) or prefix.name in ("", ".."):
         prefix /= "results"
     prefix.parent.mkdir(parents=True, exist_ok=True)
+    written = re.compile(rf"(.+_)?{re.escape(prefix.name)}{_ENDINGS}")
+    for path in prefix.parent.iterdir():
+        if written.fullmatch(path.name):
+            check_writable(path)
     return prefix
-
-
-def _tables(prefix: Path) -> list[Path]:
-    return [Path(f"{prefix}{part}.csv").resolve() for part in ("", "-id", "-ood")]
 
 
 def _read_monitors(args: Namespace, tuned: bool) -> tuple[list[Any], dict[str, Any], Any]:

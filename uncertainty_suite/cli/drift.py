@@ -10,11 +10,10 @@ import pandas as pd
 
 import uncertainty_suite as us
 from uncertainty_suite import drift
-from uncertainty_suite.cli.arguments import open_model
+from uncertainty_suite.cli.arguments import open_model, read_file
 from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.core.registry import lookup
 from uncertainty_suite.data import cells
-from uncertainty_suite.data.files import read_data
 from uncertainty_suite.drift import samples
 from uncertainty_suite.drift.schema import UNTESTED, column_kinds, is_named_as_id_or_time
 
@@ -157,7 +156,7 @@ def _finish(args: argparse.Namespace, report: dict[str, Any], lines: list[str]) 
 
 def _read_series(args: argparse.Namespace) -> tuple[pd.DataFrame, list[str] | None]:
     """The columns to check, oldest row first, and each row's time as text if the file has one."""
-    content = read_data(args.file, args.key, args.decimal)
+    content = read_file(args.file, args)
     if content.ndim not in (1, 2):
         raise ValueError(f"Expected the shape (times,) or (times, columns), got {content.shape}.")
     table = pd.DataFrame(content)
@@ -174,7 +173,7 @@ def _read_series(args: argparse.Namespace) -> tuple[pd.DataFrame, list[str] | No
     if time is None:
         return values, None
     values.index = _times(table[time])
-    if values.index.nunique() <= len(values) / 2 and not _is_ordered(values.index):
+    if values.index.nunique() <= len(values) / 2 and not cells.is_ordered(values.index):
         raise ValueError(
             f"The times in {time!r} repeat and start again, as if {args.file} held several series "
             "one below another. Give each series a file or a column of its own."
@@ -186,7 +185,7 @@ def _read_series(args: argparse.Namespace) -> tuple[pd.DataFrame, list[str] | No
 
 def _read_pair(args: argparse.Namespace) -> tuple[Any, Any, dict[str, Any], list[Any]]:
     """The reference, the new rows, the declared kinds, and the columns that were left out."""
-    pair = [read_data(path, args.key, args.decimal) for path in (args.reference, args.new)]
+    pair = [read_file(path, args) for path in (args.reference, args.new)]
     names_columns = args.column or args.ignore or args.categorical
     if not (names_columns or any(isinstance(content, pd.DataFrame) for content in pair)):
         return pair[0], pair[1], {}, []
@@ -265,24 +264,7 @@ def _time_column(table: pd.DataFrame, kinds: dict[Any, Any]) -> Any:
     return next(iter([*times.select_dtypes(exclude="number"), *times]), None)
 
 
-def _is_ordered(times: pd.Series | pd.Index) -> bool:
-    return times.is_monotonic_increasing or times.is_monotonic_decreasing
-
-
 def _times(column: pd.Series) -> pd.Index:
     if pd.api.types.is_numeric_dtype(column) and column.notna().all():
         return pd.Index(column)
-    readings = cells.date_readings(column)
-    if len(readings) > 1:
-        readings = [dates for dates in readings if _is_ordered(dates)] or readings
-    if len(readings) != 1:
-        cause = (
-            "day and month could be either way round"
-            if readings
-            else "a date is empty or spelled otherwise"
-        )
-        raise ValueError(
-            f"Cannot put the rows in order by {column.name!r}, which starts with "
-            f"{column.iloc[0]!r}: {cause}. Write every date as 2024-01-31."
-        )
-    return pd.Index(readings[0].dt.tz_localize(None))
+    return pd.Index(cells.as_dates(column))

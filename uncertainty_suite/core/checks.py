@@ -42,3 +42,15 @@ def check_number(
 def check_seed(seed: object) -> int | None:
     """Return `seed` as an int, if it is a whole number of at least 0. None stays None."""
     return None if seed is None else check_count("seed", seed, minimum=0)
+
+
+def check_fits_in_memory(size: int, what: str) -> None:
+    """Refuse to load so many bytes, if the machine has fewer."""
+    import psutil
+
+    if size > (most := psutil.virtual_memory().total):
+        raise ValueError(
+            f"{what} takes {size / 2**30:,.0f} GiB, and the limit is this machine's memory, "
+            f"{most / 2**30:,.0f} GiB. If the file is not damaged, split it, or save it as .npy, "
+            "which is read a part at a time."
+        )

@@ -1,23 +1,29 @@
 """Writes that happen in full or not at all, and the HDF5 file that holds what was fitted.
 
-That file's root has the attributes `format`, `version` and `state`. `state` is JSON in which
+That file's root has the attributes `format`, `version`, `state` and `checksum`, which the first
+release did not write. `state` is JSON in which
 `{"$array": "3"}` stands for the data set `/3`, `{"$text": [...]}` for an array of strings,
 `{"$tuple": [...]}` for a tuple, and `{"$items": [[key, value], ...]}` for a dict whose keys are not
 all strings.
 """
 
+import hashlib
+import io
 import json
 import os
 import re
 import secrets
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from uncertainty_suite.core.checks import check_fits_in_memory
 
 PathLike = str | os.PathLike[str]
 
@@ -27,6 +33,7 @@ PARTIAL_PREFIX = ".partial-"
 _FORMAT_PREFIX = "uncertainty_suite."
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:[/\\]")  # `Path` leaves one slash; C: is a drive
 _READER_SECONDS = 30.0
+_inputs = ContextVar[tuple[Path, ...]]("inputs", default=())
 
 
 def is_url(path: PathLike) -> bool:
@@ -58,9 +65,33 @@ def once_unused(change: Callable[[], Any]) -> None:
 
 
 @contextmanager
+def protecting(inputs: Iterable[Path]) -> Iterator[None]:
+    """Refuse, inside the block, to overwrite these files or any in these folders."""
+    token = _inputs.set(tuple(inputs))
+    try:
+        yield
+    finally:
+        _inputs.reset(token)
+
+
+def check_writable(path: PathLike) -> None:
+    """Refuse a URL, a read-only file, and an input that is under `protecting`."""
+    target = local_path(path).resolve()
+    if not target.exists():
+        return
+    for each in _inputs.get():
+        if any(each.samefile(place) for place in (target, *target.parents)):
+            raise ValueError(f"That would overwrite the data in {path}. Choose another name.")
+    # Replacing a file needs only the folder's permission, and root has every permission.
+    if not (target.stat().st_mode & 0o222 and os.access(target, os.W_OK)):
+        raise PermissionError(f"{path} is read-only. Choose another name, or make it writable.")
+
+
+@contextmanager
 def atomic_write(path: PathLike) -> Iterator[Path]:
     """Yield a temporary path with the same suffix, which replaces `path` if the block succeeds."""
-    target = local_path(path).resolve()
+    check_writable(path)
+    target = Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f"{PARTIAL_PREFIX}{secrets.token_hex(6)}-{target.name}")
     try:
@@ -85,7 +116,8 @@ def save_state(path: PathLike, kind: str, version: int, state: dict[str, Any]) -
     """Save nested dicts, lists and tuples of arrays, numbers and strings."""
     import h5py
 
-    with atomic_write(path) as partial, h5py.File(partial, "w") as file:
+    content = io.BytesIO()  # HDF5 crashes the process some time after a write has failed
+    with h5py.File(content, "w") as file:
 
         def encode(value: Any) -> Any:
             if isinstance(value, np.generic):
@@ -113,6 +145,9 @@ def save_state(path: PathLike, kind: str, version: int, state: dict[str, Any]) -
         file.attrs["format"] = _FORMAT_PREFIX + kind
         file.attrs["version"] = version
         file.attrs["state"] = json.dumps(encode(state), default=encode)
+        file.attrs["checksum"] = _checksum(file)
+    with atomic_write(path) as partial:
+        partial.write_bytes(content.getbuffer())
 
 
 def load_state(path: PathLike, kind: str, version: int) -> Stored:
@@ -131,6 +166,10 @@ def load_state(path: PathLike, kind: str, version: int) -> Stored:
                     f"{path} has format version {file.attrs['version']}, but this release reads "
                     f"up to {version}. Upgrade uncertainty-suite."
                 )
+            for name in file:
+                check_fits_in_memory(file[name].nbytes, f"An array in {path}")
+            if "checksum" in file.attrs and file.attrs["checksum"] != _checksum(file):
+                raise OSError("its checksum is wrong")
             decoders: dict[str, Callable[[Any], Any]] = {
                 "$array": lambda name: file[name][...],
                 "$text": lambda text: np.array(text, dtype=object),
@@ -144,7 +183,7 @@ def load_state(path: PathLike, kind: str, version: int) -> Stored:
 
             state = json.loads(file.attrs["state"], object_hook=decode)
             return Stored(int(file.attrs["version"]), state)
-    except (OSError, KeyError) as error:
+    except (OSError, KeyError, RuntimeError, TypeError, UnicodeError) as error:
         raise ValueError(
             f"{path} is not a saved {kind}, or it is damaged ({error}). Save the {kind} again."
         ) from error
@@ -161,6 +200,16 @@ def stored_kind(path: PathLike) -> str | None:
             return _kind_of(file)
     except OSError as error:
         raise ValueError(f"{path} is damaged ({error}). Copy or save it again.") from error
+
+
+def _checksum(file: Any) -> str:
+    texts = (str(file.attrs[name]) for name in ("format", "version", "state"))
+    found = hashlib.sha256(" ".join(texts).encode())
+    for name in sorted(file):
+        array = np.ascontiguousarray(file[name][...])
+        found.update(f"{name} {array.dtype.str} {array.shape}".encode())
+        found.update(array.ravel().view(np.uint8).data)
+    return found.hexdigest()
 
 
 def _kind_of(file: Any) -> str | None:

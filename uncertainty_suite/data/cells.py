@@ -7,12 +7,15 @@ import warnings
 import numpy as np
 import pandas as pd
 
+from uncertainty_suite.data.notes import note
+
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 DATE = re.compile(
     r"(?:\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](?:\d\d|\d{4})|\d{4}-\d\d"
     rf"|\d\d?[ -]{_MONTH}[ -]\d{{2,4}}|{_MONTH} (?:\d\d?,? )?\d{{4}})(?:[T ]\d\d?:\d\d.*)?",
     re.IGNORECASE,
 )
+_BAD_DATE = "a date is empty or spelled otherwise"
 _MISSING = ("", "-", "?", "na", "n/a", "#n/a", "nan", "null", "none")
 _DECORATION = re.compile(r"^[$€£¥] ?|(?<=^-)[$€£¥]| ?[$€£¥%]$|(?<=\d)[ '’](?=\d{3}(?!\d))")
 _SPELLING = {
@@ -31,13 +34,18 @@ def is_number(cell: str) -> bool:
     return any(spelling.fullmatch(bare) for spelling in _SPELLING.values())
 
 
-def typed_columns(frame: pd.DataFrame, decimal: str | None) -> pd.DataFrame:
+def is_missing(cell: str) -> bool:
+    """Whether a cell is empty, or says that a number is missing."""
+    return cell.strip().lower() in _MISSING
+
+
+def typed_columns(frame: pd.DataFrame, decimal: str | None, separator: str = ",") -> pd.DataFrame:
     """Turn each column of text that holds only numbers into numbers, and trim the other text."""
     columns = dict(frame.items())
     numeric = {}
     for name, column in frame.select_dtypes(exclude=["number", "bool"]).items():
         cells = column.dropna().astype(str)
-        sample = [cell for cell in cells.head(100) if cell.strip().lower() not in _MISSING]
+        sample = [cell for cell in cells.head(100) if not is_missing(cell)]
         if all(map(is_number, sample)):
             bare = cells.map(_bare)
             bare = bare[~bare.str.lower().isin(_MISSING)]
@@ -49,7 +57,7 @@ def typed_columns(frame: pd.DataFrame, decimal: str | None) -> pd.DataFrame:
     evident = {marks[0] for _, marks in numeric.values() if len(marks) == 1}
     usual = decimal or (evident.pop() if len(evident) == 1 else None)
     for name, (bare, marks) in numeric.items():
-        mark = marks[0] if len(marks) == 1 else usual or _default_mark(name, bare)
+        mark = marks[0] if len(marks) == 1 else usual or _default_mark(name, bare, separator)
         plain = bare.str.replace("," if mark == "." else ".", "").str.replace(",", ".")
         columns[name] = pd.to_numeric(plain).reindex(frame.index)
     return pd.DataFrame(columns, index=frame.index)
@@ -66,6 +74,10 @@ def first_non_number(column: pd.Series) -> int | None:
 def as_numbers(frame: pd.DataFrame) -> np.ndarray:
     """Return a table's values as floats, or raise an error that names a cell that holds text."""
     for name, column in frame.select_dtypes(exclude=["number", "bool"]).items():
+        if all(pd.isna(cell) or is_missing(str(cell)) for cell in column):
+            frame = frame.copy()
+            frame[name] = np.nan
+            continue
         position = first_non_number(column)
         if position is not None:
             raise ValueError(
@@ -100,16 +112,46 @@ def date_readings(column: pd.Series) -> list[pd.Series]:
     return readings
 
 
+def as_dates(column: pd.Series) -> pd.Series:
+    """A column's dates. Where day and month could be swapped, their order and spacing decide."""
+    readings = date_readings(column)
+    readings = [dates for dates in readings if is_ordered(dates)] or readings
+    if len(readings) > 1 and np.array_equal(*(dates.argsort(kind="stable") for dates in readings)):
+        readings = [min(readings, key=_irregularity)]  # as for 01/02, 01/03, ...
+        note(f"Read {column.iloc[-1]!r} in {column.name!r} as {readings[0].iloc[-1]:%d %B %Y}.")
+    if len(readings) != 1:
+        cause = "day and month could be either way round" if readings else _BAD_DATE
+        raise ValueError(
+            f"Cannot put the rows in order by {column.name!r}, which starts with "
+            f"{column.iloc[0]!r}: {cause}. Write every date as 2024-01-31."
+        )
+    return readings[0].dt.tz_localize(None)
+
+
+def is_ordered(times: pd.Series | pd.Index) -> bool:
+    """Whether times only rise, or only fall."""
+    return times.is_monotonic_increasing or times.is_monotonic_decreasing
+
+
+def _irregularity(dates: pd.Series) -> float:
+    steps = dates.drop_duplicates().sort_values().diff().dropna()
+    return steps.max() / steps.min() if len(steps) else 1.0
+
+
 def _bare(cell: str) -> str:
     """A cell without its currency or percent sign and its spaces between thousands."""
     return _DECORATION.sub("", unicodedata.normalize("NFKC", cell).strip().replace("−", "-"))
 
 
-def _default_mark(name: object, cells: pd.Series) -> str:
-    with_comma = cells[cells.str.contains(",")]
-    if len(with_comma):
+def _default_mark(name: object, cells: pd.Series, separator: str) -> str:
+    """The decimal mark of a column that both marks fit, where no other column tells."""
+    with_comma, with_point = (cells[cells.str.contains(mark, regex=False)] for mark in ",.")
+    is_mixed = separator != "," and len(with_point) < len(cells)  # as in 1.109 and 910
+    doubtful = with_point if not len(with_comma) and (is_mixed or separator == ";") else with_comma
+    if len(doubtful):
         raise ValueError(
-            f"In column {name!r}, the comma of {with_comma.iloc[0]} could be a decimal mark or "
-            "stand between thousands. State the decimal mark, or save the numbers without groups."
+            f"In column {name!r}, the {'comma' if len(with_comma) else 'point'} of "
+            f"{doubtful.iloc[0]} could be a decimal mark or stand between thousands. State the "
+            "decimal mark with --decimal, or save the numbers without groups."
         )
     return "."

@@ -1,24 +1,24 @@
 """Read one array or table, or the splits of a data set, from files or by name."""
 
-import gzip
-import math
 import re
-import struct
-import zipfile
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from uncertainty_suite.core.files import PathLike, atomic_write
-from uncertainty_suite.core.registry import plain_name, spelling
-from uncertainty_suite.data.images import ImageShape, image_files, read_images
-
-TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
-Arrays = dict[str, np.ndarray]
+from uncertainty_suite.core.registry import plain_name
+from uncertainty_suite.data.arrays import ARCHIVES, archive, read_array
+from uncertainty_suite.data.image_folders import list_classes, read_listed, required_images
+from uncertainty_suite.data.images import ImageShape
+from uncertainty_suite.data.published import (
+    IDX_NAME,
+    PUBLISHED,
+    SPLITS,
+    Arrays,
+    published_at,
+    read_idx_set,
+)
 
 DOWNLOADS = {
     "mnist": "mnist",
@@ -28,101 +28,43 @@ DOWNLOADS = {
 }
 """The sets that `keras.datasets` has, and its name for each."""
 
-_SPLITS = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
-    "t10k": "test",
-}
-_ARCHIVES = (".npz", ".h5", ".hdf5")
-_IDX_NAME = re.compile(rf"(?:.*-)?({'|'.join(_SPLITS)})-(images|labels)[-.]idx\d-ubyte(?:\.gz)?")
-_IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 
+def read_data(
+    path: PathLike, key: str | None = None, decimal: str | None = None, **options: Any
+) -> Any:
+    """Read an array from `.npy` (memory-mapped), `.npz` or `.h5`, or a table as a DataFrame.
 
-def read_data(path: PathLike, key: str | None = None, decimal: str | None = None) -> Any:
-    """Read an array from `.npy` (memory-mapped), `.npz` or `.h5`, or a DataFrame from CSV or TSV.
-
-    `key` names the array in a file that holds several. `decimal` goes to `tables.read_table`.
+    Args:
+        key: Names the array or the sheet in a file that holds several.
+        decimal, options: As in `tables.read_table`.
     """
     path = Path(path)
     if not path.is_file():
         raise FileNotFoundError(f"Expected a data file at {path}, but there is no such file.")
-    suffix = path.suffix.lower()
-    if suffix in TABLE_SUFFIXES:
-        from uncertainty_suite.data.tables import read_table
+    if path.suffix.lower() in (".npy", *ARCHIVES):
+        return read_array(path, key)
+    from uncertainty_suite.data import tables
 
-        return read_table(path, decimal)
-    if suffix == ".npy":
-        with _readable(path):
-            content = np.load(path, mmap_mode="r")
-        if isinstance(content, np.ndarray):
-            return content
-        content.close()  # an .npz file under another name
-    if suffix in (".npy", *_ARCHIVES):
-        with _archive(path) as (names, read):
-            return read(_choose(path, names, key and key.lstrip("/")))
-    raise ValueError(
-        f"Expected a .csv, .tsv, .npy, .npz or .h5 file, got {path.name}. "
-        "Save a spreadsheet as CSV, and an array with numpy.save."
-    )
-
-
-@contextmanager
-def _archive(path: Path) -> Iterator[tuple[list[str], Callable[[str], np.ndarray]]]:
-    """Open an `.npz` or `.h5` file. Yield the names of its arrays, and a function to read one."""
-    import h5py
-
-    def read(name: str) -> np.ndarray:
-        with _readable(path):
-            return np.asarray(file[name])
-
-    with ExitStack() as stack:
-        with _readable(path):
-            if path.suffix.lower() in (".h5", ".hdf5"):
-                file = stack.enter_context(h5py.File(path, "r"))
-                names = [*file]
-                file.visit(names.append)
-                names = [n for n in dict.fromkeys(names) if isinstance(file.get(n), h5py.Dataset)]
-            elif isinstance(file := np.load(path, mmap_mode="r"), np.ndarray):
-                names, file = ["arr_0"], {"arr_0": file}  # an .npy file under another name
-            else:
-                names = stack.enter_context(file).files
-        yield names, read
-
-
-@contextmanager
-def _readable(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    if tables.suffix_of(path) not in tables.FORMATS:
         raise ValueError(
-            f"Cannot read plain arrays from {path}. It is damaged, has another format or "
-            "holds pickled objects, which are never loaded. Save it again from arrays of numbers."
-        ) from error
-
-
-def _choose(path: Path, names: Sequence[str], key: str | None) -> str:
-    if not names:
-        raise ValueError(f"Expected an array in {path}, but it holds none.")
-    if key is not None:
-        return spelling(key, names, f"array in {path.name}:")
-    if len(names) > 1:
-        raise ValueError(f"{path} holds several arrays: {', '.join(names)}. Give one as the key.")
-    return names[0]
+            f"Expected a .csv, .tsv, .csv.gz, .xlsx, .parquet, .npy, .npz or .h5 file, got "
+            f"{path.name}. Save a spreadsheet as CSV, and an array with numpy.save."
+        )
+    return tables.read_table(path, decimal, sheet=key, **options)
 
 
 def read_splits(
-    source: PathLike, data_folder: PathLike | None = None, image_shape: ImageShape | None = None
+    source: PathLike,
+    data_folder: PathLike | None = None,
+    image_shape: ImageShape | None = None,
+    test_only: bool = False,
 ) -> Arrays:
     """Return those of `x_train`, `y_train`, `x_val`, `y_val`, `x_test`, `y_test` that exist.
 
-    `source` is an `.npz` or `.h5` file, a folder of IDX files, a folder of images (read in
+    `source` is an `.npz` or `.h5` file, a set as it is published, a folder of images (read in
     `image_shape`), or a name. A name is `digits`, or is looked for in `data_folder`, or else is
-    downloaded by `keras.datasets`. Inputs that belong to no split count as `x_test`.
+    downloaded by `keras.datasets`. Inputs that belong to no split count as `x_test`. With
+    `test_only`, no other images are read if there are any for testing.
 
     >>> read_splits("digits")["x_train"].shape
     (900, 8, 8)
@@ -133,9 +75,9 @@ def read_splits(
     if _is_digits(source):
         return _digits()
     if named and stored:
-        return _join([_read(file, image_shape) for file in stored])
+        return _join([_read(file, image_shape, test_only) for file in stored])
     if path.exists():
-        return _read(path, image_shape)
+        return _read(path, image_shape, test_only)
     if named:
         return _download(name)
     raise FileNotFoundError(
@@ -150,17 +92,20 @@ def white_level(source: object) -> int:
 
 
 def stored_files(name: str, data_folder: PathLike | None) -> list[Path]:
-    """What `data_folder` has of a set: `NAME.npz`, parts like `NAME_train_1.npz`, or `NAME/`."""
+    """What `data_folder` has of a set: `NAME.npz`, parts like `NAME_train_1.npz`, or a folder."""
     if data_folder is None or not (folder := Path(data_folder).expanduser()).is_dir():
         return []
     name = plain_name(name)
-    part = re.compile(rf"{name}(?:{'|'.join(_SPLITS)})\d*")
-    archives = sorted(path for path in folder.iterdir() if path.suffix.lower() in _ARCHIVES)
+    part = re.compile(rf"{name}(?:{'|'.join(SPLITS)})\d*")
+    archives = sorted(path for path in folder.iterdir() if path.suffix.lower() in ARCHIVES)
     folders = (path for path in (*sorted(folder.iterdir()), folder.resolve()) if path.is_dir())
+    named = [path for path in folders if plain_name(path.name) == name][:1]
+    landmarks = [x / PUBLISHED[name].landmark for x in (*named, folder) if name in PUBLISHED]
     return (
         [path for path in archives if plain_name(path.stem) == name][:1]
         or [path for path in archives if part.fullmatch(plain_name(path.stem))]
-        or [path for path in folders if plain_name(path.name) == name][:1]
+        or [*filter(Path.exists, landmarks)][:1]
+        or named
     )
 
 
@@ -200,24 +145,42 @@ def _download(name: str) -> Arrays:
 
 
 def _join(parts: list[Arrays]) -> Arrays:
+    if len(parts) == 1:
+        return parts[0]
     keys = dict.fromkeys(key for part in parts for key in part)
     return {key: np.concatenate([part[key] for part in parts if key in part]) for key in keys}
 
 
-def _read(path: Path, image_shape: ImageShape | None) -> Arrays:
-    if path.is_dir():
-        return _idx_folder(path) or _image_folder(path, image_shape)
-    if _IDX_NAME.fullmatch(path.name.lower()):
-        return _idx_folder(path.parent)
-    if path.suffix.lower() not in _ARCHIVES:
+def _read(path: Path, image_shape: ImageShape | None, test_only: bool) -> Arrays:
+    if (path.is_dir() or IDX_NAME.fullmatch(path.name.lower())) and (arrays := read_idx_set(path)):
+        return arrays
+    if (published := published_at(path)) or path.is_dir():
+        found = published[0].read(published[1]) if published else _list_images(path)
+        if not found:
+            raise ValueError(f"Expected the files of a data set in {path}, but found none.")
+        if "x_test" in found or "x_train" in found:
+            return found
+        return read_listed(
+            {"test": found["test"]} if test_only and "test" in found else found, image_shape
+        )
+    if path.suffix.lower() not in ARCHIVES:
         return {"x_test": _single_array(path)}
-    with _archive(path) as (keys, read):
+    with archive(path) as (keys, read):
         arrays = {split: read(key) for split, key in _split_keys(keys).items()}
     if not any(key.startswith("x") for key in arrays):
         raise ValueError(
             f"Expected arrays named x_train, y_train, x_test and y_test in {path}, found {keys}."
         )
     return arrays
+
+
+def _list_images(folder: Path) -> dict[str, Any]:
+    """Those in `train/CLASS`, `val/CLASS` and `test/CLASS`, or else every image as test data."""
+    found = {
+        SPLITS.get(path.name.lower()): path for path in sorted(folder.iterdir()) if path.is_dir()
+    }
+    roots = {split: found[split] for split in ("train", "val", "test") if split in found}
+    return list_classes(roots) or {"test": (required_images(folder), None)}
 
 
 def _single_array(path: Path) -> np.ndarray:
@@ -232,53 +195,7 @@ def _single_array(path: Path) -> np.ndarray:
 def _split_keys(keys: list[str]) -> dict[str, str]:
     """An archive's own key for each of `x_train`, `y_train` and so on that it has."""
     wanted = {"x": "x_test", "y": "y_test", "arr0": "x_test"} if len(keys) <= 2 else {}
-    for word, split in _SPLITS.items():
+    for word, split in SPLITS.items():
         for axis in "xy":
             wanted[axis + word] = wanted[word + axis] = f"{axis}_{split}"
     return {wanted[plain_name(key)]: key for key in keys if plain_name(key) in wanted}
-
-
-def _idx_folder(folder: Path) -> Arrays:
-    files = {
-        f"{'x' if match[2] == 'images' else 'y'}_{_SPLITS[match[1]]}": path
-        for path in sorted([*folder.glob("*"), *folder.glob("raw/*")])
-        if (match := _IDX_NAME.fullmatch(path.name.lower())) and path.is_file()
-    }
-    return {key: _idx(path) for key, path in files.items()}
-
-
-def _idx(path: Path) -> np.ndarray:
-    try:
-        content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-        _, kind, axes = struct.unpack_from(">HBB", content)
-        shape = struct.unpack_from(f">{axes}I", content, 4)
-        values = np.frombuffer(content, _IDX_TYPES[kind], math.prod(shape), offset=4 + 4 * axes)
-    except (OSError, EOFError, KeyError, ValueError, struct.error, zlib.error) as error:
-        raise ValueError(f"{path} is not a whole IDX file ({error}). Fetch it again.") from error
-    return values.reshape(shape).astype(values.dtype.newbyteorder("="))
-
-
-def _image_folder(folder: Path, shape: ImageShape | None) -> Arrays:
-    """Read `train/CLASS/*`, `val/CLASS/*` and `test/CLASS/*`, or else every image as test data."""
-    roots = {
-        _SPLITS[path.name.lower()]: path
-        for path in sorted(folder.iterdir())
-        if path.is_dir() and path.name.lower() in _SPLITS
-    }
-    arrays: Arrays = {}
-    classes: list[str] = []
-    for split in ("train", "val", "test") if roots else ("test",):
-        if roots and split not in roots:
-            continue
-        root = roots.get(split, folder)
-        files = image_files(root)
-        if not files:
-            raise ValueError(f"Expected images or IDX files in {root}, but found none.")
-        arrays[f"x_{split}"] = images = read_images(files, shape)
-        shape = images.shape[1:]
-        names = [file.relative_to(root).parts[0] for file in files]
-        if roots and all(file.parent != root for file in files):
-            classes += sorted(set(names) - set(classes))  # as Keras numbers them
-            numbers = {name: number for number, name in enumerate(classes)}
-            arrays[f"y_{split}"] = np.array([numbers[name] for name in names])
-    return arrays

@@ -1,13 +1,11 @@
-"""Batches of images, `(images, height, width, channels)`: colours, sizes and folders."""
+"""Batches of images, `(images, height, width, channels)`: colours and sizes."""
 
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 _LUMA = np.array([[0.299], [0.587], [0.114]], "float32")  # ITU-R BT.601
-_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 _SMALLEST_SIDE = 8  # narrower rows with no channel axis are taken for series
 
 ImageShape = tuple[int, int, int]
@@ -112,46 +110,3 @@ def _resampler(old: int, new: int) -> np.ndarray:
     """The `(new, old)` matrix by which Pillow resizes an axis: its effect on the identity."""
     identity = Image.fromarray(np.eye(old, dtype="float32"))
     return np.asarray(identity.resize((old, new), Image.Resampling.BILINEAR))
-
-
-def image_files(folder: Path) -> list[Path]:
-    """The images in and below `folder`, sorted, without hidden files."""
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in _SUFFIXES
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    )
-
-
-def read_images(files: list[Path], shape: ImageShape | None = None) -> np.ndarray:
-    """Read image files as 8-bit pixels, upright, in `shape` or else that of the first."""
-    if shape is None:
-        first = _open(files[0])
-        shape = (first.height, first.width, 1 if Image.getmodebase(first.mode) == "L" else 3)
-    height, width, channels = shape
-    modes = {1: "L", 3: "RGB", 4: "RGBA"}
-    if channels not in modes:
-        raise ValueError(f"Image files have 1, 3 or 4 channels, but the model takes {channels}.")
-    images = np.empty((len(files), *shape), "uint8")
-    for index, file in enumerate(files):
-        image = _open(file).convert(modes[channels])
-        image = image.resize((width, height), Image.Resampling.BILINEAR)
-        images[index] = np.asarray(image).reshape(shape)
-    return images
-
-
-def _open(file: Path) -> Image.Image:
-    try:
-        with Image.open(file) as opened:
-            image = ImageOps.exif_transpose(opened)
-    except (OSError, Image.DecompressionBombError) as error:
-        raise ValueError(
-            f"Cannot read the image {file} ({error}). Remove or replace it."
-        ) from error
-    if image.mode.startswith(("I", "F")):  # converting these would clip them to white
-        raise ValueError(
-            f"Expected 8-bit pixels, but {file} has the mode {image.mode}. Scale the images as "
-            "the model expects, and save them as floats in an .npz file."
-        )
-    return image

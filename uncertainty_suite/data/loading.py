@@ -13,7 +13,9 @@ from uncertainty_suite.core.files import PathLike
 from uncertainty_suite.core.registry import plain_name
 from uncertainty_suite.data.datasets import Adopted, Dataset, Split, seed_for
 from uncertainty_suite.data.files import read_splits, stored_files, white_level
+from uncertainty_suite.data.image_folders import Pixels
 from uncertainty_suite.data.images import ImageShape, extremes, image_shape_of, resize
+from uncertainty_suite.data.notes import note
 
 HELD_OUT = "UnseenObject/HeldOut"
 _FEWEST_PIXELS = 64
@@ -60,13 +62,13 @@ def load_dataset(
             f"Expected training and test data in {name} (x_train and x_test, or folders train and "
             f"test), found {', '.join(arrays)}. Thresholds need data that the model has not seen."
         )
-    stored = {
-        label: label.split("/")[1]
-        for label in FOREIGN_CLASSES.get(plain_name(name), ())
-        if stored_files(label.split("/")[1], data_folder)
-    }
+    foreign = {label: label.split("/")[1] for label in FOREIGN_CLASSES.get(plain_name(name), ())}
+    stored = {label: each for label, each in foreign.items() if stored_files(each, data_folder)}
+    if (absent := [x for x in foreign if x not in stored]) and stored_files(name, data_folder):
+        note(f"Skipped the OOD classes that {data_folder} does not have: {', '.join(absent)}.")
     options["ood"] = stored | _by_name(options.get("ood"))
     options = {"name": name, "white": white_level(source), **options}
+    options.setdefault("unscaled", isinstance(arrays, Pixels))
     return ArrayDataset(train, *held_back, data_folder=data_folder, **options)
 
 
@@ -74,6 +76,10 @@ def _by_name(ood: Mapping[str, Any] | None) -> dict[str, Any]:
     if ood is not None and not (isinstance(ood, Mapping) and all(isinstance(n, str) for n in ood)):
         raise TypeError(f"Expected ood as a dict such as {{'Fog': x}}, got a {type(ood).__name__}.")
     return dict(ood or {})
+
+
+def _is_eight_bit(x: np.ndarray) -> bool:
+    return x.dtype.kind in "iu" and 0 <= x.min() <= x.max() <= 255
 
 
 def _pair(arrays: Mapping[str, Any], split: str) -> tuple[Any, Any] | None:
@@ -92,6 +98,7 @@ class ArrayDataset(Dataset):
         held_out: Labels that the model was not trained on. Their rows form one more OOD class.
         max_rows: The most rows to keep in each split, drawn by class.
         white: The stored value of white in whole-numbered images.
+        unscaled: Whether images of floats are to be scaled too, as resized ones must be.
 
     The other arguments are the attributes of `Dataset`.
     """
@@ -110,6 +117,7 @@ class ArrayDataset(Dataset):
         validation_split: float = Dataset.validation_split,
         max_rows: int | None = None,
         white: int = 255,
+        unscaled: bool = False,
         data_folder: PathLike | None = None,
         seed: int = Dataset.seed,
         name: str = "arrays",
@@ -117,7 +125,7 @@ class ArrayDataset(Dataset):
         self.name, self.validation_split = name, validation_split
         self.seed = check_count("seed", seed, minimum=0)
         self.pixel_range, self.image_shape, self.tabular = pixel_range, image_shape, tabular
-        self.white, self.data_folder = white, data_folder
+        self.white, self.unscaled, self.data_folder = white, unscaled, data_folder
         self.max_rows = max_rows if max_rows is None else check_count("max_rows", max_rows)
         self._sources = _by_name(ood)
         self._foreign: dict[str, dict[str, Split]] = {}
@@ -154,11 +162,10 @@ class ArrayDataset(Dataset):
 
     def get_OOD_data_specific(self, name: str, usecase: str) -> Split:
         if name not in self._foreign:
-            source = self._sources[name]
-            parts = self._divide(self._read_foreign(name, source), name)
+            rows, white = self._read_foreign(name, self._sources[name])
             self._foreign[name] = {
-                key: Split(self._fit(self._thin(part, name, key).x, name, white_level(source)))
-                for key, part in zip(("val", "test"), parts, strict=True)
+                key: Split(self._fit(self._thin(part, name, key).x, name, white))
+                for key, part in zip(("val", "test"), self._divide(rows, name), strict=True)
             }
         return self._foreign[name][usecase]
 
@@ -180,8 +187,8 @@ class ArrayDataset(Dataset):
             )
 
     def _is_stored(self, x: Any) -> bool:
-        """Whether these are whole-numbered pixels, which have yet to be scaled."""
-        return bool(self.image_dims) and x.dtype.kind in "iu" and 0 <= x.min() <= x.max() <= 255
+        """Whether these are pixels of this data set that have yet to be scaled."""
+        return bool(self.image_dims) and (self.unscaled or _is_eight_bit(x))
 
     def _hold_out(self, splits: dict[str, Split], labels: list[Any]) -> np.ndarray:
         """Move these labels' rows out of `splits`, and return the labels that remain."""
@@ -211,16 +218,19 @@ class ArrayDataset(Dataset):
         scaled = self.pixel_scale.from_unit(unit.astype("float32", copy=False))
         return Split(scaled.reshape(split.x.shape), split.y)
 
-    def _read_foreign(self, name: str, source: Any) -> Split:
+    def _read_foreign(self, name: str, source: Any) -> tuple[Split, int | None]:
+        """The rows, and their value of white if they are pixels that have yet to be scaled."""
+        white, arrays = white_level(source), None
         if isinstance(source, str | os.PathLike):
-            arrays = read_splits(source, self.data_folder, self.image_dims)
+            arrays = read_splits(source, self.data_folder, self.image_dims, test_only=True)
             source = next(arrays[key] for key in ("x_test", "x_val", "x_train") if key in arrays)
         split = Split(Split.read(source).x)
         if len(split) < 2:
             raise ValueError(f"{name} needs rows for validation and for test, got {len(split)}.")
-        return split
+        is_stored = self.image_dims and (isinstance(arrays, Pixels) or _is_eight_bit(split.x))
+        return split, white if is_stored else None
 
-    def _fit(self, x: Any, name: str, white: int) -> Any:
+    def _fit(self, x: Any, name: str, white: int | None) -> Any:
         """Give foreign images this data set's size, channels and scale."""
         if not self.image_dims:
             return x
@@ -228,12 +238,11 @@ class ArrayDataset(Dataset):
         shape = self.image_dims if x.shape[1:] in (row, (np.prod(row),)) else image_shape_of(x)
         if shape is None:
             raise ValueError(f"Expected images in {name}, got rows of shape {x.shape[1:]}.")
-        stored = self._is_stored(x)
         images = x.reshape(len(x), *shape)
         if (shape, x.dtype) != (self.image_dims, "float32"):
             chunks = (images[rows].astype("float32") for rows in trees.slices_within(x, 2**20))
             images = trees.join_rows((resize(chunk, self.image_dims) for chunk in chunks), len(x))
-        if stored:
+        if white is not None:
             images = self.pixel_scale.from_unit(images / white)
         else:  # floats may stray from the range, but not be on another scale altogether
             black, span = self.pixel_scale.black, self.pixel_scale.white - self.pixel_scale.black

@@ -1,18 +1,26 @@
-"""CSV and TSV files, as people and spreadsheets save them."""
+"""Tables, as people and spreadsheets save them."""
 
 import csv
+import gzip
 import io
 import re
+import zipfile
+import zlib
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from uncertainty_suite.core.files import PathLike, atomic_write
-from uncertainty_suite.data.cells import DATE, is_number, typed_columns
+from uncertainty_suite.core.registry import spelling
+from uncertainty_suite.data.cells import is_number, typed_columns
+from uncertainty_suite.data.notes import note
+from uncertainty_suite.data.table_layout import Layout, find_layout
 
 _LINES_TO_INSPECT = 200
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
@@ -20,212 +28,217 @@ _FORMULA_START = ("=", "+", "-", "@", "\t", "\r")
 
 
 @dataclass(frozen=True)
-class _Format:
-    separator: str
-    names: list[str] | None
-    first_line: int
-    width: int
+class TableOptions:
+    """What a file may leave open.
+
+    Attributes:
+        decimal: "." or ",". It settles `1,234` and `1.234` where nothing else in the file does.
+        header: Whether the first row has the columns' names.
+        encoding: That of a text file.
+        sheet: Which sheet of a workbook to read.
+        keep_empty_rows: Whether a row of empty cells is a row of missing values, or is left out.
+        as_text: The columns to leave as they are typed, such as IDs.
+    """
+
+    decimal: str | None = None
+    header: bool | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+    keep_empty_rows: bool = False
+    as_text: Collection[str] = ()
 
 
-def read_table(path: PathLike, decimal: str | None = None) -> pd.DataFrame:
-    """Read a UTF-8 table into columns of numbers and columns of text.
+def read_table(path: PathLike, decimal: str | None = None, **options: Any) -> pd.DataFrame:
+    """Read a file of one of the `FORMATS` into columns of numbers and columns of text.
 
-    The separator, the header and the spelling of numbers are worked out from the file. Titles,
-    units, empty rows, a row of totals and pandas's unnamed index are left out. With no header,
-    the columns are numbered from 0. `decimal` ("." or ",") settles what `1,234` means where
-    nothing else in the file does.
+    The separator, the header and the spelling of numbers are worked out from the file, or else
+    asked for. Titles, units, empty rows, a row of sums and pandas's unnamed index are left out,
+    each with a `FileNote`. With no header, the columns are numbered from 0.
+
+    Args:
+        decimal, options: Those of `TableOptions`.
     """
     if decimal not in (None, ".", ","):
         raise ValueError(f"decimal must be '.' or ',', got {decimal!r}.")
+    read = FORMATS.get(suffix_of(path), _read_text)
     try:
-        text = Path(path).read_text(encoding="utf-8-sig")
-        return _parse(text, decimal)
-    except UnicodeDecodeError as error:
+        table, notes = read(Path(path), TableOptions(decimal, **options))
+    except UnicodeError as error:
         raise ValueError(
-            f"Expected UTF-8 text in {path}, but byte {error.start} is not. Save it as 'CSV UTF-8'."
+            f"Expected {options.get('encoding') or 'UTF-8'} text in {path} ({error}). Name its "
+            "encoding: --encoding cp1252 for Excel's CSV, --encoding utf-16 for its Unicode text."
         ) from error
-    except (ValueError, csv.Error) as error:
+    except (*_DAMAGE, ValueError, LookupError, csv.Error) as error:
         raise ValueError(f"Cannot read {path} as a table. {str(error).strip()}") from error
+    for text in notes:
+        note(f"{Path(path).name}: {text}")
+    return table
 
 
 def write_table(frame: pd.DataFrame, path: PathLike, missing: str = "") -> None:
-    """Write CSV, or TSV for `.tsv`, with no index. Text that looks like a formula gets a `'`."""
-    safe = frame.rename(columns=_inert)
-    for position, dtype in enumerate(safe.dtypes):
-        if not pd.api.types.is_numeric_dtype(dtype):
-            safe.isetitem(position, safe.iloc[:, position].map(_inert))
+    """Write CSV, or TSV for `.tsv`, with no index."""
     separator = "\t" if Path(path).suffix.lower() in (".tsv", ".tab") else ","
     with atomic_write(path) as partial:
-        safe.to_csv(partial, sep=separator, index=False, na_rep=missing, encoding="utf-8")
+        inert(frame).to_csv(partial, sep=separator, index=False, na_rep=missing, encoding="utf-8")
 
 
-def _inert(value: Any) -> Any:
-    is_formula = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_START)
-    return f"'{value}" if is_formula else value
+def inert(frame: pd.DataFrame) -> pd.DataFrame:
+    """A copy in which text that a spreadsheet would take for a formula starts with `'`."""
+
+    def safe(value: Any) -> Any:
+        is_formula = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_START)
+        return f"'{value}" if is_formula else value
+
+    copy = frame.rename(columns=safe)
+    for position, dtype in enumerate(copy.dtypes):
+        if not pd.api.types.is_numeric_dtype(dtype):
+            copy.isetitem(position, copy.iloc[:, position].map(safe))
+    return copy
 
 
-def _parse(text: str, decimal: str | None) -> pd.DataFrame:
-    lines = io.StringIO(text.rstrip().removesuffix("```"))
-    form = _find_format(list(islice(lines, _LINES_TO_INSPECT)))
-    lines.seek(0)
-    for _ in range(form.first_line):
-        lines.readline()
-    start = lines.tell()
+def suffix_of(path: PathLike) -> str:
+    """The suffix in lower case, with `.gz` if the file is compressed, as in ".csv.gz"."""
+    suffixes = [each.lower() for each in Path(path).suffixes]
+    return "".join(suffixes[-2:] if suffixes[-1:] == [".gz"] else suffixes[-1:])
 
-    def read(**options: Any) -> pd.DataFrame:
-        lines.seek(start)
+
+_Read = tuple[pd.DataFrame, list[str]]  # a table, and what was skipped or assumed
+
+
+def _read_text(path: Path, options: TableOptions) -> _Read:
+    open_file: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    with open_file(path, "rt", encoding=options.encoding or "utf-8") as file:
+        text = file.read().removeprefix("\ufeff")
+    if "\0" in text:
+        raise UnicodeError("it holds zero bytes")
+    return _parse(text, options)
+
+
+def _read_workbook(path: Path, options: TableOptions) -> _Read:
+    sheets = pd.read_excel(
+        path, None, header=None, dtype=object, na_filter=False, engine="openpyxl"
+    )
+    names = [name for name, sheet in sheets.items() if sheet.size] or [*sheets]
+    if options.sheet is None and len(names) > 1:
+        raise ValueError(f"It has several sheets: {', '.join(names)}. Give one with --key.")
+    sheet = sheets[spelling(options.sheet or names[0], names, "sheet")]
+    text = sheet.to_csv(header=False, index=False, lineterminator="\n")
+    return _parse(text, replace(options, decimal=options.decimal or "."), separator=",")
+
+
+def _read_parquet(path: Path, options: TableOptions) -> _Read:
+    table = pd.read_parquet(path)
+    return table.reset_index(drop=not any(table.index.names)), []
+
+
+FORMATS: dict[str, Callable[[Path, TableOptions], _Read]] = {
+    **{
+        f"{text}{gz}": _read_text for text in (".csv", ".tsv", ".tab", ".txt") for gz in ("", ".gz")
+    },
+    ".xlsx": _read_workbook,
+    ".parquet": _read_parquet,
+}
+"""The reader for each suffix of a table."""
+_DAMAGE = (gzip.BadGzipFile, EOFError, zlib.error, zipfile.BadZipFile)
+
+
+def _parse(text: str, options: TableOptions, separator: str | None = None) -> _Read:
+    lines = io.StringIO(text.rstrip("\r\n ").removesuffix("```").rstrip("\r\n "))
+    layout = find_layout(list(islice(lines, _LINES_TO_INSPECT)), options.header, separator)
+    notes = list(layout.notes)
+
+    def read(dtype: Any) -> pd.DataFrame:
+        lines.seek(0)
+        for _ in range(layout.first_line):
+            lines.readline()
         return pd.read_csv(
             lines,
-            sep=r"\s+" if form.separator == " " else form.separator,
-            names=range(form.width),
+            sep=r"\s+" if layout.separator == " " else layout.separator,
+            names=range(layout.width),
+            dtype=dtype,
             skipinitialspace=True,
+            skip_blank_lines=not (options.keep_empty_rows and layout.width == 1),
             keep_default_na=False,
             na_values=[""],
             low_memory=False,
-            **options,
         )
 
-    frame = read()
-    text_columns = frame.select_dtypes(exclude=["number", "bool"])
-    if any(_has_comma_number(text_columns[name]) for name in text_columns) or decimal == ",":
-        frame = read(dtype=str)  # 1.234 may then be a thousand, so it has to be seen as it is typed
-    frame = _without_total(frame.dropna(how="all"))
-    return typed_columns(_named(frame, form.names).reset_index(drop=True), decimal)
+    wanted = {name.casefold() for name in options.as_text}
+    labels = layout.names or map(str, range(layout.width))
+    as_text = [place for place, name in enumerate(labels) if name.casefold() in wanted]
+    frame = read(dict.fromkeys(as_text, str))
+    if options.decimal == "," or _may_have_thousands(frame, layout.separator):
+        frame = read(str)  # 1.234 may then be a thousand, so it has to be seen as it is typed
+    is_empty = frame.isna().all(axis=1)
+    if is_empty.any() and not options.keep_empty_rows:
+        frame = frame[~is_empty]
+        notes.append(f"Skipped {is_empty.sum()} of its rows, whose cells are all empty.")
+    names = _names(frame, layout, notes)
+
+    def typed(rows: pd.DataFrame) -> pd.DataFrame:
+        others = rows[[place for place in names if place not in as_text]].rename(columns=names)
+        found = typed_columns(others, options.decimal, layout.separator)
+        found = found.join(rows[as_text].rename(columns=names))
+        return found[list(names.values())].reset_index(drop=True)
+
+    table = typed(frame)
+    if (last := _row_of_sums(table)) is not None:
+        table = typed(frame.drop(frame.index[last]))
+        notes.append("Skipped its last row, which holds the sums of the others.")
+    return table, notes
 
 
-def _has_comma_number(column: pd.Series) -> bool:
-    cells = column.dropna().head(_LINES_TO_INSPECT).astype(str)
-    return any(("," in cell or cell.count(".") > 1) and is_number(cell) for cell in cells)
+def _may_have_thousands(frame: pd.DataFrame, separator: str) -> bool:
+    """Whether pandas may have taken a point between thousands for a decimal mark."""
+    for _, column in frame.select_dtypes(exclude=["number", "bool"]).items():
+        cells = column.dropna().head(_LINES_TO_INSPECT).astype(str)
+        if any(("," in cell or cell.count(".") > 1) and is_number(cell) for cell in cells):
+            return True
+    sizes = frame.select_dtypes("float").abs()
+    fits = ((sizes >= 1) | (sizes == 0)) & (sizes < 1000) & (sizes.round(3) == sizes)
+    return separator != "," and bool(sizes.size) and bool((fits | sizes.isna()).all(axis=None))
 
 
-def _find_format(lines: list[str]) -> _Format:
-    separator = _find_separator(lines)
-    rows = _split(lines, separator)
-    if not rows:
-        raise ValueError("It is empty.")
-    width = _usual(len(row) for row in rows.values())
-    filled = _usual(sum(map(bool, row)) for row in rows.values())
-    table = {line: row for line, row in rows.items() if len(row) >= min(width, filled)}
-    body = list(table.values())[len(table) // 2 :]
-    valued = [
-        j for j in range(width) if 2 * sum(_is_value(_cell(row, j)) for row in body) > len(body)
-    ]
-
-    def is_data(row: list[str]) -> bool:
-        cells = [_cell(row, j) for j in valued if _cell(row, j)]
-        return 2 * sum(map(_is_value, cells)) >= max(1, len(cells))
-
-    starts = list(table)
-    if valued:
-        first = next((i for i, line in enumerate(starts) if is_data(table[line])), 0)
-        top = table[starts[first]]
-        has_words = any(_cell(top, j)[:1].isalpha() and not is_number(top[j]) for j in valued)
-        if first == 0 and (_counts_columns(top, body) or (has_words and len(set(top)) == len(top))):
-            first = 1
-    else:
-        first = 1 + next(i for i, row in enumerate(table.values()) if sum(map(bool, row)) >= filled)
-    if first == len(starts):
-        raise ValueError("It has a header, but no rows of data.")
-    heads = [table[line] for line in starts[:first]]
-    # Of titles, group names, names and units, the names are the row that tells most columns apart.
-    names = max(heads[::-1] if width == 1 else heads, key=_distinct, default=None)
-    if names is not None and 2 * _distinct(names) < filled:
-        names = None
-    widest = max(len(table[line]) for line in starts[first:])
-    return _Format(separator, names, starts[first], max(widest, len(names or ())))
+def _row_of_sums(table: pd.DataFrame) -> int | None:
+    """The position of the last row that is not empty, if it is called a total and is one."""
+    filled = table.dropna(how="all")
+    if len(filled) < 2:
+        return None
+    last, numbers = filled.iloc[-1], filled.select_dtypes("number").astype(float)
+    if not any(isinstance(cell, str) and _TOTAL.fullmatch(cell) for cell in last):
+        return None
+    stated = numbers.iloc[-1].dropna()
+    are_sums = np.isclose(stated, numbers.iloc[:-1].sum()[stated.index], rtol=2e-3)  # if rounded
+    return filled.index[-1] if len(stated) and are_sums.mean() >= 0.5 else None
 
 
-def _find_separator(lines: list[str]) -> str:
-    if lines and (hint := re.fullmatch(r'"?sep=(.)"?\n', lines[0])):
-        return hint[1]
-    for separator in "\t;|, ":
-        rows = list(_split(lines, separator).values())
-        if not rows or _usual(map(len, rows)) == 1:
-            continue
-        if separator == "," and _is_decimal_comma_column(rows):
-            break
-        if separator != " " or ("\xa0" not in lines[-1] and all(map(is_number, rows[-1]))):
-            return separator
-    return ";"
-
-
-def _is_decimal_comma_column(rows: list[list[str]]) -> bool:
-    """Whether one name stands above cells like `12,5`, as one column is saved in Europe."""
-    return len(rows[0]) == 1 and all(
-        re.fullmatch(r"-?\d+(,\d+)?", ",".join(row)) for row in rows[1:]
-    )
-
-
-def _split(lines: list[str], separator: str) -> dict[int, list[str]]:
-    """The rows that hold anything, by the index of their first line."""
-    if separator == " ":
-        lines = [line.removeprefix("#").strip() + "\n" for line in lines]
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    rows, start = {}, 0
-    for row in reader:
-        cells = [cell.strip() for cell in row]
-        if any(cells) and not cells[0].startswith(("```", "sep=")):
-            rows[start] = cells
-        start = reader.line_num
-    return rows
-
-
-def _usual(counts: Any) -> int:
-    tally = Counter(counts)
-    return max(tally, key=lambda count: (tally[count], count))
-
-
-def _cell(row: list[str], position: int) -> str:
-    return row[position] if position < len(row) else ""
-
-
-def _distinct(row: list[str]) -> int:
-    return len(set(row) - {""})
-
-
-def _is_value(cell: str) -> bool:
-    return is_number(cell) or DATE.fullmatch(cell) is not None
-
-
-def _counts_columns(row: list[str], body: list[list[str]]) -> bool:
-    """Whether `row` is the header 0, 1, 2, ... that pandas gives to an array."""
-    names = row[1:] if row[0] == "" else row
-    if names != [str(number) for number in range(len(names))]:
-        return False
-    has_fractions = any(not cell.lstrip("-").isdigit() for other in body for cell in other)
-    return has_fractions or len(names) > 3 or row[0] == ""
-
-
-def _without_total(frame: pd.DataFrame) -> pd.DataFrame:
-    for name, cell in frame.iloc[-1].items():
-        is_label = isinstance(cell, str) and _TOTAL.fullmatch(cell.strip())
-        if is_label and (frame[name] == cell).sum() == 1:
-            return frame.iloc[:-1]
-    return frame
-
-
-def _named(frame: pd.DataFrame, header: list[str] | None) -> pd.DataFrame:
-    empty = frame.isna().all().to_numpy()
+def _names(frame: pd.DataFrame, layout: Layout, notes: list[str]) -> dict[int, Any]:
+    """The name of each column that is kept, by its position."""
+    header, empty = layout.names, frame.isna().all().to_numpy()
     if header is None:
-        kept = frame.loc[:, ~empty]
-        return kept.set_axis(range(kept.shape[1]), axis=1)
+        if empty[:-1].any():
+            notes.append(f"Skipped {empty.sum()} of its columns, whose cells are all empty.")
+        return {place: number for number, place in enumerate(np.flatnonzero(~empty).tolist())}
     names = {}
     for position in range(frame.shape[1]):
-        name = _cell(header, position)
-        if name:
+        if position < len(header) and (name := header[position]):
             names[position] = name.removeprefix("# ") if position == 0 else name
-        elif position >= len(header) and not empty[position]:
+        elif empty[position]:
+            continue
+        elif position >= len(header):
             raise ValueError(
                 f"The header has {len(header)} names, but data row "
                 f"{frame[position].first_valid_index() + 1} has more cells. "
                 "Put quotes around cells that contain the separator."
             )
-        elif not empty[position] and (position or not _is_row_number(frame[position])):
+        elif position == 0 and _is_row_number(frame[0].dropna()):
+            notes.append("Skipped its first column, which has no name and numbers the rows.")
+        else:
             names[position] = f"column {position + 1}"
     repeated = [name for name, count in Counter(names.values()).items() if count > 1]
     if repeated:
         raise ValueError(f"Two columns are named {repeated[0]!r}. Give each a name of its own.")
-    return frame[list(names)].rename(columns=names)
+    return names
 
 
 def _is_row_number(column: pd.Series) -> bool:

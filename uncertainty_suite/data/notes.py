@@ -1,0 +1,12 @@
+"""Say what was skipped or assumed in reading a file."""
+
+import warnings
+
+
+class FileNote(UserWarning):
+    """Part of a file was left out, or its meaning was assumed. Commands print it as one line."""
+
+
+def note(text: str) -> None:
+    """Tell the user."""
+    warnings.warn(text, FileNote, stacklevel=3)

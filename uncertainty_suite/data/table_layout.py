@@ -1,0 +1,198 @@
+"""Where the table is in a text file: its separator, its header and its first row of data."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import pairwise
+
+from uncertainty_suite.data.cells import DATE, is_missing, is_number
+
+Row = list[str]
+
+_SEPARATORS = "\t;|,"
+_QUOTED = re.compile(rf'(?<![^\n{_SEPARATORS} ])"(?:[^"]|"")*"')
+_FEWEST_FOR_A_RANGE = 5  # rows, before a value far outside theirs means anything
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What the first lines of a file show.
+
+    Attributes:
+        names: The header's cells; None if there is no header.
+        first_line: Where the data start, counting from 0.
+        notes: What was skipped or assumed above that.
+    """
+
+    separator: str
+    names: Row | None
+    first_line: int
+    width: int
+    notes: list[str]
+
+
+def find_layout(lines: list[str], header: bool | None, separator: str | None = None) -> Layout:
+    """Work it out. `header` says whether there is one, where the cells themselves do not."""
+    separator = separator or _find_separator(lines)
+    rows = _split(lines, separator)
+    filled = {line: row for line, row in rows.items() if any(row)}
+    if not filled:
+        raise ValueError("It is empty.")
+    width = _usual(map(len, filled.values()))
+    cells = _usual(sum(map(bool, row)) for row in filled.values())
+    table = {line: row for line, row in filled.items() if len(row) >= min(width, cells)}
+    starts, body = list(table), list(table.values())
+    count, names, doubt = (
+        (0, None, False) if header is False else _heading(body, width, cells, header)
+    )
+    if count == len(body):
+        raise ValueError("It has a header, but no rows of data.")
+    # A row of empty cells is data once the heading has ended.
+    after = starts[count - 1] + 1 if count else _below_title(filled, starts[0])
+    first_line = min(
+        line for line, row in rows.items() if line >= after and (line in table or len(row) >= width)
+    )
+    notes = [
+        f"Skipped line {line + 1}, above the data: {separator.join(filter(None, row))[:60]!r}."
+        for line, row in filled.items()
+        if line < first_line and row is not names
+    ]
+    if doubt and names:
+        notes.append(f"Took {separator.join(names)[:60]!r} for the header. See --no-header.")
+    widest = max(*map(len, body[count:]), len(names or ()))
+    return Layout(separator, names, first_line, widest, notes)
+
+
+def _below_title(filled: dict[int, Row], first: int) -> int:
+    return first if min(filled) < first else 0
+
+
+def _heading(
+    rows: list[Row], width: int, cells: int, header: bool | None
+) -> tuple[int, Row | None, bool]:
+    """How many rows come before the data, which of them has the names, and whether that is a guess.
+
+    Args:
+        cells: How many of a row's cells are usually filled.
+    """
+    later = rows[len(rows) // 2 :]
+
+    def holds_values(column: int) -> bool:
+        present = [cell for row in later if not is_missing(cell := _cell(row, column))]
+        return 2 * sum(map(_is_value, present)) > len(present)
+
+    def tally(row: Row) -> tuple[int, int]:
+        """Its values and its words, in the columns of values."""
+        present = [cell for column in valued if not is_missing(cell := _cell(row, column))]
+        return (values := sum(map(_is_value, present))), len(present) - values
+
+    if not (valued := [*filter(holds_values, range(width))]):
+        place = next(i for i, row in enumerate(rows) if sum(map(bool, row)) >= cells)
+        return place + 1, rows[place], header is None
+    clean = next(
+        (i for i, row in enumerate(rows) if tally(row)[0] and not tally(row)[1]), len(rows)
+    )
+    worded = [i for i in range(clean) if tally(rows[i])[1]]
+    if worded:
+        # Of titles, group names, names and units, the names are the row that tells most apart.
+        best = max(worded[::-1] if width == 1 else worded, key=lambda i: _distinct(rows[i]))
+        count = 1 + max(i for i in worded if i == best or not tally(rows[i])[0])
+        if 2 * _distinct(rows[best]) >= cells:
+            values, words = tally(rows[best])
+            return count, rows[best], header is None and values >= words
+    else:
+        count = 0
+    if header or (count == 0 and _counts_columns(rows[0], later)):
+        return count + 1, rows[count], not header
+    if _may_be_names(rows[count], rows[count + 1 :], valued):
+        raise ValueError(
+            f"The row {', '.join(rows[count])[:60]} could be a header or data. Say which, with "
+            "--header or --no-header; or give the columns names that are not numbers."
+        )
+    return count, None, False
+
+
+def _counts_columns(row: Row, body: list[Row]) -> bool:
+    """Whether `row` is the header 0, 1, 2, ... that pandas gives to an array."""
+    names = row[1:] if row[0] == "" else row
+    if names != [str(number) for number in range(len(names))]:
+        return False
+    has_fractions = any(not cell.lstrip("-").isdigit() for other in body for cell in other)
+    return has_fractions or len(names) > 3 or row[0] == ""
+
+
+def _may_be_names(top: Row, body: list[Row], valued: list[int]) -> bool:
+    """Whether numbers run in order, as years or wavelengths do, and are unlike those below."""
+    columns = [_numbers(_cell(row, column) for row in body) for column in valued]
+    names = _numbers(_cell(top, column) for column in valued)
+    if len(names) < max(2, len(valued)) or not all(columns):
+        return False
+    if {(a < b) - (a > b) for a, b in pairwise(names)} not in ({1}, {-1}):
+        return False
+    pairs = zip(names, columns, strict=True)
+    is_far = all(abs(name - min(x)) > 3 * (max(x) - min(x)) for name, x in pairs)
+    below = [value for column in columns for value in column]
+    are_whole = all(_cell(top, column).isdigit() for column in valued)
+    if are_whole and sum(not value.is_integer() for value in below) >= 0.75 * len(below):
+        return is_far or len(names) > 2
+    return is_far and len(body) >= _FEWEST_FOR_A_RANGE
+
+
+def _numbers(cells: Iterable[str]) -> list[float]:
+    plain = (cell.replace(",", ".") for cell in cells)
+    return [float(cell) for cell in plain if re.fullmatch(r"-?\d*\.?\d+(e[-+]?\d+)?", cell)]
+
+
+def _find_separator(lines: list[str]) -> str:
+    """The one that stands equally often, outside quotes, in the most lines."""
+    if lines and (hint := re.fullmatch(r'"?sep=(.)"?\n', lines[0])):
+        return hint[1]
+    bare = [line for line in _QUOTED.sub("q", "".join(lines)).split("\n") if line.strip()]
+
+    def agreeing(separator: str) -> int:
+        counts = [line.count(separator) for line in bare]
+        return counts.count(usual) if counts and (usual := _usual(counts)) else 0
+
+    best = max(_SEPARATORS, key=agreeing)
+    if agreeing(best):
+        return ";" if best == "," and _is_decimal_comma_column(bare) else best
+    rows = list(_split(lines, " ").values())
+    is_spaced = rows and _usual(map(len, rows)) > 1 and "\xa0" not in lines[-1]
+    return " " if is_spaced and all(map(is_number, rows[-1])) else ";"
+
+
+def _is_decimal_comma_column(lines: list[str]) -> bool:
+    """Whether one name stands above cells like `12,5`, as one column is saved in Europe."""
+    return "," not in lines[0] and all(re.fullmatch(r"-?\d+(,\d+)?", x.strip()) for x in lines[1:])
+
+
+def _split(lines: list[str], separator: str) -> dict[int, Row]:
+    """The rows of the lines that are not blank, by the index of their first line."""
+    if separator == " ":
+        lines = [line.removeprefix("#").strip() + "\n" for line in lines]
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    rows, start = {}, 0
+    for row in reader:
+        if row and not row[0].startswith(("```", "sep=")):
+            rows[start] = [cell.strip() for cell in row]
+        start = reader.line_num
+    return rows
+
+
+def _usual(counts: Iterable[int]) -> int:
+    tally = Counter(counts)
+    return max(tally, key=lambda count: (tally[count], count))
+
+
+def _cell(row: Row, position: int) -> str:
+    return row[position] if position < len(row) else ""
+
+
+def _distinct(row: Row) -> int:
+    return len(set(row) - {""})
+
+
+def _is_value(cell: str) -> bool:
+    return is_number(cell) or DATE.fullmatch(cell) is not None
