@@ -1,11 +1,18 @@
+import gzip
+import warnings
+import zipfile
+
 import h5py
 import numpy as np
 import pandas as pd
 import pytest
 
-from uncertainty_suite.data.cells import as_numbers, date_readings
+from uncertainty_suite.data.cells import as_dates, as_numbers, date_readings
 from uncertainty_suite.data.files import read_data
+from uncertainty_suite.data.notes import FileNote
 from uncertainty_suite.data.tables import read_table, write_table
+
+pytestmark = pytest.mark.filterwarnings("ignore::uncertainty_suite.data.notes.FileNote")
 
 CLEAN = "day,price,volume,region\n2024-01-30,1.5,1200,NA\n2024-01-31,22.25,3400500,EU\n"
 CLEAN += "2024-02-01,-3.0,5,EU\n"
@@ -143,3 +150,125 @@ def test_pickles_and_damaged_files_are_refused(tmp_path):
     for name in ("objects.npz", "empty.npy", "empty.h5"):
         with pytest.raises(ValueError, match="damaged"):
             read_data(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["title", "details", "units", "empty rows", "total", "index"])
+def test_what_is_skipped_is_said(read, name):
+    with pytest.warns(FileNote, match="Skipped"):
+        read(SPELLINGS[name])
+    with warnings.catch_warnings(action="error"):
+        read(CLEAN)
+
+
+@pytest.mark.parametrize("header", ["", "a,b,c\n", "Title,,\n,,\na,b,c\n"])
+@pytest.mark.parametrize("gappy", ["NA,NA,-5", ",,", "1,NA,3", "n/a,-,?", "7,,"])
+@pytest.mark.parametrize("place", range(4))
+def test_a_row_with_gaps_keeps_its_place(read, header, gappy, place):
+    rows = ["0.5,2,3", "4,1.5,6", "9,8,7.5"]
+    rows.insert(place, gappy)
+    found = as_numbers(read(header + "\n".join(rows) + "\n", keep_empty_rows=True))
+    expected = [pd.to_numeric(row.split(","), errors="coerce") for row in rows]
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_a_blank_line_in_one_column_is_a_missing_value(read):
+    np.testing.assert_array_equal(read("a\n1\n\n3\n", keep_empty_rows=True)["a"], [1, np.nan, 3])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "#DIV/0!,1.25,3\n0.5,2,4\n0.7,1,2\n",
+        "400,410,420\n0.1,0.2,0.3\n0.5,0.4,0.1\n",
+        "city,2019,2020\n" + "".join(f"{name},{i},{9 - i}\n" for i, name in enumerate("abcdef")),
+        "400,5;399,5\n" + "0,1;0,7\n0,3;0,2\n" * 3,
+    ],
+)
+def test_numbers_that_may_be_names_are_asked_about(read, text):
+    with pytest.raises(ValueError, match="--header"):
+        read(text)
+    rows = text.count("\n")
+    assert len(read(text, header=True)) == rows - 1
+    assert len(read(text, header=False)) == rows
+
+
+@pytest.mark.parametrize("header", ["", "agent,n\n"])
+@pytest.mark.parametrize("cell", ["X11; Linux", "a\tb", "a|b", 'say ""a;b""'])
+def test_a_separator_inside_quotes_is_text(read, header, cell):
+    table = read(header + f'"{cell}",1\n"{cell}",2\n"{cell}",3\n')
+    assert table.to_numpy().tolist() == [[cell.replace('""', '"'), n] for n in (1, 2, 3)]
+
+
+@pytest.mark.parametrize("separator", ";\t")
+def test_a_point_that_may_stand_between_thousands_needs_the_decimal_mark(read, separator):
+    text = "a;b\n1.109;1\n910;2\n1.266;3\n".replace(";", separator)
+    with pytest.raises(ValueError, match="--decimal"):
+        read(text)
+    assert read(text, decimal=",")["a"].tolist() == [1109, 910, 1266]
+    assert read(text, decimal=".")["a"].tolist() == [1.109, 910, 1.266]
+    assert read(text.replace(f"{separator}3", f"{separator}0.5"))["a"][0] == 1.109
+
+
+def test_a_brand_called_total_is_kept(read):
+    assert read("brand,n\nShell,3\nBP,4\nTotal,5\n")["n"].tolist() == [3, 4, 5]
+    assert read("brand,n\nShell,3\nBP,4\nTotal,7\n")["n"].tolist() == [3, 4]
+
+
+def test_each_format_and_encoding_gives_the_same_table(tmp_path, read):
+    table = pd.DataFrame(EXPECTED).assign(region=["NA", "Zürich", "€"], price=[1.125, 22.25, -3])
+    table.to_parquet(tmp_path / "t.parquet")
+    table.assign(day=pd.to_datetime(table["day"])).to_excel(
+        tmp_path / "t.XLSX", index=False, engine="openpyxl"
+    )
+    (tmp_path / "t.csv.gz").write_bytes(gzip.compress(table.to_csv(index=False).encode()))
+    found = [read_data(tmp_path / name) for name in ("t.parquet", "t.XLSX", "t.csv.gz")]
+    for encoding in ("cp1252", "utf-16", "utf-16-le"):
+        with pytest.raises(ValueError, match="--encoding"):
+            read(content := table.to_csv(index=False).encode(encoding))
+        found.append(read(content, encoding=encoding))
+    for each in found:
+        assert each.to_dict("list") == table.to_dict("list")
+    for name in ("bad.parquet", "bad.xlsx", "bad.csv.gz"):
+        (tmp_path / name).write_text("a,b")
+        with pytest.raises(ValueError, match="Cannot read"):
+            read_data(tmp_path / name)
+
+
+@pytest.mark.parametrize("spelled", ["%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y"])
+def test_monthly_dates_are_read_whichever_comes_first(spelled):
+    months = pd.Series(pd.date_range("2020-01-01", periods=30, freq="MS"))[::-1]
+    assert as_dates(months.dt.strftime(spelled)).tolist() == months.tolist()
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_random_table_survives_however_it_is_written(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    rows, words = rng.integers(3, 30), ["Total", "a;b", "x, y", 'a "b"', "ü", "two\nlines", "p|q"]
+    kinds = [
+        lambda: rng.normal(0, 10.0 ** rng.integers(-2, 6), rows),
+        lambda: rng.integers(-5000, 5000, rows),
+        lambda: np.where(rng.random(rows) < 0.3, np.nan, rng.normal(size=rows)),
+        lambda: rng.choice(words, rows),
+    ]
+    chosen = [0, *rng.integers(len(kinds), size=rng.integers(1, 5))]
+    table = pd.DataFrame({f"c{i}": kinds[kind]() for i, kind in enumerate(rng.permutation(chosen))})
+    separator = rng.choice([*",;\t|"])
+    decimal = rng.choice([*".,"]) if separator != "," else "."
+    text = table.to_csv(sep=separator, decimal=decimal, index=False, na_rep=rng.choice(["", "NA"]))
+    path = tmp_path / "table.csv"
+    path.write_text(
+        rng.choice(["", "A title\n\n"]) + text, "utf-8", newline=rng.choice(["\n", "\r\n"])
+    )
+    pd.testing.assert_frame_equal(read_table(path), table, check_dtype=False)
+
+
+def test_a_header_that_claims_an_enormous_array_is_refused(tmp_path):
+    with zipfile.ZipFile(tmp_path / "x.npz", "w") as file, file.open("x.npy", "w") as member:
+        header = {"descr": "<f8", "fortran_order": False, "shape": (10**9, 10**4)}
+        np.lib.format.write_array_header_1_0(member, header)
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file.create_dataset("x", (10**9, 10**4), "f8", chunks=(10, 10))
+        file.create_dataset("y", (2**28,), "f8")
+    for name, key in (("x.npz", "x"), ("x.h5", "x"), ("x.h5", "y")):
+        with pytest.raises(ValueError, match="limit"):
+            read_data(tmp_path / name, key)

@@ -13,10 +13,10 @@ from uncertainty_suite import __version__
 from uncertainty_suite.core.files import PathLike
 
 _STATUS = "Exit status: 0 no drift, 1 drift, 2 bad input."
-_OUTPUTS = ("output", "plot", "log")
+_OUTPUTS = ("output", "plot", "log", "report")
 _INPUTS = (
     *("model", "neural_network", "ensemble", "guard"),
-    *("data", "dataset", "ood", "file", "reference", "new"),
+    *("data", "dataset", "ood", "file", "reference", "new", "train", "test"),
     *("monitor_by_user", "monitor_config", "optimization_objective"),
 )
 
@@ -97,7 +97,7 @@ def _add_quantify(commands: Any) -> None:
     add("--seed", type=int, help="makes the samples repeatable")
     add("--drop", nargs="+", default=[], metavar="COLUMN", help="columns that are not inputs")
     add("--columns", nargs="+", metavar="COLUMN", help="columns to take, in the model's order")
-    add("--keep", nargs="+", default=[], metavar="COLUMN", help="columns to copy to the output")
+    _add_keep(add)
     add_table_flags(add)
     flag = {"action": argparse.BooleanOptionalAction, "default": None}
     add("--as-confidence", **flag, help="make all scores confidences, or all uncertainties")
@@ -121,10 +121,9 @@ def _add_guard(commands: Any) -> None:
             add("guard", type=Path, metavar="GUARD", help="what guard fit wrote")
         if each is not export:
             rows = "labelled rows that the model was not trained on" if each is fit else "inputs"
-            add("data", type=Path, metavar="DATA", help=f"{rows}: a table, .npz or .h5")
-            add("--key", help="the array of inputs in an .npz or .h5 file (default: x)")
+            add("data", type=Path, metavar="DATA", help=f"{rows}: a table, or x in an archive")
             add("--drop", nargs="+", default=[], metavar="COLUMN", help="these are not inputs")
-            add("--decimal", choices=".,", help="a table's decimal mark, where it is ambiguous")
+            add_table_flags(add)
             add("--batch-size", type=int, metavar="N")
 
     add = fit.add_argument
@@ -144,10 +143,15 @@ def _add_guard(commands: Any) -> None:
     _add_model_flags(add)
 
     predict.add_argument("-o", "--output", type=Path, help="a table or .npz (default: print CSV)")
+    _add_keep(predict.add_argument)
     add = export.add_argument
     add("-o", "--output", type=Path, required=True, help=".onnx, .tflite or a SavedModel's folder")
     add("--format", help="tf_saved_model, onnx or litert, to overrule the suffix")
     add("--no-verify", dest="verify", action="store_false", help="do not run the new file")
+
+
+def _add_keep(add: Any) -> None:
+    add("--keep", nargs="+", default=[], metavar="COLUMN", help="columns to copy to the output")
 
 
 def _add_model_flags(add: Any, logits: bool = True) -> None:
@@ -306,6 +310,14 @@ def open_model(path: PathLike, compile: bool = True) -> Any:
             f"{path} needs code that this command does not have ({cause[:200]}). "
             "Load it in Python, with us.models.load_model(path, custom_objects)."
         ) from error
+
+
+def open_to_predict(path: PathLike) -> Any:
+    """`open_model`, which can do without the code of a custom loss or metric."""
+    try:
+        return open_model(path)
+    except MissingCode:
+        return open_model(path, compile=False)
 
 
 def name_and_file(word: str, default_name: str = "") -> tuple[str, str]:

@@ -33,9 +33,7 @@ from uncertainty_suite.models.stochastic import as_predictor
 from uncertainty_suite.tuning.inputs import AssumedScaling, image_shape
 
 _DATA_FLAGS = ("ood", "held_out", "pixel_range", "image_shape", "tabular", "max_rows")
-_ENDINGS = (
-    r"((-id|-ood|-auroc|-collective)?\.(csv|tex)|(-.+-plot|-tuning)?\.png|\.html|-monitor\.h5)"
-)
+_ENDINGS = r"(-id|-ood|-auroc|-collective)?\.(csv|tex)|(-.+-plot|-tuning)?\.png|\.html|-monitor\.h5"
 _SEARCHES = Registry[Any](
     "search",
     {k.__name__: k for k in (tuning.RandomSearch, tuning.GridSearch, tuning.GradientSearch)},
@@ -146,12 +144,12 @@ def _benchmark(args: Namespace) -> None:
 
 
 def _prefix(output: str) -> Path:
-    """The output prefix, checked and with its folder made now, so that a bad one costs no waiting."""
+    """The output prefix. It is checked and its folder made now, so a bad one costs no waiting."""
     prefix = Path(output).expanduser()
     if output.endswith(("/", os.sep)) or prefix.name in ("", ".."):
         prefix /= "results"
     prefix.parent.mkdir(parents=True, exist_ok=True)
-    written = re.compile(rf"(.+_)?{re.escape(prefix.name)}{_ENDINGS}")
+    written = re.compile(rf"(.+_)?{re.escape(prefix.name)}({_ENDINGS})")
     for path in prefix.parent.iterdir():
         if written.fullmatch(path.name):
             check_writable(path)

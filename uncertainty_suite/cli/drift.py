@@ -11,8 +11,8 @@ import pandas as pd
 import uncertainty_suite as us
 from uncertainty_suite import drift
 from uncertainty_suite.cli.arguments import open_model, read_file
+from uncertainty_suite.cli.rows import find_columns
 from uncertainty_suite.core.checks import check_count
-from uncertainty_suite.core.registry import lookup
 from uncertainty_suite.data import cells
 from uncertainty_suite.drift import samples
 from uncertainty_suite.drift.schema import UNTESTED, column_kinds, is_named_as_id_or_time
@@ -161,7 +161,7 @@ def _read_series(args: argparse.Namespace) -> tuple[pd.DataFrame, list[str] | No
         raise ValueError(f"Expected the shape (times,) or (times, columns), got {content.shape}.")
     table = pd.DataFrame(content)
     kinds = column_kinds(table, numeric=[name for name in table if _may_be_series(table[name])])
-    time = _find(table, [args.time])[0] if args.time else _time_column(table, kinds)
+    time = find_columns(table, [args.time])[0] if args.time else _time_column(table, kinds)
     chosen = _chosen(table, args)
     if not args.column:
         chosen = [name for name in chosen if name != time and _holds_values(table[name])]
@@ -199,7 +199,7 @@ def _read_pair(args: argparse.Namespace) -> tuple[Any, Any, dict[str, Any], list
         named = new if _has_names(new) else reference
         reference, new = (table.set_axis(named.columns, axis=1) for table in (reference, new))
     chosen = _chosen(reference, args, new)
-    categorical = _find(reference, args.categorical)
+    categorical = find_columns(reference, args.categorical)
     numeric = []
     if args.column:
         numeric = [n for n in reference[chosen].select_dtypes("number") if n not in categorical]
@@ -220,22 +220,19 @@ def _read_pair(args: argparse.Namespace) -> tuple[Any, Any, dict[str, Any], list
             f"{args.new} lacks the reference's columns {missing[:10]}. Add them, or use --ignore."
         )
     left_out += [name for name in new if str(name).casefold() not in _folded(reference)]
-    new = new[_find(new, list(map(str, kept)))].set_axis(kept, axis=1)
+    new = new[find_columns(new, list(map(str, kept)))].set_axis(kept, axis=1)
     reference = reference[kept]
     if args.model is not None:
         reference, new = cells.as_numbers(reference), cells.as_numbers(new)
     return reference, new, {"categorical": categorical, "numeric": numeric}, left_out
 
 
-def _find(table: pd.DataFrame, names: list[str]) -> list[Any]:
-    columns = {str(name): name for name in table}
-    return list(dict.fromkeys(lookup(name, columns, "column") for name in names))
-
-
 def _chosen(table: pd.DataFrame, args: argparse.Namespace, other: Any = ()) -> list[Any]:
     elsewhere = _folded(other) - _folded(table)
-    ignored = _find(table, [name for name in args.ignore if name.casefold() not in elsewhere])
-    return [name for name in _find(table, args.column) or table if name not in ignored]
+    ignored = find_columns(
+        table, [name for name in args.ignore if name.casefold() not in elsewhere]
+    )
+    return [name for name in find_columns(table, args.column) or table if name not in ignored]
 
 
 def _folded(names: Any) -> set[str]:

@@ -8,14 +8,10 @@ from typing import Any
 import pandas as pd
 
 import uncertainty_suite as us
-from uncertainty_suite.cli.arguments import MissingCode, open_model
-from uncertainty_suite.cli.quantify import check_output, write_results
-from uncertainty_suite.core import trees
-from uncertainty_suite.core.registry import lookup
+from uncertainty_suite.cli.arguments import open_to_predict, read_file
+from uncertainty_suite.cli.rows import as_inputs, check_output, find_columns, read_rows, write_results
+from uncertainty_suite.data.arrays import ARCHIVES, archive
 from uncertainty_suite.data.cells import as_numbers
-from uncertainty_suite.data.files import read_data
-from uncertainty_suite.engine import Network
-from uncertainty_suite.guard.running import keras_model_of
 
 BROKEN_PROMISE = 1
 
@@ -28,12 +24,10 @@ _SETTINGS = (
 def fit(args: argparse.Namespace) -> int:
     if args.report and not args.test:
         raise ValueError("--report needs rows that the guard has not seen. Pass them as --test.")
-    _refuse_overwriting([args.output, args.report], [args.model, args.data, args.train, args.test])
     given = {name: getattr(args, name) for name in _SETTINGS if getattr(args, name) is not None}
-    guard = us.Guard(model := _open(args.model), **given)
+    guard = us.Guard(model := open_to_predict(args.model), **given)
     held_out, train, test = (
-        path and _read(path, model, args, args.labels)
-        for path in (args.data, args.train, args.test)
+        path and _labelled(path, model, args) for path in (args.data, args.train, args.test)
     )
     if train:
         guard.fit(*train)
@@ -48,16 +42,19 @@ def fit(args: argparse.Namespace) -> int:
 
 
 def predict(args: argparse.Namespace) -> int:
-    check_output(args.output, [args.data])
-    guard = us.Guard.load(args.guard, model := _open(args.model))
-    x, _ = _read(args.data, model, args, columns=guard.columns_)
-    write_results(guard.predict(x, batch_size=args.batch_size).to_dict(), args.output)
+    check_output(args.output)
+    guard = us.Guard.load(args.guard, model := open_to_predict(args.model))
+    x, kept = read_rows(args.data, args, _key(args.data, args), args.keep)
+    if isinstance(x, pd.DataFrame):  # of a file that has more columns, those of the fit are read
+        taken = find_columns(x, map(str, guard.columns_ or x))
+        left_out = find_columns(x, [*args.drop, *([] if guard.columns_ else args.keep)])
+        x = as_inputs(x[[column for column in taken if column not in left_out]], model)
+    write_results(guard.predict(x, batch_size=args.batch_size).to_dict(), args.output, kept)
     return 0
 
 
 def export(args: argparse.Namespace) -> int:
-    _refuse_overwriting([args.output], [args.model, args.guard])
-    guard = us.Guard.load(args.guard, _open(args.model))
+    guard = us.Guard.load(args.guard, open_to_predict(args.model))
     try:
         print(f"Wrote {us.deploy.export(guard, args.output, args.format, verify=args.verify)}.")
     except (RuntimeError, ImportError) as error:  # which say what the format or the machine lacks
@@ -65,45 +62,19 @@ def export(args: argparse.Namespace) -> int:
     return 0
 
 
-def _open(path: Path) -> Any:
-    try:
-        return open_model(path)
-    except MissingCode:  # perhaps only a custom loss or metric
-        return open_model(path, compile=False)
-
-
-def _read(
-    path: Path, model: Any, args: argparse.Namespace, labels: str | None = None, columns: Any = None
-) -> tuple[Any, Any]:
-    """The inputs and the labels in a file. Given the `columns` of a fit, only those are read."""
-    data = _inputs_in(path, args)
+def _labelled(path: Path, model: Any, args: argparse.Namespace) -> tuple[Any, Any]:
+    """The inputs and the labels in a file."""
+    data = read_file(path, args, key=_key(path, args))
     if not isinstance(data, pd.DataFrame):
-        return data, labels and read_data(path, labels)
-    names = {str(column): column for column in data.columns}
-    target = labels and lookup(labels, names, "column")
-    left_out = [target, *(lookup(each, names, "column") for each in args.drop)]
-    x = data[[lookup(str(each), names, "column") for each in columns or names]]
-    x = x[[column for column in x if column not in left_out]]
-    return _as_inputs(x, model), labels and as_numbers(data[[target]])
+        return data, read_file(path, args, key=args.labels)
+    labels = find_columns(data, [args.labels])
+    x = data.drop(columns=[*labels, *find_columns(data, args.drop)])
+    return as_inputs(x, model), as_numbers(data[labels])
 
 
-def _inputs_in(path: Path, args: argparse.Namespace) -> Any:
-    """The array that `--key` names; else `x`; else all that the file holds."""
-    with suppress(ValueError):
-        return read_data(path, args.key or "x", args.decimal)
-    return read_data(path, args.key, args.decimal)
-
-
-def _as_inputs(table: pd.DataFrame, model: Any) -> Any:
-    """Numbers, unless the model takes text."""
-    inner = keras_model_of(model)
-    row = [] if inner is None else trees.leaves(Network.of(inner).made_up_row())
-    if all(x.dtype != object for x in row):
-        return pd.DataFrame(as_numbers(table), columns=table.columns)
-    return table.iloc[:, 0] if table.shape[1] == len(row) == row[0].ndim == 1 else table
-
-
-def _refuse_overwriting(outputs: list[Path | None], read: list[Path | None]) -> None:
-    for output in filter(None, outputs):
-        if output.exists() and any(p.exists() and output.samefile(p) for p in filter(None, read)):
-            raise ValueError(f"{output} is an input of this command. Choose another name.")
+def _key(path: Path, args: argparse.Namespace) -> str | None:
+    """The array that `--key` names; else `x`, if the file has it."""
+    if args.key or not (path.is_file() and path.suffix.lower() in ARCHIVES):
+        return args.key
+    with archive(path) as (names, _):
+        return next((name for name in names if name.lower() == "x"), None)

@@ -1,42 +1,31 @@
 """`uncertainty-suite quantify`: predictions and their scores for a file of inputs."""
 
 import argparse
-import math
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 import uncertainty_suite as us
-from uncertainty_suite.cli.arguments import MissingCode, name_and_file, open_model
-from uncertainty_suite.core.files import atomic_write
-from uncertainty_suite.core.registry import lookup
+from uncertainty_suite.cli.arguments import name_and_file, open_to_predict
+from uncertainty_suite.cli.rows import as_inputs, check_output, find_columns, read_rows, write_results
 from uncertainty_suite.data.cells import as_numbers
-from uncertainty_suite.data.files import read_data
-from uncertainty_suite.data.tables import write_table
-
-_MOST_COLUMNS = 16_384  # what a spreadsheet can open
-_SUFFIXES = (".csv", ".tsv", ".npz")
 
 
 def run(args: argparse.Namespace) -> int:
     quantifiers = [us.quantifiers.get(name) for name in args.quantifier or ["var_ratio"]]
     names, paths = zip(*map(_name_and_path, args.data), strict=True)
-    check_output(args.output, paths)
-    arrays = [_read(path, name, args) for name, path in zip(names, paths, strict=True)]
-    in_order = arrays[0] if len(arrays) == 1 else arrays
-    try:
-        model = open_model(args.model)
-    except MissingCode:  # perhaps only a custom loss or metric, which predicting can do without
-        model = open_model(args.model, compile=False)
+    check_output(args.output)
+    model = open_to_predict(args.model)
     if not isinstance(model, us.models.Predictor):
         raise ValueError(
             f"{args.model} was made by deploy.to_keras and has its quantifiers built in. "
             "Pass the model that it was made from."
         )
+    arrays, kept = zip(*map(partial(_read, args, model), paths, names), strict=True)
+    in_order = arrays[0] if len(arrays) == 1 else list(arrays)
     pairs = model.predict_quantified(
         dict(zip(names, arrays, strict=True)) if any(names) else in_order,
         quantifiers,
@@ -53,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
         prefix = f"{quantifier.name}_" if len(quantifiers) > 1 else ""
         results.update(_named(f"{prefix}prediction", predictions))
         results.update(_named(quantifier.name, scores))
-    write_results(results, args.output)
+    write_results(results, args.output, kept[0])
     return 0
 
 
@@ -62,27 +51,17 @@ def _name_and_path(word: str) -> tuple[str, Path]:
     return name, Path(file)
 
 
-def check_output(output: Path | None, data: Sequence[Path]) -> None:
-    """Refuse a file that `write_results` cannot write, or that holds the data."""
-    if output is None:
-        return
-    if output.suffix.lower() not in _SUFFIXES:
-        raise ValueError(f"Expected an output file that ends in one of {_SUFFIXES}, got {output}.")
-    if output.exists() and any(path.exists() and output.samefile(path) for path in data):
-        raise ValueError(f"The scores would overwrite the data in {output}. Choose another name.")
-
-
-def _read(path: Path, name: str, args: argparse.Namespace) -> Any:
-    shared = sum(_name_and_path(word)[1] == path for word in args.data) > 1
-    data = read_data(path, args.key or (name if shared else None), args.decimal)
+def _read(args: argparse.Namespace, model: Any, path: Path, name: str) -> tuple[Any, Any]:
+    paths = [_name_and_path(word)[1] for word in args.data]
+    key = args.key or (name if paths.count(path) > 1 else None)
+    data, kept = read_rows(path, args, key, args.keep if path == paths[0] else [])
     if not isinstance(data, pd.DataFrame):
         if args.drop or args.columns:
-            raise ValueError(f"--drop and --columns are for CSV files, but {path} is an array.")
-        return data
-    columns = {str(column): column for column in data.columns}
-    dropped = [lookup(each, columns, "column") for each in args.drop]
-    taken = [lookup(each, columns, "column") for each in args.columns or columns]
-    return as_numbers(data[[column for column in taken if column not in dropped]])
+            raise ValueError(f"--drop and --columns are for tables, but {path} is an array.")
+        return data, kept
+    left_out = find_columns(data, args.drop) + ([] if args.columns or kept is None else [*kept])
+    taken = find_columns(data, args.columns) if args.columns else data.columns
+    return as_inputs(data[[column for column in taken if column not in left_out]], model), kept
 
 
 def _named(name: str, result: Any) -> Iterator[tuple[str, Any]]:
@@ -92,26 +71,3 @@ def _named(name: str, result: Any) -> Iterator[tuple[str, Any]]:
             yield from _named(f"{name}_{key}", part)
     else:
         yield name, result
-
-
-def write_results(results: dict[str, Any], output: Path | None) -> None:
-    """Write arrays by name to an archive, or as columns to a table or to standard output."""
-    if output is not None and output.suffix.lower() == ".npz":
-        with atomic_write(output) as partial, partial.open("wb") as file:
-            np.savez(file, **results)
-        return
-    if (width := sum(math.prod(array.shape[1:]) for array in results.values())) > _MOST_COLUMNS:
-        raise ValueError(
-            f"A table can have {_MOST_COLUMNS} columns, but the results need {width}. "
-            "Write them to an .npz file with -o."
-        )
-    columns = {}
-    for name, array in results.items():
-        for index in np.ndindex(array.shape[1:]):
-            single = math.prod(array.shape[1:]) == 1
-            columns[name if single else "_".join(map(str, (name, *index)))] = array[:, *index]
-    # A spreadsheet takes an empty cell for 0, which would read as "certain".
-    if output is None:
-        pd.DataFrame(columns).to_csv(sys.stdout, index=False, na_rep="NaN")
-    else:
-        write_table(pd.DataFrame(columns), output, missing="NaN")

@@ -101,17 +101,27 @@ def _heading(
         count = 1 + max(i for i in worded if i == best or not tally(rows[i])[0])
         if 2 * _distinct(rows[best]) >= cells:
             values, words = tally(rows[best])
+            if header is None and best == 0 and values > words and _has_fraction(rows[0]):
+                raise _header_or_data(rows[0])  # as a first row with one word among its numbers
             return count, rows[best], header is None and values >= words
     else:
         count = 0
     if header or (count == 0 and _counts_columns(rows[0], later)):
         return count + 1, rows[count], not header
     if _may_be_names(rows[count], rows[count + 1 :], valued):
-        raise ValueError(
-            f"The row {', '.join(rows[count])[:60]} could be a header or data. Say which, with "
-            "--header or --no-header; or give the columns names that are not numbers."
-        )
+        raise _header_or_data(rows[count])
     return count, None, False
+
+
+def _header_or_data(row: Row) -> ValueError:
+    return ValueError(
+        f"The row {', '.join(row)[:60]} could be a header or data. Say which, with --header or "
+        "--no-header; or give the columns names that are not numbers."
+    )
+
+
+def _has_fraction(row: Row) -> bool:
+    return not all(value.is_integer() for value in _numbers(row))
 
 
 def _counts_columns(row: Row, body: list[Row]) -> bool:

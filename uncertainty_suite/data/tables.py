@@ -23,6 +23,7 @@ from uncertainty_suite.data.notes import note
 from uncertainty_suite.data.table_layout import Layout, find_layout
 
 _LINES_TO_INSPECT = 200
+_MIDNIGHT = " 00:00:00"
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 _FORMULA_START = ("=", "+", "-", "@", "\t", "\r")
 
@@ -123,6 +124,8 @@ def _read_workbook(path: Path, options: TableOptions) -> _Read:
         raise ValueError(f"It has several sheets: {', '.join(names)}. Give one with --key.")
     sheet = sheets[spelling(options.sheet or names[0], names, "sheet")]
     text = sheet.to_csv(header=False, index=False, lineterminator="\n")
+    if set(re.findall(r" \d\d:\d\d:\d\d\b", text)) == {_MIDNIGHT}:  # a workbook has no plain dates
+        text = text.replace(_MIDNIGHT, "")
     return _parse(text, replace(options, decimal=options.decimal or "."), separator=",")
 
 

@@ -16,7 +16,7 @@ from uncertainty_suite.engine import Network, inputs, internals
 from uncertainty_suite.models.predictor import Predictor, Request
 from uncertainty_suite.models.quantify import Quantify
 from uncertainty_suite.models.stochastic import as_predictor
-from uncertainty_suite.models.traced import layer_of, weights_behind
+from uncertainty_suite.models.traced import Served, layer_of, weights_behind
 from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES
 from uncertainty_suite.quantifiers.scoring import Wanted
 
@@ -110,7 +110,7 @@ def _quantified(
         prefix = f"{title}_" if len(titles) > 1 else ""
         named.append((_named(pair[0], f"{prefix}prediction"), _named(pair[1], f"{prefix}score")))
     name = f"{getattr(weights, 'name', 'model')}_quantified"
-    return keras.Model(symbolic, layer.scorer.arrange(named), name=name)
+    return Served(symbolic, layer.scorer.arrange(named), name=name)
 
 
 def _applied(fitted: Fitted, example: Any) -> keras.Model:
@@ -124,7 +124,7 @@ def _applied(fitted: Fitted, example: Any) -> keras.Model:
     row, symbolic = _inputs_of(weights, fitted.match_columns(example))
     results = Applied(fitted, _row_shapes(row), name="applied")(symbolic)
     named = {name: _named(result, name) for name, result in results.items()}
-    return keras.Model(symbolic, named, name=fitted.kind)
+    return Served(symbolic, named, name=fitted.kind)
 
 
 def _inputs_of(weights: keras.Layer | None, example: Any) -> tuple[Tree, Tree]:

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from uncertainty_suite.core import streams, trees
-from uncertainty_suite.core.files import atomic_write
+from uncertainty_suite.core.files import atomic_write, is_url
 from uncertainty_suite.core.progress import Advance
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
@@ -34,19 +34,8 @@ def holding_the_weights(name: str) -> Callable[..., Any]:
     return method
 
 
-class KerasPredictor(Predictor):
-    """A mixin for Keras models that are predictors. Their `save` cannot destroy an older file."""
-
-    fit = holding_the_weights("fit")
-    evaluate = holding_the_weights("evaluate")
-    predict = holding_the_weights("predict")
-
-    def open_inputs(self, x: Any, request: Request, steps: int | None = None) -> Source:
-        self._refuse_options(request)
-        network = self._network(request)
-        with backend.weights_lock(network.model):
-            internals.reclaim_weights(self)  # a callback may be asking during `fit`
-        return network.open(x, steps, request.batch_size)
+class SavedWhole:
+    """A mixin for Keras models, whose `save` then cannot destroy an older file."""
 
     def save(
         self, filepath: Any, overwrite: bool = True, zipped: Any = None, **kwargs: Any
@@ -58,12 +47,27 @@ class KerasPredictor(Predictor):
             overwrite
             and zipped is not False
             and name.endswith((".keras", ".h5"))
-            and "://" not in name
+            and not is_url(name)
         ):
             with atomic_write(name) as partial:
                 save(partial, **kwargs)
         else:
             save(filepath, overwrite=overwrite, zipped=zipped, **kwargs)
+
+
+class KerasPredictor(SavedWhole, Predictor):
+    """A mixin for Keras models that are predictors."""
+
+    fit = holding_the_weights("fit")
+    evaluate = holding_the_weights("evaluate")
+    predict = holding_the_weights("predict")
+
+    def open_inputs(self, x: Any, request: Request, steps: int | None = None) -> Source:
+        self._refuse_options(request)
+        network = self._network(request)
+        with backend.weights_lock(network.model):
+            internals.reclaim_weights(self)  # a callback may be asking during `fit`
+        return network.open(x, steps, request.batch_size)
 
     def _network(self, request: Request) -> Network:
         return Network.of(self, request.conventions.follows_predict)
