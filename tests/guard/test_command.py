@@ -22,7 +22,9 @@ def test_fit_and_predict_from_the_shell(guard, toy, tmp_path, monkeypatch, capsy
     assert run(f"{fit} -o guard.h5 --test wrong.npz --report report.html") == 1
     assert "broken" in capsys.readouterr().out and (tmp_path / "report.html").exists()
     assert run("predict model.keras guard.h5 new.csv -o verdicts.csv") == 0
-    found = pd.read_csv("verdicts.csv", index_col="row").reset_index(drop=True).fillna({"reason": ""})
+    found = (
+        pd.read_csv("verdicts.csv", index_col="row").reset_index(drop=True).fillna({"reason": ""})
+    )
     expected = us.load("guard.h5", guard.model).predict(table.loc[300:, list("abcd")]).to_frame()
     pd.testing.assert_frame_equal(found, expected, check_dtype=False, rtol=1e-3, atol=1e-5)
     assert found.reason[1] == "invalid"

@@ -1,7 +1,6 @@
 """`uncertainty-suite guard`: fit a guard, judge a file of inputs with it, or export it."""
 
 import argparse
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,13 @@ import pandas as pd
 
 import uncertainty_suite as us
 from uncertainty_suite.cli.arguments import open_to_predict, read_file
-from uncertainty_suite.cli.rows import as_inputs, check_output, find_columns, read_rows, write_results
+from uncertainty_suite.cli.rows import (
+    as_inputs,
+    check_output,
+    find_columns,
+    read_rows,
+    write_results,
+)
 from uncertainty_suite.data.arrays import ARCHIVES, archive
 from uncertainty_suite.data.cells import as_numbers
 

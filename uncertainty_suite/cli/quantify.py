@@ -10,8 +10,13 @@ import pandas as pd
 
 import uncertainty_suite as us
 from uncertainty_suite.cli.arguments import name_and_file, open_to_predict
-from uncertainty_suite.cli.rows import as_inputs, check_output, find_columns, read_rows, write_results
-from uncertainty_suite.data.cells import as_numbers
+from uncertainty_suite.cli.rows import (
+    as_inputs,
+    check_output,
+    find_columns,
+    read_rows,
+    write_results,
+)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -12,9 +12,9 @@ import pandas as pd
 
 from uncertainty_suite.cli.arguments import read_file
 from uncertainty_suite.core import trees
-from uncertainty_suite.data.cells import as_numbers
 from uncertainty_suite.core.files import atomic_write
 from uncertainty_suite.core.registry import lookup
+from uncertainty_suite.data.cells import as_numbers
 from uncertainty_suite.data.tables import inert, write_table
 
 _MOST_COLUMNS = 16_384  # what a spreadsheet can open
