@@ -4,7 +4,7 @@ import argparse
 import json
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 
@@ -33,7 +33,7 @@ def series(args: argparse.Namespace) -> int:
     result = check.concept_check(table)
     if args.plot:
         us.plots.concept_drift(table, result, args.plot)
-    window = check.window_size
+    window = cast(int, check.window_size)
     changes = [
         {
             "index": index,

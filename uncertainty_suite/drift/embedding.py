@@ -117,7 +117,7 @@ class Reduction:
     def __call__(self, sample: Sample) -> Sample:
         reduced = self._transformer.transform(self._points(sample))
         dense = reduced.toarray() if hasattr(reduced, "toarray") else np.asarray(reduced)
-        numbers = checked_numbers(dense, "the reducer's output", gaps=sample.missing().any())
+        numbers = checked_numbers(dense, "the reducer's output", gaps=bool(sample.missing().any()))
         if isinstance(self._points, Embedding):  # or the tests would never hear of these gaps
             numbers = np.where(self._points.has_unmarked_gap(sample)[:, None], np.nan, numbers)
         return Sample.of(numbers)

@@ -127,7 +127,7 @@ class OnlineMMDDriftDetector(Detector):
         count = len(self.reference_)
         rng = self._rng("threshold")
         self._embedding = fit_embedding(self, self.reference_)
-        counted = self.reference_.labels.T if self.conventions.counts_rare_categories else []
+        counted: Any = self.reference_.labels.T if self.conventions.counts_rare_categories else []
         self._counts = [pd.Series(column).value_counts().to_dict() for column in counted]
         self._points = Points.of(self._embedded(self.reference_, np.zeros(count), own=1))
         self._kernel: Any = get_kernel(self.kernel).scaled_to(self._points, rng)
