@@ -21,6 +21,7 @@ nav:
   - Decisions:
       - judging.md
       - calibration.md
+      - maps.md
       - deployment.md
   - Reference:
       - figures.md
