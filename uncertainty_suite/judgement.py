@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from uncertainty_suite.calibration.reader import Reader, Spread
+from uncertainty_suite.calibration.reader import Reader
+from uncertainty_suite.calibration.spreads import Spread
 from uncertainty_suite.core.checks import check_count, check_fraction
 from uncertainty_suite.metrics import classification, regression
 from uncertainty_suite.metrics.by_class import class_failures, count_by_class, tabulate

@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 
 from uncertainty_suite import quantifiers
 from uncertainty_suite.calibration.labels import Labels
-from uncertainty_suite.calibration.reader import Reader, check_position_options, predictor_of
+from uncertainty_suite.calibration.reader import Reader, check_position_options
+from uncertainty_suite.calibration.running import predictor_of
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_seed
 from uncertainty_suite.core.files import PathLike

@@ -1,30 +1,23 @@
-"""One way to get probabilities, scores and spreads, from arrays of outputs or from a model."""
+"""One way to get a classifier's probabilities and scores, from arrays or from a model."""
 
-import itertools
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from uncertainty_suite.calibration.labels import Labels
 from uncertainty_suite.calibration.positions import Compute, PositionSample, Then, each_position
-from uncertainty_suite.core import streams, trees
+from uncertainty_suite.calibration.spreads import SpreadReader
+from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_count
-from uncertainty_suite.core.conventions import CURRENT, VERSION_1, Conventions
+from uncertainty_suite.core.conventions import VERSION_1
 from uncertainty_suite.core.trees import Tree
-from uncertainty_suite.data import Source
 from uncertainty_suite.metrics.inputs import (
     as_array,
-    as_floats,
     as_labels,
-    as_numbers,
     as_probabilities,
-    as_spread,
-    shaped_like,
 )
 from uncertainty_suite.metrics.layout import (
     Layout,
@@ -35,13 +28,10 @@ from uncertainty_suite.metrics.layout import (
     sum_to_one,
     unknown_axis,
 )
-from uncertainty_suite.quantifiers import Head, Quantifier, Scorer, quantify
-from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES, NoNoiseError
-from uncertainty_suite.quantifiers.distributions import Bounds
+from uncertainty_suite.quantifiers import Head, Quantifier, Scorer
 from uncertainty_suite.quantifiers.output import CHUNK_ELEMENTS, for_arithmetic
 
 FOR_OTHER_VALUES = "For logits, pass from_logits=True; for a model's inputs, pass model=."
-_FOR_OWN_NAN = " If the model fills in missing values itself, pass handles_nan=True."
 
 
 class Classified(NamedTuple):
@@ -50,14 +40,6 @@ class Classified(NamedTuple):
     predictions: np.ndarray
     scores: np.ndarray
     probs: np.ndarray
-
-
-class Spread(NamedTuple):
-    """A regressor's predictions and their standard deviations, or half widths of intervals."""
-
-    centre: np.ndarray
-    scale: np.ndarray
-    is_interval: bool = False
 
 
 class Batch(NamedTuple):
@@ -83,12 +65,9 @@ def _unchanged(values: Tree, inputs: Any) -> Tree:
     return values
 
 
-@dataclass(eq=False)
-class Reader:
-    """Reads `x` once: outputs that you have, or the inputs of a model.
-
-    A row with NaN or infinity in its input or output gives NaN, and the class -1. After
-    `with_labels`, such a row is an error.
+@dataclass(kw_only=True, eq=False)
+class Reader(SpreadReader):
+    """Reads the outputs as a classifier's too, since which they are may show only once `x` is open.
 
     Each position of a classifier's map or sequence is a row of its own. After `with_labels`, the
     results are those of a random sample of the positions that count. Otherwise they are those of
@@ -96,31 +75,15 @@ class Reader:
     rows at a time, so that only its results take memory.
 
     Attributes:
-        model: A stochastic model or an ensemble is sampled. Any other needs only `predict`.
-        num_samples, batch_size, seed, from_logits, handles_nan, shared_masks, conventions: As in
-            `predict_quantified`.
         were_logits: Whether the outputs were found to be logits when there were labels to tell.
-        by_keras: Leave the passes of a plain model to Keras, for its very rounding.
         sampled, multi_label, ignore_class, max_positions: As in `ClassCalibrator`.
         fitted: The layout that was found when there were labels to tell.
         head, layout, units: What the outputs are, once they have been read as classes.
         count: The number of inputs, once they have been read as classes.
         inputs: The input of each row of a sample of positions. None if each input is one row.
-        takes_named_inputs: Whether the model's inputs were found by name, once they have been read.
     """
 
-    x: Any
-    model: Any = None
-    _: KW_ONLY
-    num_samples: int = DEFAULT_SAMPLES
-    batch_size: int | None = None
-    seed: int | None = None
-    from_logits: bool | None = None
-    handles_nan: bool = False
-    shared_masks: bool = False
-    conventions: Conventions = CURRENT
     were_logits: bool = False
-    by_keras: bool = False
     sampled: bool | None = None
     multi_label: bool | None = None
     ignore_class: int | None = None
@@ -131,48 +94,11 @@ class Reader:
     units: int = field(default=0, init=False)
     count: int = field(default=0, init=False)
     inputs: np.ndarray | None = field(default=None, init=False)
-    takes_named_inputs: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
         check_position_options(self)
-        self._predictor = predictor_of(self.model, self.by_keras)
-        self._labels: Labels | None = None
+        super().__post_init__()
         self._truth: np.ndarray | None = None
-
-    @property
-    def samples_model(self) -> bool:
-        """Whether there is a model that gives samples."""
-        return self._predictor is not None and self._predictor.gives_samples
-
-    def with_labels(self, given: ArrayLike | None) -> Labels:
-        """Read for a fit or a judgement, with these labels or else those in a stream."""
-        self._labels = labels = Labels(given)
-        if self.model is not None and streams.is_stream(self.x):
-            if streams.is_endless(self.x):
-                raise ValueError(
-                    "This data set never ends. Pass a finite part, such as data.take(steps)."
-                )
-            batches = itertools.starmap(labels.note, self._open(self._request()).labelled(None))
-            self.x = itertools.chain(list(itertools.islice(batches, 1)), batches)
-        return labels
-
-    def is_regressor(self) -> bool:
-        """Whether the outputs are values by their form, or by the model's last layer or loss."""
-        if self.model is None:
-            return isinstance(self.x, tuple) and len(self.x) == 2
-        return self.declared_head().decide(self.from_logits).is_regression
-
-    def declared_head(self) -> Head:
-        """What the model says of its one output. It is `UNKNOWN` without one, or with several."""
-        heads = [] if self.model is None else trees.leaves(self._ready(self._request()).heads)
-        return heads[0] if len(heads) == 1 else Head.UNKNOWN
-
-    def samples_differ(self) -> bool:
-        """Whether there is a model with members, or with something random in it."""
-        try:
-            return self.samples_model and bool(self._ready(self._request(False, True)))
-        except NoNoiseError:
-            return False
 
     def has_samples(self) -> bool:
         """Whether a classifier's outputs, which are yet to be read, are samples."""
@@ -286,76 +212,10 @@ class Reader:
             map(of_rows, trees.slices_within(outputs, CHUNK_ELEMENTS)), self.count
         )
 
-    def refuse_unknown(self, row: int) -> NoReturn:
-        """Raise the error for an input with NaN or infinity at a position that counts."""
-        raise ValueError(
-            f"outputs must hold no NaN or infinity, but row {row} does. Remove or repair that row, "
-            "or give those positions the label ignore_class."
-            + ("" if self.model is None or self.handles_nan else _FOR_OWN_NAN)
-        )
-
     @property
     def unit_head(self) -> Head:
         """`head`, as a sigmoid if the outputs are multi-label."""
         return self.head.decide(None, self.layout.multi_label or None)
-
-    def spreads(self, quantifiers: Sequence[Quantifier], padding: bool = False) -> list[Spread]:
-        """From samples or a model; or `Bounds` or a pair `(mean, std)`, which need no quantifier.
-
-        Args:
-            padding: Give padded positions NaN, which the caller then tells from an unknown row.
-        """
-        if self.model is None and isinstance(self.x, Bounds):
-            lower = self._checked(as_numbers("lower", self.x.lower), "lower").astype(float)
-            upper = self._checked(as_numbers("upper", self.x.upper), "upper")
-            upper = shaped_like("upper", upper, lower)
-            return [Spread((lower + upper) / 2, (upper - lower) / 2, True) for _ in quantifiers]
-        if self.model is None and self.is_regressor():
-            mean = self._checked(as_numbers("mean", self.x[0]), "mean")
-            std = as_spread(self.x[1], mean, finite=self._labels is not None)
-            return [Spread(mean, std) for _ in quantifiers]
-        if self.model is None:
-            outputs = self._values(quantifiers[0])
-            pairs = quantify(outputs, list(quantifiers), sampled=True, as_confidence=False)
-        else:
-            pairs = self._sample_values(Scorer(list(quantifiers), as_confidence=False), padding)
-        spreads = [
-            _as_spread(predictions, scores, _is_variance(each, self.conventions))
-            for each, (predictions, scores) in zip(quantifiers, pairs, strict=True)
-        ]
-        for spread in () if padding else spreads:
-            self._checked(spread.scale)
-        return spreads
-
-    def _request(self, point: bool = True, samples: bool = False) -> Any:
-        from uncertainty_suite.models import Request
-
-        shared = ("num_samples", "batch_size", "seed", "handles_nan", "shared_masks", "conventions")
-        return Request(point, samples, **{name: getattr(self, name) for name in shared})
-
-    def _open(self, request: Any) -> Source:
-        source = self._predictor.open_inputs(self.x, request)
-        if source.example is None or source.rows == 0:
-            raise ValueError(
-                "The inputs must have at least one row. A generator is read only once."
-            )
-        self.takes_named_inputs = isinstance(source.example, Mapping)
-        return source
-
-    def _ready(self, request: Any) -> Any:
-        """The model's `Outputs`, of which no chunk has been read."""
-        self.x = self._open(request)
-        return self._predictor.run(self.x, request)
-
-    def _run(self, request: Any, scorer: Scorer | None, reduce: Callable[..., Tree]) -> Tree:
-        """Join `reduce(heads, chunk, its first row)` over the chunks of the model's outputs."""
-        from uncertainty_suite.models.predictor import gather
-
-        source = self._open(request)
-        outputs = self._predictor.run(source, request)
-        if scorer is not None and outputs.fixed:
-            scorer.refuse_fixed(outputs.heads, set(outputs.fixed))
-        return gather(outputs, lambda *chunk: reduce(outputs.heads, *chunk), source, "auto")
 
     @property
     def _is_flat(self) -> bool:
@@ -477,67 +337,6 @@ class Reader:
         pieces = trees.slices_within((samples, point), CHUNK_ELEMENTS)
         return trees.join_rows(map(piece, pieces), trees.count_rows((samples, point)))
 
-    def _sample_values(self, scorer: Scorer, padding: bool) -> Tree:
-        """A plain model's prediction is one sample, which is enough if it has its own spread."""
-
-        def score(heads: Tree, chunk: Any, first_row: int) -> Tree:
-            real = chunk.padding if padding and self.conventions.skips_padding else None
-            samples = chunk.samples
-            if not self.samples_model:
-                samples = trees.take_rows(chunk.point, np.s_[:, None])
-                if heads is Head.UNKNOWN:  # of however many outputs
-                    heads = trees.map_leaves(lambda _: Head.UNKNOWN, samples)
-            return scorer.score(heads, samples, chunk.point, chunk.valid, first_row, real)
-
-        if self.samples_model:
-            return self._run(self._request(scorer.needs_point, scorer.needs_samples), scorer, score)
-        for each in scorer.quantifiers:
-            if each.takes_samples and each.for_head(self.declared_head()).needs_noise:
-                raise TypeError(
-                    f"{each.name!r} needs samples, which a plain {type(self.model).__name__} "
-                    "cannot give. If it has dropout, pass model=us.models.stochastic_from_keras("
-                    "model). If not, use LastLayerLaplace or a GaussianHead; or for intervals of "
-                    "one width, ConformalRegressor(model=model)."
-                )
-        return self._run(self._request(), None, score)
-
-    def _values(self, quantifier: Quantifier) -> Tree:
-        """The samples of a regressor that were given as arrays."""
-        if quantifier.reads == "outputs":
-            return self.x if isinstance(self.x, dict | list) else self._arrays()
-        listed = isinstance(self.x, list) and any(map(streams.is_array, self.x[:1]))
-        if listed or (outputs := self._arrays()).size == len(outputs):
-            raise ValueError(
-                "Expected one array of shape (inputs, samples, ...) or the tuple (mean, std), "
-                f"got {'a list of arrays' if listed else 'one number for each input'}. "
-                "To give all inputs the same spread, pass (predictions, 1)."
-            )
-        return outputs
-
-    def _arrays(self, convert: Callable[..., np.ndarray] = as_numbers) -> np.ndarray:
-        x = self.x
-        if hasattr(x, "predict") or hasattr(x, "predict_quantified"):
-            raise TypeError("Expected data, got a model. Pass its inputs here, and it as model=.")
-        if isinstance(x, tuple) and len(x) == 2 and streams.is_array(x[0]):
-            raise TypeError(
-                "Expected a model's outputs, got a pair of arrays. Pass probabilities or samples "
-                "in place of (predictions, scores). An Abstainer takes scores in fit_scores."
-            )
-        return _one_array(x, convert)
-
-    def _checked(self, values: Any, name: str = "outputs") -> np.ndarray:
-        """Floats, with NaN all over a row that is not finite; in a fit, such a row is an error."""
-        array = _one_array(values)
-        if self._labels is not None:
-            hint = "" if self.model is None or self.handles_nan else _FOR_OWN_NAN
-            return as_floats(name, array, hint=hint)
-        is_finite = np.isfinite(array.min()) and np.isfinite(array.max())
-        return (
-            array
-            if is_finite
-            else trees.blank_rows(array, ~np.isfinite(array).reshape(len(array), -1).all(axis=1))
-        )
-
     def _refuse_samples(self, quantifiers: Sequence[Quantifier]) -> None:
         for each in quantifiers if self.model is not None else ():
             if each.takes_samples:
@@ -560,17 +359,6 @@ def check_choice(name: str, value: object) -> None:
     """Require True, False or None."""
     if not (value is None or isinstance(value, bool | np.bool_)):
         raise TypeError(f"{name} must be True, False or None, got {value!r}.")
-
-
-def predictor_of(model: Any, by_keras: bool = False) -> Any:
-    """The model's `Predictor`; None, and no import of Keras, if there is no model."""
-    if model is None:
-        return None
-    from uncertainty_suite.models import as_predictor
-    from uncertainty_suite.models.keras_models import Plain
-
-    predictor = as_predictor(model)
-    return Plain(model, by_keras) if by_keras and isinstance(predictor, Plain) else predictor
 
 
 def unknown_rows(values: np.ndarray) -> np.ndarray:
@@ -606,36 +394,3 @@ def _one_output(outputs: Tree) -> Any:
             "array. For what to_keras made, pass the model that it was made from."
         )
     return found[0] if found else None
-
-
-def _one_array(outputs: Any, convert: Callable[..., np.ndarray] = as_numbers) -> np.ndarray:
-    if isinstance(outputs, dict) or (
-        isinstance(outputs, list | tuple) and outputs and getattr(outputs[0], "ndim", 0) > 1
-    ):
-        raise ValueError(
-            f"Expected one array of outputs, got a {type(outputs).__name__} of {len(outputs)}. "
-            "Pick one output, and stack samples or members on axis 1."
-        )
-    return convert("outputs", outputs)
-
-
-def _is_variance(quantifier: Quantifier, conventions: Conventions) -> bool:
-    if quantifier.is_variance is None and quantifier.name.endswith("variance"):
-        if conventions == VERSION_1:  # whose thresholds were set on the root of such a score
-            return True
-        warnings.warn(
-            f"The score of {quantifier.name!r} is read as a standard deviation. If it is a "
-            "variance, set is_variance = True in its class; if not, set it to False.",
-            stacklevel=2,
-        )
-    return bool(quantifier.is_variance)
-
-
-def _as_spread(predictions: Any, scores: Any, is_variance: bool) -> Spread:
-    scores = _one_array(scores)
-    if predictions.shape == (*scores.shape, 2):
-        lower, upper = predictions[..., 0], predictions[..., 1]
-        if not (abs(lower + scores - upper) > 1e-3 * scores + 1e-5 * abs(upper)).any():
-            return Spread(predictions.mean(axis=-1), scores / 2, is_interval=True)
-    scale = as_spread(scores, predictions, finite=False)
-    return Spread(predictions, np.sqrt(scale) if is_variance else scale)

@@ -1,0 +1,170 @@
+"""Open arrays of outputs, or run a model on its inputs, for a calibrator or a judgement."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from uncertainty_suite.calibration.labels import Labels
+from uncertainty_suite.core import streams, trees
+from uncertainty_suite.core.conventions import CURRENT, Conventions
+from uncertainty_suite.core.trees import Tree
+from uncertainty_suite.data import Source
+from uncertainty_suite.metrics.inputs import (
+    as_floats,
+    as_numbers,
+)
+from uncertainty_suite.quantifiers import Head, Scorer
+from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES, NoNoiseError
+
+_FOR_OWN_NAN = " If the model fills in missing values itself, pass handles_nan=True."
+
+
+@dataclass(eq=False)
+class Runner:
+    """Reads `x` once: outputs that you have, or the inputs of a model.
+
+    A row with NaN or infinity in its input or output gives NaN, and the class -1. After
+    `with_labels`, such a row is an error.
+
+    Attributes:
+        model: A stochastic model or an ensemble is sampled. Any other needs only `predict`.
+        num_samples, batch_size, seed, from_logits, handles_nan, shared_masks, conventions: As in
+            `predict_quantified`.
+        by_keras: Leave the passes of a plain model to Keras, for its very rounding.
+        takes_named_inputs: Whether the model's inputs were found by name, once they have been read.
+    """
+
+    x: Any
+    model: Any = None
+    _: KW_ONLY
+    num_samples: int = DEFAULT_SAMPLES
+    batch_size: int | None = None
+    seed: int | None = None
+    from_logits: bool | None = None
+    handles_nan: bool = False
+    shared_masks: bool = False
+    conventions: Conventions = CURRENT
+    by_keras: bool = False
+    takes_named_inputs: bool = field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        self._predictor = predictor_of(self.model, self.by_keras)
+        self._labels: Labels | None = None
+
+    @property
+    def samples_model(self) -> bool:
+        """Whether there is a model that gives samples."""
+        return self._predictor is not None and self._predictor.gives_samples
+
+    def with_labels(self, given: ArrayLike | None) -> Labels:
+        """Read for a fit or a judgement, with these labels or else those in a stream."""
+        self._labels = labels = Labels(given)
+        if self.model is not None and streams.is_stream(self.x):
+            if streams.is_endless(self.x):
+                raise ValueError(
+                    "This data set never ends. Pass a finite part, such as data.take(steps)."
+                )
+            batches = itertools.starmap(labels.note, self._open(self._request()).labelled(None))
+            self.x = itertools.chain(list(itertools.islice(batches, 1)), batches)
+        return labels
+
+    def declared_head(self) -> Head:
+        """What the model says of its one output. It is `UNKNOWN` without one, or with several."""
+        heads = [] if self.model is None else trees.leaves(self._ready(self._request()).heads)
+        return heads[0] if len(heads) == 1 else Head.UNKNOWN
+
+    def samples_differ(self) -> bool:
+        """Whether there is a model with members, or with something random in it."""
+        try:
+            return self.samples_model and bool(self._ready(self._request(False, True)))
+        except NoNoiseError:
+            return False
+
+    def refuse_unknown(self, row: int) -> NoReturn:
+        """Raise the error for an input with NaN or infinity at a position that counts."""
+        raise ValueError(
+            f"outputs must hold no NaN or infinity, but row {row} does. Remove or repair that row, "
+            "or give those positions the label ignore_class."
+            + ("" if self.model is None or self.handles_nan else _FOR_OWN_NAN)
+        )
+
+    def _request(self, point: bool = True, samples: bool = False) -> Any:
+        from uncertainty_suite.models import Request
+
+        shared = ("num_samples", "batch_size", "seed", "handles_nan", "shared_masks", "conventions")
+        return Request(point, samples, **{name: getattr(self, name) for name in shared})
+
+    def _open(self, request: Any) -> Source:
+        source = self._predictor.open_inputs(self.x, request)
+        if source.example is None or source.rows == 0:
+            raise ValueError(
+                "The inputs must have at least one row. A generator is read only once."
+            )
+        self.takes_named_inputs = isinstance(source.example, Mapping)
+        return source
+
+    def _ready(self, request: Any) -> Any:
+        """The model's `Outputs`, of which no chunk has been read."""
+        self.x = self._open(request)
+        return self._predictor.run(self.x, request)
+
+    def _run(self, request: Any, scorer: Scorer | None, reduce: Callable[..., Tree]) -> Tree:
+        """Join `reduce(heads, chunk, its first row)` over the chunks of the model's outputs."""
+        from uncertainty_suite.models.predictor import gather
+
+        source = self._open(request)
+        outputs = self._predictor.run(source, request)
+        if scorer is not None and outputs.fixed:
+            scorer.refuse_fixed(outputs.heads, set(outputs.fixed))
+        return gather(outputs, lambda *chunk: reduce(outputs.heads, *chunk), source, "auto")
+
+    def _arrays(self, convert: Callable[..., np.ndarray] = as_numbers) -> np.ndarray:
+        x = self.x
+        if hasattr(x, "predict") or hasattr(x, "predict_quantified"):
+            raise TypeError("Expected data, got a model. Pass its inputs here, and it as model=.")
+        if isinstance(x, tuple) and len(x) == 2 and streams.is_array(x[0]):
+            raise TypeError(
+                "Expected a model's outputs, got a pair of arrays. Pass probabilities or samples "
+                "in place of (predictions, scores). An Abstainer takes scores in fit_scores."
+            )
+        return one_array(x, convert)
+
+    def _checked(self, values: Any, name: str = "outputs") -> np.ndarray:
+        """Floats, with NaN all over a row that is not finite; in a fit, such a row is an error."""
+        array = one_array(values)
+        if self._labels is not None:
+            hint = "" if self.model is None or self.handles_nan else _FOR_OWN_NAN
+            return as_floats(name, array, hint=hint)
+        is_finite = np.isfinite(array.min()) and np.isfinite(array.max())
+        return (
+            array
+            if is_finite
+            else trees.blank_rows(array, ~np.isfinite(array).reshape(len(array), -1).all(axis=1))
+        )
+
+
+def predictor_of(model: Any, by_keras: bool = False) -> Any:
+    """The model's `Predictor`; None, and no import of Keras, if there is no model."""
+    if model is None:
+        return None
+    from uncertainty_suite.models import as_predictor
+    from uncertainty_suite.models.keras_models import Plain
+
+    predictor = as_predictor(model)
+    return Plain(model, by_keras) if by_keras and isinstance(predictor, Plain) else predictor
+
+
+def one_array(outputs: Any, convert: Callable[..., np.ndarray] = as_numbers) -> np.ndarray:
+    """`convert` the outputs, unless they are several arrays."""
+    if isinstance(outputs, dict) or (
+        isinstance(outputs, list | tuple) and outputs and getattr(outputs[0], "ndim", 0) > 1
+    ):
+        raise ValueError(
+            f"Expected one array of outputs, got a {type(outputs).__name__} of {len(outputs)}. "
+            "Pick one output, and stack samples or members on axis 1."
+        )
+    return convert("outputs", outputs)

@@ -1,0 +1,124 @@
+"""A regressor's predictions and their spreads, from arrays or from a model."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from uncertainty_suite.calibration.running import Runner, one_array
+from uncertainty_suite.core import streams, trees
+from uncertainty_suite.core.conventions import VERSION_1, Conventions
+from uncertainty_suite.core.trees import Tree
+from uncertainty_suite.metrics.inputs import (
+    as_numbers,
+    as_spread,
+    shaped_like,
+)
+from uncertainty_suite.quantifiers import Head, Quantifier, Scorer, quantify
+from uncertainty_suite.quantifiers.distributions import Bounds
+
+
+class Spread(NamedTuple):
+    """A regressor's predictions and their standard deviations, or half widths of intervals."""
+
+    centre: np.ndarray
+    scale: np.ndarray
+    is_interval: bool = False
+
+
+class SpreadReader(Runner):
+    """Reads the outputs as a regressor's."""
+
+    def is_regressor(self) -> bool:
+        """Whether the outputs are values by their form, or by the model's last layer or loss."""
+        if self.model is None:
+            return isinstance(self.x, tuple) and len(self.x) == 2
+        return self.declared_head().decide(self.from_logits).is_regression
+
+    def spreads(self, quantifiers: Sequence[Quantifier], padding: bool = False) -> list[Spread]:
+        """From samples or a model; or `Bounds` or a pair `(mean, std)`, which need no quantifier.
+
+        Args:
+            padding: Give padded positions NaN, which the caller then tells from an unknown row.
+        """
+        if self.model is None and isinstance(self.x, Bounds):
+            lower = self._checked(as_numbers("lower", self.x.lower), "lower").astype(float)
+            upper = self._checked(as_numbers("upper", self.x.upper), "upper")
+            upper = shaped_like("upper", upper, lower)
+            return [Spread((lower + upper) / 2, (upper - lower) / 2, True) for _ in quantifiers]
+        if self.model is None and self.is_regressor():
+            mean = self._checked(as_numbers("mean", self.x[0]), "mean")
+            std = as_spread(self.x[1], mean, finite=self._labels is not None)
+            return [Spread(mean, std) for _ in quantifiers]
+        if self.model is None:
+            outputs = self._values(quantifiers[0])
+            pairs = quantify(outputs, list(quantifiers), sampled=True, as_confidence=False)
+        else:
+            pairs = self._sample_values(Scorer(list(quantifiers), as_confidence=False), padding)
+        spreads = [
+            _as_spread(predictions, scores, _is_variance(each, self.conventions))
+            for each, (predictions, scores) in zip(quantifiers, pairs, strict=True)
+        ]
+        for spread in () if padding else spreads:
+            self._checked(spread.scale)
+        return spreads
+
+    def _sample_values(self, scorer: Scorer, padding: bool) -> Tree:
+        """A plain model's prediction is one sample, which is enough if it has its own spread."""
+
+        def score(heads: Tree, chunk: Any, first_row: int) -> Tree:
+            real = chunk.padding if padding and self.conventions.skips_padding else None
+            samples = chunk.samples
+            if not self.samples_model:
+                samples = trees.take_rows(chunk.point, np.s_[:, None])
+                if heads is Head.UNKNOWN:  # of however many outputs
+                    heads = trees.map_leaves(lambda _: Head.UNKNOWN, samples)
+            return scorer.score(heads, samples, chunk.point, chunk.valid, first_row, real)
+
+        if self.samples_model:
+            return self._run(self._request(scorer.needs_point, scorer.needs_samples), scorer, score)
+        for each in scorer.quantifiers:
+            if each.takes_samples and each.for_head(self.declared_head()).needs_noise:
+                raise TypeError(
+                    f"{each.name!r} needs samples, which a plain {type(self.model).__name__} "
+                    "cannot give. If it has dropout, pass model=us.models.stochastic_from_keras("
+                    "model). If not, use LastLayerLaplace or a GaussianHead; or for intervals of "
+                    "one width, ConformalRegressor(model=model)."
+                )
+        return self._run(self._request(), None, score)
+
+    def _values(self, quantifier: Quantifier) -> Tree:
+        """The samples of a regressor that were given as arrays."""
+        if quantifier.reads == "outputs":
+            return self.x if isinstance(self.x, dict | list) else self._arrays()
+        listed = isinstance(self.x, list) and any(map(streams.is_array, self.x[:1]))
+        if listed or (outputs := self._arrays()).size == len(outputs):
+            raise ValueError(
+                "Expected one array of shape (inputs, samples, ...) or the tuple (mean, std), "
+                f"got {'a list of arrays' if listed else 'one number for each input'}. "
+                "To give all inputs the same spread, pass (predictions, 1)."
+            )
+        return outputs
+
+
+def _is_variance(quantifier: Quantifier, conventions: Conventions) -> bool:
+    if quantifier.is_variance is None and quantifier.name.endswith("variance"):
+        if conventions == VERSION_1:  # whose thresholds were set on the root of such a score
+            return True
+        warnings.warn(
+            f"The score of {quantifier.name!r} is read as a standard deviation. If it is a "
+            "variance, set is_variance = True in its class; if not, set it to False.",
+            stacklevel=2,
+        )
+    return bool(quantifier.is_variance)
+
+
+def _as_spread(predictions: Any, scores: Any, is_variance: bool) -> Spread:
+    scores = one_array(scores)
+    if predictions.shape == (*scores.shape, 2):
+        lower, upper = predictions[..., 0], predictions[..., 1]
+        if not (abs(lower + scores - upper) > 1e-3 * scores + 1e-5 * abs(upper)).any():
+            return Spread(predictions.mean(axis=-1), scores / 2, is_interval=True)
+    scale = as_spread(scores, predictions, finite=False)
+    return Spread(predictions, np.sqrt(scale) if is_variance else scale)
