@@ -89,7 +89,7 @@ class Abstainer(ClassCalibrator):
             else:
                 predictions, scores = self._values(reader)
                 self._learn(scores, self._wrong(predictions, truth.all()) if truth else None)
-                self.classes_ = None
+                self.classes_: int | None = None
         return self
 
     def fit_scores(self, scores: ArrayLike, wrong: ArrayLike | None = None) -> Self:
@@ -157,7 +157,7 @@ class Abstainer(ClassCalibrator):
         self._learn(
             scores[counted], (predictions != truth)[counted] if has_labels else None, inputs
         )
-        self.classes_: int | None = probs.shape[1]
+        self.classes_ = probs.shape[1]
 
     def _learn(
         self, scores: ArrayLike, wrong: ArrayLike | None, inputs: np.ndarray | None = None

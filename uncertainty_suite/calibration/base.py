@@ -145,7 +145,7 @@ class ClassCalibrator(Calibrator):
     @property
     def layout(self) -> Layout:
         """The axes of the outputs that `fit` read."""
-        return Layout(*self.layout_ or ())
+        return Layout._make(self.layout_) if self.layout_ else Layout()
 
     @contextmanager
     def learning(self, x: Any, labels: ArrayLike | None) -> Iterator[tuple[Reader, Labels]]:

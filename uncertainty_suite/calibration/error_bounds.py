@@ -43,7 +43,7 @@ def threshold_for_error(
     if inputs is not None:  # start where so many inputs take part that a few errors can pass
         surest = np.full(inputs.max() + 1, np.inf)
         np.minimum.at(surest, inputs, scores)
-        count, candidates = np.count_nonzero(np.bincount(inputs)), _CANDIDATES_FOR_MAPS
+        count, candidates = len(np.unique(inputs)), _CANDIDATES_FOR_MAPS
         first = 1 + int(ordered.searchsorted(np.sort(surest)[min(3 * first, count) - 1]))
     if count < least:
         raise ValueError(

@@ -203,8 +203,8 @@ class Reader(SpreadReader):
         self.head, self.count = self._told_head(outputs), len(outputs)
 
         def of_rows(rows: slice) -> Tree:
-            arrays = (outputs[rows], None) if self.layout.sampled else (None, outputs[rows])
-            return reduce(Batch(*arrays, first_row=rows.start))
+            samples, point = (outputs[rows], None) if self.layout.sampled else (None, outputs[rows])
+            return reduce(Batch(samples, point, first_row=rows.start))
 
         if self._is_flat:
             return of_rows(slice(0, None))

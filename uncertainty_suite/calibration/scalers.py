@@ -97,10 +97,10 @@ class Scaler(ClassCalibrator):
         return self._logarithm(probs, multi_label or outputs.shape[-1] == 1)
 
     def _logarithm(self, probs: Array, of_units: bool) -> Array:
-        xp, least, precision = namespace(probs), _TINY, np.finfo(np.float32).eps
+        xp, least, precision = namespace(probs), _TINY, float(np.finfo(np.float32).eps)
         if xp is np and probs.dtype == np.float64:
             least = self.floor_ or _least(probs.min(where=probs > 0, initial=1))
-            precision = np.finfo(np.float64).eps
+            precision = float(np.finfo(np.float64).eps)
         floor = np.full(probs.shape[-1], least)
         if of_units:  # a sigmoid rounds to 1 far sooner than 0
             floor[0] = precision / 4
@@ -206,10 +206,10 @@ class VectorScaler(ClasswiseScaler):
         temperature = optimal_temperature(logits, labels) or 1.0
         middle = np.median(logits[:: 1 + rows // 1000], axis=0).astype(np.float64) / temperature
         parts, true = [], []
-        for part in row_chunks(logits):
-            values = np.ascontiguousarray(logits[part].T, np.float64) / temperature
+        for chunk in row_chunks(logits):
+            values = np.ascontiguousarray(logits[chunk].T, np.float64) / temperature
             parts.append((values - middle[:, None]).clip(-_CERTAIN, _CERTAIN))
-            true.append(parts[-1][labels[part], np.arange(values.shape[1])])
+            true.append(parts[-1][labels[chunk], np.arange(values.shape[1])])
         usual = sum(part.sum(axis=1, where=abs(part) < _CERTAIN) for part in parts) / rows
         for part in parts:
             part -= usual[:, None]
@@ -239,7 +239,9 @@ class VectorScaler(ClasswiseScaler):
 
     def _keep(self, learned: list[Any], rows: int) -> None:
         pairs = zip(*(each or (1.0, 0.0) for each in learned), strict=True)
-        self.scale_, self.shift_ = (np.reshape(each, np.shape(self.seen_)) for each in pairs)
+        self.scale_, self.shift_ = (
+            np.reshape(each, np.asarray(self.seen_).shape) for each in pairs
+        )
 
     def _scale(self, logits: Array, only_seen: Callable[[Array], Array]) -> Array:
         scale, shift = (_constant(each, logits) for each in (self.scale_, self.shift_))
@@ -360,7 +362,7 @@ def _on_curves(probs: Array, curves: list[np.ndarray], classes: tuple[int, ...])
         return mapped
     corners = 1 + max(curve.shape[1] for curve in curves)
     padded = [np.pad(curve, ((0, 0), (0, corners - curve.shape[1])), "edge") for curve in curves]
-    x, y = np.moveaxis(padded, 1, 0).reshape(2, *classes, corners).astype(np.float32)
+    x, y = np.stack(padded, axis=1).reshape(2, *classes, corners).astype(np.float32)
     widths = np.maximum(np.diff(x), 1e-37)
     to_go = xp.minimum(xp.maximum(x[..., 1:] - xp.expand_dims(probs, -1), 0), widths) / widths
     return xp.sum((1 - to_go) * np.diff(y), axis=-1) + y[..., 0]

@@ -4,8 +4,9 @@ The guarantee is on average over calibration sets and new inputs that are drawn 
 nothing of one particular input, or of data that has drifted.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -69,8 +70,9 @@ class ConformalClassifier(ClassCalibrator):
             of their own, in some group. If multi-label, the units with such a class.
     """
 
-    groups_ = thresholds_ = None  # a version-1 file has one threshold
-    shared_groups_ = shared_classes_ = ()
+    # A version-1 file has one threshold, and none of these.
+    groups_ = thresholds_ = None
+    shared_groups_ = shared_classes_ = cast(Sequence[Any], ())
 
     alpha: float = 0.1
     method: str = "aps"
@@ -189,9 +191,10 @@ class ConformalClassifier(ClassCalibrator):
                 cuts += cutter.for_all(rows)
             else:
                 found, is_shared[group, unit] = cutter.for_each(rows)
-                if units == 1 and self.ignore_class in range(classes):  # which needs no coverage
-                    found[self.ignore_class] = cutter.cut(rows, 1 - self.alpha)
-                    is_shared[group, unit, self.ignore_class] = False
+                void = self.ignore_class  # which needs no coverage
+                if units == 1 and void is not None and 0 <= void < classes:
+                    found[void] = cutter.cut(rows, 1 - self.alpha)
+                    is_shared[group, unit, void] = False
                 cuts += found
         self.thresholds_, self.last_tied_ = (
             np.reshape(each, (-1, *shape)) for each in zip(*cuts, strict=True)
