@@ -29,8 +29,9 @@ class _Rows:
     """Outputs of shape `(inputs, [samples], *positions, units)`, with a row for each position."""
 
     def __init__(self, samples: Any, point: Any, valid: Any, real: Any, first_row: int) -> None:
-        self._outputs: Tree = None if samples is None else np.moveaxis(samples, 1, -2), point
-        self.shape = self._outputs[0].shape[:-2] if point is None else point.shape[:-1]
+        samples = samples if samples is None else np.moveaxis(samples, 1, -2)
+        self._outputs = samples, point
+        self.shape = samples.shape[:-2] if point is None else point.shape[:-1]
         self.count, self._first_row = math.prod(self.shape), first_row
         self.is_real = np.ones(self.count, bool)
         if real is not None and len(self.shape) > 1:

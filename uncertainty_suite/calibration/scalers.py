@@ -363,9 +363,10 @@ def _on_curves(probs: Array, curves: list[np.ndarray], classes: tuple[int, ...])
     corners = 1 + max(curve.shape[1] for curve in curves)
     padded = [np.pad(curve, ((0, 0), (0, corners - curve.shape[1])), "edge") for curve in curves]
     x, y = np.stack(padded, axis=1).reshape(2, *classes, corners).astype(np.float32)
-    widths = np.maximum(np.diff(x), 1e-37)
-    to_go = xp.minimum(xp.maximum(x[..., 1:] - xp.expand_dims(probs, -1), 0), widths) / widths
-    return xp.sum((1 - to_go) * np.diff(y), axis=-1) + y[..., 0]
+    constants = x[..., 1:], np.maximum(np.diff(x), 1e-37), np.diff(y), y[..., 0]
+    ends, widths, rises, start = (cast_like(np.array(each), probs) for each in constants)
+    to_go = xp.minimum(xp.maximum(ends - xp.expand_dims(probs, -1), 0), widths) / widths
+    return xp.sum((1 - to_go) * rises, axis=-1) + start
 
 
 def _constant(values: np.ndarray, like: Array) -> Array:
