@@ -5,6 +5,7 @@ python examples/compare_sources.py cifar10 --data-folder data --network resnet56
 """
 
 import argparse
+import itertools
 import time
 from pathlib import Path
 
@@ -18,24 +19,27 @@ import uncertainty_suite as us
 MEMBERS, SNAPSHOTS, STRANGE_ROWS = 5, 3, 2000
 
 
-def mnist_sources(data, data_folder, model_folder):
-    """Yield each source's name, the model, and its number of samples. All get the same epochs."""
-    folder, (_, epochs, rate) = Path(model_folder), networks.RECIPES["mnist"]
-    x, y = data["x_train"], data["y_train"]
-    plain = networks.trained("mnist", data_folder, folder)
+def sources_of_one_network(data, data_folder, model_folder):
+    """Yield each source's name, the model, and its number of samples."""
+    plain = networks.trained("mnist", data_folder, model_folder)
     yield "Softmax", plain, 1
     yield "MC dropout", us.models.stochastic_from_keras(plain), 32
-    laplace = us.models.LastLayerLaplace(plain, "kronecker").fit(x)
+    laplace = us.models.LastLayerLaplace(plain, "kronecker").fit(data["x_train"])
     yield "Laplace, `predict`", laplace, 1
     yield "Laplace, samples", laplace, 32
     jitter = [layers.RandomTranslation(0.05, 0.05, "constant"), layers.RandomRotation(0.02)]
     yield "Augmentation", us.models.AugmentedModel(plain, keras.Sequential(jitter)), 4
 
-    if not (folder / "mnist-snapshots").exists():
+
+def retrained_sources(data, data_folder, model_folder):
+    """The same for the sources that need training of their own, with the network's epochs."""
+    folder, (_, epochs, rate) = Path(model_folder), networks.RECIPES["mnist"]
+    x, y = data["x_train"], data["y_train"]
+    if not (folder / "mnist-snapshots" / f"member-{SNAPSHOTS - 1}.keras").exists():
         keras.utils.set_random_seed(0)
         model = networks.lenet()
         model.compile(keras.optimizers.Adam(rate), "sparse_categorical_crossentropy")
-        saving = us.callbacks.Snapshots(folder / "mnist-snapshots", SNAPSHOTS)
+        saving = us.callbacks.Snapshots(folder / "mnist-snapshots", SNAPSHOTS, delete_existing=True)
         model.fit(x, y, batch_size=128, epochs=epochs, verbose=2, callbacks=[saving])
     yield "Snapshots", us.load(folder / "mnist-snapshots", default_num_processes=0), SNAPSHOTS
 
@@ -78,7 +82,11 @@ def mnist(data_folder, model_folder, rows, **_):
         end="",
     )
     print(" OOD confidence | µs a row |\n" + "|---" * 9 + "|")
-    for name, model, samples in mnist_sources(data, data_folder, model_folder):
+    sources = (
+        each(data, data_folder, model_folder)
+        for each in (sources_of_one_network, retrained_sources)
+    )
+    for name, model, samples in itertools.chain(*sources):
         read(model, samples, x[:STRANGE_ROWS])  # which compiles
         start = time.process_time()
         probs, information = read(model, samples, x)
