@@ -18,6 +18,7 @@ nav:
       - benchmark.md
       - datasets.md
       - drift.md
+      - after-deployment.md
   - Decisions:
       - judging.md
       - calibration.md

@@ -12,6 +12,7 @@ _BASES = {
     "drift detector": ("drift.base", "Detector"),
     "guard": ("guard", "Guard"),
     "predictor": ("models.derived", "Derived"),
+    "performance estimator": ("drift", "PerformanceEstimator"),
 }
 
 

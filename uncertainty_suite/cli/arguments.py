@@ -286,12 +286,43 @@ def _add_drift(commands: Any) -> None:
     compare.add_argument("--seed", type=int, default=0, help="default: 0")
     compare.set_defaults(run=("drift", "compare"))
 
-    for each in (series, compare):
+    report = kinds.add_parser(
+        "report", help="write a page on drift and performance over time", epilog=_STATUS
+    )
+    _add_report_flags(report.add_argument)
+    report.set_defaults(run=("drift_report", "run"))
+
+    for each in (series, compare, report):
         names: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "NAME"}
-        each.add_argument("--column", help="use only these columns", **names)
+        if each is not report:
+            each.add_argument("--column", help="use only these columns", **names)
         each.add_argument("--ignore", help="leave these columns out", **names)
         add_table_flags(each.add_argument)
         each.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def _add_report_flags(add: Any) -> None:
+    names: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "NAME"}
+    add("reference", help="CSV, TSV, Parquet, .npy, .npz or .h5")
+    add("new", help="the same kind of rows")
+    add("-o", "--output", type=Path, default="drift-report.html", help="(default: %(default)s)")
+    add("--by", help="a column; hour, day, week, month, quarter or year; or a number of rows")
+    add("--time", metavar="NAME", help="the column of dates, if there are several")
+    add("--label", metavar="NAME", help="the column of true classes or targets")
+    add("--probability", help="the column of class 1's probability, or one for each class", **names)
+    add("--prediction", metavar="NAME", help="the column of predicted classes or values")
+    add("--model", metavar="FILE", help="a model to run on the rows")
+    add("--guard", metavar="FILE", help="a saved guard of that model")
+    add("--inputs", help="the columns that the model takes", **names)
+    add("--categorical", default=[], help="columns whose numbers stand for categories", **names)
+    add("--numeric", default=[], help="columns of numbers that look like IDs or times", **names)
+    add("--psi", type=float, default=0.1, help="the least change that counts as drift (0.1)")
+    add("--alpha", type=float, default=0.05, help="the chance of any false alarm (0.05)")
+    add("--tolerance", type=float, help="the least loss of accuracy that counts as worse (0.02)")
+    either = argparse.BooleanOptionalAction
+    add("--dependent", action=either, help="whether rows depend on each other (default: tested)")
+    add("--last", type=int, metavar="N", help="exit with 1 only for the last N periods")
+    _add_model_flags(add)
 
 
 class MissingCode(ValueError):

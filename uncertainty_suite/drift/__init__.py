@@ -14,12 +14,16 @@ from uncertainty_suite.drift.featurewise import FeatureDriftResult, KSDriftDetec
 from uncertainty_suite.drift.kernels import ExpKernel, GaussianKernel, RationalQuadraticKernel
 from uncertainty_suite.drift.mmd import KernelMMDDriftDetector
 from uncertainty_suite.drift.online import OnlineMMDDriftDetector, StreamResult
+from uncertainty_suite.drift.performance import Estimate, PerformanceEstimator
+from uncertainty_suite.drift.reporting import DriftReport, report
 from uncertainty_suite.drift.series import ConceptDriftCheckTimeSeries, SeriesResult
 
 __all__ = [
     "ConceptDriftCheckTimeSeries",
     "DriftDetectionExperiment",
+    "DriftReport",
     "DriftResult",
+    "Estimate",
     "ExpKernel",
     "FeatureDriftResult",
     "GaussianKernel",
@@ -27,6 +31,7 @@ __all__ = [
     "KernelMMDDriftDetector",
     "ModelFeatures",
     "OnlineMMDDriftDetector",
+    "PerformanceEstimator",
     "RationalQuadraticKernel",
     "SeriesResult",
     "StreamResult",
@@ -36,6 +41,7 @@ __all__ = [
     "gaussian_noise",
     "impulse_noise",
     "load",
+    "report",
     "shot_noise",
     "speckle_noise",
 ]

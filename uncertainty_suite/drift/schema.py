@@ -163,9 +163,41 @@ def is_named_as_id_or_time(name: Any) -> bool:
     return any(pattern.search(_words(name)) for pattern in (_ID_NAME, _CLOCK_NAME, _TIME_WORD))
 
 
+def as_times(column: pd.Series, known: pd.Series | None = None) -> pd.Series:
+    """A column of times, as text, as 20220131 or since 1970, as datetimes. An empty cell is NaT.
+
+    Args:
+        known: More of the same column, which may settle whether the day or the month comes first.
+    """
+    codes, distinct = pd.factorize(column.mask(column.isin([MISSING])))
+    values = pd.Series(distinct).infer_objects()
+    if values.dtype.kind in "iuf" and len(values):
+        size, first = float(values.median()), _EPOCH_SECONDS[0]
+        if (values % 1 == 0).all() and _are_dates(values.to_numpy(), True):
+            digits = values.astype(np.int64).astype(str)
+            readings = [pd.to_datetime(digits, format=_DATE_FORMATS[len(digits[0])])]
+        else:
+            units = [u for i, u in enumerate(("s", "ms", "us", "ns")) if size > first * 1e3**i]
+            readings = [pd.to_datetime(values, unit=unit) for unit in units[-1:]]
+    else:
+        readings = cells.date_readings(values) if len(values) else [pd.to_datetime(values)]
+        if len(readings) > 1 and known is not None:
+            more = pd.concat([values, known.dropna().drop_duplicates()], ignore_index=True)
+            readings = [dates[: len(values)] for dates in cells.date_readings(more)] or readings
+    if len(readings) != 1:
+        cause = "day and month could be either way round" if readings else "not all are dates"
+        raise ValueError(
+            f"Cannot read the times in {column.name!r}, such as {values[0]!r}: {cause}. Write "
+            "every date as 2024-01-31."
+        )
+    return readings[0].reindex(codes)
+
+
 def _kind(column: pd.Series) -> Kind:
     name, present = _words(column.name), column.dropna()
     is_declared = isinstance(column.dtype, pd.CategoricalDtype)
+    if is_declared and 0 < present.nunique() <= _MOST_CODES:  # no more need be read of so few
+        present = present.iloc[:: max(1, len(present) // _CELLS_TO_INSPECT)]
     if column.dtype.kind not in "biufMm":
         present = present[present != MISSING].astype(object).infer_objects()
     if not len(present) or present.dtype.kind == "b":

@@ -35,19 +35,21 @@ class Section:
     Attributes:
         title, text: Its heading, and a paragraph under that.
         tables, figures: What follows. A long table is folded away.
+        warnings: Sentences that stand out, under the tables.
     """
 
     title: str
     text: str = ""
     tables: Sequence[pd.DataFrame] = ()
     figures: Sequence[Figure] = ()
+    warnings: Sequence[str] = ()
 
     @classmethod
     def from_judgement(cls, judgement: metrics.Judgement, subject: str = "the model") -> "Section":
         """A section for the result of `metrics.judge`."""
         text = _REGRESSION if judgement.is_regression else _CLASSES
         title = f"Does {subject} know when it is wrong?"
-        return cls(title, text, [judgement.table], [plots.judgement(judgement)])
+        return cls(title, text, [judgement.table], [plots.judgement(judgement)], judgement.notes)
 
 
 def write_page(
@@ -105,7 +107,7 @@ def _cell(value: Any) -> Any:
         return _GAP
     if not isinstance(value, float | np.floating):
         return value
-    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.4g}"
+    return f"{value:,.0f}" if 1e4 <= abs(float(value)) < 1e12 else f"{value:.4g}"
 
 
 def _shade(value: float, middle: float) -> str:

@@ -1,0 +1,67 @@
+"""Files that may be too large for memory, read a part at a time."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import pandas as pd
+
+from uncertainty_suite.core.files import PathLike
+from uncertainty_suite.data.files import TABLE_SUFFIXES, read_data
+from uncertainty_suite.data.tables import read_table
+
+_BYTES_AT_ONCE = 2**24
+_ROWS_AT_ONCE = 2**17
+
+
+def read_chunks(path: PathLike, key: str | None = None, decimal: str | None = None) -> Any:
+    """`read_data`, but a Parquet file or a large CSV file gives an iterator of DataFrames."""
+    file = Path(path)
+    if file.is_file() and file.suffix.lower() in (".parquet", ".pq"):
+        return _parquet_chunks(file)
+    is_table = file.is_file() and file.suffix.lower() in TABLE_SUFFIXES
+    if is_table and file.stat().st_size > _BYTES_AT_ONCE:
+        return _table_chunks(file, decimal)
+    return read_data(path, key, decimal)
+
+
+def _parquet_chunks(path: Path) -> Iterator[pd.DataFrame]:
+    try:
+        from pyarrow import parquet
+    except ImportError as error:
+        raise OSError(f"Reading {path.name} needs PyArrow: pip install pyarrow.") from error
+    with parquet.ParquetFile(path, pre_buffer=False, buffer_size=_BYTES_AT_ONCE // 16) as file:
+        for batch in file.iter_batches(_ROWS_AT_ONCE):
+            yield batch.to_pandas()
+
+
+def _table_chunks(path: Path, decimal: str | None) -> Iterator[pd.DataFrame]:
+    """Each run of whole rows is read as a file of its own, under the first line."""
+    with path.open("rb") as file, tempfile.TemporaryDirectory() as folder:
+        part, header, columns = Path(folder) / path.name, b"", None
+        while text := _whole_rows(file):
+            part.write_bytes(header + text)
+            try:
+                table = read_table(part, decimal)
+            except ValueError as error:
+                raise ValueError(str(error).replace(str(part), str(path))) from error
+            if columns is None:
+                columns = list(table)
+                header = text.partition(b"\n")[0] + b"\n" if isinstance(columns[0], str) else b""
+            if list(table) != columns:
+                raise ValueError(
+                    f"Expected the columns {columns[:10]} all through {path}, got "
+                    f"{list(table)[:10]}. A file this large needs its header on the first line."
+                )
+            yield table
+
+
+def _whole_rows(file: BinaryIO) -> bytes:
+    """The next bytes, up to the end of a line that is not inside quotes."""
+    parts = [file.read(_BYTES_AT_ONCE) + file.readline()]
+    quotes, size = parts[0].count(b'"'), 0
+    while quotes % 2 and size < _BYTES_AT_ONCE and (line := file.readline()):
+        parts.append(line)
+        quotes, size = quotes + line.count(b'"'), size + len(line)
+    return b"".join(parts)

@@ -1,0 +1,138 @@
+"""The estimator: a reader of the model, and the rule that suits its outputs."""
+
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.checks import check_fraction
+from uncertainty_suite.core.fingerprint import Fingerprint
+from uncertainty_suite.core.fitted import Fitted
+from uncertainty_suite.drift.performance.accuracy import Accuracy, BinaryAccuracy
+from uncertainty_suite.drift.performance.errors import MeanError
+from uncertainty_suite.drift.performance.estimates import Estimate, Readings, Rule
+from uncertainty_suite.drift.performance.readers import NO_ROWS, reader_for
+
+FEWEST_ROWS = 20
+
+_RULES: dict[str, Any] = {rule.__name__: rule for rule in (Accuracy, BinaryAccuracy, MeanError)}
+
+
+class PerformanceEstimator(Fitted):
+    """Estimates a classifier's accuracy, or a regressor's mean error, without labels.
+
+    It cannot see a change in what the right answer to a given input is.
+
+    >>> rng = np.random.default_rng(0)
+    >>> chance = rng.random(4000)
+    >>> estimator = PerformanceEstimator().fit(chance, rng.random(4000) < chance)
+    >>> round(estimator.estimate(rng.uniform(0.8, 1, 1000)).accuracy, 1)
+    0.9
+
+    Args:
+        model: A model of any kind, or a calibrated `Guard`; `x` is then its inputs. Without one,
+            `x` is probabilities or logits, or a regressor's predictions or `(mean, std)`.
+        monitor: What tells unfamiliar inputs of a Keras model: a name, which `fit` fits on half of
+            its rows, a fitted monitor, or None. A guard brings its own.
+        threshold: For two classes, class 1 is predicted where its probability is above this.
+        from_logits, handles_nan: As for a monitor.
+    """
+
+    kind = "performance estimator"
+    fit_call = "fit(x, y) with labelled rows that the model was not trained on"
+
+    def __init__(
+        self,
+        model: Any = None,
+        *,
+        monitor: Any = "auto",
+        threshold: float = 0.5,
+        from_logits: bool | None = None,
+        handles_nan: bool = False,
+    ) -> None:
+        self.model, self.monitor = model, monitor
+        self.threshold = check_fraction("threshold", threshold)
+        self.from_logits, self.handles_nan = from_logits, handles_nan
+        self._reader = reader_for(model, monitor, from_logits, handles_nan)
+
+    def fit(self, x: Any, y: ArrayLike | None = None) -> Self:
+        """Learn from labelled rows that the model was not trained on; a thousand or more are best.
+
+        Args:
+            y: Classes, or a regressor's targets. A data set of `(x, y)` batches brings its own.
+
+        Raises:
+            ValueError: If there are under 20 rows, or one holds NaN, or `y` does not fit.
+        """
+        with self.fitting(x):
+            self._reader = reader_for(self.model, self.monitor, self.from_logits, self.handles_nan)
+            readings, labels = self._reader.fit(x, y)
+            if labels is None:
+                raise ValueError(f"Expected labels, got none. Call {self.fit_call}.")
+            if not self._reader.has_one_answer:
+                raise ValueError(
+                    "Expected a model with one answer for each input, got one with several labels, "
+                    "tokens or pixels. Pass its probabilities, with a row for each of those."
+                )
+            self._rule = fit_rule(readings, labels, self.threshold)
+            self.rows_ = len(readings)
+            if self._reader.takes_named_inputs:
+                self.columns_ = None  # the model picks its own columns, and ignores the others
+        return self
+
+    def estimate(self, x: Any) -> Estimate:
+        """The estimate for these rows, which are read a part at a time.
+
+        Raises:
+            ValueError: If there is no row, or `x` is not of the kind that `fit` saw.
+        """
+        self.check_ready()
+        total = None
+        for readings in self._reader.read(self.match_columns(x)):
+            part = self._rule.tally(readings, np.zeros(len(readings), int), 1)
+            total = part if total is None else trees.map_leaves(np.add, total, part)
+        if total is None:
+            raise ValueError(NO_ROWS)
+        return self._rule.conclude(trees.take_rows(total, 0))
+
+    def model_fingerprint(self, quick: bool = False) -> Fingerprint | None:
+        return self._reader.fingerprint(quick)
+
+    def _parameters_to_save(self) -> dict[str, Any]:
+        named = self.monitor is None or isinstance(self.monitor, str)
+        return self.get_parameters() | ({} if named else {"monitor": self.monitor.name})
+
+    def _learned_to_save(self) -> dict[str, Any]:
+        rule = [type(self._rule).__name__, vars(self._rule)]
+        reader = [self._reader.reads, self._reader.get_state()]
+        return self.get_learned() | {"rule": rule, "reader": reader}
+
+    def _restore(self, learned: dict[str, Any]) -> None:
+        (rule, fields), (reads, state) = learned.pop("rule"), learned.pop("reader")
+        if reads != self._reader.reads:
+            raise TypeError(
+                f"This estimator was fitted on {reads}, but would now read {self._reader.reads}. "
+                "Give load the model or guard that it was made with, if any."
+            )
+        self._rule = _RULES[rule](**fields)
+        self._reader.restore(state)
+        super()._restore(learned)
+
+
+def fit_rule(readings: Readings, y: ArrayLike, threshold: float = 0.5) -> Rule:
+    """The rule for these outputs, fitted on their labels."""
+    if len(readings) < FEWEST_ROWS:
+        raise ValueError(
+            f"Expected at least {FEWEST_ROWS} labelled rows, got {len(readings)}. Add more."
+        )
+    if not (valid := readings.valid).all():
+        raise ValueError(
+            f"Expected finite rows to fit on, but {np.sum(~valid)} of {len(valid)} hold or give "
+            f"NaN or infinity, starting with row {valid.argmin()}. Remove or repair them."
+        )
+    if not readings.are_classes:
+        return MeanError.fit(readings, y)
+    if readings.outputs.shape[1] == 2:
+        return BinaryAccuracy.fit(readings, y, threshold)
+    return Accuracy.fit(readings, y)

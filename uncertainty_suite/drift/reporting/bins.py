@@ -1,0 +1,121 @@
+"""Cells, learned on the reference, in which a variable is counted. The last is for gaps."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from uncertainty_suite.drift.performance.estimates import Tally, grouped
+from uncertainty_suite.drift.samples import MISSING
+
+_PARTS = 10
+_MOST_CATEGORIES = 200
+_COMMON_COUNT, _COMMON_SHARE, _LEAST_COUNT = 20, 0.02, 3
+_POOLS = 10
+
+
+class NumberBins:
+    """The reference's deciles. A value that fills one has a cell to itself."""
+
+    def __init__(self, reference: np.ndarray) -> None:
+        known = reference[np.isfinite(reference)].astype(float)
+        shares = np.linspace(0, 1, _PARTS + 1)
+        marks = np.quantile(known, shares, method="lower") if len(known) else np.zeros(len(shares))
+        tied = np.unique(marks[1:][marks[1:] == marks[:-1]])
+        slack = np.maximum(abs(tied) * 1e-7, np.finfo(np.float32).tiny)  # single precision rounds
+        slack = np.minimum(slack, np.diff(np.unique(marks)).min(initial=np.inf) / 4)
+        inner = np.setdiff1d(marks[1:-1], tied)
+        self.edges = np.sort([*inner, *(tied - slack), *(tied + slack)])
+        self.size = len(self.edges) + 2
+        self._tied = dict(zip((tied + slack).tolist(), tied.tolist(), strict=True))
+        self._marks = dict(zip((tied - slack).tolist(), tied.tolist(), strict=True)) | self._tied
+        self._centre = marks[_PARTS // 2]  # sums are taken from it, and so keep their digits
+
+    def tally(self, values: np.ndarray, groups: np.ndarray, count: int, own: bool = False) -> Tally:
+        """For each group and cell, the number of values and their sum."""
+        known = np.isfinite(values)
+        cells = np.where(known, self.edges.searchsorted(values), self.size - 1)
+        offsets = np.where(known, values - self._centre, 0)
+        by_cell = groups, count, cells, self.size
+        return {"counts": grouped(*by_cell), "sums": grouped(*by_cell, offsets)}
+
+    def means(self, tally: Tally) -> np.ndarray:
+        """Of each group."""
+        return self._centre + tally["sums"].sum(axis=-1) / _known(tally).sum(axis=-1)
+
+    def distances(self, reference: Tally, new: Tally) -> np.ndarray:
+        """How far the values moved on average (Wasserstein's distance), seen cell by cell."""
+        return abs(self._areas(new) - self._areas(reference)).sum(axis=-1)
+
+    def _areas(self, tally: Tally) -> np.ndarray:
+        """Each cell's area under the distribution function; for the last, less that over it."""
+        counts, edges = _known(tally), self.edges - self._centre
+        total = counts.sum(axis=-1, keepdims=True)
+        below = (counts.cumsum(axis=-1) - counts) * np.r_[0, np.diff(edges), 0]
+        return (below + counts * np.r_[edges, edges[-1]] - tally["sums"][..., :-1]) / total
+
+    @property
+    def labels(self) -> list[str]:
+        """What is in each cell."""
+        marks = [self._marks.get(edge, edge) for edge in self.edges.tolist()]
+        digits = next((d for d in range(3, 16) if _are_distinct(marks, d)), 16)
+        shown = [
+            f"{mark:,.0f}" if 1e3 <= abs(mark) < 1e15 and digits < 5 else f"{mark:.{digits}g}"
+            for mark in marks
+        ]
+        signs = ["=" if e in self._tied else "<" if e in self._marks else "≤" for e in self.edges]
+        return [*map("{} {}".format, signs, shown), f"> {shown[-1]}", "missing"]
+
+
+class CategoryBins:
+    """A cell for each common category, a few that the rare ones share, and one for new ones.
+
+    A category that the reference holds once counts there as new, as it would be without that row.
+    """
+
+    def __init__(self, reference: np.ndarray) -> None:
+        codes, distinct = pd.factorize(reference)
+        counts = pd.Series(np.bincount(codes), pd.Index(distinct, dtype=object))
+        counts = counts[counts.index != MISSING]
+        least = max(min(_COMMON_COUNT, _COMMON_SHARE * len(reference)), _LEAST_COUNT)
+        common = counts[counts >= least].nlargest(_MOST_CATEGORIES).index
+        rare = counts.index.difference(common, sort=False)
+        pools = min(len(rare), _POOLS)
+        shared = [f"rare ({i + 1})" for i in range(pools)] if len(rare) > pools else list(rare)
+        self.labels = [*map(str, [*common, *shared]), "new", "missing"]
+        self.size = len(self.labels)
+        self._names = pd.Index([*common, *rare, MISSING], dtype=object)
+        pooled = len(common) + np.arange(len(rare)) % max(pools, 1)
+        self._cells = np.r_[np.arange(len(common)), pooled, self.size - 1, self.size - 2].astype(
+            int
+        )
+        self._is_lone = np.append(counts.reindex(self._names).to_numpy() == 1, False)
+
+    def tally(self, values: np.ndarray, groups: np.ndarray, count: int, own: bool = False) -> Tally:
+        """For each group and cell, the number of values. The reference's are its `own`."""
+        codes, distinct = pd.factorize(values)
+        places = self._names.get_indexer(pd.Index(distinct, dtype=object))
+        cells = np.where(own & self._is_lone[places], self.size - 2, self._cells[places])
+        return {"counts": grouped(groups, count, cells[codes], self.size)}
+
+    def distances(self, reference: Tally, new: Tally) -> np.ndarray:
+        """The share of the rows that would have to change their category."""
+        old, now = (_known(t) / _known(t).sum(axis=-1, keepdims=True) for t in (reference, new))
+        return abs(now - old).sum(axis=-1) / 2
+
+
+Bins = NumberBins | CategoryBins
+
+
+def bins_for(reference: np.ndarray) -> Bins:
+    """For floats, or for labels as objects."""
+    return CategoryBins(reference) if reference.dtype == object else NumberBins(reference)
+
+
+def _known(tally: Tally) -> Any:
+    return tally["counts"][..., :-1]
+
+
+def _are_distinct(marks: Sequence[float], digits: int) -> bool:
+    return len({f"{mark:.{digits}g}" for mark in marks}) == len(set(marks))

@@ -1,0 +1,89 @@
+"""What a report does with each column of a table."""
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from uncertainty_suite.drift.reporting.batches import Batch, find_columns
+from uncertainty_suite.drift.schema import TableSchema, column_kinds
+
+_MAY_COME_LATER = ("label", "ignore")
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The columns, as the reference spells them. Rows that are no table have none.
+
+    Attributes:
+        schema: Of those that are tested; None if there are none.
+        inputs, label, probability, prediction: As in `report`.
+        needed: Those that new rows must have.
+        left_out: Those that are not tested although the user did not say so, with the reasons.
+    """
+
+    schema: TableSchema | None = None
+    inputs: list[Any] = field(default_factory=list)
+    label: Any = None
+    probability: list[Any] = field(default_factory=list)
+    prediction: Any = None
+    needed: list[Any] = field(default_factory=list)
+    left_out: dict[Any, str] = field(default_factory=dict)
+
+    @classmethod
+    def find(
+        cls, reference: Batch, first: Batch, period: Any, named: dict[str, Any], runs_model: bool
+    ) -> Self:
+        """From the reference, the first new rows, the periods' column and the user's arguments."""
+        table, lists = reference.table, {key: _listed(names) for key, names in named.items()}
+        if isinstance(named["inputs"], dict) or not isinstance(reference.x, pd.DataFrame):
+            lists["inputs"] = []
+        if table is None:
+            if given := [argument for argument, names in lists.items() if names]:
+                raise ValueError(
+                    f"{given[0]}= names a column, but the reference is no table. Leave it out, "
+                    "and pass labels as a pair (x, y)."
+                )
+            return cls()
+        if not table.columns.is_unique:
+            raise ValueError(f"Expected distinct column names, got {list(table)}. Rename repeats.")
+        known = {str(name).casefold() for name in table}
+        new = first.x if isinstance(first.x, pd.DataFrame) and table is reference.x else ()
+        extra = [name for name in new if str(name).casefold() not in known]
+        found = {
+            key: find_columns([*table, *extra] if key in _MAY_COME_LATER else list(table), names)
+            for key, names in lists.items()
+        }
+        answers = [*found["probability"], *found["prediction"]]
+        taken = {
+            str(name).casefold() for name in (period, *found["label"], *answers, *found["ignore"])
+        }
+        others = table[[name for name in table if str(name).casefold() not in taken]]
+        declared = {k: [n for n in found[k] if n in others] for k in ("categorical", "numeric")}
+        schema = TableSchema(column_kinds(others, **declared) if others.shape[1] else {})
+        if not (schema.kinds or answers or found["inputs"]):
+            raise ValueError(f"No column is left to test among {list(table)}. Leave out fewer.")
+        if schema.tested or not (answers or runs_model):  # which refuses a table of IDs and times
+            schema = schema.matched_to(schema.sample(others, "the reference"))
+        inputs = found["inputs"] or [
+            name
+            for name, kind in schema.kinds.items()
+            if kind != "id" and (kind != "time" or others[name].dtype.kind in "iuf")
+        ]
+        unknown = [name for name in extra if str(name).casefold() not in taken]
+        return cls(
+            schema if schema.tested else None,
+            inputs,
+            next(iter(found["label"]), None),
+            found["probability"],
+            next(iter(found["prediction"]), None),
+            [*schema.tested, *(inputs if runs_model else found["probability"] or answers)],
+            {**schema.left_out, **dict.fromkeys(unknown, "not in the reference")},
+        )
+
+
+def _listed(names: Any) -> list[Any]:
+    if names is None:
+        return []
+    return list(names) if isinstance(names, list | tuple | pd.Index | np.ndarray) else [names]

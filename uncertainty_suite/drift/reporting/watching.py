@@ -1,0 +1,163 @@
+"""What a report watches, as learned on the reference, and the sums that it takes of each batch."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from uncertainty_suite.core import trees
+from uncertainty_suite.core.trees import Tree
+from uncertainty_suite.data import Source
+from uncertainty_suite.drift.extractors import ModelFeatures, UntrainedEncoder
+from uncertainty_suite.drift.performance.estimates import Readings
+from uncertainty_suite.drift.reporting.answers import Answers
+from uncertainty_suite.drift.reporting.appearance import Components
+from uncertainty_suite.drift.reporting.batches import Batch
+from uncertainty_suite.drift.reporting.bins import bins_for
+from uncertainty_suite.drift.reporting.roles import Roles
+from uncertainty_suite.drift.samples import MISSING
+from uncertainty_suite.drift.text import MEASURES, text_measures
+
+COLUMN, MODEL = "column", "model"
+
+
+class Variable(NamedTuple):
+    """What is tested: a column or something that the model gives, or a part of that."""
+
+    source: str
+    name: Any
+    part: str = ""
+
+
+class Seen(NamedTuple):
+    """The values of a batch: of each variable, of the model, and how unfamiliar each row is."""
+
+    values: dict[Variable, Any]
+    readings: Readings | None
+    scores: np.ndarray | None
+
+
+class Watch:
+    """The variables, and the cells in which each is counted."""
+
+    def __init__(self, reference: Batch, roles: Roles, answers: Answers | None) -> None:
+        self.schema, self.answers, self._needed = roles.schema, answers, roles.needed
+        self._like = reference
+        self._encoder: Any = None
+        self._components: Components | None = None
+        self._has_features = reference.table is None or bool(
+            self.schema and self.schema.of_kind("text")
+        )
+        if self._has_features:
+            self._encoder = self._find_encoder(reference)
+        self.reference = self._seen(reference, answers and answers.reference, "the reference")
+        self.bins = {
+            name: bins_for(np.ma.compressed(values))
+            for name, values in self.reference.values.items()
+        }
+
+    def like_reference(self, batch: Batch) -> Batch:
+        """The batch with its columns named as the reference's."""
+        wanted, table = self._like.table, batch.table
+        if wanted is None or table is None:
+            shapes = [
+                [x.shape[1:] for x in trees.leaves(each.x) if not isinstance(x, pd.DataFrame)]
+                for each in (self._like, batch)
+            ]
+            if wanted is not table or (self.answers is None and shapes[0] != shapes[1]):
+                raise ValueError(
+                    f"Expected new rows like the reference's ({shapes[0] or 'a table'}), got "
+                    f"{shapes[1] or 'a table'}. Pass the same kind of rows."
+                )
+            return batch
+        if not (isinstance(batch.x, pd.DataFrame) and isinstance(self._like.x, pd.DataFrame)):
+            if isinstance(batch.x, dict) and isinstance(self._like.x, dict):
+                return batch
+            if table.shape[1] != wanted.shape[1]:
+                raise ValueError(
+                    f"Expected {wanted.shape[1]} columns, as in the reference, got "
+                    f"{table.shape[1]}. Pass the same ones."
+                )
+            if not isinstance(self._like.x, pd.DataFrame):
+                return Batch(trees.to_numpy(batch.x), batch.y)
+            return Batch(table.set_axis(wanted.columns, axis=1), batch.y)
+        spelled = {str(name).casefold(): name for name in wanted if name not in table}
+        table = table.rename(columns=lambda name: spelled.get(str(name).casefold(), name))
+        if missing := [name for name in self._needed if name not in table]:
+            raise ValueError(
+                f"The new rows lack the reference's columns {missing[:10]}. Add them, or leave "
+                "them out with ignore= (--ignore)."
+            )
+        return Batch(table, batch.y)
+
+    def see(self, batch: Batch, what: str) -> Seen:
+        """Read new rows."""
+        return self._seen(batch, self.answers and self.answers.read(batch), what)
+
+    def tally(self, batch: Batch, seen: Seen, groups: np.ndarray, count: int) -> Tree:
+        """All sums, each with a row for each of `count` groups."""
+        variables = []
+        for name, bins in self.bins.items():
+            values, kept = seen.values[name], slice(None)
+            if np.ma.isMaskedArray(values):
+                values, kept = np.ma.compressed(values), ~np.ma.getmaskarray(values)
+            variables.append(bins.tally(values, groups[kept], count, own=seen is self.reference))
+        return {
+            "rows": np.bincount(groups, minlength=count),
+            "variables": variables,
+            "answers": self.answers and self.answers.tally(batch, seen.readings, groups, count),
+        }
+
+    def _seen(self, batch: Batch, readings: Any, what: str) -> Seen:
+        values = self._columns(batch, what)
+        found = self.answers.variables(batch, readings) if self.answers else {}
+        scores = None if readings is None else readings.scores
+        if (features := self._features(batch, readings)) is not None:
+            self._components = self._components or Components(features)
+            found |= self._components.variables(features, batch is self._like)
+            scores = self._components.distances(features) if scores is None else scores
+        values |= {Variable(MODEL, *name): each for name, each in found.items()}
+        return Seen(values, readings, scores)
+
+    def _columns(self, batch: Batch, what: str) -> dict[Variable, Any]:
+        if self.schema is None:
+            return {}
+        sample = self.schema.sample(batch.table, what)
+        values = {}
+        for name, column in zip(
+            sample.names or (), [*sample.numbers.T, *sample.labels.T], strict=True
+        ):
+            if self.schema.kinds[name] != "text":
+                values[Variable(COLUMN, name)] = column
+                continue
+            measures = trees.blank_rows(text_measures(column), column == MISSING)
+            for part, measure in zip(MEASURES, measures.T, strict=True):
+                values[Variable(COLUMN, name, part if part == "length" else f"share of {part}")] = (
+                    measure
+                )
+        return values
+
+    def _find_encoder(self, reference: Batch) -> Any:
+        """What gives features, where the readings hold none."""
+        reader = self.answers and self.answers.reader
+        if self.answers and reader and self.answers.reference.features is None:
+            from uncertainty_suite.features import NotApplicable
+
+            model = reader.model
+            try:
+                encoder = ModelFeatures(
+                    model if hasattr(model, "layers") else getattr(model, "model", None)
+                )
+                encoder(Source(self.answers.inputs(reference)).example)
+            except (
+                NotApplicable,
+                TypeError,
+            ):  # as of an ensemble, which has no one set of features
+                return None
+            return encoder
+        return UntrainedEncoder(seed=0) if not reader and reference.table is None else None
+
+    def _features(self, batch: Batch, readings: Readings | None) -> np.ndarray | None:
+        if self._encoder is not None:
+            return self._encoder(self.answers.inputs(batch) if self.answers else batch.x)
+        return readings.features if self._has_features and readings is not None else None
