@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from uncertainty_suite import quantifiers
-from uncertainty_suite.calibration.reader import Reader, predictor_of
+from uncertainty_suite.calibration.reader import Reader
+from uncertainty_suite.calibration.running import predictor_of
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.fingerprint import Fingerprint
 from uncertainty_suite.core.trees import Tree
