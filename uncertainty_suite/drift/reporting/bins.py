@@ -118,4 +118,5 @@ def _known(tally: Tally) -> Any:
 
 
 def _are_distinct(marks: Sequence[float], digits: int) -> bool:
+    marks = [*marks, 1.0] if max(marks) < 1 else marks  # no probability is "> 1"
     return len({f"{mark:.{digits}g}" for mark in marks}) == len(set(marks))
