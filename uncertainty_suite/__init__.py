@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from uncertainty_suite.core import forks  # noqa: F401  it must be there to see a fork
 from uncertainty_suite.core.keras_version import check_imported_keras
 from uncertainty_suite.core.registry import lazy_attributes
+from uncertainty_suite.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from uncertainty_suite import (
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
     from uncertainty_suite.loading import load
     from uncertainty_suite.quantifiers import quantify
 
-__version__ = "0.1.0"
 __all__ = [
     "Guard",
     "benchmark",

@@ -20,7 +20,6 @@ def test_a_large_csv_file_comes_in_whole_rows(table, tmp_path, monkeypatch):
 
 
 def test_parquet(table, tmp_path, monkeypatch):
-    pytest.importorskip("pyarrow")
     monkeypatch.setattr(chunks, "_ROWS_AT_ONCE", 100)
     table.to_parquet(tmp_path / "table.parquet")
     parts = list(chunks.read_chunks(tmp_path / "table.parquet"))

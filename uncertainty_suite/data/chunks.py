@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import pandas as pd
 
 from uncertainty_suite.core.files import PathLike
-from uncertainty_suite.data.files import TABLE_SUFFIXES, read_data
+from uncertainty_suite.data.files import read_data
 from uncertainty_suite.data.tables import read_table
 
 _BYTES_AT_ONCE = 2**24
@@ -18,19 +18,17 @@ _ROWS_AT_ONCE = 2**17
 def read_chunks(path: PathLike, key: str | None = None, decimal: str | None = None) -> Any:
     """`read_data`, but a Parquet file or a large CSV file gives an iterator of DataFrames."""
     file = Path(path)
-    if file.is_file() and file.suffix.lower() in (".parquet", ".pq"):
+    if file.is_file() and file.suffix.lower() == ".parquet":
         return _parquet_chunks(file)
-    is_table = file.is_file() and file.suffix.lower() in TABLE_SUFFIXES
+    is_table = file.is_file() and file.suffix.lower() in (".csv", ".tsv", ".tab", ".txt")
     if is_table and file.stat().st_size > _BYTES_AT_ONCE:
         return _table_chunks(file, decimal)
     return read_data(path, key, decimal)
 
 
 def _parquet_chunks(path: Path) -> Iterator[pd.DataFrame]:
-    try:
-        from pyarrow import parquet
-    except ImportError as error:
-        raise OSError(f"Reading {path.name} needs PyArrow: pip install pyarrow.") from error
+    from pyarrow import parquet
+
     with parquet.ParquetFile(path, pre_buffer=False, buffer_size=_BYTES_AT_ONCE // 16) as file:
         for batch in file.iter_batches(_ROWS_AT_ONCE):
             yield batch.to_pandas()

@@ -13,8 +13,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 from PIL import Image
 
-from uncertainty_suite import __version__, metrics, plots
+from uncertainty_suite import metrics, plots
 from uncertainty_suite.core.files import PathLike, atomic_write
+from uncertainty_suite.core.version import __version__
 
 _GAP = "–"
 _CLASSES = (
