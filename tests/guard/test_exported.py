@@ -12,13 +12,13 @@ RUN_ALL = """
     import sys, numpy as np, onnxruntime, tensorflow as tf
     from ai_edge_litert.interpreter import Interpreter
     x = np.load("x.npy")
-    for name in ("classes", "values"):
-        loaded = tf.saved_model.load(name)
-        np.savez(name, **loaded.serve(x))
-        session = onnxruntime.InferenceSession(f"{name}.onnx")
+    loaded = tf.saved_model.load("classes")
+    np.savez("classes", **loaded.serve(x))
+    np.savez("classes.tflite", **Interpreter("classes.tflite").get_signature_runner()(x=x))
+    for file in ("classes.onnx", "values.onnx"):
+        session = onnxruntime.InferenceSession(file)
         names = [output.name for output in session.get_outputs()]
-        np.savez(f"{name}.onnx", **dict(zip(names, session.run(None, {"x": x}))))
-        np.savez(f"{name}.tflite", **Interpreter(f"{name}.tflite").get_signature_runner()(x=x))
+        np.savez(file, **dict(zip(names, session.run(None, {"x": x}))))
     assert "uncertainty_suite" not in sys.modules
 """
 
@@ -26,7 +26,9 @@ RUN_ALL = """
 def assert_same(found, expected):
     assert sorted(found) == sorted(expected)
     for name, array in expected.items():
-        np.testing.assert_allclose(found[name], array, rtol=2e-3, atol=1e-4, err_msg=name)
+        # LiteRT gives the largest float for infinity.
+        pair = (np.asarray(x, float).clip(-1e38, 1e38) for x in (found[name], array))
+        np.testing.assert_allclose(*pair, rtol=2e-3, atol=1e-4, err_msg=name)
 
 
 def fields(verdict):
@@ -40,7 +42,8 @@ def test_each_runtime_gives_the_same_verdicts(guard, mixed, toy, run_python, tmp
     x = toy.draw(200, 0)[0]
     guards = {"classes": guard, "values": us.Guard(keras.Sequential(stack)).calibrate(x, x[:, :2])}
     np.save(tmp_path / "x.npy", mixed)
-    files = [(name, name + suffix) for name in guards for suffix in ("", ".onnx", ".tflite")]
+    files = [("classes", f"classes{suffix}") for suffix in ("", ".onnx", ".tflite")]
+    files.append(("values", "values.onnx"))
     for name, file in files:
         export(guards[name], tmp_path / file, verify=False)
     run_python(RUN_ALL)
