@@ -160,12 +160,14 @@ def tracer(monitor: "Monitor", raw: bool) -> Tracer:
             "with us.quantifiers.arrays.namespace(x) in place of NumPy, or call get_scores."
         )
     arrays, version, team = prepared.arrays(), network.structure_key(), Team([prepared.formula])
+    route = network.route  # the network forgets it when the model changes, as an export can cause
 
     def trace(inputs: Tree) -> Watched:
         nonlocal version, team
-        if version != (version := network.structure_key()):  # as when its file is being loaded
+        has_changed = version != (version := network.structure_key())  # as when its file is loaded
+        if has_changed and network.route == route:
             team = Team([prepared.formula])
-        entered = network.route.exported(inputs) if raw else inputs
+        entered = route.exported(inputs) if raw else inputs
         outputs, padding, ((step, values),) = team(entered, *backend.to_tensors(arrays))
         return Watched(outputs, padding, infinite_unless_finite(step(*values)))
 
