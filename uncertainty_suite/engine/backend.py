@@ -78,7 +78,9 @@ def joint_reader(
 
     None on other back ends, where a read costs little, and for weights that are not plain float32.
     """
-    held = [weight.value for weight in weights] if _NAME == "tensorflow" else [None]
+    if _NAME != "tensorflow":
+        return None
+    held = [weight.value for weight in weights]
     if any(type(x).__name__ != "ResourceVariable" or x.dtype != "float32" for x in held):
         return None
     import tensorflow as tf

@@ -463,9 +463,11 @@ def _on_device(
 ) -> list[np.ndarray]:
     parts: list[list[np.ndarray]] = [[np.empty(0)] for _ in team]
     for found, valid, inputs in program.score_batches(prepared, source, batch_size):
-        for monitor, scores, own in zip(team, found, parts, strict=True):
-            if (lost := valid & ~np.isfinite(scores)).any():  # double precision may hold them
-                scores = np.where(lost, _on_host([monitor], inputs, batch_size)[0], scores)
+        lost = [at for at, scores in enumerate(found) if (valid & ~np.isfinite(scores)).any()]
+        again = _on_host([team[at] for at in lost], inputs, batch_size) if lost else []
+        for at, scores in zip(lost, again, strict=True):  # double precision may hold them
+            found[at] = np.where(np.isfinite(found[at]), found[at], scores)
+        for scores, own in zip(found, parts, strict=True):
             own.append(np.where(valid, scores, np.inf))
     return [*map(np.concatenate, parts)]
 

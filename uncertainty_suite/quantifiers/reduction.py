@@ -97,10 +97,10 @@ def formula_key(quantifier: Quantifier) -> Hashable:
         parts = [formula_key(x) for x in vars(quantifier).values() if isinstance(x, Quantifier)]
         own = [x for x in vars(quantifier).values() if isinstance(x, _SETTING)]
         return None if None in parts else (kind, repr(quantifier), *own, *parts)
-    own = attributes_read(kind.calculate, quantifier)
-    if own is None or not all(isinstance(x, _SETTING) for x in own.values()):
+    read = attributes_read(kind.calculate, quantifier)
+    if read is None or not all(isinstance(x, _SETTING) for x in read.values()):
         return None
-    return (kind, *own.values())
+    return (kind, *read.values())
 
 
 def attributes_read(formula: Any, owner: Any) -> dict[str, Any] | None:
