@@ -185,15 +185,15 @@ def threshold_at(scores: ArrayLike, false_alarm_rate: float = 0.05) -> float:
     return threshold
 
 
-def clear_of_ties(threshold: float, scores: np.ndarray) -> float:
-    """A hair above the threshold if several scores are tied at it, but below the next score.
+def clear_of_ties(threshold: float, scores: np.ndarray, least: int = 2) -> float:
+    """A hair above the threshold if `least` scores are equal to it, but below the next score.
 
     A program rounds otherwise than NumPy, and must not turn all those rows into alarms.
 
     >>> clear_of_ties(2.0, np.array([1.0, 2.0, 2.0, 3.0]))
     2.00002
     """
-    if np.count_nonzero(scores == threshold) < 2:
+    if np.count_nonzero(scores == threshold) < least:
         return threshold
     gap = scores[scores > threshold].min(initial=np.inf) - threshold
     return float(threshold + min(1e-5 * abs(threshold), gap / 2))

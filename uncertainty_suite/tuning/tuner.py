@@ -168,8 +168,8 @@ class Tuner:
             threshold, result = self._measure(point, objective, final=True)
         if result == -math.inf:
             raise ValueError("The objective was NaN or -inf for all parameters and thresholds.")
-        if self._given is None:
-            threshold = clear_of_ties(threshold, self._candidate(point).normal_scores())
+        if self._given is None:  # these scores are of cached activations, and later ones are not
+            threshold = clear_of_ties(threshold, self._candidate(point).normal_scores(), least=1)
         self.monitor.set_parameters(self._fixed | point).set_parameters({"threshold": threshold})
         return Tuned(self.monitor, result, pd.DataFrame(rows))
 
