@@ -193,10 +193,11 @@ def clear_of_ties(threshold: float, scores: np.ndarray, least: int = 2) -> float
     >>> clear_of_ties(2.0, np.array([1.0, 2.0, 2.0, 3.0]))
     2.00002
     """
-    if np.count_nonzero(scores == threshold) < least:
+    if (tied := np.count_nonzero(scores == threshold)) < least:
         return threshold
     gap = scores[scores > threshold].min(initial=np.inf) - threshold
-    return float(threshold + min(1e-5 * abs(threshold), gap / 2))
+    hair = 1e-5 if tied > 1 else 8e-7  # one row is worth only a few roundings
+    return float(threshold + min(hair * abs(threshold), gap / 2))
 
 
 def most_accurate_threshold(labels: ArrayLike, scores: np.ndarray) -> float:
