@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from uncertainty_suite.core.checks import check_fraction
 from uncertainty_suite.quantifiers.arrays import Array, namespace
@@ -25,7 +25,7 @@ class _OfValues(Quantifier):
     """Reads a regressor's values, and also their spread if a head or a `MeanVariance` has one."""
 
     takes_samples = True
-    reads = "values"
+    reads: Literal["probabilities", "values", "outputs"] = "values"
     _counts_noise = True
     _source: "Head | MeanVariance" = Head.VALUES
 
