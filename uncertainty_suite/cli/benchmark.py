@@ -288,6 +288,8 @@ def _print(results: benchmark.Results) -> None:
     )
     verdict = "Recommended (best on validation data)" if len(results.monitors) > 1 else "Monitor"
     print(f"\n{verdict}: {results.recommended}, with {values}")
+    if len(missed := results.missed()):
+        print(f"Warning: It mostly misses these harmful classes: {', '.join(missed['data'])}.")
     for warning in results.warnings:
         print(f"Warning: {warning}")
 

@@ -171,26 +171,24 @@ def as_times(column: pd.Series, known: pd.Series | None = None) -> pd.Series:
     """
     codes, distinct = pd.factorize(column.mask(column.isin([MISSING])))
     values = pd.Series(distinct).infer_objects()
-    if values.dtype.kind in "iuf" and len(values):
-        size, first = float(values.median()), _EPOCH_SECONDS[0]
-        if (values % 1 == 0).all() and _are_dates(values.to_numpy(), True):
-            digits = values.astype(np.int64).astype(str)
-            readings = [pd.to_datetime(digits, format=_DATE_FORMATS[len(digits[0])])]
-        else:
-            units = [u for i, u in enumerate(("s", "ms", "us", "ns")) if size > first * 1e3**i]
-            readings = [pd.to_datetime(values, unit=unit) for unit in units[-1:]]
-    else:
-        readings = cells.date_readings(values) if len(values) else [pd.to_datetime(values)]
-        if len(readings) > 1 and known is not None:
-            more = pd.concat([values, known.dropna().drop_duplicates()], ignore_index=True)
-            readings = [dates[: len(values)] for dates in cells.date_readings(more)] or readings
-    if len(readings) != 1:
-        cause = "day and month could be either way round" if readings else "not all are dates"
-        raise ValueError(
-            f"Cannot read the times in {column.name!r}, such as {values[0]!r}: {cause}. Write "
-            "every date as 2024-01-31."
-        )
-    return readings[0].reindex(codes)
+    if not len(values):
+        return pd.to_datetime(values).reindex(codes)
+    if values.dtype.kind not in "iuf":
+        more = values
+        if known is not None and len(cells.date_readings(values)) > 1:
+            more = pd.concat([known.dropna().drop_duplicates(), values], ignore_index=True)
+        times = cells.as_dates(more.rename(column.name)).tail(len(values))
+        return times.reset_index(drop=True).reindex(codes)
+    if (values % 1 == 0).all() and _are_dates(values.to_numpy(), True):
+        digits = values.astype(np.int64).astype(str)
+        return pd.to_datetime(digits, format=_DATE_FORMATS[len(digits[0])]).reindex(codes)
+    for unit, in_a_second in (("ns", 1e9), ("us", 1e6), ("ms", 1e3), ("s", 1)):
+        if values.median() > _EPOCH_SECONDS[0] * in_a_second:
+            return pd.to_datetime(values, unit=unit).reindex(codes)
+    raise ValueError(
+        f"Expected dates in {column.name!r}, got numbers such as {values[0]}. Write them as "
+        "2024-01-31, or split by this column itself."
+    )
 
 
 def _kind(column: pd.Series) -> Kind:
