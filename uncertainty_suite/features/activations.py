@@ -186,7 +186,7 @@ class Activations:
         for block in reader._labelled(signals):
             valid, values = block.finite(signals)
             marks.append(valid)
-            if is_clean := is_clean and valid.all():
+            if is_clean := is_clean and bool(valid.all()):
                 yield values
         if not (valid := np.concatenate(marks)).all():
             raise ValueError(

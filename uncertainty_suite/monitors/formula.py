@@ -72,8 +72,8 @@ class Formula:
         step, values = found if isinstance(found, LastStep) else (_itself, (found,))
         if not self.is_ours and not all(ops.is_tensor(x) and len(x.shape) == 1 for x in values):
             raise TypeError("The score is not a tensor with one number for each row.")
-        values = [ops.where(marks, ops.cast(x, "float32"), math.nan) for x in values]
-        return LastStep(step, tuple(values))
+        marked = (ops.where(marks, ops.cast(x, "float32"), math.nan) for x in values)
+        return LastStep(step, tuple(marked))
 
     def _examine(self, monitor: "Monitor") -> tuple[str | None, tuple[Any, ...]]:
         """The `obstacle` in a user's monitor, and the attributes of its class that it reads."""
@@ -116,7 +116,8 @@ class Prepared:
 
     def arrays(self) -> list[np.ndarray]:
         """The arguments of the formula, in single precision."""
-        together, alone = [np.zeros(1, np.float32)], []  # never empty
+        together = [np.zeros(1, np.float32)]  # never empty
+        alone: list[np.ndarray] = []
         with np.errstate(over="ignore"):
             for leaf in self._leaves:
                 if (how := _place_of(leaf)[0]) == "together":

@@ -45,7 +45,8 @@ def _fit_ranges(rows: np.ndarray, classes: np.ndarray, ends: Callable[[np.ndarra
 
 def _as_ranges(classes: np.ndarray, ends: Iterable[Any]) -> Ranges:
     pairs = (
-        [np.float32(end.clip(-FLOAT32_MAX, FLOAT32_MAX))[None] for end in each] for each in ends
+        [end.clip(-FLOAT32_MAX, FLOAT32_MAX).astype(np.float32)[None] for end in each]
+        for each in ends
     )
     low, high = trees.join_rows(pairs, len(classes))
     return {"classes": classes, "low": low, "high": high}
