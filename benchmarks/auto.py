@@ -156,6 +156,7 @@ def minilm(folder, rows=None):
     task.preprocessor.sequence_length = 32
     table = pd.read_csv(folder / "clinc150.csv", keep_default_na=False)
     splits = {"train": "train", "test": "test", "near/out of scope": "oos_test"}
+    table = table if rows is None else table.sample(frac=1, random_state=0)
     splits = {name: table[table.split == split][:rows] for name, split in splits.items()}
     sets = {
         name: keras.tree.map_structure(np.asarray, task.preprocessor(split.text.tolist()))
