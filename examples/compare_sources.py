@@ -81,7 +81,8 @@ def mnist(data_folder, model_folder, rows, **_):
         "| Source | Samples | Accuracy | Scaled NLL | Error AUROC | OOD AUROC | By `mi` |",
         end="",
     )
-    print(" OOD confidence | µs a row |\n" + "|---" * 9 + "|")
+    print(" OOD confidence | Cost |\n" + "|---" * 9 + "|")
+    costs = []
     sources = (
         each(data, data_folder, model_folder)
         for each in (sources_of_one_network, retrained_sources)
@@ -90,7 +91,7 @@ def mnist(data_folder, model_folder, rows, **_):
         read(model, samples, x[:STRANGE_ROWS])  # which compiles
         start = time.process_time()
         probs, information = read(model, samples, x)
-        cost = 1e6 * (time.process_time() - start) / len(x)
+        costs.append(time.process_time() - start)
         known, doubt = probs[~is_strange], 1 - probs.max(axis=1)
         by_mi = "" if information is None else f"{us.metrics.auroc(is_strange, information):.3f}"
         print(
@@ -98,7 +99,7 @@ def mnist(data_folder, model_folder, rows, **_):
             f"| {scaled_nll(known, y):.4f} "
             f"| {us.metrics.auroc(known.argmax(axis=1) != y, doubt[~is_strange]):.3f} "
             f"| {us.metrics.auroc(is_strange, doubt):.3f} | {by_mi} "
-            f"| {1 - doubt[is_strange].mean():.1%} | {cost:.0f} |",
+            f"| {1 - doubt[is_strange].mean():.1%} | {costs[-1] / costs[0]:.1f}× |",
             flush=True,
         )
 
