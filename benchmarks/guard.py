@@ -69,7 +69,7 @@ def text(args):
 def promises(args):
     """The true probabilities are known, so each guard is measured with little noise."""
     rng = np.random.default_rng(0)
-    kernel, bias = 1.5 * rng.normal(size=(4, 3)), np.array([0, 0, -3.0])
+    kernel, bias = 4 * rng.normal(size=(4, 3)), np.array([0, 0, -9.0])
     hidden, head = keras.layers.Dense(8, "relu"), keras.layers.Dense(3, "softmax")
     model = keras.Sequential([keras.Input((4,)), hidden, head])
     hidden.set_weights([np.hstack([np.eye(4), -np.eye(4)]), np.zeros(8)])
@@ -105,7 +105,7 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--data-folder", type=Path, default="data")
     parser.add_argument("--rows", type=int, default=256)
-    parser.add_argument("--runs", type=int, default=40)
+    parser.add_argument("--runs", type=int, default=20)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     for part in arguments.parts:

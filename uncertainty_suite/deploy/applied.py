@@ -91,8 +91,8 @@ def _of_calibrator(fitted: Any, example: Tree) -> Trace:
 
     def trace(outputs: Tree) -> Fields:
         outputs, known = without_gaps(outputs)
-        drawn = (outputs, None) if is_sampled else (None, outputs)
-        return finish(Reading.of(*drawn, None, [], known))
+        samples, point = (outputs, None) if is_sampled else (None, outputs)
+        return finish(Reading.of(samples, point, None, [], known))
 
     return trace
 

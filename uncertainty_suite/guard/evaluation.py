@@ -133,7 +133,7 @@ def _of_classes(guard: Any, fields: dict[str, np.ndarray], truth: np.ndarray) ->
     rows = counts.any(axis=-1) if guard.multi_label_ else counts
     decisions = truth[rows], probs[rows]
     accepted = np.broadcast_to(fields["accepted"], rows.shape[::-1]).T[rows]
-    ignored = {"ignore_class": None if counts[rows].all() else IGNORED}
+    ignored: dict[str, Any] = {"ignore_class": None if counts[rows].all() else IGNORED}
     table = metrics.class_table(*decisions, sets[rows], accepted, **ignored)
     summary = {
         "accuracy": metrics.accuracy(*decisions, **ignored),

@@ -46,7 +46,8 @@ class Reading(NamedTuple):
     def of(cls, samples: Tree, point: Tree, padding: Any, scores: Any, known: Array) -> "Reading":
         """From outputs in the model's structure, and the rows whose inputs are `known`."""
         outputs = trees.map_leaves(at_least_single, (one_output(samples), one_output(point)))
-        return cls(*outputs, padding[0] if padding else None, scores, finite_rows(outputs, known))
+        real = padding[0] if padding else None
+        return cls(outputs[0], outputs[1], real, scores, finite_rows(outputs, known))
 
 
 Finish = Callable[[Reading], Tree]
@@ -120,8 +121,10 @@ class Runner:
 
         def read(inputs: Tree, known: Array) -> Reading:
             watched = [trace(inputs) for trace in traces]
-            drawn = draw(inputs, key_of(self._request.seed)) if draw else (None, *watched[0][:2])
-            return Reading.of(*drawn, [scores for *_, scores in watched], known)
+            samples, point, padding = (
+                draw(inputs, key_of(self._request.seed)) if draw else (None, *watched[0][:2])
+            )
+            return Reading.of(samples, point, padding, [each.scores for each in watched], known)
 
         return read
 
