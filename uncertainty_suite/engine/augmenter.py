@@ -55,7 +55,7 @@ class Augmenter:
         if not layer.built:
             _in_inference(handle, row)
         handle.structure_key()
-        return handle.cached((cls, row.ndim, row.dtype), lambda: cls(handle, row))
+        return handle.cached(("augmenter", row.ndim, row.dtype), lambda: cls(handle, row))
 
     def __call__(
         self, x: np.ndarray, rows: np.ndarray, key: np.ndarray, sample: int, shared: bool

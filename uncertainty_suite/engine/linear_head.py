@@ -57,7 +57,7 @@ class LinearHead:
     @classmethod
     def of(cls, network: Network) -> "LinearHead":
         """That of a network which has opened some input."""
-        return network.cached(cls, lambda: cls(network))
+        return network.cached("linear head", lambda: cls(network))
 
     def reader(self) -> Callable[[Tree], tuple[Any, Any]]:
         """The function from a program's inputs to the features, and the logits or values."""

@@ -197,9 +197,9 @@ def _stacked(views: list[View], outputs: Sequence[Tree]) -> Tree:
     return trees.map_leaves(lambda *parts: xp.stack(parts, axis=1), *undone)
 
 
-def _flip(flips: list[maps.Axes], outputs: Tree) -> Tree:
+def _flip(flips: list[maps.Axes | None], outputs: Tree) -> Tree:
     pairs = zip(trees.leaves(outputs), flips, strict=True)
-    flipped = (functools.reduce(namespace(x).flip, axes, x) for x, axes in pairs)
+    flipped = (functools.reduce(namespace(x).flip, axes or (), x) for x, axes in pairs)
     return trees.shaped_like(outputs, flipped)
 
 

@@ -208,7 +208,7 @@ def tuned(
     Where the rows say little of the prior, it stays near its present value.
     """
     is_regressor, units = posterior.likelihood == "gaussian", outputs.shape[1]
-    errors = np.square(targets - outputs, dtype=float).mean(axis=0) if is_regressor else None
+    errors = np.square(targets - outputs, dtype=float).mean(axis=0) if is_regressor else np.ones(0)
     normal = np.random.default_rng(0).standard_normal((1, _TUNING_SAMPLES // 2, units))
     normal = np.concatenate([normal, -normal], axis=1).astype("float32")
     width = max(_TUNING_SAMPLES * units, posterior.basis[0].size)
