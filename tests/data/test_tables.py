@@ -42,6 +42,8 @@ SPELLINGS = {
     "total": CLEAN + "Total,20.75,3401705,\n",
     "trailing separator": CLEAN.replace("\n", ",\n"),
     "index": pd.DataFrame(EXPECTED).to_csv(),
+    "comment": "# by day, shop, till and land\n" + CLEAN,
+    "R's row names": "".join(f"{i or ''}{',' * bool(i)}{x}\n" for i, x in enumerate(CLEAN.split())),
     "code fence": f"```csv\n{CLEAN}```\n",
 }
 
@@ -161,7 +163,7 @@ def test_what_is_skipped_is_said(read, name):
 
 
 @pytest.mark.parametrize("header", ["", "a,b,c\n", "Title,,\n,,\na,b,c\n"])
-@pytest.mark.parametrize("gappy", ["NA,NA,-5", ",,", "1,NA,3", "n/a,-,?", "7,,"])
+@pytest.mark.parametrize("gappy", ["NA,NA,-5", ",,", "1,NA,3", "n/a,-,?", "7,,", ".,\\N,#DIV/0!"])
 @pytest.mark.parametrize("place", range(4))
 def test_a_row_with_gaps_keeps_its_place(read, header, gappy, place):
     rows = ["0.5,2,3", "4,1.5,6", "9,8,7.5"]
@@ -178,7 +180,9 @@ def test_a_blank_line_in_one_column_is_a_missing_value(read):
 @pytest.mark.parametrize(
     "text",
     [
-        "#DIV/0!,1.25,3\n0.5,2,4\n0.7,1,2\n",
+        "about 2,1.25,3\n0.5,2,4\n0.7,1,2\n",
+        "country,2019,2020,2021\na,1500,2500,30\nb,7,9000,12\n",
+        "400.5,410.5,420.5\n" + "0.1,0.2,0.3\n0.5,0.4,0.1\n0.2,0.1,0.9\n",
         "400,410,420\n0.1,0.2,0.3\n0.5,0.4,0.1\n",
         "city,2019,2020\n" + "".join(f"{name},{i},{9 - i}\n" for i, name in enumerate("abcdef")),
         "400,5;399,5\n" + "0,1;0,7\n0,3;0,2\n" * 3,
@@ -211,6 +215,7 @@ def test_a_point_that_may_stand_between_thousands_needs_the_decimal_mark(read, s
 
 def test_a_brand_called_total_is_kept(read):
     assert read("brand,n\nShell,3\nBP,4\nTotal,5\n")["n"].tolist() == [3, 4, 5]
+    assert len(read("brand,n,promo\nShell,3,0\nBP,4,0\nTotal,5,0\n")) == 3
     assert read("brand,n\nShell,3\nBP,4\nTotal,7\n")["n"].tolist() == [3, 4]
 
 
@@ -234,7 +239,9 @@ def test_each_format_and_encoding_gives_the_same_table(tmp_path, read):
             read_data(tmp_path / name)
 
 
-@pytest.mark.parametrize("spelled", ["%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y"])
+@pytest.mark.parametrize(
+    "spelled", ["%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%b-%y", "%m/%Y", "%YM%m", "%Y%m%dT%H%M%SZ"]
+)
 def test_monthly_dates_are_read_whichever_comes_first(spelled):
     months = pd.Series(pd.date_range("2020-01-01", periods=30, freq="MS"))[::-1]
     assert as_dates(months.dt.strftime(spelled)).tolist() == months.tolist()
@@ -272,3 +279,27 @@ def test_a_header_that_claims_an_enormous_array_is_refused(tmp_path):
     for name, key in (("x.npz", "x"), ("x.h5", "x"), ("x.h5", "y")):
         with pytest.raises(ValueError, match="limit"):
             read_data(tmp_path / name, key)
+
+
+@pytest.mark.parametrize("first", ["r1,<0.1,<0.2", "r1,unknown,soon", ",unknown,unknown", "r1"])
+def test_a_first_row_of_words_is_not_taken_for_units(read, first):
+    assert len(read(f"id,a,b\n{first}\nr2,1,2\nr3,3,4\nr4,5,6\n")) == 4
+
+
+@pytest.mark.parametrize("name", ["temp\n", ""])
+def test_one_column_with_decimal_commas_stays_one(read, name):
+    found = as_numbers(read(name + "1,5\nNA\n1.001,5\n2,5E-05\n"))
+    np.testing.assert_array_equal(found, [[1.5], [np.nan], [1001.5], [2.5e-5]])
+
+
+def test_a_gap_in_one_column_is_kept_or_said(read):
+    assert read('a\n""\n1\n""\n3\n')["a"].isna().tolist() == [True, False, True, False]
+    assert len(read("a\n\n1\n2\n", keep_empty_rows=True)) == 3
+    with pytest.warns(FileNote, match="Skipped 1"):
+        read("a\n1\n\n3\n")
+
+
+@pytest.mark.parametrize("closing", ['"now what\tc', 'five inches"\tc'])
+def test_a_stray_quote_swallows_no_rows(read, closing):
+    with pytest.raises(ValueError, match="not closed"):
+        read("text\tintent\n" + "hi\ta\n" * 5 + f'"oh\ta\nhello\tb\n{closing}\n')

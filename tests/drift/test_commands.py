@@ -120,3 +120,25 @@ def test_compare_arrays_through_a_model(run, digits):
     for options in ("", "--model model.keras", "--encoder --pca 4"):
         assert run(f"compare old.npy same.csv {options}")[0] == 0
         assert run(f"compare old.npy new.npz {options}")[0] == 1
+
+
+DAYS = pd.bdate_range("2020-01-01", periods=300)
+TIMES = {
+    "Datum": DAYS.strftime("%Y%m%d"),
+    "t": (DAYS - pd.Timestamp(0)).total_seconds().astype(int),
+    "quarter": pd.period_range("1950Q1", periods=300, freq="Q").astype(str),
+    "day": range(300),
+    "index": DAYS,
+}
+
+
+@pytest.mark.parametrize("name", TIMES)
+def test_a_recent_change_is_found_with_the_newest_row_first(tmp_path, name):
+    values = np.random.default_rng(0).normal(size=300) + 5 * (np.arange(300) >= 240)
+    table = pd.DataFrame({"v": values}, TIMES[name])[::-1]
+    if name == "index":
+        table.to_parquet(path := tmp_path / "x.parquet")
+    else:
+        table.to_csv(path := tmp_path / "x.csv", index_label=name)
+    assert cli.main(["drift", "series", str(path), "--last", "100"]) == 1
+    assert cli.main(["drift", "series", str(path), "--last", "30"]) == 0

@@ -35,7 +35,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def outputs_of(args: argparse.Namespace) -> list[str]:
     """The files that a command line names for writing."""
-    return [str(value) for name in _OUTPUTS if (value := getattr(args, name, None))]
+    outputs = [str(value) for name in _OUTPUTS if (value := getattr(args, name, None))]
+    if len({Path(each).resolve() for each in outputs}) < len(outputs):
+        raise ValueError(f"Expected a file for each output, got {outputs}. Choose another name.")
+    return outputs
 
 
 def inputs_of(args: argparse.Namespace) -> list[Path]:
@@ -60,8 +63,12 @@ def read_file(path: PathLike, args: argparse.Namespace, **options: Any) -> Any:
     """An array or a table, read as the command line says."""
     from uncertainty_suite.data.files import read_data
 
-    given = {name: getattr(args, name) for name in ("key", "decimal", "header", "encoding")}
-    return read_data(path, **given | options)
+    return read_data(path, **table_options(args) | options)
+
+
+def table_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The values of the flags of `add_table_flags`."""
+    return {name: getattr(args, name) for name in ("key", "decimal", "header", "encoding")}
 
 
 def _add_demo(commands: Any) -> None:

@@ -14,12 +14,19 @@ from uncertainty_suite.cli.arguments import open_model, read_file
 from uncertainty_suite.cli.rows import find_columns
 from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.data import cells
+from uncertainty_suite.data.notes import note
 from uncertainty_suite.drift import samples
-from uncertainty_suite.drift.schema import UNTESTED, column_kinds, is_named_as_id_or_time
+from uncertainty_suite.drift.schema import (
+    UNTESTED,
+    column_kinds,
+    is_named_as_id_or_time,
+    is_named_as_time,
+)
 
 NO_DRIFT, DRIFT = 0, 1
 
 _MOST_LISTED = 20
+_LEAST_DATE = 190001  # as a number; a calendar also has few different steps
 
 
 def series(args: argparse.Namespace) -> int:
@@ -171,6 +178,8 @@ def _read_series(args: argparse.Namespace) -> tuple[pd.DataFrame, list[str] | No
     numbers = samples.checked_numbers(cells.as_numbers(table[chosen]), args.file, chosen, gaps=True)
     values = pd.DataFrame(numbers, columns=chosen)
     if time is None:
+        if isinstance(content, pd.DataFrame) and (args.last or len(chosen) < table.shape[1]):
+            note("Found no column of times, so the first row is taken for the oldest. See --time.")
         return values, None
     values.index = _times(table[time])
     if values.index.nunique() <= len(values) / 2 and not cells.is_ordered(values.index):
@@ -250,15 +259,20 @@ def _holds_values(column: pd.Series) -> bool:
 
 
 def _may_be_series(column: pd.Series) -> bool:
-    """Numbers that rise like IDs or times are a series here, unless named so or evenly spaced."""
+    """Numbers that rise like IDs or times are a series here, unless their name or steps tell."""
     is_numeric = pd.api.types.is_numeric_dtype(column) and column.dtype != bool
-    return is_numeric and not is_named_as_id_or_time(column.name) and column.diff().nunique() > 1
+    if not is_numeric or is_named_as_id_or_time(column.name):
+        return False
+    steps = column.diff().dropna()
+    return steps.nunique() > 1 and (column.min() < _LEAST_DATE or steps.nunique() > len(steps) / 4)
 
 
 def _time_column(table: pd.DataFrame, kinds: dict[Any, Any]) -> Any:
-    """The first column of dates, or else of times that are numbers."""
+    """The first column of dates; else of times that are numbers; else a counter named like time."""
     times = table[[name for name in table if kinds[name] == "time"]]
-    return next(iter([*times.select_dtypes(exclude="number"), *times]), None)
+    numbers = table.select_dtypes("number").items()
+    counters = [name for name, x in numbers if is_named_as_time(name) and cells.is_ordered(x)]
+    return next(iter([*times.select_dtypes(exclude="number"), *times, *counters]), None)
 
 
 def _times(column: pd.Series) -> pd.Index:

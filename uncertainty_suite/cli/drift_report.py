@@ -1,12 +1,11 @@
 """`uncertainty-suite drift report`: what has changed, and whether the model is worse."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 import uncertainty_suite as us
 from uncertainty_suite import drift
-from uncertainty_suite.cli.arguments import open_model
+from uncertainty_suite.cli.arguments import open_model, table_options
 from uncertainty_suite.cli.drift import DRIFT, NO_DRIFT
 from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.data.chunks import read_chunks
@@ -28,13 +27,12 @@ def run(args: argparse.Namespace) -> int:
     """Write the page, and print the verdict or the JSON."""
     if args.last is not None:
         check_count("--last", args.last)
-    sources = [args.reference, args.new, args.model, args.guard]
-    if args.output.resolve() in [Path(path).resolve() for path in sources if path]:
-        raise ValueError(f"The report would overwrite {args.output}. Choose another file with -o.")
     options: dict[str, Any] = {name: getattr(args, name) for name in _PASSED_ON + _SETTINGS}
     model = args.model and open_model(args.model)
     options |= {"guard": us.load(args.guard, model)} if args.guard else {"model": model}
-    reference, new = (read_chunks(path, args.key, args.decimal) for path in sources[:2])
+    reference, new = (
+        read_chunks(path, **table_options(args)) for path in (args.reference, args.new)
+    )
     by = int(args.by) if args.by and args.by.isdecimal() else args.by
     found = drift.report(reference, new, by, **options)
     page = found.write_html(args.output)

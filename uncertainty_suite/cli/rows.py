@@ -63,7 +63,10 @@ def write_results(
     for name in carried.keys() & {"row", *results}:
         raise ValueError(f"The results have a column {name!r} too. Rename the one to keep.")
     if output is not None and output.suffix.lower() == ".npz":
-        texts = {name: column.fillna("").to_numpy(str) for name, column in carried.items()}
+        texts = {
+            name: column.astype("string").fillna("").to_numpy(str)
+            for name, column in carried.items()
+        }
         arrays: dict[str, Any] = texts | results
         with atomic_write(output) as partial, partial.open("wb") as file:
             np.savez(file, **arrays)

@@ -10,13 +10,24 @@ import pandas as pd
 from uncertainty_suite.data.notes import note
 
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_BAD_DATE = "a date is empty or spelled otherwise"
+_MISSING = (
+    *("", "-", ".", "?", "\\n", "na", "n/a", "nan", "null", "none"),
+    *("#n/a", "#div/0!", "#num!", "#value!", "#ref!"),  # a spreadsheet's errors
+)
+_OTHER_DATES = {  # those whose format pandas does not infer
+    rf"{_MONTH}-\d\d": "%b-%y",
+    r"\d\d?/\d{4}": "%m/%Y",
+    r"\d{4}M\d\d": "%YM%m",
+    r"\d{4}-?Q[1-4]|[a-z]{3}, \d\d? [a-z]{3} \d{4} .*|\d\d?:\d\d(?::\d\d)?": "mixed",
+    r"\d{8}T\d{4}.*|\d{4}-\d\d-\d\d(?:[T ]\d\d:.*)?": "ISO8601",
+}
 DATE = re.compile(
     r"(?:\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](?:\d\d|\d{4})|\d{4}-\d\d"
-    rf"|\d\d?[ -]{_MONTH}[ -]\d{{2,4}}|{_MONTH} (?:\d\d?,? )?\d{{4}})(?:[T ]\d\d?:\d\d.*)?",
+    rf"|\d\d?[ -]{_MONTH}[ -]\d{{2,4}}|{_MONTH} (?:\d\d?,? )?\d{{4}})(?:[T ]\d\d?:\d\d.*)?"
+    f"|{'|'.join(_OTHER_DATES)}",
     re.IGNORECASE,
 )
-_BAD_DATE = "a date is empty or spelled otherwise"
-_MISSING = ("", "-", "?", "na", "n/a", "#n/a", "nan", "null", "none")
 _DECORATION = re.compile(r"^[$€£¥] ?|(?<=^-)[$€£¥]| ?[$€£¥%]$|(?<=\d)[ '’](?=\d{3}(?!\d))")
 _SPELLING = {
     mark: re.compile(
@@ -66,7 +77,7 @@ def typed_columns(frame: pd.DataFrame, decimal: str | None, separator: str = ","
 def first_non_number(column: pd.Series) -> int | None:
     """The position of the first cell that is neither empty nor a number."""
     for position, cell in enumerate(column):
-        if not pd.isna(cell) and not is_number(str(cell)):
+        if pd.isna(cell) is not True and not (is_number(str(cell)) or is_missing(str(cell))):
             return position
     return None
 
@@ -74,7 +85,7 @@ def first_non_number(column: pd.Series) -> int | None:
 def as_numbers(frame: pd.DataFrame) -> np.ndarray:
     """Return a table's values as floats, or raise an error that names a cell that holds text."""
     for name, column in frame.select_dtypes(exclude=["number", "bool"]).items():
-        if all(pd.isna(cell) or is_missing(str(cell)) for cell in column):
+        if all(pd.isna(cell) is True or is_missing(str(cell)) for cell in column):
             frame = frame.copy()
             frame[name] = np.nan
             continue
@@ -102,11 +113,16 @@ def holds_dates(column: pd.Series) -> bool:
 
 def date_readings(column: pd.Series) -> list[pd.Series]:
     """Each way to read a whole column as dates: two where day and month could be swapped."""
-    year_first = bool(re.match(r"\d{4}", str(column.iloc[0])))
-    readings: list[pd.Series] = []
-    for day_first in (False,) if year_first else (False, True):
+    first = str(column.iloc[0])
+    if isinstance(column.dtype, pd.PeriodDtype):
+        column = column.dt.to_timestamp()
+    known = (
+        form for text, form in _OTHER_DATES.items() if re.fullmatch(text, first, re.IGNORECASE)
+    )
+    form, readings = next(known, None), list[pd.Series]()
+    for day_first in (False,) if form or re.match(r"\d{4}", first) else (False, True):
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            dates = pd.to_datetime(column, dayfirst=day_first, errors="coerce", utc=True)
+            dates = pd.to_datetime(column, "coerce", day_first, utc=True, format=form)
         if dates.notna().all() and not any(dates.equals(other) for other in readings):
             readings.append(dates)
     return readings

@@ -9,21 +9,25 @@ import pandas as pd
 
 from uncertainty_suite.core.files import PathLike
 from uncertainty_suite.data.files import read_data
-from uncertainty_suite.data.tables import read_table
+from uncertainty_suite.data.tables import read_table, with_index_as_column
 
 _BYTES_AT_ONCE = 2**24
 _ROWS_AT_ONCE = 2**17
 
 
-def read_chunks(path: PathLike, key: str | None = None, decimal: str | None = None) -> Any:
+def read_chunks(path: PathLike, key: str | None = None, **options: Any) -> Any:
     """`read_data`, but a Parquet file or a large CSV file gives an iterator of DataFrames."""
     file = Path(path)
     if file.is_file() and file.suffix.lower() == ".parquet":
         return _parquet_chunks(file)
     is_table = file.is_file() and file.suffix.lower() in (".csv", ".tsv", ".tab", ".txt")
-    if is_table and file.stat().st_size > _BYTES_AT_ONCE:
-        return _table_chunks(file, decimal)
-    return read_data(path, key, decimal)
+    if (
+        is_table
+        and file.stat().st_size > _BYTES_AT_ONCE
+        and "16" not in (options.get("encoding") or "")
+    ):
+        return _table_chunks(file, options)  # which finds the ends of lines among the bytes
+    return read_data(path, key, **options)
 
 
 def _parquet_chunks(path: Path) -> Iterator[pd.DataFrame]:
@@ -31,22 +35,23 @@ def _parquet_chunks(path: Path) -> Iterator[pd.DataFrame]:
 
     with parquet.ParquetFile(path, pre_buffer=False, buffer_size=_BYTES_AT_ONCE // 16) as file:
         for batch in file.iter_batches(_ROWS_AT_ONCE):
-            yield batch.to_pandas()
+            yield with_index_as_column(batch.to_pandas())
 
 
-def _table_chunks(path: Path, decimal: str | None) -> Iterator[pd.DataFrame]:
+def _table_chunks(path: Path, options: dict[str, Any]) -> Iterator[pd.DataFrame]:
     """Each run of whole rows is read as a file of its own, under the first line."""
     with path.open("rb") as file, tempfile.TemporaryDirectory() as folder:
         part, header, columns = Path(folder) / path.name, b"", None
         while text := _whole_rows(file):
             part.write_bytes(header + text)
             try:
-                table = read_table(part, decimal)
+                table = read_table(part, **options)
             except ValueError as error:
                 raise ValueError(str(error).replace(str(part), str(path))) from error
             if columns is None:
                 columns = list(table)
-                header = text.partition(b"\n")[0] + b"\n" if isinstance(columns[0], str) else b""
+                options = options | {"header": isinstance(columns[0], str)}
+                header = text.partition(b"\n")[0] + b"\n" if options["header"] else b""
             if list(table) != columns:
                 raise ValueError(
                     f"Expected the columns {columns[:10]} all through {path}, got "

@@ -39,7 +39,7 @@ def read_data(
         decimal, options: As in `tables.read_table`.
     """
     path = Path(path)
-    if not path.is_file():
+    if not (path.is_file() or (path.is_dir() and path.suffix == ".parquet")):
         raise FileNotFoundError(f"Expected a data file at {path}, but there is no such file.")
     if path.suffix.lower() in (".npy", *ARCHIVES):
         return read_array(path, key)

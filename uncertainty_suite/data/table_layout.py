@@ -13,7 +13,8 @@ Row = list[str]
 
 _SEPARATORS = "\t;|,"
 _QUOTED = re.compile(rf'(?<![^\n{_SEPARATORS} ])"(?:[^"]|"")*"')
-_FEWEST_FOR_A_RANGE = 5  # rows, before a value far outside theirs means anything
+_LONGEST_UNIT = 5  # characters; a longer word in every cell, such as "unknown", is none
+_FEWEST_FOR_A_RANGE = 10  # cells, before a value far outside theirs means anything
 
 
 @dataclass(frozen=True)
@@ -43,17 +44,22 @@ def find_layout(lines: list[str], header: bool | None, separator: str | None = N
     width = _usual(map(len, filled.values()))
     cells = _usual(sum(map(bool, row)) for row in filled.values())
     table = {line: row for line, row in filled.items() if len(row) >= min(width, cells)}
+    above = [line for line in filled if line < min(table)]
+    if above and _lacks_first_name(filled[above[-1]], list(table.values())):
+        filled[above[-1]] = ["", *filled[above[-1]]]
+        table = {above[-1]: filled[above[-1]]} | table
     starts, body = list(table), list(table.values())
     count, names, doubt = (
         (0, None, False) if header is False else _heading(body, width, cells, header)
     )
     if count == len(body):
         raise ValueError("It has a header, but no rows of data.")
-    # A row of empty cells is data once the heading has ended.
-    after = starts[count - 1] + 1 if count else _below_title(filled, starts[0])
-    first_line = min(
-        line for line, row in rows.items() if line >= after and (line in table or len(row) >= width)
-    )
+    if count:  # all below the heading is data, even a row that is short or empty
+        first_line = starts[count - 1] + 1 + "".join(body[count - 1]).count("\n")
+    elif above:
+        first_line = starts[0]
+    else:
+        first_line = min(line for line, row in rows.items() if line in table or len(row) >= width)
     notes = [
         f"Skipped line {line + 1}, above the data: {separator.join(filter(None, row))[:60]!r}."
         for line, row in filled.items()
@@ -65,8 +71,12 @@ def find_layout(lines: list[str], header: bool | None, separator: str | None = N
     return Layout(separator, names, first_line, widest, notes)
 
 
-def _below_title(filled: dict[int, Row], first: int) -> int:
-    return first if min(filled) < first else 0
+def _lacks_first_name(names: Row, rows: list[Row]) -> bool:
+    """Whether this is R's header, which has no cell above the names of the rows."""
+    is_short = len(names) == len(rows[0]) - 1 > 1 and all(names) and not any(map(_is_value, names))
+    return (
+        is_short and any(map(_is_value, rows[0][1:])) and len({row[0] for row in rows}) == len(rows)
+    )
 
 
 def _heading(
@@ -88,6 +98,13 @@ def _heading(
         present = [cell for column in valued if not is_missing(cell := _cell(row, column))]
         return (values := sum(map(_is_value, present))), len(present) - values
 
+    def is_units(row: Row) -> bool:
+        """Whether words below the names say what the values are, and do not stand in for some."""
+        words = [cell for column in valued if not is_missing(cell := _cell(row, column))]
+        others = (cell for column, cell in enumerate(row) if column not in valued)
+        is_repeated = len(set(words)) == 1 and len(words[0]) > _LONGEST_UNIT
+        return not (any(others) or is_repeated or any(x[0] in "<>" or _is_value(x) for x in words))
+
     if not (valued := [*filter(holds_values, range(width))]):
         place = next(i for i, row in enumerate(rows) if sum(map(bool, row)) >= cells)
         return place + 1, rows[place], header is None
@@ -97,9 +114,16 @@ def _heading(
     worded = [i for i in range(clean) if tally(rows[i])[1]]
     if worded:
         # Of titles, group names, names and units, the names are the row that tells most apart.
-        best = max(worded[::-1] if width == 1 else worded, key=lambda i: _distinct(rows[i]))
-        count = 1 + max(i for i in worded if i == best or not tally(rows[i])[0])
-        if 2 * _distinct(rows[best]) >= cells:
+        best = max(
+            worded[::-1] if width == 1 else worded,
+            key=lambda i: (_distinct(rows[i]), not rows[i][0].startswith("#")),
+        )
+        count = best + 1
+        while count in worded and is_units(rows[count]):
+            count += 1
+        if 2 * _distinct(rows[best]) < cells:  # only titles
+            count = worded[-1] + 1
+        else:
             values, words = tally(rows[best])
             if header is None and best == 0 and values > words and _has_fraction(rows[0]):
                 raise _header_or_data(rows[0])  # as a first row with one word among its numbers
@@ -145,9 +169,15 @@ def _may_be_names(top: Row, body: list[Row], valued: list[int]) -> bool:
     is_far = all(abs(name - min(x)) > 3 * (max(x) - min(x)) for name, x in pairs)
     below = [value for column in columns for value in column]
     are_whole = all(_cell(top, column).isdigit() for column in valued)
+    if are_whole and all(1900 <= name <= 2100 for name in names) and _has_even_steps(names):
+        return not all(1900 <= value <= 2100 for value in below)
     if are_whole and sum(not value.is_integer() for value in below) >= 0.75 * len(below):
         return is_far or len(names) > 2
-    return is_far and len(body) >= _FEWEST_FOR_A_RANGE
+    return is_far and len(body) > 2 and len(below) + len(names) >= _FEWEST_FOR_A_RANGE
+
+
+def _has_even_steps(values: list[float]) -> bool:
+    return len({b - a for a, b in pairwise(values)}) == 1
 
 
 def _numbers(cells: Iterable[str]) -> list[float]:
@@ -174,8 +204,10 @@ def _find_separator(lines: list[str]) -> str:
 
 
 def _is_decimal_comma_column(lines: list[str]) -> bool:
-    """Whether one name stands above cells like `12,5`, as one column is saved in Europe."""
-    return "," not in lines[0] and all(re.fullmatch(r"-?\d+(,\d+)?", x.strip()) for x in lines[1:])
+    """Whether cells like `12,5` stand below one name, or among cells with no comma."""
+    has_name = not is_number(lines[0]) and "," not in lines[0]
+    are_numbers = all(is_number(line) or is_missing(line) for line in lines[has_name:])
+    return are_numbers and not all("," in line for line in lines)
 
 
 def _split(lines: list[str], separator: str) -> dict[int, Row]:

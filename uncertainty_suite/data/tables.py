@@ -6,8 +6,9 @@ import io
 import re
 import zipfile
 import zlib
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -67,7 +68,8 @@ def read_table(path: PathLike, decimal: str | None = None, **options: Any) -> pd
     except UnicodeError as error:
         raise ValueError(
             f"Expected {options.get('encoding') or 'UTF-8'} text in {path} ({error}). Name its "
-            "encoding: --encoding cp1252 for Excel's CSV, --encoding utf-16 for its Unicode text."
+            "encoding (--encoding cp1252 for Excel's CSV, utf-16 for its Unicode text), or save it "
+            "as 'CSV UTF-8'."
         ) from error
     except (*_DAMAGE, ValueError, LookupError, csv.Error) as error:
         raise ValueError(f"Cannot read {path} as a table. {str(error).strip()}") from error
@@ -88,7 +90,7 @@ def inert(frame: pd.DataFrame) -> pd.DataFrame:
 
     def safe(value: Any) -> Any:
         is_formula = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_START)
-        return f"'{value}" if is_formula else value
+        return f"'{value}" if is_formula and not re.fullmatch(r"[-+]\d+", value) else value
 
     copy = frame.rename(columns=safe)
     for position, dtype in enumerate(copy.dtypes):
@@ -123,6 +125,7 @@ def _read_workbook(path: Path, options: TableOptions) -> _Read:
     if options.sheet is None and len(names) > 1:
         raise ValueError(f"It has several sheets: {', '.join(names)}. Give one with --key.")
     sheet = sheets[spelling(options.sheet or names[0], names, "sheet")]
+    sheet = sheet[(sheet != "").any(axis=1).cummax()]  # from the first row that is filled
     text = sheet.to_csv(header=False, index=False, lineterminator="\n")
     if set(re.findall(r" \d\d:\d\d:\d\d\b", text)) == {_MIDNIGHT}:  # a workbook has no plain dates
         text = text.replace(_MIDNIGHT, "")
@@ -130,8 +133,12 @@ def _read_workbook(path: Path, options: TableOptions) -> _Read:
 
 
 def _read_parquet(path: Path, options: TableOptions) -> _Read:
-    table = pd.read_parquet(path)
-    return table.reset_index(drop=not any(table.index.names)), []
+    return with_index_as_column(pd.read_parquet(path)), []
+
+
+def with_index_as_column(table: pd.DataFrame) -> pd.DataFrame:
+    """The table, whose index is a column unless it only numbers the rows."""
+    return table.reset_index(drop=not any(table.index.names) and table.index.dtype.kind in "iu")
 
 
 FORMATS: dict[str, Callable[[Path, TableOptions], _Read]] = {
@@ -160,7 +167,7 @@ def _parse(text: str, options: TableOptions, separator: str | None = None) -> _R
             names=range(layout.width),
             dtype=dtype,
             skipinitialspace=True,
-            skip_blank_lines=not (options.keep_empty_rows and layout.width == 1),
+            skip_blank_lines=layout.width > 1,
             keep_default_na=False,
             na_values=[""],
             low_memory=False,
@@ -172,8 +179,10 @@ def _parse(text: str, options: TableOptions, separator: str | None = None) -> _R
     frame = read(dict.fromkeys(as_text, str))
     if options.decimal == "," or _may_have_thousands(frame, layout.separator):
         frame = read(str)  # 1.234 may then be a thousand, so it has to be seen as it is typed
+    _check_quotes(text, frame, layout.separator)
     is_empty = frame.isna().all(axis=1)
-    if is_empty.any() and not options.keep_empty_rows:
+    marks_gaps = layout.width == 1 and '\n""' in text  # as pandas writes NaN in one column
+    if is_empty.any() and not (options.keep_empty_rows or marks_gaps):
         frame = frame[~is_empty]
         notes.append(f"Skipped {is_empty.sum()} of its rows, whose cells are all empty.")
     names = _names(frame, layout, notes)
@@ -189,6 +198,24 @@ def _parse(text: str, options: TableOptions, separator: str | None = None) -> _R
         table = typed(frame.drop(frame.index[last]))
         notes.append("Skipped its last row, which holds the sums of the others.")
     return table, notes
+
+
+def _check_quotes(text: str, frame: pd.DataFrame, separator: str) -> None:
+    """Refuse a stray quote at the start of a cell, which would swallow the rows below it."""
+    if '"' not in text:
+        return
+    for _, column in frame.select_dtypes(exclude=["number", "bool"]).items():
+        cells = column.dropna().astype(str)
+        if not len(long := cells[cells.str.contains("\n", regex=False)]):
+            continue
+        with suppress(csv.Error):
+            deque(csv.reader(io.StringIO(text), delimiter=separator, strict=True), maxlen=0)
+            if not long.str.contains(r"\t.*\n.*\t|\n.*\t.*\n").any():
+                return
+        raise ValueError(
+            f"A quote at {long.iloc[0][:40]!r} is not closed on its line, and would join several "
+            "rows. Put such cells in quotes and double their own, as pandas and spreadsheets do."
+        )
 
 
 def _may_have_thousands(frame: pd.DataFrame, separator: str) -> bool:
@@ -210,7 +237,7 @@ def _row_of_sums(table: pd.DataFrame) -> int | None:
     last, numbers = filled.iloc[-1], filled.select_dtypes("number").astype(float)
     if not any(isinstance(cell, str) and _TOTAL.fullmatch(cell) for cell in last):
         return None
-    stated = numbers.iloc[-1].dropna()
+    stated = numbers.iloc[-1][numbers.iloc[:-1].any()].dropna()  # zeros alone prove nothing
     are_sums = np.isclose(stated, numbers.iloc[:-1].sum()[stated.index], rtol=2e-3)  # if rounded
     return filled.index[-1] if len(stated) and are_sums.mean() >= 0.5 else None
 

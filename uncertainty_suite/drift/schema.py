@@ -23,9 +23,12 @@ _NEARLY_ALL = 0.9
 _EXPECTED_REPEATS = 10
 _EPOCH_SECONDS = (6e8, 4.2e9)  # from 1989 to 2103
 _DATE_FORMATS = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
-_ID_NAME = re.compile(r"(^| )(id|uid|uuid|guid|key|index|idx|row|serial|no|nr|number)$|^id ")
+_ID_NAME = re.compile(
+    r"(^| )(id|uid|uuid|guid|key|idx|row|serial|no|nr|number)$|^id |^(row )?index$"
+)
 _CLOCK_NAME = re.compile(r"^(time|year|ts|epoch)$|(^| )(date|datetime|timestamp)$")
 _TIME_WORD = re.compile(
+    r"(?<!per )"
     r"\b(date|datetime|time|timestamp|ts|dt|epoch|unix|day|month|period|at|created|updated)\b"
 )
 
@@ -160,7 +163,12 @@ def column_kinds(
 
 def is_named_as_id_or_time(name: Any) -> bool:
     """Whether a column's name alone suggests that it holds IDs or times."""
-    return any(pattern.search(_words(name)) for pattern in (_ID_NAME, _CLOCK_NAME, _TIME_WORD))
+    return is_named_as_time(name) or _ID_NAME.search(_words(name)) is not None
+
+
+def is_named_as_time(name: Any) -> bool:
+    """Whether a column's name alone suggests that it holds times."""
+    return any(pattern.search(_words(name)) for pattern in (_CLOCK_NAME, _TIME_WORD))
 
 
 def as_times(column: pd.Series, known: pd.Series | None = None) -> pd.Series:
