@@ -31,7 +31,7 @@ def load(path: PathLike, model: Any = None, **options: Any) -> Any:
     if kind is None:
         if model is not None:
             raise TypeError(
-                f"model= is for a saved guard, monitor, calibrator or detector, but {path} is none. "
+                f"model= is for a saved guard, monitor, calibrator or detector, not for {path}. "
                 "Leave it out to open a model or an ensemble."
             )
         from uncertainty_suite import deploy  # noqa: F401  a converted model's file names its layers

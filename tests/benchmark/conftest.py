@@ -45,7 +45,7 @@ def model(data):
 @pytest.fixture
 def passes(monkeypatch):
     """The number of rows that the network has been given since the fixture was made."""
-    from uncertainty_suite.engine.backend import Program
+    from uncertainty_suite.engine.programs import Program
 
     counted = []
     call = Program.__call__

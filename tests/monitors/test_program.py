@@ -7,7 +7,7 @@ from scipy.special import expit
 
 from uncertainty_suite import features, monitors
 from uncertainty_suite.core import trees
-from uncertainty_suite.engine import backend
+from uncertainty_suite.engine import backend, programs
 from uncertainty_suite.monitors.program import Team
 from uncertainty_suite.quantifiers.arrays import namespace
 
@@ -35,14 +35,14 @@ def linear(kernel, activation="softmax"):
 @pytest.fixture
 def returned(monkeypatch):
     """The shapes of what each program has handed to the host."""
-    shapes, result = [], backend.Started.result
+    shapes, result = [], programs.Started.result
 
     def noted(self):
         found = result(self)
         shapes.append([x.shape for x in trees.leaves(found)])
         return found
 
-    monkeypatch.setattr(backend.Started, "result", noted)
+    monkeypatch.setattr(programs.Started, "result", noted)
     return shapes
 
 
@@ -69,14 +69,14 @@ def test_a_team_is_one_program_that_returns_scores_and_serves_the_next_fit(refer
         return monitors.fit_all(team, reference.x_train[rows], reference.y_train[rows])
 
     x, network = reference.x_test[:32], reference.extractor.network
-    teams, programs = [fitted(slice(300)), fitted(slice(300, 0, -1))], []
+    teams, compiled = [fitted(slice(300)), fitted(slice(300, 0, -1))], []
     for team in teams:
         returned.clear()
         found = monitors.score_all(team, x)
         assert returned == [[(32, 4)]]
-        programs.append([each for each in network._cache.values() if isinstance(each, Team)][-1])
+        compiled.append([each for each in network._cache.values() if isinstance(each, Team)][-1])
         np.testing.assert_allclose(found, [on_host(each, x) for each in team], 1e-3, 1e-4)
-    assert programs[0] is programs[1]
+    assert compiled[0] is compiled[1]
 
 
 @pytest.mark.core

@@ -7,7 +7,7 @@ from keras import layers
 from scipy import stats
 
 import uncertainty_suite as us
-from uncertainty_suite.engine import backend
+from uncertainty_suite.engine import backend, programs
 from uncertainty_suite.quantifiers.arrays import argmax, namespace
 from uncertainty_suite.quantifiers.stopping import student_tail
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.core
 @pytest.fixture(autouse=True)
 def events(monkeypatch):
     """What happens, in order: "start", or the number of elements that the host waits for."""
-    seen, start, result = [], backend.Program.start, backend.Started.result
+    seen, start, result = [], programs.Program.start, programs.Started.result
 
     def starting(self, *args, **kwargs):
         seen.append("start")
@@ -29,8 +29,8 @@ def events(monkeypatch):
         return found
 
     monkeypatch.setattr(backend, "scores_in_programs", lambda **_: True)  # as on a GPU
-    monkeypatch.setattr(backend.Program, "start", starting)
-    monkeypatch.setattr(backend.Started, "result", waiting)
+    monkeypatch.setattr(programs.Program, "start", starting)
+    monkeypatch.setattr(programs.Started, "result", waiting)
     return seen
 
 

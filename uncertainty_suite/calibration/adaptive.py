@@ -234,7 +234,7 @@ class AdaptiveConformal(Fitted):
                 f"This was fitted on predictions {'with' if scale is None else 'without'} a spread."
                 " Pass a tuple (mean, std) or Bounds to every method, or to none."
             )
-        return 1.0 if scale is None else np.where(scale == 0, self.floor_, scale)
+        return 1.0 if scale is None else np.where(scale == 0, self.floor_ or 0.0, scale)
 
     def _errors(self, centre: np.ndarray, scale: Any, targets: ArrayLike) -> np.ndarray:
         centre = as_floats("predictions", np.atleast_1d(centre))

@@ -179,7 +179,9 @@ def _list_images(folder: Path) -> dict[str, Any]:
     found = {
         SPLITS.get(path.name.lower()): path for path in sorted(folder.iterdir()) if path.is_dir()
     }
-    roots = {split: found[split] for split in ("train", "val", "test") if split in found}
+    roots: dict[str, Path] = {
+        split: found[split] for split in ("train", "val", "test") if split in found
+    }
     return list_classes(roots) or {"test": (required_images(folder), None)}
 
 

@@ -122,7 +122,7 @@ def _decode(file: Path, channels: int) -> np.ndarray:
         import tensorflow as tf
 
         return tf.io.decode_image(file.read_bytes(), channels).numpy()
-    return np.atleast_3d(image.convert(_MODES[channels]))
+    return np.atleast_3d(np.asarray(image.convert(_MODES[channels])))
 
 
 def _resized(image: np.ndarray, axis: int, length: int) -> np.ndarray:

@@ -13,7 +13,7 @@ import numpy as np
 
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.trees import Tree
-from uncertainty_suite.engine import backend
+from uncertainty_suite.engine import backend, programs
 from uncertainty_suite.engine.views import all_layers
 
 _KEPT = 8
@@ -168,5 +168,5 @@ def _suits_xla(model: keras.Model, graph: Any) -> bool:
     return (
         not backend.on_accelerator()
         and all(layer.supports_jit for layer in all_layers(model))
-        and not any(x in backend.NOT_FOR_XLA or x.startswith(_CHANGED_BY_XLA) for x in kinds)
+        and not any(x in programs.NOT_FOR_XLA or x.startswith(_CHANGED_BY_XLA) for x in kinds)
     )

@@ -13,8 +13,17 @@ from uncertainty_suite.core.forks import check_not_forked
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.data.source import KERAS_BATCH_SIZE
-from uncertainty_suite.engine import backend, heads, inputs, internals, padding, routes, sizes
-from uncertainty_suite.engine.backend import Program, Started
+from uncertainty_suite.engine import (
+    backend,
+    heads,
+    inputs,
+    internals,
+    padding,
+    programs,
+    routes,
+    sizes,
+)
+from uncertainty_suite.engine.programs import Program, Started
 from uncertainty_suite.engine.routes import Route
 from uncertainty_suite.engine.views import Customise, Structure, observing, view
 from uncertainty_suite.quantifiers.reduction import Reduction
@@ -107,8 +116,8 @@ class Network:
     def is_compiled(self) -> bool:
         """Whether all that has run so far took the fast way."""
         owners = list(self._cache.values())
-        programs = [getattr(each, "program", each) for each in owners]
-        fell_back = any(each.fell_back for each in programs if isinstance(each, Program))
+        found = [getattr(each, "program", each) for each in owners]
+        fell_back = any(each.fell_back for each in found if isinstance(each, Program))
         return not (fell_back or self._left_to_keras or getattr(self.model, "run_eagerly", False))
 
     def structure_key(self) -> int:
@@ -257,7 +266,7 @@ class Network:
             return program(batch)
 
         batches = self.batches(source, batch_size or self.batch_size(source), handles_nan)
-        for started, batch in backend.one_ahead((start(batch), batch) for batch in batches):
+        for started, batch in programs.one_ahead((start(batch), batch) for batch in batches):
             yield started.result(), batch
 
     def predict(

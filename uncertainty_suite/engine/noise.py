@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from keras import ops
 
-from uncertainty_suite.engine.backend import fused
+from uncertainty_suite.engine.programs import fused
 
 Tensor = Any
 

@@ -12,7 +12,7 @@ from keras import ops
 
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.trees import Tree
-from uncertainty_suite.engine import backend, internals
+from uncertainty_suite.engine import internals, programs
 from uncertainty_suite.engine.noise import RowKeys, Tensor
 from uncertainty_suite.engine.randomness import Watcher
 from uncertainty_suite.engine.routes import Route
@@ -195,7 +195,7 @@ class Pass:
                 return function(*repeated, **named)
 
             if self._samples > 1 and _is_first_dropout(owner, values):
-                on_each_sample = backend.fused(on_each_sample)  # the repeat is then never stored
+                on_each_sample = programs.fused(on_each_sample)  # the repeat is then never stored
             return _map_tensors(_Sampled, self._measured(on_each_sample()))
         key = (id(owner), *kwargs, *(id(x.tensor if isinstance(x, _Once) else x) for x in values))
         if key not in self._done:  # the values are kept so that their ids stay theirs

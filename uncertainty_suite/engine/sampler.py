@@ -12,12 +12,12 @@ from keras import ops
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data.source import KERAS_BATCH_SIZE
-from uncertainty_suite.engine import backend, closures, padding, routes, sizes, switching
-from uncertainty_suite.engine.backend import Started
+from uncertainty_suite.engine import backend, closures, padding, programs, routes, sizes, switching
 from uncertainty_suite.engine.network import Network
 from uncertainty_suite.engine.noise import RowKeys, Tensor, key_of
 from uncertainty_suite.engine.observation import Observation, is_recurrent_cell, observe
 from uncertainty_suite.engine.passes import Pass, Plan
+from uncertainty_suite.engine.programs import Started
 from uncertainty_suite.engine.randomness import Watcher, spare_generator
 from uncertainty_suite.engine.selection import Choice, NoiseSources, noise_sources
 from uncertainty_suite.engine.views import all_layers, view, walk, wrap_call
@@ -258,9 +258,9 @@ class Sampler:
         all_keys = [keys_of(words, rows, words[2], samples)] if samples else []
         plan = self._plans[shapes]
         if samples * plan.sample_work > plan.once_work:
-            backend.worth_fusing()
+            programs.worth_fusing()
         drawn = self._run(inputs, all_keys, samples, point, plan)
-        return backend.fused(reduction)(*drawn) if reduction else drawn
+        return programs.fused(reduction)(*drawn) if reduction else drawn
 
     def _run(
         self,
@@ -398,5 +398,5 @@ class Sampler:
             elif type(layer).call is keras.layers.TimeDistributed.call:
                 switching.fold_steps(layer, copy, running)
         if type(layer) in _BUILT_IN_RNNS and not backend.on_accelerator():  # which has cuDNN
-            wrap_call(copy, lambda call, *args, **kwargs: backend.fused(call)(*args, **kwargs))
+            wrap_call(copy, lambda call, *args, **kwargs: programs.fused(call)(*args, **kwargs))
         wrap_call(copy, lambda *args, **kwargs: self._pass.intercept(layer, *args, **kwargs))

@@ -12,8 +12,8 @@ from uncertainty_suite.core import trees
 from uncertainty_suite.core.progress import Verbosity, progress
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
-from uncertainty_suite.engine import Network, backend, key_of, sizes
-from uncertainty_suite.engine.backend import Program
+from uncertainty_suite.engine import Network, backend, key_of, programs, sizes
+from uncertainty_suite.engine.programs import Program
 from uncertainty_suite.features import NotApplicable
 from uncertainty_suite.models import LazyEnsemble, Request, as_predictor
 from uncertainty_suite.models.derived import Derived
@@ -152,7 +152,7 @@ class Runner:
             read = self._reader(source.example, exported=False)
         except NotApplicable:
             return None
-        finish = backend.fused(self._finish)
+        finish = programs.fused(self._finish)
         return network.compile(lambda inputs: finish(read(inputs, None)))
 
     def _in_program(self, program: Program, source: Source, size: int | None) -> Iterator[Tree]:

@@ -10,8 +10,8 @@ from uncertainty_suite.core.progress import Advance
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.engine import Network, Sampler, backend, key_of
-from uncertainty_suite.engine.backend import Started
 from uncertainty_suite.engine.network import Batch
+from uncertainty_suite.engine.programs import Started
 from uncertainty_suite.engine.sampler import Drawn
 from uncertainty_suite.models.predictor import Chunk, Request
 from uncertainty_suite.quantifiers.arrays import namespace
@@ -35,7 +35,7 @@ class Drawing:
     def chunks(self, advance: Advance, reduction: Reduction | None = None) -> Iterator[Chunk]:
         """Yield the results of the reduction where the device can give them, or else samples."""
         network, sampler, request = self._network, self._sampler, self._request
-        rule = reduction and self._rule(reduction)
+        rule = self._rule(reduction) if reduction else None
         count = len(next(rule.rounds())) if rule else self._count
         size = request.batch_size or sampler.batch_size(self._example, count)
         on_device = False
@@ -106,7 +106,9 @@ class Drawing:
                 pairs = scoring.finish(reduced.result(), valid, batch.rows.start)
             else:
                 drawn = _joined(drawn, kept, self._draw(batch, active, samples), len(active))
-                pairs = scoring.on_host(*drawn, valid, batch.rows.start)
+                pairs = scoring.on_host(
+                    drawn.samples, drawn.point, drawn.padding, valid, batch.rows.start
+                )
             pairs, unsettled = (pairs, np.zeros(0, bool)) if is_last else rule.split(pairs)
             results = results or trees.map_leaves(np.array, pairs)
             for whole, part in zip(trees.leaves(results), trees.leaves(pairs), strict=True):
@@ -116,7 +118,9 @@ class Drawing:
             active = active[kept]
         return results
 
-    def _arguments(self, batch: Batch, at: Any, samples: range) -> tuple[Any, ...]:
+    def _arguments(
+        self, batch: Batch, at: Any, samples: range
+    ) -> tuple[Tree, np.ndarray, Any, range, bool, int | None]:
         """Those of `Sampler.draw`, for some rows of a batch. The point comes with sample 0."""
         request, is_first = self._request, not samples.start
         rows = None if request.shared_masks else np.arange(batch.rows.start, batch.rows.stop)[at]

@@ -12,9 +12,9 @@ from uncertainty_suite.core.files import atomic_write, is_url
 from uncertainty_suite.core.progress import Advance
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
-from uncertainty_suite.engine import Network, backend, internals
-from uncertainty_suite.engine.backend import Started
+from uncertainty_suite.engine import Network, backend, internals, programs
 from uncertainty_suite.engine.network import Batch
+from uncertainty_suite.engine.programs import Started
 from uncertainty_suite.models.predictor import Chunk, Outputs, Predictor, Request
 from uncertainty_suite.quantifiers import Head
 from uncertainty_suite.quantifiers.reduction import Reduction
@@ -137,7 +137,7 @@ def traced_outputs(
 
         def reduced(*tensors: Tree, reduction: Reduction | None) -> Tree:
             outputs = function(*tensors)
-            return backend.fused(reduction)(*outputs) if reduction else outputs
+            return programs.fused(reduction)(*outputs) if reduction else outputs
 
         return reduced
 

@@ -11,7 +11,7 @@ from uncertainty_suite.core.conventions import VERSION_1
 from uncertainty_suite.core.progress import progress
 from uncertainty_suite.core.trees import FLOAT32_MAX, Tree
 from uncertainty_suite.data import Source
-from uncertainty_suite.engine import backend, internals, sizes
+from uncertainty_suite.engine import backend, internals, programs, sizes
 from uncertainty_suite.engine.inputs import symbolic
 from uncertainty_suite.engine.taps import whole_pass_of
 from uncertainty_suite.features import NotApplicable
@@ -78,7 +78,7 @@ class Team:
 
         # Passes of the network, and whatever a user's code holds, are left to the back end.
         is_plain = all(f.is_ours and "inputs" not in f.reads for f in self._formulas)
-        return (backend.fused(columns) if is_plain else columns)()
+        return (programs.fused(columns) if is_plain else columns)()
 
     def _apply(self, inputs: Tree, tensors: list[Array], arrays: Sequence[Array]) -> list[LastStep]:
         stored = dict(zip(self._taps, tensors, strict=True)) | {"inputs": inputs}

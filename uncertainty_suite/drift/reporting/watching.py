@@ -98,7 +98,8 @@ class Watch:
         """All sums, each with a row for each of `count` groups."""
         variables = []
         for name, bins in self.bins.items():
-            values, kept = seen.values[name], slice(None)
+            values = seen.values[name]
+            kept: Any = slice(None)
             if np.ma.isMaskedArray(values):
                 values, kept = np.ma.compressed(values), ~np.ma.getmaskarray(values)
             variables.append(bins.tally(values, groups[kept], count, own=seen is self.reference))
