@@ -93,7 +93,7 @@ def test_a_users_formula_is_traced_if_it_can_be_and_follows_its_settings(classif
 
         def calculate(self, probs):
             mean = namespace(probs).mean(probs, axis=1)
-            return argmax(mean), mean[:, 0] + self.shift
+            return argmax(mean), next(mean[:, i] + self.shift for i in range(1))
 
     class NeedsValues(Shifted):
         def calculate(self, probs):
@@ -108,6 +108,22 @@ def test_a_users_formula_is_traced_if_it_can_be_and_follows_its_settings(classif
         scores = classifier.predict_quantified(x, quantifier, 16, seed=0)[1]
         np.testing.assert_allclose(scores, samples[..., 0].mean(axis=1) + shift, atol=1e-5)
         assert quantifier is not shifted or events[-1] == 4 * 7
+
+
+def test_a_formula_that_calls_the_users_own_code_is_never_frozen(classifier, rows):
+    factors = []
+
+    def factor():
+        return factors[-1]
+
+    class Scaled(us.quantifiers.Quantifier):
+        def calculate(self, probs):
+            return argmax(probs), namespace(probs).sum(probs, axis=1) * factor()
+
+    for value in (2, 3):
+        factors.append(value)
+        scores = classifier.predict_quantified(rows(2, 6), Scaled())[1]
+        np.testing.assert_allclose(scores, value, rtol=1e-5)
 
 
 def test_a_spread_far_from_zero_keeps_its_precision(build):

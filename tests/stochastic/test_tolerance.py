@@ -153,6 +153,15 @@ def test_rare_doubt_is_not_missed(trained_on_digits, digits, quantifier, toleran
     assert 0 < abs(early - full).mean() < tolerance / 2
 
 
+def test_a_regressors_spread_is_not_missed_where_one_input_decides_it(build, rows):
+    model, x = (
+        build((6,), layers.Dropout(0.1), layers.Dense(16, "relu"), layers.Dense(1)),
+        rows(600, 6),
+    )
+    early, full = (model.predict_quantified(x, "std", seed=0, tolerance=t)[1] for t in (0.05, None))
+    assert (early < full - 0.15).mean() <= 0.01 and 0 < abs(early - full).mean() < 0.025
+
+
 @pytest.fixture(scope="module")
 def trained_on_digits(digits):
     keras.utils.set_random_seed(0)

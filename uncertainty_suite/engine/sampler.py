@@ -117,6 +117,15 @@ class Sampler:
             "regressor, ConformalRegressor(model=) gives intervals, and a GaussianHead a spread."
         )
 
+    def rarest_event(self) -> float:
+        """The least chance with which some unit is dropped, or kept."""
+        layers = self.sources.sampled.values()
+        dropping = (x for x in layers if not isinstance(x, keras.layers.GaussianDropout))
+        names = ("rate", "dropout", "recurrent_dropout")
+        rates = [getattr(layer, name, None) for layer in dropping for name in names]
+        chances = (min(x, 1 - x) for x in rates if isinstance(x, float) and 0 < x < 1)
+        return min(chances, default=0.5)
+
     def batch_size(self, example: Tree, num_samples: int) -> int:
         """How many inputs like `example` to take at a time."""
         if self._route.keeps_batches:

@@ -62,7 +62,13 @@ class Drawing:
         if tolerance is None or not self._count or self._network.route.keeps_batches:
             return None
         plan = self._sampler.plan(self._example)
-        rule = StoppingRule(reduction.scorer, tolerance, self._count, plan.fixed_outputs)
+        rule = StoppingRule(
+            reduction.scorer,
+            tolerance,
+            self._count,
+            plan.fixed_outputs,
+            self._sampler.rarest_event(),
+        )
         first = len(next(rule.rounds()))
         is_mostly_shared = plan.once_work > first * plan.sample_work  # which each round repeats
         return None if first == self._count or is_mostly_shared else rule

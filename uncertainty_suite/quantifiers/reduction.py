@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Hashable
 from numbers import Number
+from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -107,13 +108,27 @@ def attributes_read(formula: Any, owner: Any) -> dict[str, Any] | None:
     """The attributes of `owner` that a user's formula names; None if it must not be traced.
 
     It is promised NumPy arrays, unless it asks for their `namespace`. A program would also freeze
-    whatever it reads, so that must be no more than its owner's attributes.
+    whatever it reads, so that must be no more than libraries and its owner's attributes.
     """
-    if "namespace" not in getattr(getattr(formula, "__code__", None), "co_names", ()):
+    code = getattr(formula, "__code__", None)
+    if code is None or "namespace" not in (names := _names(code)):
         return None
-    names = formula.__code__.co_names
     outer = [formula.__globals__[name] for name in names if name in formula.__globals__]
     outer += (cell.cell_contents for cell in formula.__closure__ or ())
-    if "random" in names or not all(callable(x) or inspect.ismodule(x) for x in outer):
+    if {"random", "getattr", "vars"} & {*names} or not all(map(_is_library, outer)):
         return None
-    return {name: getattr(owner, name) for name in names if hasattr(owner, name)}
+    read = {name: getattr(owner, name) for name in names if hasattr(owner, name)}
+    return read if all(_is_library(x) for x in read.values() if callable(x)) else None
+
+
+def _names(code: CodeType) -> list[str]:
+    """Those of the code, and of the comprehensions and functions in it."""
+    inner = (each for each in code.co_consts if isinstance(each, CodeType))
+    return [*code.co_names, *(name for each in inner for name in _names(each))]
+
+
+def _is_library(value: Any) -> bool:
+    if not (inspect.ismodule(value) or inspect.isroutine(value)):
+        return False
+    module = value.__name__ if inspect.ismodule(value) else value.__module__ or ""
+    return module.partition(".")[0] in ("keras", "math", "numpy", "uncertainty_suite")

@@ -26,6 +26,7 @@ from uncertainty_suite.quantifiers.heads import Head
 from uncertainty_suite.quantifiers.scoring import Pair, Scorer
 
 _GROUPS = 8  # of the jackknife; every round draws a multiple of it
+_MISSED = 0.02  # the chance that the first round lacks any one event
 _WIDENING, _WIDENED_ERRORS = 16, 3  # chosen on perceptrons for digits; see `_error_of_rare_doubt`
 
 
@@ -44,12 +45,20 @@ class StoppingRule:
     Args:
         most: The most samples that any input gets.
         fixed: The positions of the outputs that no noise reaches.
+        rarest: The chance of the rarest event in the noise, such as a unit's being dropped.
 
     Attributes:
         scorer: Gives the scores, and their errors, from fewer than `most` samples.
     """
 
-    def __init__(self, scorer: Scorer, tolerance: float, most: int, fixed: Collection[int]) -> None:
+    def __init__(
+        self,
+        scorer: Scorer,
+        tolerance: float,
+        most: int,
+        fixed: Collection[int],
+        rarest: float = 0.5,
+    ) -> None:
         def with_error(each: Quantifier) -> list[Quantifier]:
             if not each.takes_samples:
                 return [each]
@@ -57,11 +66,15 @@ class StoppingRule:
 
         self._tolerance, self._most = tolerance, most
         self.scorer = scorer.replacing(with_error, _NoNoiseYet(fixed))
+        sampling = [each for each in self.scorer.quantifiers if each.takes_samples]
+        self._least = max(each.min_samples for each in sampling)
+        if any(each.takes_samples and each.reads != "probabilities" for each in scorer.quantifiers):
+            # One unit may decide a value, which gives no sign of that until the unit is dropped.
+            self._least = max(self._least, math.ceil(math.log(_MISSED) / math.log1p(-rarest)))
 
     def rounds(self) -> Iterator[range]:
         """The numbers of the samples of each round. Later rounds are longer."""
-        least = max(each.min_samples for each in self.scorer.quantifiers if each.takes_samples)
-        start, stop = 0, _GROUPS * math.ceil(least / _GROUPS)
+        start, stop = 0, _GROUPS * math.ceil(self._least / _GROUPS)
         while start < self._most:
             yield range(start, min(stop, self._most))
             start, stop = stop, stop + _GROUPS * max(1, stop // (2 * _GROUPS))
