@@ -26,6 +26,8 @@ from uncertainty_suite.quantifiers.arrays import Array
 
 __all__ = ["GaussianNLL", "Pinball"]
 
+_POSITIVE_ACTIVATIONS = ("softplus", "exponential", "sigmoid", "squareplus")
+
 
 class _HeadLoss(keras.Loss):
     """A loss that shows the targets to the head that it trains.
@@ -39,6 +41,8 @@ class _HeadLoss(keras.Loss):
     def __call__(self, y_true: Array, y_pred: Array, sample_weight: Array = None) -> Array:
         reduced, found = super().__call__, TrainingPass.behind(y_pred)
         model = internals.model_in_training()
+        if model is not None and model.loss is self:
+            self._check_model(model)
         if found is None and model is not None:
             self._warn_of_unreached(model)
         if found is None or (model is None and not found.is_certain):
@@ -62,6 +66,17 @@ class _HeadLoss(keras.Loss):
             reduced(targets, outputs, sample_weight),
             reduced(layer.to_standard_units(targets), standard, sample_weight),
         )
+
+    def _check_model(self, model: keras.Model) -> None:
+        """Refuse what cannot work in a model that is trained with this loss alone."""
+        for metric in internals.compiled_metrics(model) if len(self.head.levels) != 1 else ():
+            if isinstance(metric, str) or _is_fixed_by_keras(metric):
+                raise ValueError(
+                    f"The metric {getattr(metric, 'name', metric)!r} would compare the targets "
+                    "with every column of the head. Leave it out and use us.metrics.judge, or pass "
+                    "a function that picks its column: def mae(y, outputs): return "
+                    "keras.losses.mean_absolute_error(y, outputs[..., :1])."
+                )
 
     def _warn_of_unreached(self, model: keras.Model) -> None:
         for layer in all_layers(model):
@@ -120,6 +135,18 @@ class GaussianNLL(_HeadLoss):
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"beta": self.beta}
 
+    def _check_model(self, model: keras.Model) -> None:
+        super()._check_model(model)
+        last = model.layers[-1] if isinstance(model, keras.Sequential | keras.Function) else None
+        activation = getattr(last, "activation", None)
+        name = getattr(activation, "__name__", type(activation).__name__)
+        if _is_fixed_by_keras(activation) and name not in _POSITIVE_ACTIVATIONS:
+            raise ValueError(
+                "GaussianNLL expects means and then positive standard deviations, but the last "
+                f"layer's activation is {name!r}, so the loss would become NaN. "
+                "End the model with us.layers.GaussianHead() in its place."
+            )
+
 
 @register
 class Pinball(_HeadLoss):
@@ -153,6 +180,12 @@ class Pinball(_HeadLoss):
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"quantiles": list(self.quantiles)}
+
+
+def _is_fixed_by_keras(given: Any) -> bool:
+    """Whether it is a function or object of Keras's own, which wraps no function of the user's."""
+    is_wrapper = type(given) is keras.metrics.MeanMetricWrapper
+    return getattr(given, "__module__", "").startswith("keras.") and not is_wrapper
 
 
 def _with_gradient_of(value: Array, other: Array) -> Array:

@@ -179,3 +179,30 @@ def test_a_loss_tells_what_a_head_of_ones_own_means():
 def test_mistakes_are_named(act, message):
     with pytest.raises(ValueError, match=message):
         act()
+
+
+def mae(y, outputs):
+    return keras.losses.mean_absolute_error(y, outputs[..., :1])
+
+
+@pytest.mark.parametrize(
+    ("last", "metric", "message"),
+    [
+        (GaussianHead, "mae", "picks its column"),
+        (GaussianHead, keras.metrics.RootMeanSquaredError(), "picks its column"),
+        (lambda: keras.layers.Dense(2), mae, "GaussianHead"),
+        (lambda: keras.layers.Dense(2, "relu"), mae, "GaussianHead"),
+    ],
+)
+def test_training_that_cannot_work_is_refused(last, metric, message):
+    model = keras.Sequential([keras.Input((1,)), last()])
+    model.compile("sgd", GaussianNLL(), metrics=[metric], run_eagerly=True)
+    with pytest.raises(ValueError, match=message):
+        model.train_on_batch(np.ones((3, 1)), np.ones(3))
+
+
+def test_a_metric_may_pick_the_mean():
+    model, y = keras.Sequential([keras.Input((1,)), GaussianHead()]), np.arange(3.0)
+    model.compile("sgd", GaussianNLL(), metrics=[mae], run_eagerly=True)
+    wanted = abs(to_numpy(model(y[:, None]))[:, 0] - y).mean()
+    assert model.train_on_batch(y[:, None], y)[1] == pytest.approx(wanted, rel=1e-5)

@@ -41,6 +41,13 @@ def model_in_training() -> keras.Model | None:
     return frame.f_locals["self"] if frame is not None and frame.f_locals["training"] else None
 
 
+def compiled_metrics(model: keras.Model) -> list[Any]:
+    """The metrics, weighted or not, as they were given to `compile`."""
+    found = model._compile_metrics
+    given = found and keras.tree.flatten([found._user_metrics, found._user_weighted_metrics])
+    return [each for each in given or () if each is not None]
+
+
 def children(layer: keras.Layer) -> list[keras.Layer]:
     """The layers directly inside `layer`, in the order that Keras keeps across saving."""
     graph = graph_of(layer)
