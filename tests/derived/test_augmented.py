@@ -171,3 +171,25 @@ def test_a_layer_is_saved_whole_and_known_before_it_is_built(classifier, tmp_pat
     assert us.load(path, noisy(0.1)).temperature_ == scaler.temperature_
     with pytest.raises(ValueError, match="stddev was 0"):
         us.load(path, noisy(0.2))
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: [layers.Conv2D(1, 1, activation="sigmoid"), layers.Flatten()], (6, 7, 2)),
+        (lambda: [layers.Conv2D(2, 1, 2), layers.Flatten(), layers.ReLU()], (6, 7, 2)),
+        (lambda: [layers.Flatten(), layers.Dense(42, "sigmoid")], (6, 7, 2)),
+        (lambda: [layers.Reshape((42, 1)), layers.Dense(2)], (6, 7)),
+    ],
+)
+def test_flips_of_a_flattened_map_are_refused(make, shape):
+    model, x = network(*make(), shape=shape), X if len(shape) == 3 else X[..., 0]
+    with pytest.raises(ValueError, match="not flattened"):
+        AugmentedModel(model, [lambda x: x[:, :, ::-1]]).predict(x)
+    close(AugmentedModel(model, [lambda x: x / 2]).predict_samples(x)[:, 1], outputs(model, x / 2))
+
+
+def test_as_many_classes_as_pixels_are_no_map():
+    model = network(layers.Conv2D(42, (6, 7), activation="softmax"), layers.Flatten())
+    samples = AugmentedModel(model, ["flip_left_right"]).predict_samples(X)
+    close(samples[:, 1], outputs(model, X[:, :, ::-1]))

@@ -107,21 +107,19 @@ class AugmentedModel(Derived):
         return [UNCHANGED, *self._views.drawn(example, checked, request.num_samples)]
 
     def _checked(self, network: Network, example: Tree) -> list[View]:
-        channels_first = any(
-            getattr(layer, "data_format", "") == "channels_first" for layer in network.layers
-        )
         views = []
         for view in self._views.examples(example):
             _require_usable(network, view, example)
             flips = [
-                () if view.undo else maps.axes_to_flip(view.alike, example, output, channels_first)
+                () if view.undo else maps.axes_to_flip(view.alike, example, output, network.layers)
                 for output in trees.leaves(network.example_outputs)
             ]
             if None in flips or (any(flips) and isinstance(self._views, RandomViews)):
                 raise ValueError(
                     f"The model gives an output for each position, and {view.name} moves the "
                     "positions, so the samples would not line up. Pass a list of fixed flips, or "
-                    "of pairs (function, inverse); or a layer that changes only the values."
+                    "of pairs (function, inverse); or a layer that changes only the values. "
+                    "Flips are undone only on a map that is not flattened."
                 )
             views.append(
                 view._replace(undo=functools.partial(_flip, flips)) if any(flips) else view

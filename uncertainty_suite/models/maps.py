@@ -5,8 +5,9 @@ What a view does to positions is found by numbers: a few spots are lit, to see w
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+import keras
 import numpy as np
 
 from uncertainty_suite.core import trees
@@ -15,23 +16,34 @@ from uncertainty_suite.core.trees import Tree
 Axes = tuple[int, ...]
 
 _SPOTS = ((0.15, 0.3, 0.8), (0.8, 0.1, 0.4), (0.4, 0.9, 0.1))  # as shares of each axis
+_LEAST_PIXELS = 16  # a number of classes may well be a multiple of fewer
 
 
 def axes_to_flip(
-    view: Callable[[Tree], Tree], example: Tree, output: np.ndarray, channels_first: bool
+    view: Callable[[Tree], Tree], example: Tree, output: np.ndarray, layers: Sequence[keras.Layer]
 ) -> Axes | None:
     """The axes of an output along which a flip undoes the view; None if no flip does.
 
     Args:
         view: Takes a batch of four rows, and treats them all alike.
         example, output: Some inputs, and one of the model's outputs for them.
+        layers: All of the model's, in order.
     """
     inputs = trees.leaves(example)
     index = max(range(len(inputs)), key=lambda at: inputs[at].ndim)
     x = inputs[index]
-    if math.prod(output.shape[1:-1]) == 1 or x.ndim < 2 or x.dtype == object:
+    if x.ndim < 2 or x.dtype == object:
         return ()
+    channels_first = any(getattr(each, "data_format", "") == "channels_first" for each in layers)
     first = 2 if channels_first and x.ndim > 2 else 1
+    is_row = math.prod(output.shape[1:-1]) == 1
+    grid = tuple(range(first, x.ndim - (first == 1)) if x.ndim > 3 else range(1, x.ndim))
+    if _joins_pixels(output, [x.shape[axis] for axis in grid]) or (
+        is_row and _ends_by_flattening(layers, output[0].size)
+    ):
+        return () if _flipped(view, example, index, grid) == () else None
+    if is_row:
+        return ()
     has_channels = x.ndim > 3 or (x.ndim == 3 and output.shape[1:3] != x.shape[1:])
     positions = tuple(range(first, x.ndim - (has_channels and first == 1)))
     flipped = _flipped(view, example, index, positions)
@@ -41,6 +53,25 @@ def axes_to_flip(
     starts = [at for at in (first, 1) if output.shape[at : at + len(lengths)] == lengths]
     starts += [first] * (output.ndim == x.ndim)  # a map of another resolution
     return tuple(axis - first + starts[0] for axis in flipped) if starts else None
+
+
+def _joins_pixels(output: np.ndarray, lengths: list[int]) -> bool:
+    """Whether one axis has some numbers for each pixel, which are not a softmax over classes."""
+    pixels = math.prod(lengths)
+    if pixels < _LEAST_PIXELS or pixels in lengths or output.ndim not in (2, 3):
+        return False
+    is_softmax = output.ndim == 2 and np.allclose(output.sum(axis=1), 1, atol=1e-2)
+    return output.shape[1] % pixels == 0 and not is_softmax
+
+
+def _ends_by_flattening(layers: Sequence[keras.Layer], width: int) -> bool:
+    """Whether a row of outputs is the last layer's units at several positions."""
+    is_flattened = False
+    for layer in reversed(layers):
+        if units := getattr(layer, "filters", None) or getattr(layer, "units", None):
+            return is_flattened and isinstance(units, int) and width > units
+        is_flattened |= isinstance(layer, keras.layers.Flatten | keras.layers.Reshape)
+    return False
 
 
 def _flipped(
