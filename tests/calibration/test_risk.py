@@ -124,3 +124,9 @@ def test_the_example_runs(tmp_path, monkeypatch, capsys):
     example.study(probs, images, labels, tmp_path, 2)
     assert "RiskController" in capsys.readouterr().out
     assert (tmp_path / "cars.png").exists()
+
+
+def test_masks_of_0_and_255_get_the_remedy_that_keeps_the_foreground():
+    probs, truth = masks(np.random.default_rng(0), 20)
+    with pytest.raises(ValueError, match="foreground of a mask, pass labels == 255"):
+        RiskController().fit(probs, truth * np.uint8(255))

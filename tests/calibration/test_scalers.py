@@ -163,3 +163,10 @@ def test_logits_of_any_size_are_scaled_alike(simulate, scaler, size):
     expected = scaler(from_logits=True).fit(logits, labels).predict(logits)
     found = scaler(from_logits=True).fit(size * logits, labels).predict(size * logits)
     np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("scaler", SCALERS[1:])
+def test_labels_of_one_class_teach_nothing_which_is_said(scaler):
+    with pytest.warns(UserWarning, match="all of one class"):
+        fitted = scaler().fit(np.linspace(0.1, 0.9, 20), np.zeros(20, int))
+    np.testing.assert_allclose(fitted.predict([0.3]), [[0.7, 0.3]], rtol=1e-5)

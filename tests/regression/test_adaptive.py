@@ -164,3 +164,25 @@ def test_a_mistake_is_named_and_changes_nothing(act, message):
     with pytest.raises(ValueError, match=message):
         act(online)
     assert pickle.dumps(online) == before
+
+
+@pytest.mark.parametrize(
+    ("issued", "asked"),
+    [
+        (pd.Timestamp("2020-01-01"), np.datetime64("2020-01-01")),
+        (pd.Timestamp("2020-01-01").date(), np.datetime64("2020-01-01", "ns")),
+        (pd.Timestamp("2020-01-01 01:00+01:00"), pd.Timestamp("2020-01-01", tz="UTC")),
+        (pd.date_range("2020", periods=1, tz="CET"), np.array(["2019-12-31T23"], "M8[s]")),
+        (pd.Timedelta(hours=1), np.timedelta64(3600 * 10**9, "ns")),
+        (np.array(7), 7),
+    ],
+)
+def test_a_step_is_found_again_in_another_type(issued, asked):
+    online = fitted(np.random.default_rng(0))
+    before = online.predict(0.0, step=issued).upper
+    assert online.update(0.0, 100.0, step=asked).predict(0.0).upper > before
+
+
+def test_the_columns_of_a_head_are_refused_with_the_remedy():
+    with pytest.raises(ValueError, match=r"\(mean, std\).*Bounds"):
+        AdaptiveConformal().fit(np.ones((20, 2)), np.ones(20))

@@ -82,3 +82,26 @@ def test_it_pickles_with_a_head_of_ones_own(name):
     conformal = ConformalRegressor(0.1, quantifier).fit(samples, np.arange(20))
     copy = pickle.loads(pickle.dumps(conformal))
     np.testing.assert_array_equal(copy.predict(samples), conformal.predict(samples))
+
+
+@pytest.mark.parametrize("read", [ConformalRegressor(0.1).fit, us.metrics.judge])
+@pytest.mark.parametrize(("shift", "unit"), [(5e4, 300), (0, 1), (-3, 1)])
+def test_the_columns_of_a_head_are_not_taken_for_samples(read, shift, unit):
+    rng = np.random.default_rng(0)
+    mean, std = shift + unit * rng.normal(size=200), unit * rng.uniform(0.2, 0.4, 200)
+    y = rng.normal(mean, std)
+    with pytest.raises(ValueError, match=r"\(mean, std\).*Bounds.*model="):
+        read(np.c_[mean, std], y)
+    with pytest.warns(UserWarning, match="as quantiles do.*Bounds"):
+        read(np.c_[mean - 1.6 * std, mean, mean + 1.6 * std], y)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("noises", [(0.1, 0.1), (0.01, 0.3), (0.1, 0.1, 0.5), (3, 3), (3, 3, 3)])
+def test_samples_of_small_ensembles_are_taken(noises):
+    rng = np.random.default_rng(0)
+    for rows in (9, 30, 300) * 10:
+        y = rng.normal(size=rows)
+        samples = y[:, None] + rng.normal(0, noises, (rows, len(noises)))
+        lower, upper = ConformalRegressor(0.1).fit(samples, y).predict(samples)
+        np.testing.assert_allclose((lower + upper) / 2, samples.mean(axis=1), atol=1e-5)

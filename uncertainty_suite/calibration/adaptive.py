@@ -4,6 +4,7 @@ Adaptive conformal inference (Gibbs and Candès, 2021), with intervals that stay
 """
 
 import bisect
+import datetime
 import math
 import threading
 from collections import OrderedDict, deque
@@ -15,10 +16,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from uncertainty_suite.calibration.base import covering_rank, least_inputs, share_rank
+from uncertainty_suite.calibration.spreads import FOR_HEADS
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_count, check_fraction, check_number
 from uncertainty_suite.core.fitted import Fitted
-from uncertainty_suite.metrics.inputs import as_floats, as_numbers, as_spread, shaped_like
+from uncertainty_suite.metrics.inputs import as_floats, as_numbers, as_spread, check_rows
 from uncertainty_suite.quantifiers.distributions import Bounds
 
 MOST_PENDING = 10_000
@@ -240,7 +242,11 @@ class AdaptiveConformal(Fitted):
         centre = as_floats("predictions", np.atleast_1d(centre))
         truth = as_floats("targets", np.atleast_1d(trees.to_numpy(targets)))
         if np.squeeze(truth).shape != np.squeeze(centre).shape:
-            shaped_like("targets", truth, centre)  # which tells what differs
+            check_rows(targets=truth, predictions=centre)
+            raise ValueError(
+                f"targets must have shape {centre.shape}, like the predictions, got {truth.shape}. "
+                + FOR_HEADS * (centre.size > truth.size)
+            )
         spread = as_floats("std", np.atleast_1d(self._floored(scale)))
         return abs(truth.reshape(centre.shape) - centre) / spread
 
@@ -309,7 +315,16 @@ def _as_table(shape: tuple[int, ...], columns: int) -> tuple[int, int]:
 
 
 def _key(value: Any) -> Any:
-    """A step or horizon in a form that a file can hold."""
+    """A step or horizon in a form that a file can hold. Equal times give one, of whatever type."""
+    if getattr(value, "shape", None) == ():
+        value = trees.to_numpy(value)[()]
+    if isinstance(value, datetime.date | np.datetime64 | datetime.timedelta | np.timedelta64):
+        import pandas as pd
+
+        if isinstance(value, datetime.timedelta | np.timedelta64):
+            return str(pd.Timedelta(value))
+        time = pd.Timestamp(value)
+        return str(time.tz_convert(None) if time.tz else time)  # NumPy's times are in UTC
     if isinstance(value, np.number | np.str_):
         value = value.item()
     return value if value is None or isinstance(value, int | float | str) else str(value)

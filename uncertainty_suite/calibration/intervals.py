@@ -85,8 +85,9 @@ class ConformalRegressor(Calibrator):
         with self.learning(x, targets) as (reader, given):
             self.head_ = self._head_to_follow(reader)
             centre, scale, are_quantiles = self._read(reader)
-            scale = np.maximum(scale, self.min_std)
-            errors = abs(as_targets("targets", given.all(), centre) - centre)
+            scale = np.maximum(scale, self.min_std) if self.min_std else scale
+            errors = as_targets("targets", given.all(), centre) - centre
+            np.abs(errors, out=errors)
             covering_rank(len(errors), self.alpha)
             self.groups_, self.shared_groups_, members = learn_groups(
                 groups, len(errors), self.alpha, "infinite intervals"
@@ -96,8 +97,8 @@ class ConformalRegressor(Calibrator):
                 scale = scale + (self.margin_ if groups is None else self.margin_.min(axis=0))
             else:
                 with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
-                    ratios = errors / scale  # 0 / 0 is NaN, which ranks last as infinity does
-                self.factor_, self.margin_ = self._thresholds(ratios, members), None
+                    errors /= scale  # 0 / 0 is NaN, which ranks last as infinity does
+                self.factor_, self.margin_ = self._thresholds(errors, members), None
             least = scale.min(axis=0)
             if (least <= 0).any():
                 least = np.where(scale > 0, scale, np.inf).min(axis=0)

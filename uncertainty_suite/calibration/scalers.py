@@ -159,6 +159,13 @@ class ClasswiseScaler(Scaler):
                 values, truth = values[:, is_seen], (is_seen.cumsum() - 1)[truth]
             learned = iter(self._fit_classes(values, truth) if is_seen.sum() > 1 else ())
             found += [next(learned, None) if each else None for each in is_seen]
+        if idle := sum(each.sum() < 2 for each in seen):
+            which = f" of {idle} of the {len(seen)} units" if len(seen) > 1 else ""
+            warnings.warn(
+                f"The labels{which} are all of one class, so {type(self).__name__} leaves those "
+                "probabilities as they are. Fit on rows of at least two classes.",
+                stacklevel=3,
+            )
         self.seen_ = np.reshape(seen, logits.shape[1:])
         self._keep(found, len(labels))
 

@@ -18,6 +18,11 @@ from uncertainty_suite.metrics.inputs import (
 from uncertainty_suite.quantifiers import Head, Quantifier, Scorer, quantify
 from uncertainty_suite.quantifiers.distributions import Bounds
 
+FOR_HEADS = (
+    "For the outputs of a GaussianHead, pass the tuple (mean, std); for those of a QuantileHead, "
+    "Bounds(lower, upper)."
+)
+
 
 class Spread(NamedTuple):
     """A regressor's predictions and their standard deviations, or half widths of intervals."""
@@ -49,8 +54,9 @@ class SpreadReader(Runner):
             return [Spread((lower + upper) / 2, (upper - lower) / 2, True) for _ in quantifiers]
         if self.model is None and self.is_regressor():
             mean = self._checked(as_numbers("mean", self.x[0]), "mean")
-            std = as_spread(self.x[1], mean, finite=self._labels is not None)
-            return [Spread(mean, std) for _ in quantifiers]
+            like = mean if np.ndim(self.x[1]) else mean.flat[:1]  # one number is checked once
+            std = as_spread(self.x[1], like, finite=self._labels is not None)
+            return [Spread(mean, np.broadcast_to(std, mean.shape)) for _ in quantifiers]
         if self.model is None:
             outputs = self._values(quantifiers[0])
             pairs = quantify(outputs, list(quantifiers), sampled=True, as_confidence=False)
@@ -99,7 +105,42 @@ class SpreadReader(Runner):
                 f"got {'a list of arrays' if listed else 'one number for each input'}. "
                 "To give all inputs the same spread, pass (predictions, 1)."
             )
+        if self._labels:
+            _check_are_samples(outputs, self._labels.all())
         return outputs
+
+
+def _check_are_samples(outputs: np.ndarray, targets: np.ndarray) -> None:
+    """Tell a few samples of each target from the columns of a head, which have the same shape."""
+    rows, count = outputs.shape[:2]
+    if not (rows >= 5 and 1 < count < 10 and outputs.size == count * targets.size):
+        return
+    if len(targets) != rows or not np.isfinite(outputs).all():
+        return
+    columns, targets = np.moveaxis(outputs, 1, 0).reshape(count, -1), targets.ravel()
+    remedy = f"{FOR_HEADS} Or pass the model's inputs, and model=."
+    if count <= 3 and _spoils_the_mean(columns, targets):
+        raise ValueError(
+            f"Expected {count} samples of each target on axis 1, but one column does not predict "
+            f"the targets, and their mean is far worse than another. {remedy}"
+        )
+    inside = np.mean((columns[0] < targets) & (targets < columns[-1]))
+    if rows >= 20 and inside > 1 / 3 and (columns[:-1] < columns[1:]).all():
+        warnings.warn(
+            f"The {count} columns on axis 1 are read as samples, but they rise in every row, as "
+            f"quantiles do. {remedy}",
+            stacklevel=2,
+        )
+
+
+def _spoils_the_mean(columns: np.ndarray, targets: np.ndarray) -> bool:
+    """Whether one column is as bad as a constant, and the mean clearly worse than the best."""
+    errors = abs(columns - targets.astype(float))
+    each = errors.mean(axis=1)
+    excess = abs(columns.mean(axis=0) - targets) - errors[each.argmin()]
+    by_chance = 5 * excess.std(ddof=1) / len(excess) ** 0.5
+    of_constant = abs(targets - np.median(targets)).mean()
+    return each.max() > 0.8 * of_constant > 0 and excess.mean() > max(0.3 * each.min(), by_chance)
 
 
 def _is_variance(quantifier: Quantifier, conventions: Conventions) -> bool:

@@ -138,9 +138,11 @@ def position_labels(
         is_class &= labels == np.floor(labels)
     if (other := ~(is_class | ignored)).any():
         at = tuple(np.argwhere(other)[0])
+        as_mask = f"If that marks the foreground of a mask, pass labels == {labels[at]:g}. "
         raise ValueError(
             f"labels must be whole numbers from 0 to {classes - 1}, but row {first_row + at[0]} "
-            f"holds {labels[at]:g}. If that marks void or padding, pass it as ignore_class=."
+            f"holds {labels[at]:g}. {as_mask if classes == 2 and labels[at] > 1 else ''}"
+            "If that marks void or padding, pass it as ignore_class=, which leaves it out."
         )
     return np.where(ignored, np.int8(IGNORED), labels).astype(np.int32)
 
