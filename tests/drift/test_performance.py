@@ -69,6 +69,30 @@ def test_another_mix_of_classes_is_no_loss_but_a_pull_to_one_class_is():
     assert not found.is_reliable
 
 
+@pytest.mark.parametrize("width", [2, 4])
+def test_confidence_far_above_the_references_is_doubted(width, rng):
+    probs = softmax(2 * rng.normal(size=(2000, width)), axis=1)
+    estimator = PerformanceEstimator().fit(probs, rng.multinomial(1, probs).argmax(axis=1))
+    found = estimator.estimate(np.tile(softmax(9 * np.eye(width)[0]), (2000, 1)))
+    assert found.low < 1 / width
+    assert "far more sure" in found.warnings[0]
+    assert all(estimator.estimate(probs[:rows]).is_reliable for rows in (20, 2000))
+
+
+@pytest.mark.parametrize("draw", [binary, classes])
+def test_a_reference_that_would_mislead_is_refused(draw):
+    outputs, y = draw(500)
+    probs = softmax(outputs, axis=1) if outputs.ndim > 1 else outputs
+    for x, labels, message in [
+        (probs, 0 * y, "only class 0"),
+        (probs, (y + 1) % (y.max() + 1), "worse than chance"),
+        (100 * probs, y, "percentages"),
+        (np.round(100 * probs), y, "percentages"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            PerformanceEstimator().fit(x, labels)
+
+
 def test_every_form_of_the_same_outputs_gives_the_same_estimate():
     (logits, y), new = classes(500), classes(300, signal=2, seed=1)[0]
     expected = PerformanceEstimator().fit(logits, y).estimate(new).accuracy
@@ -188,6 +212,7 @@ def test_it_saves_pickles_and_notices_another_model(digits, tmp_path):
     with pytest.raises(TypeError, match="fitted on outputs alone"):
         us.load(tmp_path / "estimator.h5", model)
     other = keras.models.clone_model(model)
+    other.set_weights([weights / 2 for weights in model.get_weights()])
     estimator = PerformanceEstimator(other).fit(*reference)
     other.set_weights(model.get_weights())
     with pytest.raises(ValueError, match="since PerformanceEstimator was fitted"):

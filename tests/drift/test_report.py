@@ -56,10 +56,12 @@ def test_it_says_what_moved_when_and_by_how_much(reference, current, weekly):
     assert list(table.index[:2]) == ["2024-03-04", "2024-03-11"]
     assert list(table["moved"]) == [[], [], ["age"], [], [AWKWARD], [], [], ["predictions"]]
     assert weekly.left_out == {"id": "id"}
+    assert "Not tested: id (an ID)." in str(weekly)
     assert list(weekly.columns.index) == [AWKWARD, "age", "calls"]
     old, new = reference["age"], current["age"][2000:3000]
-    edges = [-np.inf, *np.quantile(old, np.arange(1, 10) / 10), np.inf]
+    edges = [-np.inf, *np.quantile(old, np.arange(11) / 10), np.inf]
     p, q = (np.histogram(values, edges)[0] / len(values) for values in (old, new))
+    p, q = np.maximum(p, 0.5 / len(old))[q > 0], q[q > 0]
     age = weekly.columns.loc["age"]
     assert age["psi"] == pytest.approx(np.sum((q - p) * np.log(q / p)), rel=0.02)
     assert age["distance"] == pytest.approx(stats.wasserstein_distance(old, new))
@@ -164,6 +166,50 @@ def test_awkward_columns(old, new):
     assert not drift.report(old, old[::-1]).is_drift
 
 
+@pytest.mark.parametrize(
+    ("draw", "change"),
+    [
+        (lambda rng: rng.random(2000) * (rng.random(2000) < 0.08), lambda x: x * 1000),
+        (lambda rng: rng.random(2000) * (rng.random(2000) < 0.08), lambda x: x / 1000),
+        (lambda rng: rng.exponential(size=2000), lambda x: np.where(x < 0.1, -999, x)),
+        (lambda rng: rng.normal(size=2000), lambda x: np.r_[x[60:], [-99999] * 60]),
+        (lambda rng: rng.normal(size=2000), lambda x: np.where(x > 1.5, 10 * x, x)),
+    ],
+)
+def test_a_change_within_an_outer_decile_is_found(draw, change, rng):
+    old, new = draw(rng), draw(rng)
+    assert list(drift.report(old, np.r_[new, change(new)], 2000).table["is_drift"]) == [False, True]
+
+
+def test_values_beyond_a_small_references_range_are_no_alarm():
+    tables = np.random.default_rng(0).normal(size=(30, 2050, 5))
+    assert sum(drift.report(rows[:50], rows[50:]).is_drift for rows in tables) <= 3
+
+
+def test_class_one_is_named_and_swapped_classes_are_refused(reference):
+    table = reference[:500].assign(churned=np.where(reference["churned"][:500], "churn", "stay"))
+    with pytest.raises(ValueError, match=r"worse than chance.*class 1 is 'stay'"):
+        drift.report(table, table, **ANSWERS)
+    table["score"] = 1 - table["score"]
+    assert "class 1 is 'stay'" in str(drift.report(table, table, **ANSWERS))
+    found = drift.report(table.assign(churned=0), table.assign(churned=0), **ANSWERS)
+    assert ("only one class" in str(found), "low" in found.table) == (True, False)
+
+
+def test_columns_and_periods_are_matched_by_their_names(reference):
+    old = reference[:400][["date", "age"]].assign(Age=reference["score"], tags=[[1]] * 400)
+    new = old.assign(Age=old["Age"] + (old.index >= 200))
+    with pytest.raises(ValueError, match="'tags' holds lists"):
+        drift.report(old, new)
+    for rows in new, new.drop(columns="age"):
+        assert drift.report(old, rows, "week", ignore=["age", "tags"]).table["moved"].iloc[0] == [
+            "Age"
+        ]
+    by = pd.Series(np.arange(400) // 200)[::-1]
+    found = drift.report(old, new, by, ignore=["tags"], dependent=False)
+    assert found.table["psi"].idxmax() == "1"
+
+
 def test_named_classes_a_threshold_of_ones_own_and_regression(reference):
     def named(table):
         words = np.array(["no", "yes"])
@@ -240,6 +286,8 @@ def test_memory_does_not_grow_with_the_rows(reference):
     ("change", "options", "message"),
     [
         (lambda t: t.drop(columns="age"), {}, r"lack the reference's columns \['age'\]"),
+        (lambda t: t.assign(age=[[1]] * 200), {}, "'age' holds lists"),
+        (lambda t: t, {"by": pd.Series(0, range(1, 201))}, "index of by"),
         (lambda t: t[:0], {}, "Expected new rows"),
         (lambda t: t.drop(columns="date"), {"by": "week"}, "needs one column of dates"),
         (lambda t: t, {"by": "weak"}, "Or split by hour"),

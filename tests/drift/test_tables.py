@@ -173,6 +173,8 @@ def test_measurements_are_not_taken_for_ids_or_times(rng):
     table = pd.DataFrame(
         {
             "salary": np.sort(rng.lognormal(15, 0.5, 300).astype(int)),
+            "amount": np.sort(rng.choice(800_000, 300, replace=False)),
+            "totalSales": np.sort(rng.integers(10**9, 2 * 10**9, 300)),
             "revenue": rng.integers(10**9, 2 * 10**9, 300),
             "price": rng.integers(20_000_000, 20_300_000, 300),
             "response_time": np.sort(rng.exponential(size=300)),

@@ -26,6 +26,11 @@ _DATE_FORMATS = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "
 _ID_NAME = re.compile(
     r"(^| )(id|uid|uuid|guid|key|idx|row|serial|no|nr|number)$|^id |^(row )?index$"
 )
+_MEASURE_WORD = re.compile(
+    r"\b(price|amount|cost|fee|value|total|sum|count|quantity|qty|balance|income|salary|wage|"
+    r"revenue|profit|sale|spend|budget|debt|score|size|length|width|height|weight|area|volume|"
+    r"distance|mileage|duration|latency|speed|age|population|view|click|byte|cent|usd|eur)s?\b"
+)
 _CLOCK_NAME = re.compile(r"^(time|year|ts|epoch)$|(^| )(date|datetime|timestamp)$")
 _TIME_WORD = re.compile(
     r"(?<!per )"
@@ -111,6 +116,8 @@ class TableSchema:
                 names=numeric,
             )
         table = pd.DataFrame(rows)
+        for name in numeric + labelled:
+            _check_single_values(table[name])
         numbers = checked_numbers(self._numbers(table[numeric]), what, numeric, gaps=True)
         labels = np.empty((len(table), len(labelled)), object)
         for position, name in enumerate(labelled):
@@ -199,7 +206,23 @@ def as_times(column: pd.Series, known: pd.Series | None = None) -> pd.Series:
     )
 
 
+def holds_collections(column: pd.Series) -> bool:
+    """Whether any cell is a list, a dict, an array or the like."""
+    if column.dtype.kind != "O" or pd.api.types.infer_dtype(column) in ("string", "categorical"):
+        return False
+    return not all(map(pd.api.types.is_hashable, column))
+
+
+def _check_single_values(column: pd.Series) -> None:
+    if holds_collections(column):
+        raise ValueError(
+            f"Expected one value in each cell, but the column {column.name!r} holds lists or the "
+            "like. Spread them over columns, make text of them, or leave the column out."
+        )
+
+
 def _kind(column: pd.Series) -> Kind:
+    _check_single_values(column)
     name, present = _words(column.name), column.dropna()
     is_declared = isinstance(column.dtype, pd.CategoricalDtype)
     if is_declared and 0 < present.nunique() <= _MOST_CODES:  # no more need be read of so few
@@ -245,16 +268,17 @@ def _kind_of_numbers(column: np.ndarray, name: str) -> Kind:
     is_whole, is_dated = bool((values % 1 == 0).all()), bool(_TIME_WORD.search(name))
     first, last = _EPOCH_SECONDS
     is_epoch = any(first * unit < low and high < last * unit for unit in (1, 1e3, 1e6, 1e9))
-    if is_epoch and (is_dated or (is_ordered and low < high and not _ID_NAME.search(name))):
+    is_id, is_measure = _ID_NAME.search(name), _MEASURE_WORD.search(name)
+    if is_epoch and (is_dated or (is_ordered and low < high and not (is_id or is_measure))):
         return "time"
     if (is_whole and _are_dates(values, is_dated)) or (is_ordered and _CLOCK_NAME.search(name)):
         return "time"
     if not is_whole or len(values) < _FEWEST_ROWS:
         return "number"
     count, distinct = len(values), len(pd.unique(values))
-    if _ID_NAME.search(name) and distinct >= (_MOST_CODES if is_ordered else _NEARLY_ALL * count):
+    if is_id and distinct >= (_MOST_CODES if is_ordered else _NEARLY_ALL * count):
         return "id"
-    if distinct < count:
+    if distinct < count or (is_measure and high - low >= count):  # then only a full count will do
         return "number"
     # Measurements this dense would repeat. Sorted ones thin out at the ends, unlike a counter.
     would_repeat = count**2 / (2 * (high - low + 1)) >= _EXPECTED_REPEATS

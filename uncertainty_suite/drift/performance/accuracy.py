@@ -37,6 +37,8 @@ _BELOW, _ABOVE = 0.25, 0.1  # the band, for each point by which confidence has f
 _UNKNOWN = 0.15  # and downwards, the share of the unfamiliar rows' right answers
 _TRUSTED = 0.9  # how much of the caution the band's top follows, once the monitor agrees
 
+_FEWER_ERRORS = (1.5, 2.5)  # the usual errors over the expected ones, where that is suspect
+
 _TINY = float(np.finfo(np.float32).tiny)
 _LOG_TEMPERATURES = (-7.0, 9.0)
 _PRIOR_ROWS = 5
@@ -121,7 +123,8 @@ class Accuracy(Rule):
             return Estimate(0.0, 0.0, 0.0, {"accuracy": 0.0}, 0.0)
         plain, strange = tally["confident"].sum() / rows, unfamiliar or 0.0
         doubt, unexplained = self._doubt(tally)
-        gap = max(plain - self._cautious(tally), 0)
+        cautious, too_sure = self._cautious(tally), self._too_sure(tally)
+        gap = max(plain - cautious, 0)
         by_outputs = doubt * min(gap, _LOST_FOR_DOUBT * unexplained)
         by_monitor = ramp(strange, *_MOSTLY_UNFAMILIAR) * gap
         most = max(by_outputs, by_monitor)
@@ -129,29 +132,42 @@ class Accuracy(Rule):
         lost = most if self.width > 2 else by_monitor
         error, fall = self._standard_error(tally), max(self.reference - plain, 0)
         unknown = doubt if unfamiliar is None else unfamiliar
-        low = (plain - most) * (1 - _UNKNOWN * unknown) - _BELOW * fall - Z * error
+        least = plain - max(most, too_sure * (plain - min(cautious, self.reference)))
+        low = least * (1 - _UNKNOWN * unknown) - _BELOW * fall - Z * error
         trusted = _TRUSTED * ramp(strange, *_SURELY_UNFAMILIAR)
         high = plain - trusted * lost + _ABOVE * fall + Z * error
         answered = rows / tally["rows"]
         accuracy, low, high = (answered * np.clip([plain - lost, low, high], 0, 1)).tolist()
         warnings = []
-        if doubt >= 0.5:
+        if max(doubt, too_sure) >= 0.5:
             warnings.append(
-                "The model is far less sure than on the reference. If its inputs are of a new "
-                "kind, its confidence says little, and the truth may lie outside the band."
+                f"The model is far {'less' if doubt else 'more'} sure than on the reference. If "
+                "its inputs are of a new kind, its confidence says little, and the truth may lie "
+                "outside the band."
             )
         metrics = {"accuracy": accuracy} | self._metrics(tally, 1 - lost / plain)
         return Estimate(accuracy, low, high, metrics, error, unfamiliar, warnings)
 
     def _doubt(self, tally: Tally) -> tuple[float, float]:
         """Whether (0 to 1) confidence is lower than the mix of classes explains, and how much."""
-        rows, usual = tally["valid"], self.confident.sum() / self.rows
-        by_class = (self.confident + _PRIOR_ROWS * usual) / (self.predicted + _PRIOR_ROWS)
-        explained = max(1 - tally["predicted"] @ by_class / rows, 0.5 / self.rows)
+        rows, explained = tally["valid"], self._explained(tally)
         plain = tally["confident"].sum() / rows
         variance = max(tally["squares"] / rows - plain**2, 0) * (1 / rows + 1 / self.rows)
         ratio = (1 - plain - Z * math.sqrt(variance)) / explained
         return ramp(ratio, *_MORE_DOUBT), max(1 - plain - explained, 0)
+
+    def _too_sure(self, tally: Tally) -> float:
+        """Whether (0 to 1) confidence is higher than the reference and the mix of classes allow."""
+        rows, usual = tally["valid"], min(self._explained(tally), 1 - self.reference)
+        fewest = usual - Z * math.sqrt(usual * (1 - usual) * (1 / rows + 1 / self.rows))
+        expected = max(1 - tally["confident"].sum() / rows, _ROUNDING)
+        return ramp(fewest / expected, *_FEWER_ERRORS)
+
+    def _explained(self, tally: Tally) -> float:
+        """The share of errors that the reference would have with this mix of predicted classes."""
+        usual = self.confident.sum() / self.rows
+        by_class = (self.confident + _PRIOR_ROWS * usual) / (self.predicted + _PRIOR_ROWS)
+        return max(1 - tally["predicted"] @ by_class / tally["valid"], 0.5 / self.rows)
 
     def _cautious(self, tally: Tally) -> float:
         """The accuracy if no class has more right answers than in the reference, but for chance."""

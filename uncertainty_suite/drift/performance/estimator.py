@@ -13,9 +13,11 @@ from uncertainty_suite.drift.performance.accuracy import Accuracy, BinaryAccurac
 from uncertainty_suite.drift.performance.errors import MeanError
 from uncertainty_suite.drift.performance.estimates import Estimate, Readings, Rule
 from uncertainty_suite.drift.performance.readers import NO_ROWS, reader_for
+from uncertainty_suite.metrics.inputs import as_labels
 
 FEWEST_ROWS = 20
 
+_FAR_BELOW_CHANCE = -5  # standard errors
 _RULES: dict[str, Any] = {rule.__name__: rule for rule in (Accuracy, BinaryAccuracy, MeanError)}
 
 
@@ -63,7 +65,8 @@ class PerformanceEstimator(Fitted):
             y: Classes, or a regressor's targets. A data set of `(x, y)` batches brings its own.
 
         Raises:
-            ValueError: If there are under 20 rows, or one holds NaN, or `y` does not fit.
+            ValueError: If there are under 20 rows, or one holds NaN; if `y` does not fit, has one
+                class, or agrees with the outputs far less than by chance.
         """
         with self.fitting(x):
             self._reader = reader_for(self.model, self.monitor, self.from_logits, self.handles_nan)
@@ -120,8 +123,13 @@ class PerformanceEstimator(Fitted):
         super()._restore(learned)
 
 
-def fit_rule(readings: Readings, y: ArrayLike, threshold: float = 0.5) -> Rule:
-    """The rule for these outputs, fitted on their labels."""
+def has_one_class(readings: Readings, y: ArrayLike) -> bool:
+    """Whether all labels are the same class, and so cannot show what a probability is worth."""
+    return readings.are_classes and len(np.unique(as_labels(y, readings.outputs))) == 1
+
+
+def fit_rule(readings: Readings, y: ArrayLike, threshold: float = 0.5, order: str = "") -> Rule:
+    """The rule for these outputs, fitted on their labels. `order` says how those were numbered."""
     if len(readings) < FEWEST_ROWS:
         raise ValueError(
             f"Expected at least {FEWEST_ROWS} labelled rows, got {len(readings)}. Add more."
@@ -133,6 +141,27 @@ def fit_rule(readings: Readings, y: ArrayLike, threshold: float = 0.5) -> Rule:
         )
     if not readings.are_classes:
         return MeanError.fit(readings, y)
+    labels = as_labels(y, readings.outputs)
+    if has_one_class(readings, y):
+        raise ValueError(
+            f"Expected labels of two classes or more, got only class {labels[0]}. Fit on rows "
+            "drawn at random from all classes."
+        )
+    if _is_far_below_chance(readings.outputs, labels):
+        raise ValueError(
+            "Expected probabilities that favour the true class, but in the reference they do far "
+            f"worse than chance. {order}{' ' if order else ''}Number the labels as the model does: "
+            "with one probability for a row, 1 is the class that it is the probability of."
+        )
     if readings.outputs.shape[1] == 2:
         return BinaryAccuracy.fit(readings, y, threshold)
     return Accuracy.fit(readings, y)
+
+
+def _is_far_below_chance(probs: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether the true classes get far less probability than those of shuffled labels would."""
+    centred = probs - probs.mean(axis=0, dtype=float)
+    shares = np.bincount(labels, minlength=probs.shape[1]) / len(labels)
+    variance = np.sum(centred**2 @ shares - (centred @ shares) ** 2)
+    total = centred[np.arange(len(labels)), labels].sum()
+    return bool(total < _FAR_BELOW_CHANCE * np.sqrt(max(variance, np.finfo(float).eps)))

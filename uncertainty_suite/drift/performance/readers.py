@@ -301,6 +301,13 @@ def _meaning(outputs: np.ndarray, y: Any) -> Head:
     if y is None:
         return Head.VALUES
     head = Head.LINEAR.decide(targets=y, outputs=outputs.reshape(-1, 1) if is_column else outputs)
+    if head.are_logits and not is_unit and low >= 0:
+        totals = outputs.sum(axis=-1)
+        if is_column or np.allclose(totals[np.isfinite(totals)], 100, rtol=0.05):
+            raise ValueError(
+                f"Expected probabilities or logits, got what look like percentages or scores, from "
+                f"{low:.3g} to {high:.3g}. Scale them to 0 to 1, or pass from_logits=True."
+            )
     return Head.UNKNOWN if is_unit and head.are_logits else head
 
 

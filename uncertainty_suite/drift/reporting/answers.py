@@ -17,7 +17,7 @@ from uncertainty_suite.drift.performance.estimates import (
     Tally,
     outcomes_of,
 )
-from uncertainty_suite.drift.performance.estimator import FEWEST_ROWS, fit_rule
+from uncertainty_suite.drift.performance.estimator import FEWEST_ROWS, fit_rule, has_one_class
 from uncertainty_suite.drift.performance.readers import RowReader
 from uncertainty_suite.drift.reporting.batches import Batch
 from uncertainty_suite.drift.reporting.roles import Roles
@@ -139,6 +139,8 @@ class Answers:
         width = readings.outputs.shape[1]
         if labels is not None and labels.ndim == 1 and readings.are_classes:
             self._classes = _classes(labels[_present(labels)], width)
+        if order := _order_in_words(self._classes):
+            self.notes.append(order)
         if self.roles.prediction is not None and readings.are_classes and width == 2:
             self._threshold = _threshold(readings.outputs[:, 1], table[self.roles.prediction])
         known = np.zeros(len(readings), bool) if labels is None else _present(labels)
@@ -159,7 +161,10 @@ class Answers:
                 "the reference."
             )
             return
-        self.rule = fit_rule(readings.take(known), targets, self._threshold)
+        if has_one_class(readings := readings.take(known), targets):
+            self.notes.append("Performance is not estimated: the reference has only one class.")
+        else:
+            self.rule = fit_rule(readings, targets, self._threshold, order)
 
     def _labels(self, batch: Batch) -> Any:
         table = batch.table
@@ -219,6 +224,15 @@ def _classes(labels: np.ndarray, count: int) -> pd.Index | None:
             f"the probabilities, got {list(names[:20])}. Number the classes as the model does."
         )
     return pd.Index(names)
+
+
+def _order_in_words(classes: pd.Index | None) -> str:
+    """Which name goes with which probability."""
+    if classes is None:
+        return ""
+    if len(classes) == 2:
+        return f"The labels count in sorted order, so class 1 is {str(classes[1])!r}."
+    return f"The labels count in sorted order, from {str(classes[0])!r} to {str(classes[-1])!r}."
 
 
 def _threshold(chances: np.ndarray, predictions: pd.Series) -> float:

@@ -77,6 +77,13 @@ def find_columns(table: Collection[Any], names: Sequence[Any]) -> list[Any]:
     return [name if name in table else lookup(str(name), spelled, "column") for name in names]
 
 
+def respellings(new: Collection[Any], reference: Collection[Any]) -> dict[Any, Any]:
+    """The reference's names for the new columns that have them only in another case."""
+    lacking = {str(name).casefold(): name for name in reference if name not in new}
+    folded = {name: str(name).casefold() for name in new if name not in reference}
+    return {name: lacking[key] for name, key in folded.items() if key in lacking}
+
+
 def _labelled(x: Any, y: Any) -> Iterator[Batch]:
     labels, start = trees.to_numpy(y), 0
     if streams.is_stream(x):

@@ -9,28 +9,32 @@ import pandas as pd
 from uncertainty_suite.drift.performance.estimates import Tally, grouped
 from uncertainty_suite.drift.samples import MISSING
 
-_PARTS = 10
+_PARTS, _FEWEST_IN_PART = 10, 5
 _MOST_CATEGORIES = 200
 _COMMON_COUNT, _COMMON_SHARE, _LEAST_COUNT = 20, 0.02, 3
 _POOLS = 10
 
 
 class NumberBins:
-    """The reference's deciles. A value that fills one has a cell to itself."""
+    """A cell for each value that fills a decile, the deciles of the others, and two beyond them."""
 
     def __init__(self, reference: np.ndarray) -> None:
         known = reference[np.isfinite(reference)].astype(float)
-        shares = np.linspace(0, 1, _PARTS + 1)
-        marks = np.quantile(known, shares, method="lower") if len(known) else np.zeros(len(shares))
-        tied = np.unique(marks[1:][marks[1:] == marks[:-1]])
-        slack = np.maximum(abs(tied) * 1e-7, np.finfo(np.float32).tiny)  # single precision rounds
-        slack = np.minimum(slack, np.diff(np.unique(marks)).min(initial=np.inf) / 4)
-        inner = np.setdiff1d(marks[1:-1], tied)
-        self.edges = np.sort([*inner, *(tied - slack), *(tied + slack)])
+        known = known if len(known) else np.zeros(1)
+        marks, tied = _deciles(known)
+        self._centre = marks[len(marks) // 2]  # sums are taken from it, and so keep their digits
+        if len(tied) and len(others := known[~np.isin(known, tied)]):
+            marks, also_tied = _deciles(others)
+            tied = np.union1d(tied, also_tied)
+        marks = np.union1d(marks, tied)
+        slack = np.maximum(abs(marks) * 1e-7, np.finfo(np.float32).tiny)  # single precision rounds
+        slack = np.minimum(slack, np.diff(marks).min(initial=np.inf) / 4)
+        is_tied, below, above = np.isin(marks, tied), marks - slack, marks + slack
+        self._tied = dict(zip(above[is_tied].tolist(), tied.tolist(), strict=True))
+        self._marks = dict(zip(below[is_tied].tolist(), tied.tolist(), strict=True)) | self._tied
+        self._marks[float(below[0])] = float(marks[0])
+        self.edges = np.unique([*self._marks, *above[1:]])
         self.size = len(self.edges) + 2
-        self._tied = dict(zip((tied + slack).tolist(), tied.tolist(), strict=True))
-        self._marks = dict(zip((tied - slack).tolist(), tied.tolist(), strict=True)) | self._tied
-        self._centre = marks[_PARTS // 2]  # sums are taken from it, and so keep their digits
 
     def tally(self, values: np.ndarray, groups: np.ndarray, count: int, own: bool = False) -> Tally:
         """For each group and cell, the number of values and their sum."""
@@ -111,6 +115,13 @@ Bins = NumberBins | CategoryBins
 def bins_for(reference: np.ndarray) -> Bins:
     """For floats, or for labels as objects."""
     return CategoryBins(reference) if reference.dtype == object else NumberBins(reference)
+
+
+def _deciles(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The deciles with both ends, or fewer parts of few values; and the values that fill one."""
+    parts = int(np.clip(len(values) // _FEWEST_IN_PART, 1, _PARTS))
+    marks = np.quantile(values, np.linspace(0, 1, parts + 1), method="lower")
+    return marks, np.unique(marks[1:][marks[1:] == marks[:-1]])
 
 
 def _known(tally: Tally) -> Any:

@@ -13,7 +13,7 @@ from uncertainty_suite.drift.reporting.answers import Answers
 from uncertainty_suite.drift.reporting.appearance import Strangest
 from uncertainty_suite.drift.reporting.batches import Batch, batches
 from uncertainty_suite.drift.reporting.findings import Criteria, Findings
-from uncertainty_suite.drift.reporting.periods import Splitter, Totals
+from uncertainty_suite.drift.reporting.periods import Splitter, Totals, aligned
 from uncertainty_suite.drift.reporting.result import DriftReport
 from uncertainty_suite.drift.reporting.roles import Roles
 from uncertainty_suite.drift.reporting.significance import FEWEST_PERIODS
@@ -59,7 +59,8 @@ def report(
         current: The new rows, in any of those forms or as a stream of DataFrames. They are read
             once, a part at a time.
         by: What makes a period: a column; "hour", "day", "week", "month", "quarter" or "year"; a
-            number of rows; or an array with an entry for each new row. None makes one period.
+            number of rows; or an array with an entry for each new row, which a Series matches by
+            its index. None makes one period.
         guard, model: A calibrated `Guard`, or a model, to run on the rows.
         label: The column of true classes or targets. New rows may lack it, or leave it empty.
         probability, prediction: In place of a model, the columns of its answers: the probability of
@@ -101,7 +102,7 @@ def report(
         raise ValueError(
             "Expected new rows, got none. Note that a generator can be read only once."
         )
-    splitter = Splitter(by, time, old, first)
+    splitter = Splitter(aligned(by, current), time, old, first)
 
     named = {
         "label": label,

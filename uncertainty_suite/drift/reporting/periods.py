@@ -11,7 +11,7 @@ from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import cells
 from uncertainty_suite.drift.reporting.batches import Batch, find_columns
-from uncertainty_suite.drift.schema import as_times, column_kinds
+from uncertainty_suite.drift.schema import as_times, column_kinds, holds_collections
 
 UNITS = {"hour": "h", "day": "D", "week": "W", "month": "M", "quarter": "Q", "year": "Y"}
 
@@ -163,6 +163,21 @@ class Totals:
             )
 
 
+def aligned(by: Any, current: Any) -> Any:
+    """`by` in the order of the new rows, where both have an index."""
+    rows = current[0] if isinstance(current, tuple) and current else current
+    if not (isinstance(by, pd.Series) and isinstance(rows, pd.DataFrame | pd.Series)):
+        return by
+    if by.index.equals(rows.index):
+        return by
+    if not (by.index.is_unique and rows.index.isin(by.index).all()):
+        raise ValueError(
+            "Expected the index of by to name each new row once, but it does not. Give it the "
+            "index of the new rows, or pass by.to_numpy() to match them by position."
+        )
+    return by.reindex(rows.index)
+
+
 def _has_times(values: Any) -> bool:
     return pd.api.types.is_datetime64_any_dtype(values)
 
@@ -172,7 +187,9 @@ def _time_column(table: pd.DataFrame, time: Any, by: str) -> Any:
         return find_columns(table, [time])[0]
     if _has_times(table.index):
         return None
-    times = [name for name, kind in column_kinds(table.head(1000)).items() if kind == "time"]
+    head = table.head(1000)
+    head = head.loc[:, [not holds_collections(column) for _, column in head.items()]]
+    times = [name for name, kind in column_kinds(head).items() if kind == "time"]
     if len(times) != 1:
         raise ValueError(
             f"by={by!r} needs one column of dates, but found {times or 'none'}. Name it with "

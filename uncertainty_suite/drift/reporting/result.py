@@ -177,6 +177,9 @@ class DriftReport:
             details.append(f"In the latest period, {table.index[-1]}, {state}.")
         elif self.is_drift and len(table) > 1:
             details.append(f"This is in {listed(list(table.index[drifted | worse]))}.")
+        if self.left_out:
+            names = [f"{name} ({_REASONS.get(why, why)})" for name, why in self.left_out.items()]
+            details.append(f"Not tested: {listed(names)}.")
         return [headline, *details]
 
     def _loss(self, worse: pd.DataFrame) -> tuple[str, str]:

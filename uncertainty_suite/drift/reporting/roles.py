@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from uncertainty_suite.drift.reporting.batches import Batch, find_columns
+from uncertainty_suite.drift.reporting.batches import Batch, find_columns, respellings
 from uncertainty_suite.drift.schema import TableSchema, column_kinds
 
 _MAY_COME_LATER = ("label", "ignore")
@@ -48,18 +48,16 @@ class Roles:
             return cls()
         if not table.columns.is_unique:
             raise ValueError(f"Expected distinct column names, got {list(table)}. Rename repeats.")
-        known = {str(name).casefold() for name in table}
         new = first.x if isinstance(first.x, pd.DataFrame) and table is reference.x else ()
-        extra = [name for name in new if str(name).casefold() not in known]
+        renamed = respellings(new, table)
+        extra = [name for name in new if name not in table and name not in renamed]
         found = {
             key: find_columns([*table, *extra] if key in _MAY_COME_LATER else list(table), names)
             for key, names in lists.items()
         }
         answers = [*found["probability"], *found["prediction"]]
-        taken = {
-            str(name).casefold() for name in (period, *found["label"], *answers, *found["ignore"])
-        }
-        others = table[[name for name in table if str(name).casefold() not in taken]]
+        taken = {renamed.get(period, period), *found["label"], *answers, *found["ignore"]}
+        others = table[[name for name in table if name not in taken]]
         declared = {k: [n for n in found[k] if n in others] for k in ("categorical", "numeric")}
         schema = TableSchema(column_kinds(others, **declared) if others.shape[1] else {})
         if not (schema.kinds or answers or found["inputs"]):
@@ -71,7 +69,7 @@ class Roles:
             for name, kind in schema.kinds.items()
             if kind != "id" and (kind != "time" or others[name].dtype.kind in "iuf")
         ]
-        unknown = [name for name in extra if str(name).casefold() not in taken]
+        unknown = [name for name in extra if name not in taken]
         return cls(
             schema if schema.tested else None,
             inputs,

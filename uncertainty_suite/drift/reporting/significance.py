@@ -30,14 +30,16 @@ def psi(reference: np.ndarray, new: np.ndarray) -> np.ndarray:
 def g_statistic(reference: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The likelihood ratio's G, with Williams's correction, and its degrees of freedom.
 
-    Unlike Pearson's statistic, it does not explode at one row in a rare cell.
+    Unlike Pearson's statistic, it does not explode at one row in a rare cell. A cell that only new
+    rows fill counts twice: beyond the reference's range, G grows as with two degrees of freedom.
     """
     n, m = (counts.sum(axis=-1, keepdims=True) for counts in (reference, new))
     pooled = (reference + new) / (n + m)
     g = 2 * (special.rel_entr(reference, n * pooled) + special.rel_entr(new, m * pooled)).sum(-1)
     used = (pooled > 0).sum(axis=-1)
     excess = np.where(pooled > 0, np.minimum(1 / (6 * np.minimum(n, m) * pooled), _MOST_EXCESS), 0)
-    return np.maximum(g, 0) / (1 + excess.sum(axis=-1) / used), np.maximum(used - 1, 1)
+    freedom = used - 1 + ((reference == 0) & (new > 0)).sum(axis=-1)
+    return np.maximum(g, 0) / (1 + excess.sum(axis=-1) / used), np.maximum(freedom, 1)
 
 
 class Variation:

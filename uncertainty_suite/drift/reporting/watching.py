@@ -12,7 +12,7 @@ from uncertainty_suite.drift.extractors import ModelFeatures, UntrainedEncoder
 from uncertainty_suite.drift.performance.estimates import Readings
 from uncertainty_suite.drift.reporting.answers import Answers
 from uncertainty_suite.drift.reporting.appearance import Components
-from uncertainty_suite.drift.reporting.batches import Batch
+from uncertainty_suite.drift.reporting.batches import Batch, respellings
 from uncertainty_suite.drift.reporting.bins import bins_for
 from uncertainty_suite.drift.reporting.roles import Roles
 from uncertainty_suite.drift.samples import MISSING
@@ -81,8 +81,7 @@ class Watch:
             if not isinstance(self._like.x, pd.DataFrame):
                 return Batch(trees.to_numpy(batch.x), batch.y)
             return Batch(table.set_axis(wanted.columns, axis=1), batch.y)
-        spelled = {str(name).casefold(): name for name in wanted if name not in table}
-        table = table.rename(columns=lambda name: spelled.get(str(name).casefold(), name))
+        table = table.rename(columns=respellings(table, wanted))
         if missing := [name for name in self._needed if name not in table]:
             raise ValueError(
                 f"The new rows lack the reference's columns {missing[:10]}. Add them, or leave "
