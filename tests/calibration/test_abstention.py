@@ -1,3 +1,5 @@
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -34,6 +36,15 @@ def test_it_accepts_nearly_all_that_it_could(name, best):
     scores = rng.random(20_000)
     wrong = rng.random(20_000) < CHANCES_OF_ERROR[name](scores)
     assert best - 0.04 < Abstainer(max_error=0.1).fit_scores(scores, wrong).coverage_ <= best
+
+
+def test_a_model_well_within_the_error_passes_with_scores_that_say_nothing():
+    rng, accepted = np.random.default_rng(0), []
+    for _ in range(200):
+        with contextlib.suppress(ValueError):
+            scores, wrong = rng.random(1000), rng.random(1000) < 0.03
+            accepted.append(Abstainer(max_error=0.05).fit_scores(scores, wrong).coverage_)
+    assert accepted.count(1) > 0.8 * 200  # one test with all the risk passes 94% of the time
 
 
 def test_confidences_and_uncertainties_both_reject_the_doubtful(simulate):

@@ -3,6 +3,8 @@
 Candidates are tested from the strictest up (Learn then Test; Angelopoulos et al., 2021,
 arXiv:2110.01052). Each has a part of the risk and, if it passes, hands all it has to the next,
 which bounds the chance of any false pass by that risk (the fallback procedure; Wiens, 2003).
+The first has a third of the risk, and so has the last, which accepts everything: if errors barely
+follow the score, it has the most evidence and inherits nothing. The others share the rest.
 """
 
 import math
@@ -37,7 +39,7 @@ def threshold_for_error(
     from scipy.special import bdtr
 
     total, ordered = len(scores), np.sort(scores)
-    least, first = (least_inputs_for_error(max_error, each) for each in (risk, risk / 2))
+    least, first = (least_inputs_for_error(max_error, each) for each in (risk, risk / 3))
     promise = f"an error of at most {max_error:g} with confidence {1 - risk:g}"
     count, candidates = total, _CANDIDATES
     if inputs is not None:  # start where so many inputs take part that a few errors can pass
@@ -51,7 +53,7 @@ def threshold_for_error(
             "Add data, raise max_error, or lower confidence."
         )
     ranks = np.unique(np.linspace(min(first, total), total, candidates).round().astype(int))
-    released = np.interp(np.log(ranks), np.log([first, max(total, first + 1)]), [risk / 2, risk])
+    released = risk / 3 * np.interp(np.log(ranks), np.log([first, max(total, first + 1)]), [1, 2])
     released[-1] = risk
     thresholds = ordered[ranks - 1]
     accepted = ordered.searchsorted(thresholds, side="right")
@@ -61,12 +63,13 @@ def threshold_for_error(
         p_values = bdtr(np.minimum(errors, trials), trials, max_error)
     else:
         p_values = _p_values_by_input(thresholds.searchsorted(scores), wrong, inputs, max_error)
+        p_values = p_values[thresholds.searchsorted(thresholds)]  # ties repeat a threshold
 
     best, level = None, 0.0
-    for threshold, p, part in zip(thresholds, p_values, np.diff(released, prepend=0), strict=False):
+    for threshold, p, part in zip(thresholds, p_values, np.diff(released, prepend=0), strict=True):
         best, level = (threshold, level + part) if p <= level + part else (best, 0.0)
     if best is None:
-        nearest = np.lexsort(((errors / accepted)[: len(p_values)], p_values))[0]
+        nearest = np.lexsort((errors / accepted, p_values))[0]
         what = "inputs" if inputs is None else f"decisions in {count} inputs"
         raise ValueError(
             f"No threshold can promise {promise}. The closest accepts {accepted[nearest]} of "
