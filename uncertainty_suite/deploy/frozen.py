@@ -6,6 +6,9 @@ import keras
 
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.trees import Tree
+from uncertainty_suite.engine import all_layers
+
+_WITH_TABLES = keras.layers.StringLookup, keras.layers.IntegerLookup, keras.layers.TextVectorization
 
 
 class Frozen(keras.Layer):
@@ -13,9 +16,20 @@ class Frozen(keras.Layer):
 
     The converter takes any tensor that a graph has captured, such as the mean that a
     `Normalization` was given, for one more input.
+
+    Raises:
+        ValueError: If a layer has a lookup table, which cannot become a constant.
     """
 
     def __init__(self, model: keras.Model) -> None:
+        for layer in all_layers(model):
+            if isinstance(layer, _WITH_TABLES):
+                raise ValueError(
+                    f"An ONNX export cannot hold the lookup table of the {type(layer).__name__} "
+                    f"layer {layer.name!r}. Export a SavedModel; or move that layer out of the "
+                    "model, convert or fit again on its outputs, and look up where the file is "
+                    "served."
+                )
         super().__init__(autocast=False)
         self.model, self.built = model, True
 
