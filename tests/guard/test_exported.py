@@ -1,5 +1,7 @@
 """Exported files give the guard's verdicts, in a process that never imports our package."""
 
+import pickle
+
 import keras
 import numpy as np
 import pytest
@@ -97,3 +99,29 @@ def test_an_ensemble_and_a_laplace_model_are_guarded_and_converted(mixed, toy, t
         us.Guard(model).calibrate(x, y).save(tmp_path / "guard.h5")
         guard = us.load(tmp_path / "guard.h5", model)
         assert_same(to_keras(guard)(mixed), fields(guard.predict(mixed)))
+
+
+def test_an_ensemble_s_guard_watches_features_wherever_it_goes(toy, tmp_path):
+    x, y = toy.draw(200, 0)
+    ensemble = us.models.LazyEnsemble(2, tmp_path / "ensemble", default_num_processes=0)
+    ensemble.create(lambda member: toy.linear(toy.kernel, [member, 0, 0], "softmax"))
+    guard = us.Guard(ensemble).fit(x[:100]).calibrate(x[100:], y[100:])
+    verdict = guard.predict(255 * x)
+    assert np.median(verdict.uncertainty) < 1e-3 and verdict.is_ood.all()
+    twin = pickle.loads(pickle.dumps(guard))
+    assert twin.is_fitted and twin.monitor_.evaluate(255 * x).all()
+    assert us.Guard(ensemble, monitor="knn").fit(x).monitor_.is_fitted
+    ensemble.create(lambda member: toy.linear(-toy.kernel, activation="softmax"), models=[0])
+    with pytest.raises(ValueError, match="Call fit again"):
+        guard.calibrate(x, y)
+
+
+@pytest.mark.parametrize(
+    ("lookup", "words"), [(layers.StringLookup, ["a", "b"]), (layers.IntegerLookup, [3, 7])]
+)
+def test_onnx_names_a_lookup_layer(lookup, words, tmp_path):
+    word = keras.Input((1,), dtype="int64" if lookup is layers.IntegerLookup else "string")
+    codes = lookup(vocabulary=words, output_mode="one_hot", name="city")(word)
+    model = keras.Model(word, layers.Dense(2, "softmax")(codes))
+    with pytest.raises(ValueError, match=f"{lookup.__name__} layer 'city'. Export a SavedModel"):
+        export(model, tmp_path / "model.onnx", quantifier="max_softmax")

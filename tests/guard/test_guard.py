@@ -153,6 +153,38 @@ def test_evaluate_sets_each_promise_beside_its_measure(guard, toy, tmp_path):
     assert "breaks a promise" in page and f"{100 * shifted.table.measured.iloc[0]:.1f}%" in page
 
 
+def test_evaluate_tests_the_promise_of_each_class(guard, toy, tmp_path):
+    x, y = toy.draw(6000, 8)
+    assert guard.class_rows_.sum() == guard.rows_["thresholds"]
+    is_missed = ~guard.predict(x).sets[np.arange(len(y)), y]
+    # Class 1 gets harder, and the others so much easier that all together are covered.
+    rows = np.r_[np.flatnonzero(~is_missed), np.flatnonzero(is_missed & (y == 1)).repeat(3)]
+    found = guard.evaluate(x[rows], y[rows])
+    assert 0.7 < found.by_class.coverage[1] < 0.82 and found.table.status.coverage == "kept"
+    assert found.by_class.status.tolist() == ["kept", "broken", "kept"] and not found.is_kept
+    assert f"{found.by_class.coverage[1]:.0%} of class 1" in repr(found)
+    assert "breaks a promise" in found.write_html(tmp_path / "report.html").read_text()
+    assert "by_class" not in repr(guard.evaluate(x, (y + 1) % 3))
+    lucky = copy.copy(guard)
+    lucky.class_rows_ = np.array([500, 12, 500])
+    found = lucky.evaluate(x[rows], y[rows])
+    assert found.by_class.status[1] == "within chance" and "luck of few" in repr(found)
+
+
+def test_a_changed_setting_needs_a_new_calibration(guard, toy, tmp_path):
+    x, y = toy.draw(100, 8)
+    for name in ("max_error", "false_alarm_rate", "confidence", "alpha"):
+        changed = copy.copy(guard)
+        setattr(changed, name, 0.3)
+        with pytest.raises(ValueError, match=f"calibrated with {name}={getattr(guard, name)}"):
+            changed.evaluate(x, y)
+        with pytest.raises(ValueError, match="calibrated with"):
+            changed.save(tmp_path / "guard.h5")
+    changed.monitor = changed.max_error = None
+    assert changed.calibrate(x, y).conformal_.alpha == 0.3 and changed.monitor_ is None
+    changed.check_ready()
+
+
 def test_a_partitioned_table_is_scored_on_a_dask_cluster(guard, mixed, tmp_path):
     import dask.dataframe as dd
     from distributed import Client, LocalCluster

@@ -113,3 +113,21 @@ def test_a_quantifier_of_samples_turns_dropout_on(guard, toy):
     np.testing.assert_allclose(sampled.predict(x).uncertainty, scores, atol=1e-5)
     with pytest.raises(ValueError, match="Nothing in this model is random"):
         us.Guard(toy.linear(toy.kernel), quantifier="mi").calibrate(x, y)
+
+
+@pytest.mark.parametrize(
+    ("activation", "loss", "told"),
+    [
+        ("sigmoid", None, {"tolerance": 0.05}),
+        ("sigmoid", "bce", {"quantifier": "std"}),
+        (None, keras.losses.BinaryCrossentropy(), {"tolerance": 0.05}),
+    ],
+)
+def test_a_classifier_is_never_taken_for_a_regressor(activation, loss, told, toy):
+    model, x = toy.linear(WEIGHTS, activation=activation), toy.draw(60, 0)[0]
+    if loss:
+        model.compile(loss=loss)
+    with pytest.raises(ValueError, match="tolerance is for regression"):
+        us.Guard(model, monitor=None, **told).calibrate(x, x[:, 0] > 0)
+    if not loss:
+        assert not us.Guard(model, monitor=None, **told).calibrate(x, expit(x[:, 0])).is_classifier

@@ -103,6 +103,19 @@ class Classes:
             alpha, "thr", allow_empty=False, by_class=by_class, **self._layout(truth)
         ).fit(self._scaled(self.scaler, probs), truth)
 
+    def rows_by_class(self, truth: np.ndarray, classes: int) -> np.ndarray:
+        """How many independent rows each class is worth. Unit u of several has 2u and 2u + 1.
+
+        The positions of one input may all fail together, so this is Kish's effective number of
+        inputs. With one decision for each input, that is their count.
+        """
+        counts = truth != IGNORED
+        if self.multi_label:
+            truth, classes = 2 * np.arange(classes) + truth, 2 * classes
+        pairs, sizes = np.unique(counts.nonzero()[0] * classes + truth[counts], return_counts=True)
+        total, squares = (np.bincount(pairs % classes, sizes**power, classes) for power in (1, 2))
+        return np.rint(total**2 / np.maximum(squares, 1)).astype(int)
+
     def errors(self, fields: Fields, truth: np.ndarray) -> np.ndarray:
         """For each input or position, 1 if any of its decisions is wrong; NaN if none counts."""
         counts = truth != IGNORED

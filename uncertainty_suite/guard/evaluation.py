@@ -13,6 +13,7 @@ from uncertainty_suite.calibration.groups import listed
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.files import PathLike
 from uncertainty_suite.guard.verdict import REASONS, Verdict
+from uncertainty_suite.metrics.by_class import named_shares
 from uncertainty_suite.metrics.intervals import rate_interval
 from uncertainty_suite.metrics.layout import IGNORED
 
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _CHANCE = 0.01  # a miss that is less likely than this breaks a promise
+_FAR = 1.5  # a class that surely misses this many times too often is named, whatever the cause
+_CAUSES = "These rows differ from those of calibrate, or the model was trained on those."
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +34,8 @@ class Evaluation:
             `accepted_error`. The columns are `promised`, `measured`, its 95% interval from `low` to
             `high`, the number of `inputs`, and the `status`: "kept", "within chance", "broken" or
             "not measured".
-        by_class: For a classifier, `metrics.class_table` with the `promised` coverage; else None.
+        by_class: For a classifier, `metrics.class_table` with the `promised` coverage and its
+            `status`, which may also be "not promised"; else None.
         summary: Other figures by name, such as the accuracy and the share that is accepted.
         reasons: The share of all inputs that is accepted, and that each reason rejects.
         warnings: A sentence on each thing that is amiss.
@@ -48,8 +52,9 @@ class Evaluation:
 
     @property
     def is_kept(self) -> bool:
-        """Whether no promise is broken."""
-        return "broken" not in set(self.table.status)
+        """Whether no promise is broken, overall or for a class."""
+        tables = (each for each in (self.table, self.by_class) if each is not None)
+        return not any("broken" in set(each.status) for each in tables)
 
     def __repr__(self) -> str:
         figures = ", ".join(f"{name} {value:.3g}" for name, value in self.summary.items())
@@ -75,8 +80,11 @@ def evaluate(guard: Any, task: Any, verdict: Verdict, y: np.ndarray, ood: Any) -
     like = fields["probabilities" if guard.is_classifier else "prediction"]
     truth = task.truth(y[valid], like, real, guard.ignore_class)
     accepted, calibrated = fields["accepted"], guard.rows_["thresholds"]
-    measure = _of_classes if guard.is_classifier else _of_values
-    covered, summary, by_class, notes = measure(guard, fields, truth)
+    covered, summary, by_class, notes = (
+        _of_classes(guard, task, fields, truth)
+        if guard.is_classifier
+        else _of_values(fields, truth)
+    )
     summary["accepted"] = float(verdict.accepted.mean())
 
     rows = {"coverage": _row(1 - trees.row_means(covered), guard.alpha, calibrated, of_hits=True)}
@@ -92,8 +100,8 @@ def evaluate(guard: Any, task: Any, verdict: Verdict, y: np.ndarray, ood: Any) -
         scores["OOD"], summary["ood_alarms"] = ood.ood_score, float(ood.is_ood.mean())
     table = pd.DataFrame.from_dict(rows, orient="index").rename_axis("promise")
     broken = [
-        f"The promise on {name} is broken: {row.measured:.1%} against {row.promised:.1%}. These "
-        "rows differ from those of calibrate, or the model was trained on those."
+        f"The promise on {name} is broken: {row.measured:.1%} against {row.promised:.1%}. "
+        + _CAUSES
         for name, row in table[table.status == "broken"].iterrows()
     ]
     reasons = {name or "accepted": float(np.mean(verdict.reason == name)) for name in REASONS}
@@ -104,30 +112,38 @@ def evaluate(guard: Any, task: Any, verdict: Verdict, y: np.ndarray, ood: Any) -
 def _row(
     misses: np.ndarray, level: float, calibrated: int | None = None, of_hits: bool = False
 ) -> dict[str, Any]:
-    """A promise that at most the share `level` of inputs miss, from the share that each misses.
-
-    A threshold from so many `calibrated` rows keeps its level only on average. Its own rate has a
-    Beta distribution, which widens what chance can explain.
-    """
-    from scipy import stats
-
+    """A promise that at most the share `level` of inputs miss, from the share that each misses."""
     misses = misses[~np.isnan(misses)]
     count, total, rate = round(float(misses.sum())), len(misses), _mean(misses)
     low, high = rate_interval(count, total) if total else (math.nan, math.nan)
-    law = stats.binom(total, level)
-    if calibrated is not None:
-        rank = share_rank(calibrated, 1 - level)
-        law = stats.betabinom(total, calibrated + 1 - rank, rank)
-    status = "kept" if rate <= level else "not measured"
-    if rate > level:
-        status = "within chance" if law.sf(count - 1) >= _CHANCE else "broken"
+    status = _status(rate, total, level, calibrated)
     if of_hits:
         level, rate, low, high = 1 - level, 1 - rate, 1 - high, 1 - low
     found = {"promised": level, "measured": rate, "low": low, "high": high}
     return found | {"inputs": total, "status": status}
 
 
-def _of_classes(guard: Any, fields: dict[str, np.ndarray], truth: np.ndarray) -> tuple[Any, ...]:
+def _status(rate: float, total: int, level: float, calibrated: int | None, tests: int = 1) -> str:
+    """Whether `total` inputs that miss at this `rate` break a promise, which is one of `tests`.
+
+    A threshold from so many `calibrated` rows keeps its level only on average. Its own rate has a
+    Beta distribution, which widens what chance can explain.
+    """
+    from scipy import stats
+
+    if not rate > level:
+        return "kept" if rate <= level else "not measured"
+    law, shape = stats.binom, [level]
+    if calibrated is not None:
+        rank = share_rank(calibrated, 1 - level)
+        law, shape = stats.betabinom, [max(calibrated + 1 - rank, 1), rank]
+    chance = law.sf(round(rate * total) - 1, total, *shape)
+    return "within chance" if chance >= _CHANCE / tests else "broken"
+
+
+def _of_classes(
+    guard: Any, task: Any, fields: dict[str, np.ndarray], truth: np.ndarray
+) -> tuple[Any, ...]:
     probs, sets, counts = fields["probabilities"], fields["sets"], truth != IGNORED
     holds = np.take_along_axis(sets, truth[..., None], axis=-1)[..., 0]
     rows = counts.any(axis=-1) if guard.multi_label_ else counts
@@ -144,7 +160,11 @@ def _of_classes(guard: Any, fields: dict[str, np.ndarray], truth: np.ndarray) ->
     numbers = [int(str(name).split()[0]) for name in table.index]
     has_own = ~np.isin(numbers, shared) & bool(guard.by_class)
     table.insert(2, "promised", np.where(has_own, 1 - guard.alpha, np.nan))
-    notes = metrics.class_failures(table, 1 - guard.alpha, guard.max_error)
+    table["status"], notes = "not promised", []
+    if guard.by_class:
+        notes = _test_classes(guard, table, task.rows_by_class(truth, probs.shape[-1]))
+    untested = table.drop(columns="coverage") if guard.by_class else table
+    notes += metrics.class_failures(untested, 1 - guard.alpha, guard.max_error)
     if shared:
         notes.append(
             f"The classes {listed(shared)} had too few calibration rows for a threshold of their "
@@ -153,7 +173,30 @@ def _of_classes(guard: Any, fields: dict[str, np.ndarray], truth: np.ndarray) ->
     return np.where(counts, holds, np.nan), summary, table, notes
 
 
-def _of_values(guard: Any, fields: dict[str, np.ndarray], truth: np.ndarray) -> tuple[Any, ...]:
+def _test_classes(guard: Any, table: "pd.DataFrame", rows: np.ndarray) -> list[str]:
+    """Fill in the `status` of each class, from its `rows_by_class`, and say what is amiss."""
+    alpha, has_own, notes = guard.alpha, table.promised.notna().to_numpy(), []
+    tests, is_far = int(has_own.sum()), np.zeros(len(table), bool)
+    for place, number in enumerate(np.flatnonzero(rows)):
+        measured = 1 - table.coverage.iloc[place], rows[number]
+        if has_own[place]:
+            status = _status(*measured, alpha, guard.class_rows_[number], tests)
+            table.loc[table.index[place], "status"] = status
+        is_far[place] = _status(*measured, _FAR * alpha, None, len(table)) == "broken"
+    if (is_broken := table.status == "broken").any():
+        notes.append(
+            f"The promise to cover {1 - alpha:.1%} of each class is broken: the sets cover "
+            f"{named_shares(table.coverage[is_broken].sort_values())}. {_CAUSES}"
+        )
+    if (is_unlucky := is_far & ~is_broken).any():
+        notes.append(
+            f"The sets cover only {named_shares(table.coverage[is_unlucky].sort_values())}, which "
+            "the luck of few calibration rows can explain. Calibrate with more rows of theirs."
+        )
+    return notes
+
+
+def _of_values(fields: dict[str, np.ndarray], truth: np.ndarray) -> tuple[Any, ...]:
     counts = ~np.isnan(truth)
     values, lower, upper = (fields[name] for name in ("prediction", "lower", "upper"))
     summary = {

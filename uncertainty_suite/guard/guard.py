@@ -16,20 +16,22 @@ from uncertainty_suite.calibration import Abstainer, Calibrator, ConformalRegres
 from uncertainty_suite.calibration.reader import check_choice
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_count, check_fraction, check_number
+from uncertainty_suite.core.fingerprint import Fingerprint
 from uncertainty_suite.core.fitted import Fitted, from_state_of_kind
 from uncertainty_suite.core.progress import Verbosity
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.engine import Network
+from uncertainty_suite.engine.fingerprint import fingerprint
 from uncertainty_suite.features import NotApplicable
 from uncertainty_suite.guard import meaning
 from uncertainty_suite.guard.classes import Classes
 from uncertainty_suite.guard.evaluation import Evaluation, evaluate
 from uncertainty_suite.guard.rows import LabelledRows, check_enough, rows_for_fits
-from uncertainty_suite.guard.running import Reading, Runner, keras_model_of
+from uncertainty_suite.guard.running import Reading, Runner, innermost, watched_model_of
 from uncertainty_suite.guard.values import Values
 from uncertainty_suite.guard.verdict import REASONS, Fields, Verdict, blanked
 from uncertainty_suite.metrics.layout import check_ignored
-from uncertainty_suite.models import Predictor, Request, as_predictor
+from uncertainty_suite.models import LazyEnsemble, Predictor, Request, as_predictor
 from uncertainty_suite.monitors import Monitor, QuantifierMonitor
 from uncertainty_suite.monitors.error_size import ErrorSize
 from uncertainty_suite.monitors.numerics import threshold_at
@@ -54,7 +56,8 @@ class Guard(Calibrator):
     """Predicts, and says for each input whether to trust the prediction.
 
     It takes a classifier of inputs, labels, pixels or tokens, or a regressor, with one output. The
-    promises hold for new inputs that are drawn like the rows of `calibrate`.
+    promises hold for new inputs that are drawn like the rows of `calibrate`. After a change of any
+    setting but `batch_size`, it must be calibrated again.
 
     Attributes:
         model: A trained Keras model, or any of our kinds. It is never changed.
@@ -65,7 +68,8 @@ class Guard(Calibrator):
             positions.
         tolerance: For regression, how far from the target a prediction may be and count as right.
         monitor: A name, a class or a `Monitor` of this model, which is copied; or None for no
-            alarms. For a `LazyEnsemble`, `"auto"` reads the members' outputs.
+            alarms. For a `LazyEnsemble`, it watches the first member, which stays in memory; a
+            `QuantifierMonitor` reads the outputs of all.
         quantifier: What gives the uncertainty. By default it is 1 less the calibrated probability
             of the prediction, or a regressor's deviation. One that reads samples turns dropout on.
         confidence: The share of calibrations for which `max_error` holds.
@@ -77,6 +81,7 @@ class Guard(Calibrator):
             makes the sets or intervals, may be None.
         error_size_: What gives a plain regressor its deviation, from its features.
         rows_: How many valid rows of `calibrate` went to `"fits"`, and to `"thresholds"`.
+        class_rows_: For a classifier, how many of the latter each class has.
     """
 
     kind = "guard"
@@ -98,7 +103,7 @@ class Guard(Calibrator):
 
     monitor_ = scaler_ = conformal_ = abstainer_ = error_size_ = head_ = None  # type: Any
     is_monitor_trained_ = False
-    _pickled = None  # type: Any
+    _pickled = _settings = None  # type: Any
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, keras.Model | Predictor):
@@ -107,6 +112,10 @@ class Guard(Calibrator):
                 "Open a saved model with us.load(path), and a guard with us.load(path, model)."
             )
         super().__post_init__()
+        self._check_settings()
+        self._new_monitor()
+
+    def _check_settings(self) -> None:
         for name in ("alpha", "false_alarm_rate", "confidence"):
             check_fraction(name, getattr(self, name))
         if self.max_error is not None:
@@ -118,7 +127,6 @@ class Guard(Calibrator):
         check_ignored(self.ignore_class)
         self.request(samples=False)
         self.formula_of_uncertainty  # noqa: B018  it refuses an unknown name
-        self._new_monitor()
 
     @property
     def is_fitted(self) -> bool:
@@ -160,6 +168,7 @@ class Guard(Calibrator):
             if self.monitor_ is not None and not self.monitor_.fits_on_validation:
                 self.monitor_.fit(x, y, batch_size=self.batch_size, steps=steps)
                 self.is_monitor_trained_ = True
+            self._note_settings()
         return self
 
     def calibrate(self, x: Any, y: Any = None, *, steps: int | None = None) -> Self:
@@ -180,9 +189,10 @@ class Guard(Calibrator):
             ValueError: If there are too few rows, with the number needed; or if no threshold can
                 be shown to keep `max_error`. The guard is then as it was.
         """
-        known_columns = self.columns_ if self.is_monitor_trained_ else None
+        self._check_settings()
+        trained = self._trained_monitor()
+        known_columns = None if trained is None else self.columns_
         x = self.match_columns(x) if known_columns else x
-        trained = self.monitor_ if self.is_monitor_trained_ else None
         with self.fitting(x):
             self._forget()
             source = as_predictor(self.model).open_inputs(x, self.request(samples=False), steps)
@@ -194,6 +204,7 @@ class Guard(Calibrator):
             self.monitor_ = self._new_monitor() if trained is None else copy.copy(trained)
             self.is_monitor_trained_ = trained is not None
             self._learn(rows, self._fit_on_some(rows))
+            self._note_settings()
         return self
 
     def predict(
@@ -244,6 +255,15 @@ class Guard(Calibrator):
         self.check_ready()
         return self._runner.tracer(example)
 
+    def check_ready(self, now: Fingerprint | None = None) -> None:
+        super().check_ready(now)
+        for name, then in self._settings.items():
+            if (value := getattr(self, name)) is not then and value != then:
+                raise ValueError(
+                    f"The guard was calibrated with {name}={then!r}, and promises nothing for "
+                    f"{name}={value!r}. Call {self.fit_call} again, or set it back."
+                )
+
     def request(self, samples: bool) -> Request:
         """What it asks of the model: samples, or else one output for each input."""
         shared = ("num_samples", "batch_size", "handles_nan", "conventions")
@@ -258,7 +278,9 @@ class Guard(Calibrator):
         state = self._state()
         key = [*map(id, state.values())], self.model_fingerprint(quick=True)
         if self._pickled is None or self._pickled[0] != key:  # it keeps `state`, and so the ids
-            self._pickled = key, cloudpickle.dumps((type(self), state)), state
+            custom = getattr(innermost(self.model), "custom_objects", {})  # for a watched member
+            content = cloudpickle.dumps((type(self), state))
+            self._pickled = key, cloudpickle.dumps((custom, content)), state
         return _unpickled, (self._pickled[1],)
 
     def _state(self) -> dict[str, Any]:
@@ -286,6 +308,18 @@ class Guard(Calibrator):
         for name in {*self.get_learned(), *_CACHES} - {"seed_", "columns_"}:
             vars(self).pop(name, None)
 
+    def _note_settings(self) -> None:
+        self._settings = {k: v for k, v in self.get_parameters().items() if k != "batch_size"}
+
+    def _trained_monitor(self) -> Monitor | None:
+        """That of `fit`, unless another has been chosen since."""
+        if not self.is_monitor_trained_ or self.monitor != self._settings["monitor"]:
+            return None
+        # Other monitors notice a change themselves. An ensemble's has its own copy of a member.
+        if isinstance(innermost(self.model), LazyEnsemble) and (change := self.model_change()):
+            raise ValueError(f"The model's {change} since the monitor was fitted. Call fit again.")
+        return self.monitor_
+
     def _study(self, first: Tree, y: np.ndarray) -> None:
         head, self.multi_label_ = meaning.find_head(self, first, y)
         if head.is_regression and self.max_error is not None and self.tolerance is None:
@@ -298,22 +332,28 @@ class Guard(Calibrator):
         )
 
     def _new_monitor(self) -> Monitor | None:
-        """The monitor as it was given. That of an ensemble is known only with the head."""
-        chosen, inner = self.monitor, keras_model_of(self.model)
+        """The monitor as it was given. Without layers to read, it is known only with the head."""
+        if (chosen := self.monitor) is None:
+            return None
+        inner = watched_model_of(self.model)
+        is_member = isinstance(innermost(self.model), LazyEnsemble)
         if isinstance(chosen, Monitor):
-            watched = keras_model_of(chosen.model)
-            is_same = inner and watched and Network.of(inner) is Network.of(watched)
-            if not (is_same or chosen.model is self.model):
+            watched = innermost(chosen.model)
+            is_same = chosen.model is self.model
+            if inner is not None and isinstance(watched, keras.Model):
+                is_same = Network.of(inner) is Network.of(watched)
+                is_same |= is_member and fingerprint(inner) == fingerprint(watched)
+            if not is_same:
                 raise ValueError(
                     "The monitor watches another model than the guard's. Make it for this one."
                 )
             monitor = copy.copy(chosen)
         elif chosen == "auto" and inner is None:
             return None if self.head_ is None else self._monitor_of_outputs()
-        elif chosen is None:
-            return None
         else:
             monitor = monitors.get(chosen, self.model if inner is None else inner)
+            if is_member and isinstance(monitor, QuantifierMonitor):
+                monitor = monitors.get(chosen, self.model)
         head = None if self.head_ is None else Head(self.head_)
         told = {Head.VALUES: False, Head.LOGITS: True}.get(head, self.from_logits)  # type: ignore[arg-type]
         monitor.assume(told, self.handles_nan)
@@ -378,6 +418,7 @@ class Guard(Calibrator):
             task.fit_scaler(estimate.probabilities[fits], truth[fits])
             task.fit_sets(estimate.probabilities[held], truth[held], self.alpha, self.by_class)
             self.scaler_ = task.scaler
+            self.class_rows_ = task.rows_by_class(truth[held], estimate.probabilities.shape[-1])
         else:
             task.fit_intervals(*trees.take_rows((estimate, truth, real), held))
         self.conformal_ = task.conformal
@@ -428,11 +469,14 @@ class Guard(Calibrator):
         return learned | {"parts": parts}
 
     def _restore(self, learned: dict[str, Any]) -> None:
-        models = {"model": self.model, "network": keras_model_of(self.model), None: None}
-        for name, part in learned.pop("parts").items():
+        parts, models = learned.pop("parts"), {"model": self.model, None: None}
+        if any(part["reads"] == "network" for part in parts.values()):
+            models["network"] = watched_model_of(self.model)
+        for name, part in parts.items():
             learned[name] = from_state_of_kind(part["kind"], part["state"], models[part["reads"]])
         super()._restore(learned)
         self.monitor = self.monitor or self.monitor_
+        self._note_settings()
 
 
 def _restored(kind: Any, state: dict[str, Any]) -> Any:
@@ -442,7 +486,10 @@ def _restored(kind: Any, state: dict[str, Any]) -> Any:
 
 
 def _unpickled(content: bytes) -> Guard:
-    return _restored(*cloudpickle.loads(content))
+    custom, content = cloudpickle.loads(content)
+    with keras.saving.custom_object_scope(custom), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Skipping variable loading for optim")  # a member's
+        return _restored(*cloudpickle.loads(content))
 
 
 def _judged(task: Any, monitor: Monitor | None, abstainer: Any, reading: Reading) -> Fields:

@@ -9,7 +9,8 @@ import numpy as np
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.engine import Network
-from uncertainty_suite.guard.running import one_output
+from uncertainty_suite.engine.heads import loss_name
+from uncertainty_suite.guard.running import one_output, watched_model_of
 from uncertainty_suite.metrics.layout import layout_of
 from uncertainty_suite.models import Request, as_predictor
 from uncertainty_suite.models.predictor import decide_heads
@@ -26,10 +27,12 @@ def find_head(guard: Any, rows: Tree, y: np.ndarray) -> tuple[Head, bool]:
     y = y if guard.ignore_class is None else np.where(y == guard.ignore_class, 0, y)
     quantifier = guard.formula_of_uncertainty
     asks_values = quantifier is not None and quantifier.reads != "probabilities"
+    is_told = asks_values or guard.tolerance is not None
+    if is_told and (sign := _sign_of_classes(guard.model, declared, y)):
+        raise _not_a_regressor(sign)
     is_open = declared in (Head.LINEAR, Head.UNKNOWN, Head.SIGMOID)
     if is_open and not (guard.from_logits or guard.multi_label):
         is_fractional = y.dtype.kind == "f" and bool((y != y.round()).any())
-        is_told = asks_values or guard.tolerance is not None
         if is_told or (declared is Head.LINEAR and guard.from_logits is False):
             return Head.VALUES, False
         if is_fractional and (declared is not Head.LINEAR or outputs.shape[-1] == 1):
@@ -40,11 +43,8 @@ def find_head(guard: Any, rows: Tree, y: np.ndarray) -> tuple[Head, bool]:
     head = head.decide(None, guard.multi_label, y, outputs)
     if head.is_regression:
         return head, False
-    if asks_values or guard.tolerance is not None:
-        raise ValueError(
-            "Expected a regressor, for tolerance and for a quantifier of values, but this model "
-            "gives classes. Leave those arguments out."
-        )
+    if is_told:
+        raise _not_a_regressor("its outputs are class probabilities or logits")
     if head is Head.UNKNOWN and layout_of(outputs, y, False, guard.multi_label).multi_label:
         head = Head.SIGMOID
     head.check(outputs)
@@ -70,6 +70,23 @@ def should_sample(
         scorer.refuse_fixed(head, set(outputs.fixed))
         scorer.check_sample_count(request.num_samples, head)
     return not outputs.fixed
+
+
+def _sign_of_classes(model: Any, declared: Head, y: np.ndarray) -> str | None:
+    """What shows a classifier, where the last layer alone could be a regressor's."""
+    if declared is Head.SIGMOID and np.isin(y, (0, 1)).all():
+        return "it ends in a sigmoid and all targets are 0 or 1"
+    losses = map(loss_name, keras.tree.flatten(getattr(watched_model_of(model), "loss", None)))
+    if any("crossentropy" in name or name == "bce" for name in losses):
+        return "its loss is a cross-entropy, and not one for values such as 'mse'"
+    return None
+
+
+def _not_a_regressor(sign: str) -> ValueError:
+    return ValueError(
+        "tolerance is for regression, as is a quantifier of values, but this model gives classes: "
+        f"{sign}. Leave those arguments out. To bound the share of wrong classes, pass max_error."
+    )
 
 
 def _glance(model: Any, rows: Tree, request: Request) -> tuple[Head, np.ndarray]:

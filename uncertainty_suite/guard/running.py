@@ -200,6 +200,18 @@ def keras_model_of(model: Any) -> keras.Model | None:
     return inner if isinstance(inner, keras.Model) else None
 
 
+def innermost(model: Any) -> Any:
+    """The Keras model or the ensemble that a model is derived from, or else the model itself."""
+    return innermost(model.model) if isinstance(model, Derived) else model
+
+
+def watched_model_of(model: Any) -> keras.Model | None:
+    """The Keras model whose layers stand for a model of any kind. It loads an ensemble's first."""
+    if isinstance(inner := innermost(model), LazyEnsemble):
+        return inner.in_memory([0]).members[0]
+    return inner if isinstance(inner, keras.Model) else None
+
+
 def one_output(outputs: Tree) -> Any:
     """The only leaf; None if there is none."""
     found = trees.leaves(outputs)

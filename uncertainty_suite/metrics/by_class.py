@@ -81,7 +81,7 @@ def class_failures(
     if "coverage" in table and len(worst := _failing(1 - table.coverage, table.inputs, alpha)):
         found.append(
             f"Sets that should hold the truth {coverage:.0%} of the time do so for only "
-            f"{_named(table.coverage[worst])}. Sets with by_class=True cover each class."
+            f"{named_shares(table.coverage[worst])}. Sets with by_class=True cover each class."
         )
     if "accepted" in table and (taken := table.accepted * table.inputs).any():
         errors = table.accepted_error.fillna(0)
@@ -90,7 +90,7 @@ def class_failures(
         if len(worst := _failing(errors, taken, promised)):
             found.append(
                 f"Accepted predictions are wrong for {mean:.1%} of all inputs, but for "
-                f"{_named(errors[worst])}. A bound on the error holds only on average."
+                f"{named_shares(errors[worst])}. A bound on the error holds only on average."
             )
     return found
 
@@ -145,7 +145,8 @@ def _failing(rates: "pd.Series", trials: "pd.Series", promised: float) -> "pd.In
     return rates[chance < _FALSE_ALARMS / len(rates)].sort_values(ascending=False).index
 
 
-def _named(shares: "pd.Series") -> str:
+def named_shares(shares: "pd.Series") -> str:
+    """The first few classes with their shares, for a sentence."""
     first = [f"{share:.0%} of class {name}" for name, share in shares[:_MOST_NAMED].items()]
     more = len(shares) - len(first)
     return ", ".join(first) + (f", and likewise {more} more classes" if more else "")
