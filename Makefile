@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
+# The tests' networks are so small that optimising them takes longer than it saves.
+PYTEST := XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/pytest -q -n 2 --dist loadfile
 OLDEST := .venv/keras-3.14.0
 HUB := .venv/keras-hub
 

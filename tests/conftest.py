@@ -1,4 +1,5 @@
 import functools
+import gc
 import subprocess
 import sys
 import textwrap
@@ -53,3 +54,9 @@ def run_python(tmp_path):
         return done.stdout
 
     return run
+
+
+def pytest_collection_finish():
+    """Tracing makes many objects, which Python would search for cycles far too often."""
+    gc.freeze()
+    gc.set_threshold(50_000)
