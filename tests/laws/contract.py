@@ -313,7 +313,9 @@ def drift_extractors(it, folder):
         pairs.append((us.drift.UncertaintyFeatures(it.model, "softmax_entropy"), bits))
         pairs.append((us.drift.ModelFeatures(it.model), us.features.extract(it.model, it.x)))
     for extractor, rows in pairs:
-        close(statistic(extractor, it.old, it.new), statistic(None, rows[OLD], rows[NEW]), 1e-3)
+        close(
+            statistic(extractor, it.old, it.new), statistic(np.asarray, rows[OLD], rows[NEW]), 1e-3
+        )
 
 
 @check()
