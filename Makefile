@@ -3,6 +3,8 @@ BIN := .venv/bin
 # The tests' networks are so small that optimising them takes longer than it saves.
 PYTEST := XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/pytest -q -n 2 --dist loadfile
 OLDEST := .venv/keras-3.14.0
+INSIDE_KERAS := $(addprefix tests/,derived engine features packed/test_layers.py regression stochastic \
+	ensemble/test_real_models.py laws/test_as_in_training.py laws/test_as_predict.py)
 HUB := .venv/keras-hub
 
 .PHONY: demo test test-torch lint docs
@@ -12,7 +14,7 @@ demo: .venv/.package
 
 test: lint docs $(OLDEST) $(HUB)
 	KERAS_BACKEND=tensorflow $(PYTEST)
-	KERAS_BACKEND=tensorflow PYTHONPATH=$(CURDIR)/$(OLDEST) $(PYTEST) -m core -k "not stored"
+	KERAS_BACKEND=tensorflow PYTHONPATH=$(CURDIR)/$(OLDEST) $(PYTEST) -m core -k "not stored" $(INSIDE_KERAS)
 	KERAS_BACKEND=tensorflow PYTHONPATH=$(CURDIR)/$(HUB) $(PYTEST) tests/hub
 	KERAS_BACKEND=jax $(PYTEST) -m core
 

@@ -68,6 +68,9 @@ def test_a_layer_draws_as_in_training_for_each_row_and_sample(shape):
     assert np.array_equal(ops.convert_to_numpy(layer.generator.state), state)
 
 
+IS_JAX = keras.backend.backend() == "jax"
+
+
 class Jitter(keras.Layer):
     def call(self, x, training=False):
         return x + keras.random.normal(ops.shape(x)) if training else x
@@ -84,7 +87,9 @@ class NumPyJitter(keras.Layer):
     [
         lambda: keras.Sequential([layers.ZeroPadding2D(1), layers.RandomCrop(6, 7)]),
         lambda: layers.Pipeline([layers.RandomRotation(0.2), layers.GaussianNoise(0.1)]),
-        Jitter,
+        pytest.param(
+            Jitter, marks=pytest.mark.skipif(IS_JAX, reason="JAX traces only seeded draws")
+        ),
         NumPyJitter,
     ],
 )

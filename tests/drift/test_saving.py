@@ -52,6 +52,7 @@ def test_a_file_can_name_only_scikit_learns_estimators(rng, tmp_path):
         state = json.loads(file.attrs["state"])
         state["parameters"]["reducer"]["estimator"] = ["fractions", "Fraction", {"dict": {}}]
         file.attrs["state"] = json.dumps(state)
+        del file.attrs["checksum"]
     with pytest.raises(ValueError, match="none that scikit-learn offers"):
         drift.load(tmp_path / "ks.h5")
 

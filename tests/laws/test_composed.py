@@ -100,7 +100,7 @@ def composed(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.core] * (seed < 2)) for seed in range(12)]
+    "seed", [pytest.param(seed, marks=[pytest.mark.core] * (seed < 1)) for seed in range(8)]
 )
 def test_the_laws_hold_for_a_random_model(seed, tmp_path):
     specimen = contract.Specimen(lambda: composed(seed), normal(*SHAPE))

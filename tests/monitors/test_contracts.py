@@ -256,6 +256,7 @@ def test_auto_bounds_the_width_of_wide_layers():
 
 
 def test_a_regressor_can_be_watched_by_distance():
+    keras.utils.set_random_seed(0)
     rng = np.random.default_rng(0)
     model = keras.Sequential(
         [keras.Input((3,)), keras.layers.Dense(16, "relu"), keras.layers.Dense(1)]
@@ -263,6 +264,7 @@ def test_a_regressor_can_be_watched_by_distance():
     x = rng.normal(size=(900, 3))
     monitor = monitors.get("auto", model).fit(x[:500], x[:500, 0]).calibrate(x[500:])
     assert monitor.evaluate(x + 8).all()
+    assert np.median(monitor.get_scores(x + 8)) > 2 * monitor.threshold
     with pytest.raises(monitors.NotApplicable, match="regressor"):
         monitors.Energy(model).fit(x)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import keras
@@ -12,11 +13,12 @@ from uncertainty_suite.core.fitted import Fitted
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.deploy.applied import Applied, check_applicable
-from uncertainty_suite.engine import Network, inputs, internals
+from uncertainty_suite.engine import Network, inputs, internals, override
+from uncertainty_suite.models.keras_models import save_whole
 from uncertainty_suite.models.predictor import Predictor, Request
 from uncertainty_suite.models.quantify import Quantify
 from uncertainty_suite.models.stochastic import as_predictor
-from uncertainty_suite.models.traced import Served, layer_of, weights_behind
+from uncertainty_suite.models.traced import layer_of, weights_behind
 from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES
 from uncertainty_suite.quantifiers.scoring import Wanted
 
@@ -110,7 +112,7 @@ def _quantified(
         prefix = f"{title}_" if len(titles) > 1 else ""
         named.append((_named(pair[0], f"{prefix}prediction"), _named(pair[1], f"{prefix}score")))
     name = f"{getattr(weights, 'name', 'model')}_quantified"
-    return Served(symbolic, layer.scorer.arrange(named), name=name)
+    return _served(symbolic, layer.scorer.arrange(named), name=name)
 
 
 def _applied(fitted: Fitted, example: Any) -> keras.Model:
@@ -124,7 +126,14 @@ def _applied(fitted: Fitted, example: Any) -> keras.Model:
     row, symbolic = _inputs_of(weights, fitted.match_columns(example))
     results = Applied(fitted, _row_shapes(row), name="applied")(symbolic)
     named = {name: _named(result, name) for name, result in results.items()}
-    return Served(symbolic, named, name=fitted.kind)
+    return _served(symbolic, named, name=fitted.kind)
+
+
+def _served(symbolic: Tree, outputs: Tree, name: str) -> keras.Model:
+    """A plain Functional model, whose `save` cannot destroy an older file."""
+    model = keras.Model(symbolic, outputs, name=name)
+    override(model, save=partial(save_whole, model))
+    return model
 
 
 def _inputs_of(weights: keras.Layer | None, example: Any) -> tuple[Tree, Tree]:

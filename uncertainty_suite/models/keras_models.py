@@ -34,33 +34,25 @@ def holding_the_weights(name: str) -> Callable[..., Any]:
     return method
 
 
-class SavedWhole:
-    """A mixin for Keras models, whose `save` then cannot destroy an older file."""
-
-    def save(
-        self, filepath: Any, overwrite: bool = True, zipped: Any = None, **kwargs: Any
-    ) -> None:
-        """As in Keras. A local file is replaced only once the new one is whole."""
-        save = super().save  # type: ignore[misc]
-        name = str(filepath)
-        if (
-            overwrite
-            and zipped is not False
-            and name.endswith((".keras", ".h5"))
-            and not is_url(name)
-        ):
-            with atomic_write(name) as partial:
-                save(partial, **kwargs)
-        else:
-            save(filepath, overwrite=overwrite, zipped=zipped, **kwargs)
+def save_whole(
+    model: keras.Model, filepath: Any, overwrite: bool = True, zipped: Any = None, **kwargs: Any
+) -> None:
+    """As in Keras. A local file is replaced only once the new one is whole."""
+    name = str(filepath)
+    if overwrite and zipped is not False and name.endswith((".keras", ".h5")) and not is_url(name):
+        with atomic_write(name) as partial:
+            keras.Model.save(model, partial, **kwargs)
+    else:
+        keras.Model.save(model, filepath, overwrite=overwrite, zipped=zipped, **kwargs)
 
 
-class KerasPredictor(SavedWhole, Predictor):
-    """A mixin for Keras models that are predictors."""
+class KerasPredictor(Predictor):
+    """A mixin for Keras models that are predictors. Their `save` cannot destroy an older file."""
 
     fit = holding_the_weights("fit")
     evaluate = holding_the_weights("evaluate")
     predict = holding_the_weights("predict")
+    save = save_whole
 
     def open_inputs(self, x: Any, request: Request, steps: int | None = None) -> Source:
         self._refuse_options(request)

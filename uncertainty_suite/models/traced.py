@@ -11,11 +11,8 @@ from uncertainty_suite.core import trees
 from uncertainty_suite.core.files import load_state, save_state
 from uncertainty_suite.core.fitted import FORMAT_VERSION, Fitted, from_state_of_kind
 from uncertainty_suite.core.trees import Tree
-from uncertainty_suite.engine import internals
 from uncertainty_suite.engine.inputs import blank_row
-from uncertainty_suite.layers.noise import register
 from uncertainty_suite.models.ensemble import LazyEnsemble
-from uncertainty_suite.models.keras_models import SavedWhole
 from uncertainty_suite.quantifiers.arrays import Array, finite_rows, is_float, only
 
 Trace = Callable[[Tree], Tree]
@@ -151,8 +148,3 @@ def _from_description(results: Tree) -> Tree:
     if isinstance(results, dict):
         return {name: _from_description(each) for name, each in results.items()}
     return type(results)(map(_from_description, results))
-
-
-@register
-class Served(SavedWhole, internals.Functional):
-    """The Functional model that `deploy.to_keras` returns."""

@@ -26,6 +26,7 @@ from uncertainty_suite.quantifiers.arrays import Array, namespace
 
 _WEIGHTS = {"distance": 1.0, "angle": 2.0, "energy": 2.0}  # scaled to a sum of 1
 _EARLY_WEIGHT = 0.6
+_FAR_OUT, _FAR_WEIGHT = 4.0, 5.0  # an early surprise that under one normal row in 1,000 has
 _EARLY_RIDGE, _LATE_RIDGE = 1e-3, 0.1
 
 
@@ -76,6 +77,7 @@ class Auto(Monitor):
     The fourth is the Mahalanobis distance in the first layers, where a map is read as each
     channel's mean and standard deviation. It finds changes of scale, noise and contrast, which
     later layers absorb. It counts only above its median: below, it says nothing about the class.
+    Far beyond all normal rows it counts six times, so that it alone raises the alarm.
 
     The distances are fitted on four fifths of the rows, of which there must be 10, and the p on the
     rest. No out-of-distribution data is needed.
@@ -130,7 +132,9 @@ class Auto(Monitor):
             return sum(map(surprise, self._parts_of_version_1(*signals), self.tails_))
         early, late, *logits = signals
         parts = self._parts(early, late, *map(energy, logits))
-        return sum(surprise(scores, self.tails_[name]) for name, scores in parts.items())
+        found = {name: surprise(scores, self.tails_[name]) for name, scores in parts.items()}
+        excess = namespace(late[0]).maximum(found["early"] - _FAR_OUT, 0.0)
+        return sum(found.values()) + _FAR_WEIGHT * excess
 
     @property
     def _is_of_version_1(self) -> bool:
