@@ -137,3 +137,12 @@ def test_what_would_look_certain_is_refused(convnet, regressor, tmp_path):
 def test_other_back_ends_say_how_to_export(convnet, tmp_path):
     with pytest.raises(ValueError, match="KERAS_BACKEND=tensorflow"):
         us.deploy.export(to_keras(convnet, "mi"), tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize("name", ["folder", "model.onnx"])
+def test_an_export_to_a_url_is_refused(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2, "softmax")])
+    with pytest.raises(ValueError, match="URL"):
+        us.deploy.export(us.deploy.to_keras(model, "pcs"), f"ram://bucket/{name}")
+    assert not any(tmp_path.iterdir())

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from uncertainty_suite.core import trees
-from uncertainty_suite.core.files import PARTIAL_PREFIX, PathLike, atomic_write
+from uncertainty_suite.core.files import PARTIAL_PREFIX, PathLike, atomic_write, local_path
 from uncertainty_suite.core.registry import spelling
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
@@ -65,7 +65,7 @@ def export(
         model = to_keras(model, quantifier, example=example)
     layer = layer_of(model)
     assert layer is not None
-    path = Path(path)
+    path = local_path(path)
     if format is None and path.suffix.lower() in (".keras", ".h5"):
         raise ValueError(
             f"Expected a folder, an .onnx file or a .tflite file, got {path.name}. "
