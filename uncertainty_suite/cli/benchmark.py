@@ -91,7 +91,7 @@ def _benchmark(args: Namespace) -> None:
     config = args.optimization_objective and OptimizationConfig(args.optimization_objective)
     search = config and search_of(config)
     templates, fixed, searched = _read_monitors(args, tuned=bool(config or args.optimize))
-    prefix = _prefix(args.output)
+    prefix = _prefix(args.output, [source for _, source in map(_foreign_class, args.ood or ())])
     model = open_model(args.neural_network)
     data = _open_data(args, model)
     with warnings.catch_warnings(action="ignore", category=AssumedScaling):  # it is printed
@@ -143,13 +143,19 @@ def _benchmark(args: Namespace) -> None:
     print(f"Tables and plots: {len(files)} files in {prefix.parent}{os.sep}")
 
 
-def _prefix(output: str) -> Path:
+def _prefix(output: str, sources: list[str]) -> Path:
     """The output prefix. It is checked and its folder made now, so a bad one costs no waiting."""
     prefix = Path(output).expanduser()
     if output.endswith(("/", os.sep)) or prefix.name in ("", ".."):
         prefix /= "results"
     prefix.parent.mkdir(parents=True, exist_ok=True)
     written = re.compile(rf"(.+_)?{re.escape(prefix.name)}({_ENDINGS})")
+    for source in sources:
+        path = Path(source).expanduser().resolve()
+        if path.parent == prefix.parent.resolve() and written.fullmatch(path.name):
+            raise ValueError(
+                f"The results would overwrite {source}. Choose another prefix with -o."
+            )
     for path in prefix.parent.iterdir():
         if written.fullmatch(path.name):
             check_writable(path)

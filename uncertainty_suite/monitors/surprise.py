@@ -25,8 +25,9 @@ def fit_tail(scores: np.ndarray, weight: float = 1.0, from_share: float = 0.0) -
     excess = (scores[body:] - scores[body - 1]).mean()
     found = np.log1p(-from_share) - np.log1p(-(ranks + 1) / (count + 1))
     least = 1e-3 * scores.std() + 1e-6 * np.abs(scores).max()  # rounding must not surprise
+    apart = least * np.arange(len(ranks))  # at equal knots, rounding would make the surprise jump
     return {
-        "scores": scores[ranks],
+        "scores": np.maximum.accumulate(scores[ranks] - apart) + apart,
         "surprise": weight * np.maximum(found, 0),
         "scale": float(max(excess, least) or 1e-6) / weight,
     }
