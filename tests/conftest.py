@@ -1,5 +1,6 @@
 import functools
 import gc
+import random
 import subprocess
 import sys
 import textwrap
@@ -20,6 +21,7 @@ def digits():
 
 
 def pytest_runtest_setup(item):
+    random.seed(0)  # Keras takes the seeds of its initialisers from there
     if item.get_closest_marker("channels_first") and not keras_convolves_channels_first():
         pytest.skip("without oneDNN, this Keras has no channels-first convolution on the CPU")
 
