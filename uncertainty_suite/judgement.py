@@ -1,6 +1,5 @@
 """Compare quantifiers on labelled data."""
 
-import html
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,6 +10,7 @@ from numpy.typing import ArrayLike
 from uncertainty_suite.calibration.reader import Reader
 from uncertainty_suite.calibration.spreads import Spread
 from uncertainty_suite.core.checks import check_count, check_fraction
+from uncertainty_suite.core.display import as_html, as_text
 from uncertainty_suite.metrics import classification, regression
 from uncertainty_suite.metrics.by_class import class_failures, count_by_class, tabulate
 from uncertainty_suite.metrics.inputs import as_targets, pick
@@ -78,11 +78,10 @@ class Judgement:
         return [f"{name}: {sentence}" for name, sentences in first for sentence in sentences]
 
     def __repr__(self) -> str:
-        return "\n".join([self.table.to_string(float_format="{:.4g}".format), *self.notes])
+        return as_text(self.table, self.notes)
 
     def _repr_html_(self) -> str:
-        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
-        return self.table.to_html(float_format="{:.4g}".format) + notes
+        return as_html(self.table, self.notes)
 
 
 def judge(

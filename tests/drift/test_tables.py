@@ -250,6 +250,6 @@ def test_work_without_end_is_refused_with_the_limit():
 
 @pytest.mark.parametrize("kind", [drift.KernelMMDDriftDetector, drift.OnlineMMDDriftDetector])
 def test_the_extractor_may_come_first(kind):
-    first, reducer = next(iter(kind().get_parameters())), PCA(2)
-    found = kind(np.tanh, reducer, **{first: 200}).get_parameters()
-    assert found == kind(200, feature_extractor=np.tanh, reducer=reducer).get_parameters()
+    first, reducer = next(iter(kind().get_params())), PCA(2)
+    found = kind(np.tanh, reducer, **{first: 200}).get_params()
+    assert found == kind(200, feature_extractor=np.tanh, reducer=reducer).get_params()

@@ -95,7 +95,7 @@ class Calibrator(Fitted):
         return fingerprint(self.model, quick)
 
     def _parameters_to_save(self) -> dict[str, Any]:
-        parameters = self.get_parameters()
+        parameters = super()._parameters_to_save()
         if parameters.get("quantifier") is not None:
             quantifier = quantifiers.get(parameters["quantifier"])
             name = quantifier.name if quantifiers.is_named(quantifier) else None

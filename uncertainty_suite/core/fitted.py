@@ -1,7 +1,6 @@
 """The base of all that is fitted for a model: monitors, calibrators and drift detectors."""
 
 import dataclasses
-import inspect
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from uncertainty_suite.core import streams
 from uncertainty_suite.core.conventions import CURRENT, VERSION_1, Conventions
 from uncertainty_suite.core.files import PathLike, load_state, save_state
 from uncertainty_suite.core.fingerprint import Fingerprint
+from uncertainty_suite.core.parameters import HasParameters
 from uncertainty_suite.core.registry import Registry
 
 FORMAT_VERSION = 2
@@ -29,7 +29,7 @@ class NotFittedError(ValueError, RuntimeError):
     """Something was used or saved before its `fit`."""
 
 
-class Fitted:
+class Fitted(HasParameters):
     """Has parameters, learns from data, is saved without its model, and notices another model.
 
     Parameters are the constructor's arguments, kept in attributes of the same names. What is
@@ -80,13 +80,8 @@ class Fitted:
         """That of the model as it is now; None if there is no model, or it shows no weights."""
         return None
 
-    def get_parameters(self) -> dict[str, Any]:
-        """The constructor's arguments, but for the model."""
-        arguments = inspect.signature(type(self)).parameters.values()
-        names = [a.name for a in arguments if a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD)]
-        if dataclasses.is_dataclass(self) and any(a.kind is a.VAR_KEYWORD for a in arguments):
-            names += [each.name for each in dataclasses.fields(self) if each.init]
-        return {name: getattr(self, name) for name in names if name != "model"}
+    def __sklearn_is_fitted__(self) -> bool:
+        return self.is_fitted
 
     def get_learned(self) -> dict[str, Any]:
         """The public attributes that end in an underscore."""
@@ -106,7 +101,7 @@ class Fitted:
             yield
             self._fitted_for, self._loaded_for = self.model_fingerprint(quick=True), None
             assigned = (k for k, v in vars(self).items() if k not in before or before[k] is not v)
-            known = {"conventions", *self.get_parameters()}
+            known = {"conventions", *self.get_params(deep=False)}
             self._not_saved = [k for k in assigned if k.strip("_") == k and k not in known]
         except BaseException:
             self.__dict__ = before
@@ -204,7 +199,7 @@ class Fitted:
 
     def _parameters_to_save(self) -> dict[str, Any]:
         """The parameters in a form that a file can hold, and that `_from_parameters` reads."""
-        return self.get_parameters()
+        return {k: v for k, v in self.get_params(deep=False).items() if k != "model"}
 
     @classmethod
     def _from_parameters(cls, parameters: dict[str, Any], model: Any, **given: Any) -> Self:

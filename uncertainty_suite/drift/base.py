@@ -143,7 +143,7 @@ class Detector(Fitted):
         return self._schema.extractor if self.is_fitted else self._extractor
 
     def _parameters_to_save(self) -> dict[str, Any]:
-        return saving.encode_parameters(self.get_parameters(), self._schema.extractor)
+        return saving.encode_parameters(super()._parameters_to_save(), self._schema.extractor)
 
     @classmethod
     def _from_parameters(cls, parameters: dict[str, Any], model: Any, **given: Any) -> Self:

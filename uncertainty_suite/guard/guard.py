@@ -309,7 +309,9 @@ class Guard(Calibrator):
             vars(self).pop(name, None)
 
     def _note_settings(self) -> None:
-        self._settings = {k: v for k, v in self.get_parameters().items() if k != "batch_size"}
+        self._settings = {
+            k: v for k, v in self.get_params(deep=False).items() if k not in ("model", "batch_size")
+        }
 
     def _trained_monitor(self) -> Monitor | None:
         """That of `fit`, unless another has been chosen since."""

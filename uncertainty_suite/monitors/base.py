@@ -251,6 +251,10 @@ class Monitor(Fitted, ABC):
         if self.network.from_logits is None:
             self.from_logits = from_logits
 
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        told = {"from_logits": self.from_logits, "handles_nan": self.handles_nan}
+        return {"model": self.model} | told | self.get_parameters()
+
     def get_parameters(self) -> dict[str, Any]:
         """All parameters, and the threshold, as JSON values."""
         return copy.deepcopy(self._values)

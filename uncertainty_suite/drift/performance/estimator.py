@@ -104,7 +104,7 @@ class PerformanceEstimator(Fitted):
 
     def _parameters_to_save(self) -> dict[str, Any]:
         named = self.monitor is None or isinstance(self.monitor, str)
-        return self.get_parameters() | ({} if named else {"monitor": self.monitor.name})
+        return super()._parameters_to_save() | ({} if named else {"monitor": self.monitor.name})
 
     def _learned_to_save(self) -> dict[str, Any]:
         rule = [type(self._rule).__name__, vars(self._rule)]
