@@ -3,7 +3,11 @@ theme:
   name: readthedocs
   highlightjs: false
 nav:
-  - Which method?: index.md
+  - Start here: index.md
+  - Tutorials:
+      - tutorials/pretrained-model.md
+      - tutorials/table.md
+      - tutorials/forecasts.md
   - guard.md
   - Models:
       - stochastic-models.md
