@@ -1,4 +1,4 @@
-"""The networks of overheads.py, their data, and each interface through which it is fed."""
+"""The networks of floors.py, their data, and each interface through which it is fed."""
 
 from typing import Any, NamedTuple
 
@@ -11,32 +11,30 @@ from keras.tree import map_structure
 CLASSES, BATCH = 6, 32
 
 
-def separable(draw):
-    """Images. Like the next two, it returns its inputs, their features, and rows from `draw`."""
-    images = keras.Input((40, 40, 3))
-    h = layers.Conv2D(12, 3, 2, activation="relu")(images)
-    for filters in (24, 48):
-        h = layers.BatchNormalization(momentum=0.8)(layers.SeparableConv2D(filters, 3, 2)(h))
-        h = layers.ReLU()(h)
-    return images, layers.GlobalAveragePooling2D()(h), draw(40, 40, 3)
+def images(draw):
+    """Inverted residual blocks. It returns its inputs, their features, and rows from `draw`."""
+    pixels = keras.Input((32, 32, 3))
+    h = layers.Conv2D(16, 3, 2, "same", activation="silu")(pixels)
+    for filters in (16, 32):
+        wide = layers.Conv2D(3 * filters, 1, activation="silu")(h)
+        wide = layers.BatchNormalization(momentum=0.8)(layers.DepthwiseConv2D(3, 2, "same")(wide))
+        h = layers.Conv2D(filters, 1)(layers.Activation("silu")(wide))
+    return pixels, layers.GlobalAveragePooling2D()(h), draw(32, 32, 3)
 
 
-def gated(draw):
-    series = keras.Input((24, 8))
-    return series, layers.Dense(96, "gelu")(layers.GRU(48)(series)), draw(24, 8)
-
-
-def tokens(draw):
+def table(draw):
+    """Numbers and embedded categories, through a residual block. It returns what `images` does."""
     inputs = {
-        "words": keras.Input((48,), dtype="int32", name="words"),
-        "facts": keras.Input((6,), name="facts"),
+        "codes": keras.Input((8,), dtype="int32", name="codes"),
+        "numbers": keras.Input((24,), name="numbers"),
     }
-    h = layers.Conv1D(64, 5, activation="relu")(layers.Embedding(2000, 32)(inputs["words"]))
-    h = layers.Concatenate()([layers.GlobalMaxPooling1D()(h), inputs["facts"]])
-    return inputs, h, {"words": (1999 * draw(48)).astype("int32"), "facts": draw(6)}
+    embedded = layers.Flatten()(layers.Embedding(50, 8)(inputs["codes"]))
+    h = layers.Dense(192)(layers.Concatenate()([embedded, inputs["numbers"]]))
+    h = h + layers.Dense(192)(layers.Dense(384, "gelu")(layers.LayerNormalization()(h)))
+    return inputs, h, {"codes": (49 * draw(8)).astype("int32"), "numbers": draw(24)}
 
 
-NETWORKS = {make.__name__: make for make in (separable, gated, tokens)}
+NETWORKS = {make.__name__: make for make in (images, table)}
 
 
 class Batches(keras.utils.PyDataset):
@@ -86,7 +84,7 @@ class Network:
         self.x = NETWORKS[name](draw)[2]
         self.y[::10] = rng.integers(CLASSES, size=len(self.y[::10]))  # so that some are wrong
         trained = compiled(self.untrained())
-        trained.fit(*take((self.x, self.y), slice(-2000, None)), 50, epochs=3, verbose=0)
+        trained.fit(*take((self.x, self.y), slice(-2000, None)), 50, epochs=2, verbose=0)
         self._weights = trained.get_weights()
 
     def classifier(self):
@@ -98,10 +96,11 @@ class Network:
     def fed(self, rows, interface="arrays"):
         return Fed(*INTERFACES[interface](*take((self.x, self.y), slice(rows))), rows)
 
-    def untrained(self, units=CLASSES, activation="softmax"):
+    def untrained(self, head=None):
+        """The network with new weights, and with another last layer if one is given."""
         inputs, h, _ = NETWORKS[self.name](lambda *shape: np.zeros(shape))
         h = layers.Dense(64, "relu", name="hidden")(layers.Dropout(0.2, name="dropout")(h))
-        return keras.Model(inputs, layers.Dense(units, activation)(h))
+        return keras.Model(inputs, (head or layers.Dense(CLASSES, "softmax"))(h))
 
 
 def compiled(model):

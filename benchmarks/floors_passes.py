@@ -1,4 +1,4 @@
-"""The floors of overheads.py: passes of a plain network, compiled by hand on TensorFlow."""
+"""The floors of floors.py: passes of a plain network, compiled by hand on TensorFlow."""
 
 import functools
 import math
@@ -7,8 +7,8 @@ import statistics
 import harness
 import keras
 import tensorflow as tf
+from floors_networks import BATCH, compiled, take
 from optree import tree_map
-from overheads_networks import BATCH, compiled, take
 
 USUAL = 1000
 
@@ -36,7 +36,7 @@ def reading(network, interface):
 class Floor:
     """The least time for `step(x, y)` over a network's rows: with XLA or not, in any of `sizes`."""
 
-    def __init__(self, network, step, sizes=(125, 250, 500, 1000)):
+    def __init__(self, network, step, sizes=(125, 500, 1000)):
         self._data, self._step, self._sizes = (network.x, network.y), step, sizes
         self._program = functools.cache(self._compile)
         self._setting = functools.cache(self._best_setting)
@@ -85,19 +85,6 @@ def sampling(network, model, samples):
     def step(x, y):
         repeated = tf.repeat(trunk(x, training=False), samples, axis=0)
         return model.layers[-1](model.get_layer("hidden")(repeated))
-
-    return Floor(network, step)
-
-
-def gradient(network, model):
-    """A forward and a backward pass, to the inputs."""
-
-    def step(x, y):
-        floats = [leaf for leaf in tf.nest.flatten(x) if leaf.dtype.is_floating]
-        with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch(floats)
-            top = tf.reduce_max(model(x, training=False), axis=1)
-        return tape.gradient(top, floats)[0]
 
     return Floor(network, step)
 
