@@ -12,7 +12,10 @@ STORED = Path(__file__).parent / "stored"
 
 
 def assert_same(found, expected):
-    keras.tree.assert_same_structure(found, expected)
+    def plain(results):  # a Keras model gives a tuple where we give a named one
+        return keras.tree.traverse(lambda x: (*x,) if isinstance(x, tuple) else None, results)
+
+    keras.tree.assert_same_structure(plain(found), plain(expected))
     for ours, theirs in zip(*map(keras.tree.flatten, (found, expected)), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=2e-5)
 

@@ -1,9 +1,9 @@
 """What a kind of model supplies, and `predict_quantified` and `predict_samples` on top of it."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 
@@ -15,9 +15,10 @@ from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.data.source import KERAS_BATCH_SIZE
 from uncertainty_suite.quantifiers import Head, Scorer
-from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES
+from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES, QuantifierLike
 from uncertainty_suite.quantifiers.reduction import Reduction
-from uncertainty_suite.quantifiers.scoring import Padding, Pair, Wanted
+from uncertainty_suite.quantifiers.result import Arrays, Quantified, Results
+from uncertainty_suite.quantifiers.scoring import OutputKey, Padding, Pair, Wanted
 from uncertainty_suite.quantifiers.stopping import check_tolerance
 
 MOST_SAMPLES = 1_000_000
@@ -132,6 +133,54 @@ class Predictor:
         """`run` for one batch of tensors like the arrays `example`, in `keras.ops` alone."""
         raise TypeError(f"A {type(self).__name__} cannot be turned into one Keras model.")
 
+    # The result has the form of `quantifier`. A name is a sequence too, so it comes first.
+    # fmt: off
+    @overload
+    def predict_quantified(  # type: ignore[overload-overlap]
+        self, x: Any, quantifier: QuantifierLike, num_samples: int = 64,
+        batch_size: int | None = None, as_confidence: bool | None = None, seed: int | None = None,
+        from_logits: bool | None = None, steps: int | None = None, verbose: Verbosity = "auto",
+        return_alias_dict: Literal[False] = False, *, tolerance: float | None = None,
+        multi_label: bool | None = None, handles_nan: bool = False, shared_masks: bool = False,
+        **options: Any,
+    ) -> Quantified: ...
+    @overload
+    def predict_quantified(
+        self, x: Any, quantifier: QuantifierLike | Sequence[QuantifierLike], num_samples: int = 64,
+        batch_size: int | None = None, as_confidence: bool | None = None, seed: int | None = None,
+        from_logits: bool | None = None, steps: int | None = None, verbose: Verbosity = "auto",
+        *, return_alias_dict: Literal[True], tolerance: float | None = None,
+        multi_label: bool | None = None, handles_nan: bool = False, shared_masks: bool = False,
+        **options: Any,
+    ) -> dict[str, Quantified]: ...
+    @overload
+    def predict_quantified(
+        self, x: Any, quantifier: Sequence[QuantifierLike], num_samples: int = 64,
+        batch_size: int | None = None, as_confidence: bool | None = None, seed: int | None = None,
+        from_logits: bool | None = None, steps: int | None = None, verbose: Verbosity = "auto",
+        return_alias_dict: Literal[False] = False, *, tolerance: float | None = None,
+        multi_label: bool | None = None, handles_nan: bool = False, shared_masks: bool = False,
+        **options: Any,
+    ) -> list[Quantified]: ...
+    @overload
+    def predict_quantified(
+        self, x: Any, quantifier: Mapping[OutputKey, QuantifierLike], num_samples: int = 64,
+        batch_size: int | None = None, as_confidence: bool | None = None, seed: int | None = None,
+        from_logits: bool | None = None, steps: int | None = None, verbose: Verbosity = "auto",
+        return_alias_dict: bool = False, *, tolerance: float | None = None,
+        multi_label: bool | None = None, handles_nan: bool = False, shared_masks: bool = False,
+        **options: Any,
+    ) -> dict[OutputKey, Quantified]: ...
+    @overload
+    def predict_quantified(
+        self, x: Any, quantifier: Wanted, num_samples: int = 64,
+        batch_size: int | None = None, as_confidence: bool | None = None, seed: int | None = None,
+        from_logits: bool | None = None, steps: int | None = None, verbose: Verbosity = "auto",
+        return_alias_dict: bool = False, *, tolerance: float | None = None,
+        multi_label: bool | None = None, handles_nan: bool = False, shared_masks: bool = False,
+        **options: Any,
+    ) -> Results: ...
+    # fmt: on
     def predict_quantified(
         self,
         x: Any,
@@ -152,7 +201,7 @@ class Predictor:
         conventions: Conventions = CURRENT,
         sample_size: int | None = None,
         **options: Any,
-    ) -> Any:
+    ) -> Results:
         """Predict, and say how far to trust each prediction.
 
         Args:
@@ -204,7 +253,7 @@ class Predictor:
         source = self.open_inputs(x, request, steps)
         if source.example is None:
             empty = [(np.empty(0, int), np.empty(0, np.float32)) for _ in scorer.quantifiers]
-            return scorer.arrange(empty, return_alias_dict)
+            return scorer.results(empty, return_alias_dict)
         outputs = self.run(source, request)
         heads = decide_heads(outputs.heads, from_logits, multi_label)
         if outputs.fixed:
@@ -217,7 +266,7 @@ class Predictor:
             arrays = chunk.samples, chunk.point, chunk.padding
             return chunk.results or reduction.on_host(*arrays, chunk.valid, first_row)
 
-        return scorer.arrange(gather(outputs, score, source, verbose), return_alias_dict)
+        return scorer.results(gather(outputs, score, source, verbose), return_alias_dict)
 
     def predict_samples(
         self,
@@ -233,7 +282,7 @@ class Predictor:
         conventions: Conventions = CURRENT,
         sample_size: int | None = None,
         **options: Any,
-    ) -> Any:
+    ) -> Arrays:
         """Return the raw outputs, of shape `(inputs, samples, ...)`, in the outputs' structure.
 
         The arguments are those of `predict_quantified`. An input with NaN or infinity gives NaN.

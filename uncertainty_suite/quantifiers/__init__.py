@@ -20,6 +20,7 @@ from uncertainty_suite.quantifiers.regression import (
     StandardDeviation,
     TotalVariance,
 )
+from uncertainty_suite.quantifiers.result import Quantified
 from uncertainty_suite.quantifiers.scoring import Scorer, quantify
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "PredictionConfidenceScore",
     "PredictionInterval",
     "PredictiveEntropy",
+    "Quantified",
     "Quantifier",
     "Scorer",
     "SoftmaxEntropy",

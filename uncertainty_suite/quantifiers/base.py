@@ -29,7 +29,7 @@ class Quantifier(ABC):
     ...     def calculate(self, probs):
     ...         return probs.argmax(axis=-1), probs.max(axis=-1) - probs.min(axis=-1)
     >>> us.quantify([[0.25, 0.75]], Spread())
-    (array([1]), array([0.5]))
+    Quantified(predictions=array([1]), scores=array([0.5]))
 
     Attributes:
         names: What it is called once registered. The class name is a name too.

@@ -85,7 +85,7 @@ class PredictionInterval(_OfValues):
 
     >>> import numpy as np, uncertainty_suite as us
     >>> us.quantify(np.arange(1.0, 20.0)[None], PredictionInterval(0.8))
-    (array([[ 2., 18.]]), array([16.]))
+    Quantified(predictions=array([[ 2., 18.]]), scores=array([16.]))
     """
 
     names = ("interval",)
@@ -172,7 +172,7 @@ class MeanVariance:
     >>> import uncertainty_suite as us
     >>> head = MeanVariance(mean=0, std=1)
     >>> us.quantify([[[0.0, 2.0]]], head.total_std)
-    (array([0.]), array([2.]))
+    Quantified(predictions=array([0.]), scores=array([2.]))
 
     Attributes:
         noise_variance, model_variance, total_variance, total_std: The quantifiers of those names.

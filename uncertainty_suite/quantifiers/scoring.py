@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar, overload
 
 import numpy as np
 
@@ -13,9 +13,11 @@ from uncertainty_suite.quantifiers import output
 from uncertainty_suite.quantifiers.arrays import Array, namespace
 from uncertainty_suite.quantifiers.base import Quantifier, QuantifierLike, get
 from uncertainty_suite.quantifiers.heads import Head
+from uncertainty_suite.quantifiers.result import Quantified, Results
 
 Pair = tuple[Tree, Tree]
-Wanted = QuantifierLike | Sequence[QuantifierLike] | Mapping[str | int, QuantifierLike]
+OutputKey = TypeVar("OutputKey", bound=str | int)
+Wanted = QuantifierLike | Sequence[QuantifierLike] | Mapping[Any, QuantifierLike]
 """One quantifier, several, or one for each of the outputs that a dict names."""
 Padding = list[Any] | None
 """For each flattened output, None or booleans for all its axes but the last: False is padding."""
@@ -172,7 +174,11 @@ class Scorer:
         """Check the shapes of the results, and blank those of the `unknown` rows."""
         return [_finish(*each, unknown) for each in zip(self.quantifiers, pairs, strict=True)]
 
-    def arrange(self, pairs: list[Pair], by_alias: bool = False) -> Any:
+    def results(self, pairs: list[Pair], by_alias: bool = False) -> Results:
+        """What a user gets: a `Quantified` for each pair, arranged as the quantifiers were."""
+        return self.arrange([Quantified(*pair) for pair in pairs], by_alias)
+
+    def arrange(self, pairs: Sequence[Pair], by_alias: bool = False) -> Any:
         """Give the pairs the form in which they were asked for: one, a list or a dict."""
         if isinstance(self._wanted, Mapping):
             return dict(zip(self._wanted, pairs, strict=True))
@@ -237,6 +243,39 @@ class Scorer:
         return pair[0], trees.map_leaves(lambda score: -score, pair[1])
 
 
+# The result has the form of `quantifier`. A name is a sequence too, so its overload comes first.
+# fmt: off
+@overload
+def quantify(  # type: ignore[overload-overlap]
+    outputs: Any, quantifier: QuantifierLike, *,
+    sampled: bool | None = None, as_confidence: bool | None = None, from_logits: bool = False,
+    multi_label: bool = False, return_alias_dict: Literal[False] = False, head: Head = ...,
+) -> Quantified: ...
+@overload
+def quantify(
+    outputs: Any, quantifier: QuantifierLike | Sequence[QuantifierLike], *,
+    sampled: bool | None = None, as_confidence: bool | None = None, from_logits: bool = False,
+    multi_label: bool = False, return_alias_dict: Literal[True], head: Head = ...,
+) -> dict[str, Quantified]: ...
+@overload
+def quantify(
+    outputs: Any, quantifier: Sequence[QuantifierLike], *,
+    sampled: bool | None = None, as_confidence: bool | None = None, from_logits: bool = False,
+    multi_label: bool = False, return_alias_dict: Literal[False] = False, head: Head = ...,
+) -> list[Quantified]: ...
+@overload
+def quantify(
+    outputs: Any, quantifier: Mapping[OutputKey, QuantifierLike], *,
+    sampled: bool | None = None, as_confidence: bool | None = None, from_logits: bool = False,
+    multi_label: bool = False, return_alias_dict: bool = False, head: Head = ...,
+) -> dict[OutputKey, Quantified]: ...
+@overload
+def quantify(
+    outputs: Any, quantifier: Wanted, *,
+    sampled: bool | None = None, as_confidence: bool | None = None, from_logits: bool = False,
+    multi_label: bool = False, return_alias_dict: bool = False, head: Head = ...,
+) -> Results: ...
+# fmt: on
 def quantify(
     outputs: Any,
     quantifier: Wanted,
@@ -247,11 +286,11 @@ def quantify(
     multi_label: bool = False,
     return_alias_dict: bool = False,
     head: Head = Head.UNKNOWN,
-) -> Any:
+) -> Results:
     """Quantify outputs that you already have.
 
     >>> quantify([[1.0, 0.0], [0.5, 0.5]], "softmax_entropy")
-    (array([0, 0]), array([0., 1.]))
+    Quantified(predictions=array([0, 0]), scores=array([0., 1.]))
 
     Args:
         outputs: `(inputs, ..., classes)` or `(inputs, samples, ...)`; or a dict or list of such
@@ -272,7 +311,7 @@ def quantify(
         sampled = _is_sampled(scorer, leaf.shape, sampled)
     heads = trees.map_leaves(lambda _: head.decide(from_logits, multi_label), outputs)
     samples, point = (outputs, None) if sampled else (None, outputs)
-    return scorer.arrange(scorer.score(heads, samples, point), return_alias_dict)
+    return scorer.results(scorer.score(heads, samples, point), return_alias_dict)
 
 
 def as_outputs(outputs: Any) -> Tree:
