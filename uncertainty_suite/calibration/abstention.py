@@ -9,13 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from uncertainty_suite import quantifiers
-from uncertainty_suite.calibration.base import (
-    ClassCalibrator,
-    check_classes,
-    has_no_rows,
-    share_rank,
-)
+from uncertainty_suite.calibration.base import ClassCalibrator, check_classes, has_no_rows
 from uncertainty_suite.calibration.error_bounds import threshold_for_error
+from uncertainty_suite.calibration.ranks import share_rank
 from uncertainty_suite.calibration.reader import Classified, Reader
 from uncertainty_suite.core.checks import check_fraction
 from uncertainty_suite.core.trees import FLOAT32_MAX
@@ -32,7 +28,7 @@ from uncertainty_suite.quantifiers.arrays import Array, namespace
 from uncertainty_suite.quantifiers.base import QuantifierLike
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Abstainer(ClassCalibrator):
     """Accepts an input when its score is at most `threshold_`.
 
@@ -83,7 +79,7 @@ class Abstainer(ClassCalibrator):
 
         `coverage` needs no labels.
         """
-        with self.learning(x, labels) as (reader, truth):
+        with self._learning(x, labels) as (reader, truth):
             if self._reads_classes(reader):
                 self._learn_classes(reader, bool(truth))
             else:
@@ -105,7 +101,7 @@ class Abstainer(ClassCalibrator):
         A row with NaN or infinity is rejected, and gets the class -1 or the value NaN. For a
         classifier's maps, sequences and sigmoid units, both have an entry for each decision.
         """
-        reader = self.reader(x)
+        reader = self._reader_of_new_rows(x)
         if self.quantifier is None and self.classes_ is None:
             raise ValueError(
                 "This threshold was fitted on scores of an unknown kind. Use accept_scores, or "
@@ -114,7 +110,7 @@ class Abstainer(ClassCalibrator):
         if has_no_rows(x):
             units = [self.classes_ or 0] * self.layout.multi_label
             kind = int if self._quantifier.reads == "probabilities" else np.float32
-            return self.no_results(kind, *units), self.no_results(bool, *units)
+            return self._no_results(kind, *units), self._no_results(bool, *units)
         if not self._reads_classes(reader):
             predictions, scores = self._values(reader)
             return predictions, self.formula(scores)

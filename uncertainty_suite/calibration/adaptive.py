@@ -15,7 +15,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from uncertainty_suite.calibration.base import covering_rank, least_inputs, share_rank
+from uncertainty_suite.calibration.ranks import covering_rank, least_inputs, share_rank
 from uncertainty_suite.calibration.spreads import FOR_HEADS
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_count, check_fraction, check_number
@@ -72,7 +72,7 @@ class _Series:
         return [np.array(self.errors), self.level, self.labels, pending]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class AdaptiveConformal(Fitted):
     """Intervals around forecasts that miss a share `alpha` of the targets in the long run.
 

@@ -1,9 +1,8 @@
 """What scalers, conformal predictors and abstainers share."""
 
-import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -22,12 +21,12 @@ from uncertainty_suite.metrics.layout import Layout
 from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES, QuantifierLike
 
 
-@dataclass(kw_only=True, eq=False)
+@dataclass(kw_only=True, eq=False, repr=False)
 class Calibrator(Fitted):
     """Learns from held-out data. Parameters are fields, and what `fit` learns ends in `_`.
 
-    A subclass fits inside `with self.learning(x, labels) as (reader, labels):`, and afterwards
-    reads new rows through `self.reader(x)`.
+    A subclass fits inside `with self._learning(x, labels) as (reader, labels):`, and afterwards
+    reads new rows through `self._reader_of_new_rows(x)`.
 
     Attributes:
         model: With a model, `x` is always its inputs; without, `x` is outputs that you have. A
@@ -41,12 +40,12 @@ class Calibrator(Fitted):
     fit_call = "fit with held-out data"
     from_logits_ = False
 
-    model: Any = field(default=None, repr=False)
-    num_samples: int = field(default=DEFAULT_SAMPLES, repr=False)
-    batch_size: int | None = field(default=None, repr=False)
-    seed: int | None = field(default=None, repr=False)
-    from_logits: bool | None = field(default=None, repr=False)
-    handles_nan: bool = field(default=False, repr=False)
+    model: Any = None
+    num_samples: int = DEFAULT_SAMPLES
+    batch_size: int | None = None
+    seed: int | None = None
+    from_logits: bool | None = None
+    handles_nan: bool = False
 
     def __post_init__(self) -> None:
         predictor_of(self.model)
@@ -57,7 +56,7 @@ class Calibrator(Fitted):
         return self.model is not None and predictor_of(self.model).gives_samples
 
     @contextmanager
-    def learning(self, x: Any, labels: ArrayLike | None) -> Iterator[tuple[Reader, Labels]]:
+    def _learning(self, x: Any, labels: ArrayLike | None) -> Iterator[tuple[Reader, Labels]]:
         """`fitting`, which yields a reader of `x` and its labels, and keeps what reading showed."""
         with self.fitting(x):
             self.from_logits_ = False
@@ -67,7 +66,7 @@ class Calibrator(Fitted):
             if reader.takes_named_inputs and isinstance(self.columns_, list):
                 self.columns_ = None  # the model picks its own columns, and ignores the others
 
-    def reader(self, x: Any) -> Reader:
+    def _reader_of_new_rows(self, x: Any) -> Reader:
         """A reader of new rows, which gives each the result that it would get alone."""
         self.check_ready()
         return self._reader(self.match_columns(x))
@@ -115,7 +114,7 @@ class Calibrator(Fitted):
         return super()._from_parameters(parameters, model, **given)
 
 
-@dataclass(kw_only=True, eq=False)
+@dataclass(kw_only=True, eq=False, repr=False)
 class ClassCalibrator(Calibrator):
     """A calibrator of a classifier, which may give a class to each pixel, token or sigmoid unit.
 
@@ -133,10 +132,10 @@ class ClassCalibrator(Calibrator):
 
     layout_ = None
 
-    ignore_class: int | None = field(default=None, repr=False)
-    multi_label: bool | None = field(default=None, repr=False)
-    sampled: bool | None = field(default=None, repr=False)
-    max_positions: int | None = field(default=None, repr=False)
+    ignore_class: int | None = None
+    multi_label: bool | None = None
+    sampled: bool | None = None
+    max_positions: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -148,13 +147,13 @@ class ClassCalibrator(Calibrator):
         return Layout._make(self.layout_) if self.layout_ else Layout()
 
     @contextmanager
-    def learning(self, x: Any, labels: ArrayLike | None) -> Iterator[tuple[Reader, Labels]]:
-        with super().learning(x, labels) as (reader, given):
+    def _learning(self, x: Any, labels: ArrayLike | None) -> Iterator[tuple[Reader, Labels]]:
+        with super()._learning(x, labels) as (reader, given):
             reader.fitted = None
             yield reader, given
             self.layout_ = tuple(reader.layout)
 
-    def no_results(self, dtype: Any, *row: int) -> np.ndarray:
+    def _no_results(self, dtype: Any, *row: int) -> np.ndarray:
         """What `predict` gives for no inputs, if it has this `row` for each position."""
         return np.empty((0, *self.layout.positions, *row), dtype)
 
@@ -194,36 +193,3 @@ def check_classes(outputs: np.ndarray, fitted: int) -> np.ndarray:
 def row_chunks(outputs: np.ndarray) -> list[slice]:
     """Split the rows into parts whose temporaries stay in the processor's cache."""
     return trees.row_slices(len(outputs), max(64, 2**16 // outputs[0].size))
-
-
-def share_rank(inputs: int, share: float) -> int:
-    """The least k for which a new score is at most the k-th lowest with chance `share`.
-
-    It is `inputs + 1` if even the highest is not enough.
-    """
-    return max(math.ceil(round((inputs + 1) * share, 8)), 1)
-
-
-def tie_slack(threshold: Any) -> Any:
-    """More than a network's rounding moves a probability that equals this threshold."""
-    return 1e-5 * np.maximum(np.minimum(threshold, 1 - threshold), 0)
-
-
-def least_inputs(alpha: float) -> int:
-    """The fewest calibration inputs that can give a threshold for `alpha`: 1 / alpha − 1."""
-    return math.ceil(round(1 / alpha, 8)) - 1
-
-
-def covering_rank(inputs: int, alpha: float, name: str = "alpha") -> int:
-    """⌈(inputs + 1)(1 − alpha)⌉, counted from 1. `name` is what the user calls `alpha`.
-
-    >>> covering_rank(19, 0.1)
-    18
-    """
-    rank = share_rank(inputs, 1 - alpha)
-    if rank > inputs:
-        raise ValueError(
-            f"{name}={alpha:g} needs at least {least_inputs(alpha)} calibration "
-            f"inputs, got {inputs}. Add data, or raise {name}."
-        )
-    return rank

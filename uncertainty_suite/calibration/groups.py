@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from uncertainty_suite.calibration.base import least_inputs
+from uncertainty_suite.calibration.ranks import least_inputs
 
 _MOST_NAMED = 10
 

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from uncertainty_suite import quantifiers
-from uncertainty_suite.calibration.base import Calibrator, covering_rank, has_no_rows, least_inputs
+from uncertainty_suite.calibration.base import Calibrator, has_no_rows
 from uncertainty_suite.calibration.groups import find_groups, learn_groups
+from uncertainty_suite.calibration.ranks import covering_rank, least_inputs
 from uncertainty_suite.calibration.reader import Reader
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_fraction, check_number
@@ -26,7 +27,7 @@ Estimate = tuple[Array, Array]
 """What is calibrated: the pair `(mean, std)`, or `Bounds`."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class ConformalRegressor(Calibrator):
     """Intervals that hold the target with probability `1 − alpha`.
 
@@ -82,7 +83,7 @@ class ConformalRegressor(Calibrator):
         Raises:
             ValueError: If there are fewer than `1 / alpha − 1` rows, or a row has NaN.
         """
-        with self.learning(x, targets) as (reader, given):
+        with self._learning(x, targets) as (reader, given):
             self.head_ = self._head_to_follow(reader)
             centre, scale, are_quantiles = self._read(reader)
             scale = np.maximum(scale, self.min_std) if self.min_std else scale
@@ -118,7 +119,7 @@ class ConformalRegressor(Calibrator):
             return Bounds(*np.empty((2, 0, *self.floor_.shape)))
         if self.model is None and self.head_ is not None and not isinstance(x, tuple):
             x = self._of_outputs(as_numbers("outputs", x))
-        centre, scale, are_quantiles = self._read(self.reader(x))
+        centre, scale, are_quantiles = self._read(self._reader_of_new_rows(x))
         if are_quantiles != (self.margin_ is not None):
             raise TypeError(
                 f"This was fitted on {'deviations' if self.margin_ is None else 'quantiles'}. "

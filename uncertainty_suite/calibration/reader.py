@@ -9,9 +9,10 @@ import numpy as np
 
 from uncertainty_suite.calibration.labels import Labels
 from uncertainty_suite.calibration.positions import Compute, PositionSample, Then, each_position
+from uncertainty_suite.calibration.running import one_output
 from uncertainty_suite.calibration.spreads import SpreadReader
 from uncertainty_suite.core import trees
-from uncertainty_suite.core.checks import check_count
+from uncertainty_suite.core.checks import check_count, check_optional_flag
 from uncertainty_suite.core.conventions import VERSION_1
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.metrics.inputs import (
@@ -187,7 +188,7 @@ class Reader(SpreadReader):
         self.count = 0
 
         def of_chunk(heads: Tree, chunk: Any, first_row: int) -> Tree:
-            samples, point = _one_output(chunk.samples), _one_output(chunk.point)
+            samples, point = one_output(chunk.samples), one_output(chunk.point)
             real = chunk.padding[0] if chunk.padding and self.conventions.skips_padding else None
             samples, point = _with_unit_axis(samples, 3), _with_unit_axis(point, 2)
             batch = Batch(samples, point, chunk.valid, real, first_row)
@@ -296,7 +297,7 @@ class Reader(SpreadReader):
         if self.conventions == VERSION_1 and not self.samples_model:  # which never asked the model
             self.head = self._told_head(example)
         else:
-            head = decide_heads(_one_output(heads), self.from_logits, self.multi_label)
+            head = decide_heads(one_output(heads), self.from_logits, self.multi_label)
             targets = self._some_labels() if self.from_logits is None else None
             if targets is not None and example.ndim > 2:
                 targets = first_rows(targets)
@@ -351,14 +352,8 @@ def check_position_options(owner: Any) -> None:
     check_ignored(owner.ignore_class)
     if owner.max_positions is not None:
         check_count("max_positions", owner.max_positions)
-    check_choice("multi_label", owner.multi_label)
-    check_choice("sampled", owner.sampled)
-
-
-def check_choice(name: str, value: object) -> None:
-    """Require True, False or None."""
-    if not (value is None or isinstance(value, bool | np.bool_)):
-        raise TypeError(f"{name} must be True, False or None, got {value!r}.")
+    check_optional_flag("multi_label", owner.multi_label)
+    check_optional_flag("sampled", owner.sampled)
 
 
 def unknown_rows(values: np.ndarray) -> np.ndarray:
@@ -384,13 +379,3 @@ def to_probabilities(outputs: np.ndarray, are_logits: bool, multi_label: bool) -
 def _with_unit_axis(outputs: Any, axes: int) -> Any:
     """Outputs in which one unit that has lost its axis has it again."""
     return outputs[..., None] if outputs is not None and outputs.ndim < axes else outputs
-
-
-def _one_output(outputs: Tree) -> Any:
-    found = trees.leaves(outputs)
-    if len(found) > 1:
-        raise ValueError(
-            f"Expected a model with one output, got {len(found)}. Pass one output as an "
-            "array. For what to_keras made, pass the model that it was made from."
-        )
-    return found[0] if found else None

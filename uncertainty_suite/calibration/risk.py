@@ -6,12 +6,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from uncertainty_suite.calibration.base import (
-    ClassCalibrator,
-    covering_rank,
-    has_no_rows,
-    tie_slack,
-)
+from uncertainty_suite.calibration.base import ClassCalibrator, has_no_rows
+from uncertainty_suite.calibration.ranks import covering_rank, tie_slack
 from uncertainty_suite.calibration.reader import FOR_OTHER_VALUES, Batch, Reader
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_fraction
@@ -22,7 +18,7 @@ from uncertainty_suite.quantifiers.arrays import Array, namespace
 _BINS = 4096
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class RiskController(ClassCalibrator):
     """Keeps the elements whose probability is at least `threshold_`, so as to miss few true ones.
 
@@ -41,7 +37,7 @@ class RiskController(ClassCalibrator):
     """
 
     alpha: float = 0.1
-    sampled: bool | None = field(default=False, repr=False, kw_only=True)
+    sampled: bool | None = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -60,7 +56,7 @@ class RiskController(ClassCalibrator):
             ValueError: With fewer than `1 / alpha − 1` inputs, or if none has a true element.
         """
         found: list[tuple[np.ndarray, np.ndarray]] = []
-        with self.learning(x, truth) as (reader, labels):
+        with self._learning(x, truth) as (reader, labels):
             labels.some()
 
             def note(batch: Batch) -> np.ndarray:
@@ -94,7 +90,7 @@ class RiskController(ClassCalibrator):
 
         What is unknown, through NaN or infinity, is kept. Padding is not.
         """
-        reader = self.reader(x)
+        reader = self._reader_of_new_rows(x)
         if has_no_rows(x):
             return np.empty((0, *self.row_), bool)
 

@@ -158,6 +158,18 @@ def predictor_of(model: Any, by_keras: bool = False) -> Any:
     return Plain(model, by_keras) if by_keras and isinstance(predictor, Plain) else predictor
 
 
+def one_output(outputs: Tree) -> Any:
+    """The only array or `Head` in the structure of a model's outputs; None if there is none."""
+    found = trees.leaves(outputs)
+    if len(found) > 1:
+        raise ValueError(
+            f"Expected a model with one output, got {len(found)}. Make a model for each, as in "
+            "keras.Model(model.input, model.outputs[0]), which shares the weights. For what "
+            "to_keras made, pass the model that it was made from."
+        )
+    return found[0] if found else None
+
+
 def one_array(outputs: Any, convert: Callable[..., np.ndarray] = as_numbers) -> np.ndarray:
     """`convert` the outputs, unless they are several arrays."""
     if isinstance(outputs, dict) or (

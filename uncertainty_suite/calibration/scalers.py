@@ -28,7 +28,7 @@ _LARGEST_LOGIT = 1e20  # which any scale that a fit finds leaves finite, in sing
 _CERTAIN = 1e4  # a difference of logits beyond which nothing changes
 
 
-@dataclass(kw_only=True, eq=False)
+@dataclass(kw_only=True, eq=False, repr=False)
 class Scaler(ClassCalibrator):
     """Maps outputs to better probabilities.
 
@@ -41,7 +41,7 @@ class Scaler(ClassCalibrator):
 
     def fit(self, x: Any, labels: ArrayLike | None = None) -> Self:
         """Learn from data that the model was not trained on."""
-        with self.learning(x, labels) as (reader, _):
+        with self._learning(x, labels) as (reader, _):
             outputs, truth = _read(reader, lambda values, inputs: values), reader.truth()
             head = Head.SOFTMAX if reader.samples_model else reader.head
             if head is Head.UNKNOWN and self.from_logits is None:
@@ -57,9 +57,9 @@ class Scaler(ClassCalibrator):
 
         One unit alone gives two classes. A row or position with NaN gets NaN, and so does padding.
         """
-        reader = self.reader(x)
+        reader = self._reader_of_new_rows(x)
         if has_no_rows(x):
-            return self.no_results(np.float32, self.classes_)
+            return self._no_results(np.float32, self.classes_)
 
         def of_rows(outputs: np.ndarray, inputs: Any) -> np.ndarray:
             head = Head.SOFTMAX if reader.samples_model else reader.head
@@ -117,7 +117,7 @@ class Scaler(ClassCalibrator):
         raise NotImplementedError
 
 
-@dataclass(kw_only=True, eq=False)
+@dataclass(kw_only=True, eq=False, repr=False)
 class TemperatureScaler(Scaler):
     """`softmax(logits / temperature_)`, which never changes the predicted class.
 
@@ -137,7 +137,7 @@ class TemperatureScaler(Scaler):
         return softmax(logits / self.temperature_)
 
 
-@dataclass(kw_only=True, eq=False)
+@dataclass(kw_only=True, eq=False, repr=False)
 class ClasswiseScaler(Scaler):
     """Learns something of each class, and of each sigmoid unit by itself.
 
@@ -194,7 +194,7 @@ class ClasswiseScaler(Scaler):
         raise NotImplementedError
 
 
-@dataclass(kw_only=True, eq=False)
+@dataclass(kw_only=True, eq=False, repr=False)
 class VectorScaler(ClasswiseScaler):
     """`softmax(scale_ · logits + shift_)`, with a scale and a shift for each class.
 
@@ -255,7 +255,7 @@ class VectorScaler(ClasswiseScaler):
         return softmax(only_seen(logits * scale + shift))
 
 
-@dataclass(kw_only=True, eq=False)
+@dataclass(kw_only=True, eq=False, repr=False)
 class PlattScaler(VectorScaler):
     """`VectorScaler` with one scale for all classes: a temperature, and a shift for each class.
 
@@ -270,7 +270,7 @@ class PlattScaler(VectorScaler):
     has_one_scale = True
 
 
-@dataclass(kw_only=True, eq=False)
+@dataclass(kw_only=True, eq=False, repr=False)
 class IsotonicScaler(ClasswiseScaler):
     """A rising curve for each class, from its probability to its frequency; then normalised.
 

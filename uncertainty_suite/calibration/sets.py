@@ -14,11 +14,8 @@ from numpy.typing import ArrayLike
 from uncertainty_suite.calibration.base import (
     ClassCalibrator,
     check_classes,
-    covering_rank,
     has_no_rows,
-    least_inputs,
     row_chunks,
-    tie_slack,
 )
 from uncertainty_suite.calibration.draws import SLACK, hashed_draws, smooth_draws
 from uncertainty_suite.calibration.groups import (
@@ -27,10 +24,16 @@ from uncertainty_suite.calibration.groups import (
     learn_groups,
     warn_of_small,
 )
-from uncertainty_suite.calibration.reader import Reader, check_choice, unknown_rows
+from uncertainty_suite.calibration.ranks import covering_rank, least_inputs, tie_slack
+from uncertainty_suite.calibration.reader import Reader, unknown_rows
 from uncertainty_suite.calibration.thresholds import ALWAYS, Cut, Cutter
 from uncertainty_suite.core import trees
-from uncertainty_suite.core.checks import check_count, check_fraction, check_number
+from uncertainty_suite.core.checks import (
+    check_count,
+    check_fraction,
+    check_number,
+    check_optional_flag,
+)
 from uncertainty_suite.core.conventions import VERSION_1
 from uncertainty_suite.core.registry import lookup
 from uncertainty_suite.metrics.inputs import fast_order, pick
@@ -42,7 +45,7 @@ from uncertainty_suite.quantifiers.output import FEW_CLASSES
 _METHODS = {"thr": "thr", "lac": "thr", "aps": "aps", "raps": "raps"}
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class ConformalClassifier(ClassCalibrator):
     """Sets of classes that hold the true one with probability `1 − alpha`.
 
@@ -88,7 +91,7 @@ class ConformalClassifier(ClassCalibrator):
         self.method = lookup(self.method, _METHODS, "conformal method")
         check_count("free_classes", self.free_classes, minimum=0)
         check_number("penalty", self.penalty, low=0)
-        check_choice("by_class", self.by_class)
+        check_optional_flag("by_class", self.by_class)
 
     def fit(self, x: Any, labels: ArrayLike | None = None, groups: ArrayLike | None = None) -> Self:
         """Learn from probabilities (or the model's inputs) that nothing else was fitted on.
@@ -102,7 +105,7 @@ class ConformalClassifier(ClassCalibrator):
             ValueError: With fewer than `1 / alpha − 1` rows. Classes and groups that have too few
                 are named in a warning.
         """
-        with self.learning(x, labels) as (reader, _):
+        with self._learning(x, labels) as (reader, _):
             probs, truth = reader.probabilities(), reader.truth()
             covering_rank(len(probs), self.alpha)
             self.classes_, self.phase_ = (
@@ -128,9 +131,9 @@ class ConformalClassifier(ClassCalibrator):
             x: Outputs, or the inputs of `model`.
             groups: The group of each input, if `fit` had groups.
         """
-        reader = self.reader(x)
+        reader = self._reader_of_new_rows(x)
         if has_no_rows(x):
-            return self.no_results(bool, self.classes_, *[2] * self.layout.multi_label)
+            return self._no_results(bool, self.classes_, *[2] * self.layout.multi_label)
         numbers = find_groups(groups, None, self.groups_, self.shared_groups_)
 
         def of_rows(probs: np.ndarray, inputs: Any) -> np.ndarray:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from uncertainty_suite.calibration.base import least_inputs, share_rank
 from uncertainty_suite.calibration.groups import divide
+from uncertainty_suite.calibration.ranks import least_inputs, share_rank
 
 ALWAYS = -1e30
 """The threshold of a class that is in every set."""

@@ -4,6 +4,8 @@ import math
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 
 def check_count(name: str, value: object, minimum: int = 1) -> int:
     """Return `value` as an int, if it is a whole number of at least `minimum`."""
@@ -37,6 +39,12 @@ def check_number(
     limits += [f"at most {high:g}"] if high < math.inf else []
     wanted = ", ".join(["a finite number", *limits])
     raise (ValueError if is_number else TypeError)(f"{name} must be {wanted}, got {value!r}.")
+
+
+def check_optional_flag(name: str, value: object) -> None:
+    """Require True, False or None."""
+    if not (value is None or isinstance(value, bool | np.bool_)):
+        raise TypeError(f"{name} must be True, False or None, got {value!r}.")
 
 
 def check_seed(seed: object) -> int | None:

@@ -2,8 +2,12 @@
 
 import html
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from uncertainty_suite.core.trees import to_numpy
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,6 +27,21 @@ def describe(value: Any) -> str:
     text = repr(value)
     is_short = "\n" not in text and len(text) <= _MOST_CHARACTERS
     return text if is_short else textwrap.shorten(text, _MOST_CHARACTERS, placeholder=" ...")
+
+
+def frame_of(arrays: Mapping[str, Any], row_name: str = "input") -> "pd.DataFrame":
+    """A table with a column for each of some arrays of one shape, and a row for each element.
+
+    The first level of the index is called `row_name`. Each further axis adds a level.
+    """
+    import pandas as pd
+
+    columns = {name: np.atleast_1d(to_numpy(values)) for name, values in arrays.items()}
+    rows, *others = next(iter(columns.values())).shape
+    index = pd.RangeIndex(rows, name=row_name)
+    if levels := [pd.RangeIndex(n, name=f"axis {i}") for i, n in enumerate(others, 1) if n != 1]:
+        index = pd.MultiIndex.from_product([index, *levels])
+    return pd.DataFrame({name: values.ravel() for name, values in columns.items()}, index)
 
 
 def as_text(table: "pd.DataFrame", notes: Iterable[str] = ()) -> str:

@@ -1,6 +1,7 @@
 """scikit-learn's habits: `get_params`, `set_params`, `clone` and a short `repr`."""
 
 import dataclasses
+import functools
 import inspect
 from typing import Any, Self
 
@@ -69,6 +70,7 @@ class HasParameters:
         return f"{type(self).__name__}({', '.join(chosen)})"
 
     @classmethod
+    @functools.cache  # reading a signature takes longer than a small fit
     def _parameter_defaults(cls) -> dict[str, Any]:
         """The name and the default of each parameter, in the constructor's order."""
         arguments = inspect.signature(cls).parameters.values()

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from uncertainty_suite import metrics
-from uncertainty_suite.calibration.base import share_rank
 from uncertainty_suite.calibration.groups import listed
+from uncertainty_suite.calibration.ranks import share_rank
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.files import PathLike
 from uncertainty_suite.guard.verdict import REASONS, Verdict

@@ -13,9 +13,13 @@ import numpy as np
 
 from uncertainty_suite import monitors, quantifiers
 from uncertainty_suite.calibration import Abstainer, Calibrator, ConformalRegressor
-from uncertainty_suite.calibration.reader import check_choice
 from uncertainty_suite.core import trees
-from uncertainty_suite.core.checks import check_count, check_fraction, check_number
+from uncertainty_suite.core.checks import (
+    check_count,
+    check_fraction,
+    check_number,
+    check_optional_flag,
+)
 from uncertainty_suite.core.fingerprint import Fingerprint
 from uncertainty_suite.core.fitted import Fitted, from_state_of_kind
 from uncertainty_suite.core.progress import Verbosity
@@ -123,7 +127,7 @@ class Guard(Calibrator):
         if self.tolerance is not None:
             check_number("tolerance", self.tolerance, low=0)
         for name in ("by_class", "multi_label", "from_logits"):
-            check_choice(name, getattr(self, name))
+            check_optional_flag(name, getattr(self, name))
         check_ignored(self.ignore_class)
         self.request(samples=False)
         self.formula_of_uncertainty  # noqa: B018  it refuses an unknown name

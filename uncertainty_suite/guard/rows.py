@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from uncertainty_suite.calibration.base import least_inputs, share_rank
 from uncertainty_suite.calibration.error_bounds import least_inputs_for_error
 from uncertainty_suite.calibration.labels import Labels
+from uncertainty_suite.calibration.ranks import least_inputs, share_rank
 from uncertainty_suite.core import trees
 from uncertainty_suite.data import Source
 

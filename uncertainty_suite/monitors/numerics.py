@@ -11,7 +11,7 @@ import numpy as np
 from keras import ops
 from numpy.typing import ArrayLike
 
-from uncertainty_suite.calibration.base import covering_rank
+from uncertainty_suite.calibration.ranks import covering_rank
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_fraction
 from uncertainty_suite.core.trees import Tree, row_slices

@@ -1,6 +1,6 @@
 """The operations that NumPy and `keras.ops` share, so that one formula serves both."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -8,6 +8,9 @@ from uncertainty_suite.core import trees
 
 Array = Any
 """A NumPy array, or a tensor of the Keras back end."""
+
+SameArray = TypeVar("SameArray", bound=Any)
+"""An `Array`, for a function that returns an array for an array and a tensor for a tensor."""
 
 
 def namespace(x: Array) -> Any:

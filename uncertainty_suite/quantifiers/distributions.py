@@ -6,10 +6,14 @@ Samples have the shape `(inputs, samples, ...)`. One pass of a head with a sprea
 import bisect
 import math
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from uncertainty_suite.core.display import as_html, frame_of
 from uncertainty_suite.quantifiers.arrays import Array, mean_and_variance, namespace
 from uncertainty_suite.quantifiers.heads import Head
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 normal_score = NormalDist().inv_cdf
 
@@ -17,12 +21,19 @@ normal_score = NormalDist().inv_cdf
 class Bounds(NamedTuple):
     """The ends of intervals. It unpacks as a pair, and is never taken for `(mean, std)`.
 
-    Attributes:
+    Args:
         lower, upper: Each in the shape of the predictions.
     """
 
     lower: Array
     upper: Array
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A table with the columns `lower` and `upper`, and a row for each interval."""
+        return frame_of(self._asdict())
+
+    def _repr_html_(self) -> str:
+        return as_html(self.to_frame())
 
 
 class Moments(NamedTuple):
