@@ -149,6 +149,13 @@ def spare_generator() -> keras.random.SeedGenerator:
 
 
 @contextmanager
+def leaving_no_trace() -> Iterator[None]:
+    """Afterwards, every global random generator goes on as if nothing had been drawn inside."""
+    with PythonGenerators(), _own_generators():
+        yield
+
+
+@contextmanager
 def _own_generators() -> Iterator[None]:
     """Whatever is drawn inside leaves the global generators of Keras and the back end alone."""
     with internals.global_generator(spare_generator()), ExitStack() as undo:
