@@ -4,21 +4,17 @@ from dataclasses import replace
 from typing import Any, Self
 
 import keras
-import numpy as np
-from scipy.special import expit
 
-from uncertainty_suite.core import trees
 from uncertainty_suite.core.fingerprint import Fingerprint, Settings, join
 from uncertainty_suite.core.fitted import Fitted
 from uncertainty_suite.core.progress import Verbosity
-from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.engine import Network
 from uncertainty_suite.engine.fingerprint import fingerprint
-from uncertainty_suite.models.predictor import Chunk, Predictor, Request, decide_heads, gather
-from uncertainty_suite.quantifiers import Head
-from uncertainty_suite.quantifiers.arrays import softmax
-from uncertainty_suite.quantifiers.distributions import moments
+from uncertainty_suite.models.mean import predict_mean
+from uncertainty_suite.models.predictor import Predictor, Request
+from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES
+from uncertainty_suite.quantifiers.result import Arrays
 
 
 class Derived(Predictor, Fitted):
@@ -50,33 +46,31 @@ class Derived(Predictor, Fitted):
         verbose: Verbosity = "auto",
         steps: int | None = None,
         *,
+        num_samples: int = DEFAULT_SAMPLES,
+        seed: int | None = None,
         from_logits: bool | None = None,
-        **sampling: Any,
-    ) -> Any:
+        shared_masks: bool = False,
+        handles_nan: bool = False,
+    ) -> Arrays:
         """Return a classifier's probabilities, even if it gives logits; or a regressor's mean.
 
         Args:
-            x, batch_size, verbose, steps, from_logits: As in `predict_quantified`.
-            sampling: Its `num_samples`, `seed`, `shared_masks` and `handles_nan`.
+            x, batch_size, verbose, steps, from_logits, handles_nan: As in `predict_quantified`.
+            num_samples, seed, shared_masks: The same, for an `AugmentedModel` with a random layer.
 
         Returns:
             Arrays in the shape of the model's outputs. An input with NaN or infinity gives NaN.
         """
-        request = Request(point=True, samples=False, batch_size=batch_size, **sampling)
-        source = self.open_inputs(x, request, steps)
-        if source.example is None:
-            return np.empty(0, np.float32)
-        outputs = self.run(source, request)
-        heads = decide_heads(outputs.heads, from_logits, None)
-
-        def mean(chunk: Chunk, first_row: int) -> Tree:
-            drawn = chunk.samples if chunk.point is None else chunk.point
-            found = trees.map_leaves(_linked, heads, drawn)
-            if chunk.point is None:
-                found = trees.map_leaves(lambda each: each.mean(axis=1), found)
-            return trees.blank_rows(found, ~chunk.valid)
-
-        return gather(outputs, mean, source, verbose)
+        request = Request(
+            point=True,
+            samples=False,
+            num_samples=num_samples,
+            batch_size=batch_size,
+            seed=seed,
+            handles_nan=handles_nan,
+            shared_masks=shared_masks,
+        )
+        return predict_mean(self, x, request, steps, verbose, from_logits)
 
     def open_inputs(self, x: Any, request: Request, steps: int | None = None) -> Source:
         self._refuse_options(request)
@@ -109,13 +103,3 @@ class Derived(Predictor, Fitted):
                 "made for: us.load(path, model)."
             )
         return super()._from_parameters(parameters, model, **given)
-
-
-def _linked(head: Head, outputs: np.ndarray) -> np.ndarray:
-    """Probabilities in place of logits, and the mean in place of a distribution."""
-    if head.has_spread:
-        return moments(head, outputs[:, None]).mean
-    if not head.are_logits:
-        return outputs
-    is_unitwise = head is Head.SIGMOID_LOGITS or outputs.shape[-1] == 1 or outputs.ndim == 1
-    return expit(outputs) if is_unitwise else softmax(outputs)
