@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Conventions:
-    """A threshold belongs to the scores that it was set on, so a file keeps those of its fit.
+    """How scores are computed. Older releases computed some of them differently.
+
+    A threshold only fits the scores that it was set on. So each file records the conventions of
+    its fit, and a loaded object goes on using those until it is fitted again.
 
     Attributes:
         follows_predict: Whether a model's own `predict` and `predict_step` are applied, where

@@ -1,10 +1,9 @@
 """Writes that happen in full or not at all, and the HDF5 file that holds what was fitted.
 
-That file's root has the attributes `format`, `version`, `state` and `checksum`, which the first
-release did not write. `state` is JSON in which
-`{"$array": "3"}` stands for the data set `/3`, `{"$text": [...]}` for an array of strings,
-`{"$tuple": [...]}` for a tuple, and `{"$items": [[key, value], ...]}` for a dict whose keys are not
-all strings.
+That file's root has the attributes `format`, `version`, `state` and, from version 2 on, `checksum`.
+`state` is JSON in which `{"$array": "3"}` stands for the data set `/3`, `{"$text": [...]}` for an
+array of strings, `{"$tuple": [...]}` for a tuple, and `{"$items": [[key, value], ...]}` for a dict
+whose keys are not all strings.
 """
 
 import hashlib

@@ -33,10 +33,11 @@ class Fingerprint:
     version_1: str | None = None
 
     def change_to(self, now: "Fingerprint", sampled: bool = False) -> str | None:
-        """What has changed, to follow "The model's"; None if nothing has.
+        """What has changed since this fingerprint, in words that follow "The model's"; or None.
 
         Args:
-            sampled: Whether the noise counts.
+            now: The model's present fingerprint.
+            sampled: Whether the model is sampled, so that a change of its noise matters too.
         """
         if _differ(self.weights, now.weights):
             return "weights have changed"

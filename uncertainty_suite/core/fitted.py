@@ -2,14 +2,15 @@
 
 import dataclasses
 import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, Self
 
-from uncertainty_suite.core import streams
+from uncertainty_suite.core.columns import Columns, columns_of, match_columns
 from uncertainty_suite.core.conventions import CURRENT, VERSION_1, Conventions
 from uncertainty_suite.core.files import PathLike, load_state, save_state
 from uncertainty_suite.core.fingerprint import Fingerprint
+from uncertainty_suite.core.migrations import FROM_VERSION_1
 from uncertainty_suite.core.parameters import HasParameters
 from uncertainty_suite.core.registry import Registry
 
@@ -17,9 +18,6 @@ FORMAT_VERSION = 2
 
 State = dict[str, Any]
 """`class`, `module`, `parameters`, `learned`, `conventions` and `fingerprint`."""
-
-Columns = list[Any] | dict[Any, list[Any]] | None
-"""The names in a DataFrame; or in each of several, by its key or position among the inputs."""
 
 _LIBRARY = "uncertainty_suite"
 _CLASSES = Registry[type["Fitted"]]("class")
@@ -30,7 +28,7 @@ class NotFittedError(ValueError, RuntimeError):
 
 
 class Fitted(HasParameters):
-    """Has parameters, learns from data, is saved without its model, and notices another model.
+    """Learns from data, is saved without its model, and refuses to go on if the model changes.
 
     Parameters are the constructor's arguments, kept in attributes of the same names. What is
     learned goes in attributes whose names end in an underscore. Both are saved, so they are arrays,
@@ -40,7 +38,7 @@ class Fitted(HasParameters):
     `check_ready()`, and passes its inputs through `match_columns`.
 
     Attributes:
-        kind: What files and messages call this family of classes.
+        kind: The name of this family of classes in files and messages, such as "monitor".
         conventions: How the model's scores were computed at `fit`, and so are computed now.
         seed_: The parameter `seed`, or the one that `fit` drew in its place.
         columns_: The columns that `fit` saw, if it was given a DataFrame.
@@ -53,9 +51,9 @@ class Fitted(HasParameters):
     conventions: Conventions = CURRENT
     seed_: int | None = None
     columns_: Columns = None
-    _fitted_for: Fingerprint | None = None  # the quick fingerprint, which each call compares
-    _loaded_for: Fingerprint | None = None  # that of its file, which it keeps until the next fit
-    _not_saved: Sequence[str] = ()  # what `fit` assigned under names that no file holds
+    _fitted_for: Fingerprint | None = None  # the model's quick fingerprint at the fit
+    _loaded_for: Fingerprint | None = None  # the fingerprint in its file, to save again
+    _not_saved: Sequence[str] = ()  # attributes that `fit` set without a final underscore
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -63,7 +61,7 @@ class Fitted(HasParameters):
 
     @property
     def name(self) -> str:
-        """What messages call it."""
+        """Its name in messages."""
         return type(self).__name__
 
     @property
@@ -77,21 +75,34 @@ class Fitted(HasParameters):
         return False
 
     def model_fingerprint(self, quick: bool = False) -> Fingerprint | None:
-        """That of the model as it is now; None if there is no model, or it shows no weights."""
+        """The fingerprint of the model as it is now. A subclass that has a model overrides this.
+
+        Args:
+            quick: Read only some of the weights, which is cheap enough for every call.
+
+        Returns:
+            None if there is no model, or if it shows no weights.
+        """
         return None
 
     def __sklearn_is_fitted__(self) -> bool:
         return self.is_fitted
 
     def get_learned(self) -> dict[str, Any]:
-        """The public attributes that end in an underscore."""
+        """What `fit` has learned: the public attributes that end in an underscore, by name."""
         return {k: v for k, v in vars(self).items() if k.endswith("_") and not k.startswith("_")}
 
     @contextmanager
     def fitting(self, x: Any = None) -> Iterator[None]:
-        """Surround a fit on `x`. It notes the seed, the columns and, at the end, the model.
+        """Surround a subclass's fit. If the block fails, the object is as it was before.
 
-        If the block fails, everything is as it was before.
+        It sets `seed_` and `columns_` at the start, and takes the model's fingerprint at the end.
+
+        Args:
+            x: The inputs of the fit, from which the names of the columns are taken.
+
+        Yields:
+            Nothing.
         """
         before = dict(vars(self))
         try:
@@ -108,11 +119,22 @@ class Fitted(HasParameters):
             raise
 
     def match_columns(self, x: Any) -> Any:
-        """`x` with the columns of its DataFrames in the order that `fit` saw."""
+        """Put the columns of any DataFrame in the order that `fit` saw.
+
+        Args:
+            x: Any input.
+
+        Returns:
+            The input with its columns reordered. Arrays stay as they are.
+        """
         return match_columns(x, self.columns_)
 
     def check_fitted(self) -> None:
-        """Raise a `NotFittedError` before `fit`."""
+        """Check that `fit` has been called.
+
+        Raises:
+            NotFittedError: If it has not.
+        """
         if not self.is_fitted:
             raise NotFittedError(f"{self.name} is not fitted. Call {self.fit_call} first.")
 
@@ -120,7 +142,10 @@ class Fitted(HasParameters):
         """What has changed in the model since `fit`, if anything has.
 
         Args:
-            now: The model's quick fingerprint, if it is at hand.
+            now: The model's quick fingerprint, if the caller has taken it already.
+
+        Returns:
+            Words such as "weights have changed", or None.
         """
         if self._fitted_for is None:
             return None
@@ -128,7 +153,14 @@ class Fitted(HasParameters):
         return self._fitted_for.change_to(now, self.samples_model) if now else None
 
     def check_ready(self, now: Fingerprint | None = None) -> None:
-        """Raise an error before `fit`, and once the model has changed. See `model_change`."""
+        """Check that it is fitted, and that the model is still the one that it was fitted on.
+
+        Args:
+            now: The model's quick fingerprint, if the caller has taken it already.
+
+        Raises:
+            ValueError: If either is not so.
+        """
         self.check_fitted()
         if change := self.model_change(now):
             raise ValueError(
@@ -137,7 +169,11 @@ class Fitted(HasParameters):
             )
 
     def get_state(self) -> State:
-        """All that `from_state` needs besides the model. One fitted object can hold another's."""
+        """What `save` writes, as a dict. A fitted object stores its fitted parts this way.
+
+        Raises:
+            ValueError: If it is not ready, or has learned something that a file would lose.
+        """
         self.check_ready()
         if names := self._not_saved:
             raise ValueError(
@@ -159,10 +195,18 @@ class Fitted(HasParameters):
 
     @classmethod
     def from_state(cls, state: State, model: Any = None, **given: Any) -> Self:
-        """The object that gave `state`, which is of this kind, for the model that it was fitted on.
+        """Rebuild an object of this kind from the result of its `get_state`.
 
         Args:
-            given: Those of its parameters that a file cannot hold, since they are code.
+            state: That result.
+            model: The model that it was fitted on.
+            **given: Those of its parameters that a file cannot hold, since they are code.
+
+        Returns:
+            The fitted object.
+
+        Raises:
+            ValueError: If the model is not the one that it was fitted on.
         """
         fitted: Any = _stored_class(cls.kind, state)._from_parameters(
             dict(state["parameters"]), model, **given
@@ -182,18 +226,36 @@ class Fitted(HasParameters):
         return fitted
 
     def save(self, path: PathLike) -> None:
-        """Write it to an HDF5 file, with a fingerprint of the model but not the model."""
+        """Write it to an HDF5 file, which holds a fingerprint of the model but not the model.
+
+        Args:
+            path: A local file. It is replaced only once the new one is complete.
+
+        Raises:
+            ValueError: If it is not fitted, or the model has changed since.
+        """
         save_state(path, self.kind, FORMAT_VERSION, self.get_state())
 
     @classmethod
     def load(cls, path: PathLike, model: Any = None, **given: Any) -> Self:
-        """Open a saved object of this kind. The arguments are those of `from_state`.
+        """Open a saved object of this kind.
 
         A file holds no code, so a class of your own must be defined or imported first.
+
+        Args:
+            path: The file that `save` wrote.
+            model: The model that it was fitted on, if it had one.
+            **given: Those of its parameters that a file cannot hold, since they are code.
+
+        Returns:
+            The fitted object.
+
+        Raises:
+            ValueError: If the file is damaged or of another kind, or the model is another one.
         """
         version, state = load_state(path, cls.kind, FORMAT_VERSION)
         if version == 1:
-            state = _FROM_VERSION_1[cls.kind](state)
+            state = FROM_VERSION_1[cls.kind](state)
             state["conventions"] = dataclasses.asdict(VERSION_1)
         return cls.from_state(state, model, **given)
 
@@ -218,68 +280,11 @@ def from_state_of_kind(kind: str, state: State, model: Any = None) -> Any:
     return _stored_class(kind, state).from_state(state, model)
 
 
-def columns_of(x: Any) -> Columns:
-    """The names of the columns of a DataFrame, or of those in a list, tuple or dict of inputs."""
-    if _is_table(x):
-        return [*map(_storable, x.columns.tolist())]
-    return {key: [*map(_storable, part.columns.tolist())] for key, part in _tables(x)} or None
-
-
-def match_columns(x: Any, columns: Columns, what: str = "the inputs") -> Any:
-    """`x` with the columns in this order, whatever their case. Arrays stay as they are."""
-    if columns and isinstance(x, Iterator) and not streams.is_tf_data(x):
-        return (_match_batch(batch, columns, what) for batch in x)
-    if isinstance(columns, dict):
-        tables = {key: match_columns(part, columns.get(key), what) for key, part in _tables(x)}
-        if tables and isinstance(x, Mapping):
-            return {**x, **tables}
-        return type(x)(tables.get(i, part) for i, part in enumerate(x)) if tables else x
-    if columns is None or not _is_table(x) or (found := columns_of(x)) == columns:
-        return x
-    known, spelled = set(columns), {_folded(name): name for name in columns}
-    names = [name if name in known else spelled.get(_folded(name), name) for name in found or ()]
-    position = {name: index for index, name in enumerate(names)}
-    missing = [name for name in columns if name not in position]
-    unknown = [name for name in names if name not in known]
-    if missing or unknown or not len(columns) == len(position) == len(names):
-        raise ValueError(
-            f"Expected the {len(columns)} columns of the fit in {what}, each once, got "
-            f"{len(names)}. Missing: {missing[:10]}. Unknown: {unknown[:10]}. Pass the same ones."
-        )
-    return x.iloc[:, [position[name] for name in columns]].set_axis(columns, axis=1)
-
-
-def _match_batch(batch: Any, columns: Columns, what: str) -> Any:
-    if isinstance(batch, tuple | list) and batch:  # x, and perhaps labels and weights
-        return (match_columns(batch[0], columns, what), *batch[1:])
-    return match_columns(batch, columns, what)
-
-
-def _is_table(x: Any) -> bool:
-    return hasattr(x, "iloc") and hasattr(x, "columns")
-
-
-def _tables(x: Any) -> list[tuple[Any, Any]]:
-    """The DataFrames among several inputs, each with its key or position."""
-    if isinstance(x, Mapping):
-        return [(key, part) for key, part in x.items() if _is_table(part)]
-    if isinstance(x, list | tuple) and x and hasattr(x[0], "shape"):
-        return [(index, part) for index, part in enumerate(x) if _is_table(part)]
-    return []
-
-
-def _storable(name: Any) -> Any:
-    if isinstance(name, tuple):
-        return tuple(map(_storable, name))
-    return name if isinstance(name, str | int | float) else str(name)
-
-
-def _folded(name: Any) -> str:
-    return str(name).strip().casefold()
-
-
 def _class_keys(kind: str, module: str, name: str) -> list[str]:
-    """Our classes may move within the library. A user's is sought in its module, then anywhere."""
+    """The names under which a class is registered, in the order in which to look for it.
+
+    Ours are found without their module, so that they can move within the library.
+    """
     if module.partition(".")[0] == _LIBRARY:
         return [f"{kind} {_LIBRARY}.{name}"]
     return [f"{kind} {module}.{name}", f"{kind} {name}"]
@@ -295,46 +300,3 @@ def _stored_class(kind: str, state: State) -> type[Fitted]:
         f"This file holds a {kind} of the class {name}, from {module or 'a module of yours'}, "
         "which is not defined here. Import or define that class first."
     )
-
-
-def _monitor_from_version_1(old: dict[str, Any]) -> State:
-    return old | {"fingerprint": {"version_1": old["model"]}}
-
-
-def _calibrator_from_version_1(old: dict[str, Any]) -> State:
-    weights, parameters = old["learned"].pop("fingerprint_"), old["parameters"]
-    if "quantifier" in old:
-        parameters["quantifier"] = {"name": parameters["quantifier"], "repr": old["quantifier"]}
-    old["learned"]["seed_"] = parameters["seed"]
-    return old | {"module": None, "fingerprint": weights and {"weights": weights}}
-
-
-def _detector_from_version_1(old: dict[str, Any]) -> State:
-    def names(listed: list[Any] | None) -> Any:  # JSON made lists of a MultiIndex's tuples
-        return listed and [tuple(name) if isinstance(name, list) else name for name in listed]
-
-    description, model_hash = old["extractor"] or (None, None)
-    encoder = old["encoder"] and {"class": "UntrainedEncoder", "arguments": old["encoder"]}
-    numbers, labels, feature_names = old["features"]
-    parameters = old["settings"] | {
-        "categorical": names(old["settings"]["categorical"]),
-        "feature_extractor": {"description": description} | (encoder or {}),
-        "reducer": old["reducer"],
-    }
-    learned = {
-        "seed_": old["seed"],
-        "columns_": names(old["layout"]["columns"]),
-        "row_shape": old["layout"]["shape"],
-        "features": [numbers, labels, names(feature_names)],
-        "state": old["state"],
-    }
-    fingerprint = {"version_1": model_hash} if model_hash else None
-    own = {"parameters": parameters, "learned": learned, "fingerprint": fingerprint}
-    return {"class": old["class"], "module": _LIBRARY} | own
-
-
-_FROM_VERSION_1: dict[str, Callable[[dict[str, Any]], State]] = {
-    "monitor": _monitor_from_version_1,
-    "calibrator": _calibrator_from_version_1,
-    "drift detector": _detector_from_version_1,
-}

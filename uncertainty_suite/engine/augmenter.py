@@ -50,7 +50,7 @@ class Augmenter:
 
     @classmethod
     def of(cls, layer: keras.Layer, example: np.ndarray) -> "Augmenter":
-        """The one for rows like those of `example`. It refuses a layer that is no augmentation."""
+        """The layer's augmenter for rows like `example`. A layer that is none is refused."""
         handle, row = Network.of(layer), trees.pad_rows(example[:1], 1)
         if not layer.built:
             _in_inference(handle, row)
@@ -60,7 +60,7 @@ class Augmenter:
     def __call__(
         self, x: np.ndarray, rows: np.ndarray, key: np.ndarray, sample: int, shared: bool
     ) -> np.ndarray:
-        """One sample of a batch, whose `rows` are its int32 numbers in the whole input."""
+        """Augment a batch for one sample. `rows` are its positions in the whole input, as int32."""
         return self._program((x, rows), key, np.int32(sample), **self._settings(shared))
 
     def trace(self, x: Tensor, rows: Tensor, key: Tensor, sample: Tensor, shared: bool) -> Tensor:
@@ -124,7 +124,11 @@ class Augmenter:
             override(copy, backend=_Backend(layer.backend, self._uniform))
 
     def _check(self, row: np.ndarray, name: str) -> None:
-        """See by numbers whether it is random, keeps rows apart, and minds their positions."""
+        """Refuse a layer that mixes rows or is not random, by trying it.
+
+        Also note whether it draws differently for each position in a batch. Shared masks then need
+        one row at a time.
+        """
         rng, numbers = np.random.default_rng(0), np.arange(4, dtype=np.int32)
         row = row + rng.integers(2, size=row.shape).astype(row.dtype)  # in case it is blank
         same, key = np.repeat(row, 4, axis=0), noise.key_of(0)

@@ -37,10 +37,11 @@ def on_accelerator() -> bool:
 
 
 def scores_in_programs(in_rounds: bool = False) -> bool:
-    """Whether formulas should run on tensors, and not on arrays.
+    """Whether scores should be computed inside the model's program, and not afterwards in NumPy.
 
-    A CPU has no copy to save, so it pays only where they are compiled into the model's program.
-    PyTorch compiles nothing, and a stopping rule would need a program for each of its rounds.
+    On an accelerator that always pays, since it saves copying the samples to the host. On a CPU it
+    pays only if the formulas are compiled with the model. They are not on PyTorch, and sampling
+    `in_rounds` would have to compile a program for each round.
     """
     return on_accelerator() or not (_NAME == "torch" or in_rounds)
 
@@ -69,9 +70,13 @@ def assign(variable: keras.Variable, value: np.ndarray) -> None:
 def joint_reader(
     weights: list[keras.Variable], places: list[np.ndarray | None]
 ) -> Callable[[], bytes] | None:
-    """Reads each weight's values at its flat places, or all of them, in one call of TensorFlow.
+    """A function that reads values of all these weights in one call of TensorFlow.
 
-    None on other back ends, where a read costs little, and for weights that are not plain float32.
+    Args:
+        places: For each weight, the positions to read in its flattened form; None for all.
+
+    Returns:
+        None on other back ends, where a read costs little, and for weights that are not float32.
     """
     if _NAME != "tensorflow":
         return None

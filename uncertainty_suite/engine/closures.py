@@ -1,4 +1,4 @@
-"""What a user's functions reach by other ways than a layer's attributes.
+"""Find the layers that a user's code reaches in other ways than through attributes.
 
 A `call` may use a layer that is a global or sits in a closure, and may be compiled with
 `tf.function`. A view must run its own copy of such a layer, and must not meet an old trace.
@@ -84,10 +84,13 @@ def borrowed_layers(layer: keras.Layer, ignored: Collection[str]) -> list[keras.
 
 
 def rebound(function: Any, replace: Callable[[Any], Any], remember: Callable[[Any], Any]) -> Any:
-    """The function without its compiling, and with `replace(value)` for each value that it names.
+    """A copy of the function for a view, which uses the view's layers and is not compiled.
 
-    It is returned as it is if it reaches no layer and nothing compiled. A copy is shown to
-    `remember` before it is filled in, since functions may call each other.
+    A function that reaches no layer and nothing compiled is returned as it is.
+
+    Args:
+        replace: Gives the view's copy of each global or closure variable that the function names.
+        remember: Gets the new function before it is filled in, since functions may call each other.
     """
     if (plain := _uncompiled(function)) is not function:
         return replace(plain)

@@ -24,7 +24,7 @@ from uncertainty_suite.engine import inputs, internals, loops, routes
 
 # Ctrl-C has to wait for all the steps of a call, so these limit how many there are.
 _MOST_STEPS, _MOST_NUMBERS, _MOST_UPDATES = 256, 2**20, 2**26
-_LEAST_STEPS = 16  # with larger steps, the time between them does not count
+_LEAST_STEPS = 16  # if fewer fit in a call, they are so large that Keras's overhead is nothing
 _XLA_LEAST_STEPS, _XLA_MOST_PRODUCTS = 500, 2**24  # on a CPU, it can slow a larger step down
 _BATCH_HOOKS = [
     f"on_{phase}batch_{edge}" for phase in ("", "train_", "test_") for edge in ("begin", "end")
@@ -38,7 +38,8 @@ def fit(
 ) -> keras.callbacks.History | None:
     """`model.fit(**arguments, verbose=0)`, with the rows shuffled by `generator`.
 
-    Returns None, with nothing done, where that would be no faster or someone could tell.
+    It returns None and does nothing if that would be no faster than Keras's own loop, or if a
+    callback or an overridden method would notice that the steps are not run one by one.
     """
     data = tuple(map(arguments.get, _DATA))
     size = arguments.get("batch_size") or KERAS_BATCH_SIZE
@@ -112,7 +113,10 @@ def _as_array(leaf: Any) -> np.ndarray:
 
 
 class _Feed(DataAdapter):
-    """Arrays, which Keras takes for a data set of one step. Only a stack of batches is ever copied.
+    """Poses as a data set of one step, and runs a whole epoch of arrays when Keras takes that step.
+
+    So Keras's `fit` still calls the callbacks and keeps the history. The arrays are copied only a
+    few batches at a time.
 
     Args:
         phase: "train" or "test".
@@ -164,7 +168,7 @@ class _Feed(DataAdapter):
     def _run_epoch(self, *arguments: Any) -> Any:
         self.on_epoch_end()
         kept, key = internals.attachments(self._model), ("loop", self._phase)
-        if key not in kept or kept[key][0] is not self._replaced:  # it goes stale with Keras's
+        if key not in kept or kept[key][0] is not self._replaced:  # as after a new `compile`
             kind: Any = loops.loop_for(self._model)
             step = getattr(self._model, f"{self._phase}_step")
             kept[key] = self._replaced, kind(self._model, step)

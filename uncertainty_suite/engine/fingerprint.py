@@ -27,9 +27,11 @@ from uncertainty_suite.engine.observation import NOISE_LAYERS, Observation
 from uncertainty_suite.engine.selection import Choice, noise_sources
 from uncertainty_suite.engine.views import all_layers
 
-_READ_WHOLE = 2**14  # elements of a weight
-_FEWEST_READ, _MOST_READ = 256, 4096  # of a larger one
-_CALLS_BEFORE_COMPILING, _MOST_COMPILED = 64, 64  # it pays for a small model that is being served
+# The quick check reads all of a weight with so many elements, and only some of a larger one.
+_READ_WHOLE = 2**14
+_FEWEST_READ, _MOST_READ = 256, 4096
+# Compiling the reads into one call pays for a model with few weights that is called very often.
+_CALLS_BEFORE_COMPILING, _MOST_COMPILED = 64, 64
 _LONGEST_TEXT = 60
 _as_array: Any = trees.to_numpy if keras.backend.backend() == "torch" else np.asarray
 
@@ -43,7 +45,7 @@ _CONTAINERS = (keras.Model, keras.layers.Wrapper, keras.layers.Pipeline)
 
 
 class _Description(NamedTuple):
-    """What is known of a model for as long as its structure stays."""
+    """The parts of a fingerprint that can be cached until the model's structure changes."""
 
     weights_checksum: Callable[[], bytes]
     settings: Settings
@@ -85,9 +87,10 @@ def of_function(function: Any) -> dict[str, str]:
 
 
 def checksum_of(weights: list[keras.Variable]) -> Callable[[], bytes]:
-    """Reads all values of each small weight, and of a large one a value from every row and column.
+    """A function whose result changes when these weights do, cheap enough for every call.
 
-    They are not hashed, since comparing them is faster.
+    It reads all values of each small weight, and of a large one a value from every row and column.
+    The values are not hashed, since comparing them is faster.
     """
     readers, calls = [*map(_reader, weights)], itertools.count(1)
 
@@ -183,7 +186,7 @@ def _kinds(parts: list[Any]) -> list[str]:
 
 
 def _calls(graph: Any) -> list[Any]:
-    """The graph's calls in order, less those that only make the masks that Keras passes itself."""
+    """The graph's calls in order, without those that only compute Keras's implicit masks."""
     needed, calls = set(map(id, graph.outputs)), []
     for node in reversed(internals.nodes(graph)):
         if not needed.isdisjoint(map(id, node.outputs)):
@@ -214,7 +217,7 @@ def _wiring(calls: list[Any]) -> list[Any]:
 
 
 def _own_settings(part: Any) -> dict[str, Any]:
-    """A layer's configuration, and the constants that its code reads. Counters are neither."""
+    """A layer's configuration, and the attributes that its code reads but never assigns."""
     if internals.graph_of(part) is not None or isinstance(part, keras.Sequential):
         return {}
     if isinstance(part, keras.layers.Lambda):
@@ -301,6 +304,7 @@ def _shortened(text: str) -> str:
 
 
 def _settings_of_version_1(model: keras.Layer) -> Iterator[str]:
+    """The only settings that files of format version 1 hashed: rescaling and activations."""
     for layer in all_layers(model)[1:]:
         if isinstance(layer, keras.layers.Rescaling):
             yield from (digest(np.float32(value)) for value in (layer.scale, layer.offset))

@@ -1,4 +1,4 @@
-"""What a model itself says of its outputs: by its last layers, its numbers and its loss."""
+"""Tell what a model's outputs mean, from its last layers, their values and its loss."""
 
 import warnings
 from collections.abc import Mapping
@@ -73,7 +73,7 @@ def with_numbers(found: Tree, outputs: Tree) -> Tree:
 
 
 def with_losses(model: keras.Model, found: Tree) -> Tree:
-    """Add to what the last layers show, in `found`, what the model's compiled losses say."""
+    """Refine the heads in `found`, which the last layers showed, by the compiled losses."""
     flat, graph = trees.leaves(found), internals.graph_of(model)
     if all(head in (Head.SOFTMAX, Head.SIGMOID) for head in flat):
         return found

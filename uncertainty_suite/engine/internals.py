@@ -121,7 +121,11 @@ def adapt_copy(copy: keras.Layer, replace: Callable[[Any], Any]) -> None:
 def run_noting_clones(
     run: Callable[..., Tree], note: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Tree:
-    """Do a graph's `_run_through_graph`. If that is cloning it, leave a note for `cloned_with`."""
+    """Call `run`, a graph's `_run_through_graph`, and notice if `clone_model` is the caller.
+
+    Keras gives no hook for cloning. So `note` and the clone of each layer are attached to the
+    output tensors, where the constructor of the new model finds them with `cloned_with`.
+    """
     if "operation_fn" not in kwargs or "call_fn" not in kwargs:
         return run(*args, **kwargs)
     clone, clones = kwargs.pop("operation_fn"), dict[int, Any]()
@@ -131,14 +135,15 @@ def run_noting_clones(
 
 
 def cloned_with(outputs: Tree) -> Callable[[keras.Model], Any] | None:
-    """For the outputs of a graph that was just cloned, once: the `note`, given the clones."""
+    """Take from these outputs what `run_noting_clones` has attached, if anything."""
     return vars(keras.tree.flatten(outputs)[0]).pop("_cloned_with", None)
 
 
 def attachments(model: keras.Layer) -> dict[Any, Any]:
-    """A place for what must live as long as `model` and no longer, although it refers to it.
+    """A dict for our objects that must be freed together with `model`.
 
-    No weak dictionary can do that. Keras neither saves, copies nor shows this one.
+    They refer to the model, so a weak dictionary would keep it alive for ever. This dict hangs on
+    the model, in a place that Keras neither saves, copies nor shows.
     """
     return vars(model._tracker).setdefault("uncertainty_suite", {})
 

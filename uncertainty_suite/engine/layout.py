@@ -38,7 +38,7 @@ _LACKS = {
 
 @dataclass
 class ModelLayout:
-    """What is where in a model.
+    """Where a model's logits, features and hidden layers are.
 
     Attributes:
         shapes: The shape of one row at each point that the model passes, in order.
@@ -46,8 +46,11 @@ class ModelLayout:
             model is no classifier.
         units: The width of the output. One unit of a classifier stands for two classes.
         head: The layer for which logits = features · kernel + bias.
-        lack: Why there are no logits.
-        is_open: Whether its numbers leave the meaning of its one output to a `Head`.
+        logits, features: Where those are read, if the model has them.
+        lack: Why there are no logits, as a message for the user.
+        is_open: Whether the numbers do not show what the model's one output means. The loss or the
+            user must then say so, through a `Head`.
+        hidden: The paths of the hidden layers that monitors watch by default.
     """
 
     shapes: dict[Point, tuple[int, ...]]
@@ -63,7 +66,7 @@ class ModelLayout:
 
 
 def study(network: Network) -> dict[Head, ModelLayout]:
-    """Run rows like the network's example, and see what is where.
+    """Find the model's layout, by running a few rows like the network's example.
 
     Numbers cannot tell logits from a regressor's values. So there is a layout for each `Head` that
     may be decided on: `LOGITS`, `SIGMOID`, `VALUES`, and `LINEAR` for none.
@@ -182,6 +185,7 @@ class _Probe:
 
 
 def _find_logits(layout: ModelLayout, probe: _Probe) -> None:
+    """Fill in the last point whose softmax, sigmoid or log-softmax is the model's output."""
     shape = layout.shapes[OUTPUT]
     if math.prod(shape) != max(shape, default=1):
         layout.lack = (
@@ -212,6 +216,7 @@ def _find_logits(layout: ModelLayout, probe: _Probe) -> None:
 
 
 def _find_head(layout: ModelLayout, probe: _Probe, path: str, layer: keras.Layer) -> None:
+    """Fill in the features, and `layer` as the head if the logits are linear in its inputs."""
     point = Point(path, "input")
     if layout.logits is not None:
         kernel, bias = kernel_and_bias(layer)

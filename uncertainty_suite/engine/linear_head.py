@@ -56,7 +56,7 @@ class LinearHead:
 
     @classmethod
     def of(cls, network: Network) -> "LinearHead":
-        """That of a network which has opened some input."""
+        """The linear head of a network that has opened some input."""
         return network.cached("linear head", lambda: cls(network))
 
     def reader(self) -> Callable[[Tree], tuple[Any, Any]]:
@@ -97,7 +97,10 @@ class LinearHead:
         return head if head.are_logits else Head.VALUES
 
     def _passes_on(self, point: Point) -> bool:
-        """Whether large values there reach the logits as they are. Small ones may pass a ReLU."""
+        """Whether values at this point reach the logits unchanged.
+
+        It is tried with large values of both signs, since the example's may pass a ReLU by chance.
+        """
         forward = forward_of(
             self._network, [self._taps[1], Tap(point, "flat")], self._channels_first
         )

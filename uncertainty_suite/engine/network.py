@@ -1,7 +1,6 @@
 """The one handle on a Keras model: checked against its `predict`, compiled once, run in batches."""
 
 import threading
-import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -23,6 +22,7 @@ from uncertainty_suite.engine import (
     routes,
     sizes,
 )
+from uncertainty_suite.engine.batches import Batch, prepared_batches, prepared_example
 from uncertainty_suite.engine.programs import Program, Started
 from uncertainty_suite.engine.routes import Route
 from uncertainty_suite.engine.views import Customise, Structure, observing, view
@@ -30,12 +30,12 @@ from uncertainty_suite.quantifiers.reduction import Reduction
 
 T = TypeVar("T")
 
-_KEPT = 64
-_ROWS_FOR_KERAS = 256
+_MOST_CACHED = 64
+_ROWS_FOR_KERAS = 256  # the batch size where Keras itself has to run the model
 
 
 class Wrapper:
-    """A model of ours that only stands for another, whose `Network` it shares."""
+    """A Keras model of ours that wraps another, and shares that one's `Network`."""
 
     def wrapped_model(self) -> keras.Model:
         """The model that is run, which may be this one."""
@@ -46,26 +46,13 @@ class Wrapper:
         raise NotImplementedError
 
 
-class Batch(NamedTuple):
-    """Some consecutive rows, ready for a program.
+class Prediction(NamedTuple):
+    """The outputs for one batch.
 
     Attributes:
-        inputs: What a program takes.
-        raw: The same before any preprocessing.
-        valid: For each row, whether it can be trusted. In the others, zeros stand in for NaN.
-        rows: Where they stand in the whole input.
-        pad_to: The argument of that name for a program.
+        valid: For each row, whether its inputs were free of NaN and infinity.
+        padding: For each output, which positions are real and not padding, if that is known.
     """
-
-    inputs: Tree
-    raw: Tree
-    valid: np.ndarray
-    rows: slice
-    pad_to: int | None
-
-
-class Prediction(NamedTuple):
-    """A batch's outputs, its `valid` rows, and the `padding.of_outputs` if there is any."""
 
     outputs: Tree
     valid: np.ndarray
@@ -73,9 +60,10 @@ class Prediction(NamedTuple):
 
 
 class Network:
-    """Runs a model without ever changing it. `Network.of(model)` gives it, and it dies with it.
+    """Runs one Keras model without ever changing it, and keeps what was compiled for it.
 
-    Start each job with `open`, which brings the handle up to date with the model.
+    `Network.of(model)` always gives the same object, which is freed together with the model. Start
+    each job with `open`, which notices if the model has changed since the last one.
 
     Attributes:
         route: How the outputs of `predict` are computed, once some input has been opened.
@@ -95,11 +83,15 @@ class Network:
 
     @classmethod
     def of(cls, model: keras.Model, follows_predict: bool = True) -> "Network":
-        """The model's handle. Without `follows_predict`, it only ever calls the model."""
+        """The network of this model.
+
+        With `follows_predict=False`, an overridden `predict` or `predict_step` is ignored and the
+        model is only called. Files of format version 1 were fitted that way.
+        """
         check_not_forked()
         while isinstance(model, Wrapper) and (inner := model.wrapped_model()) is not model:
             model = inner
-        if not follows_predict:
+        if not follows_predict:  # with nothing to ignore, both kinds are the same network
             follows_predict = not routes.overrides(model, "predict", "predict_step")
         handles, key = internals.attachments(model), (id(model), follows_predict)
         return handles.get(key) or handles.setdefault(key, cls(model, follows_predict))
@@ -114,14 +106,17 @@ class Network:
 
     @property
     def is_compiled(self) -> bool:
-        """Whether all that has run so far took the fast way."""
+        """Whether everything that has run so far was compiled by us, with no slower fallback."""
         owners = list(self._cache.values())
         found = [getattr(each, "program", each) for each in owners]
         fell_back = any(each.fell_back for each in found if isinstance(each, Program))
         return not (fell_back or self._left_to_keras or getattr(self.model, "run_eagerly", False))
 
     def structure_key(self) -> int:
-        """A number that changes when a layer, a weight or a setting of the model is replaced."""
+        """A number that changes when a layer, a weight or a setting of the model is replaced.
+
+        Asking for it also drops all that was checked and compiled before such a change.
+        """
         with self._lock:
             if not self._structure.is_current():
                 self._structure, self._version = Structure(self.model), self._version + 1
@@ -131,18 +126,19 @@ class Network:
     def row_shapes(self) -> Tree:
         """The shape of one row of each input of `predict`, as far as the model says."""
         shapes = inputs.row_shapes(self.model)
-        takes_other = len(shapes or ()) > 1 and routes.has_own_predict(self.model)
-        return None if takes_other and self._follows_predict else shapes
+        # A text task declares token ids and masks, although its `predict` takes strings.
+        may_take_others = len(shapes or ()) > 1 and routes.has_own_predict(self.model)
+        return None if may_take_others and self._follows_predict else shapes
 
     def made_up_row(self) -> Tree:
-        """One input that `predict` is likely to take: a text, if it makes several inputs of one."""
+        """One input that `predict` is likely to take: a string, if it seems to tokenise."""
         takes_text = self.row_shapes() is None and internals.graph_of(self.model) is not None
         return inputs.blank_row((), "string") if takes_text else inputs.made_up_row(self.model)
 
     def open(self, x: Any, steps: int | None = None, batch_size: int | None = None) -> Source:
         """Open `x` for this model, and check the route if the model or the form of `x` is new.
 
-        `batch_size` only says how many rows make a step.
+        `batch_size` is only needed to turn `steps` into a number of rows.
         """
         if not isinstance(x, Source):
             shapes = None if isinstance(x, np.ndarray) else self.row_shapes()
@@ -151,10 +147,12 @@ class Network:
             with backend.weights_lock(self.model), self._lock:
                 internals.reclaim_weights(self.model)  # a callback may be asking during `fit`
                 self.structure_key()
-                form, several = _form_of(x), x.rows not in (0, 1)  # which show more than one row
+                # A check on one row cannot show whether rows affect each other, so it is repeated
+                # when several come.
+                form, several = _form_of(x), x.rows not in (0, 1)
                 if (form, True) not in self._checked and (form, several) not in self._checked:
                     self._check(x, (form, several))
-            self._warn()
+            self.route.warn_of_surprises()
         return x
 
     def cached(self, key: Hashable, build: Callable[[], T]) -> T:
@@ -162,7 +160,7 @@ class Network:
         with backend.weights_lock(self.model), self._lock:
             value = self._cache.pop(key) if key in self._cache else build()
             self._cache[key] = value
-            if len(self._cache) > _KEPT:
+            if len(self._cache) > _MOST_CACHED:  # drop the entry that was used longest ago
                 del self._cache[next(iter(self._cache))]
             return value
 
@@ -171,7 +169,7 @@ class Network:
         return self.cached(key, lambda: self.compile(build()))
 
     def compile(self, function: Callable[..., Tree], eager: bool = False) -> Program:
-        """A new program of a function that calls views of the model."""
+        """Make a new program from a function that calls views of the model. It is not cached."""
         return Program(
             function,
             self.layers,
@@ -190,7 +188,10 @@ class Network:
             raise self.route.obstacle
 
     def trace(self, function: Callable[[Tree], Any], example: Tree) -> None:
-        """Call `function` on `sizes.PROBE_ROWS` prepared inputs, without values if it can be."""
+        """Call `function` on `sizes.PROBE_ROWS` rows like `example`, to learn shapes.
+
+        The tensors have no values, which is quick, unless the function turns out to need them.
+        """
         try:
             internals.trace_shapes(function, inputs.symbolic(example, sizes.PROBE_ROWS))
         except Exception:
@@ -199,12 +200,11 @@ class Network:
                 function(backend.to_tensors(rows))
 
     def prepare(self, batch: Tree) -> Tree:
-        """A batch as a program takes it, with zeros for NaN."""
-        selected = trees.map_leaves(inputs.without_nan, self.route.select(batch))
-        return self.route.prepare(trees.map_leaves(lambda x: trees.pad_rows(x, 1), selected))
+        """Prepare a few rows to try the model on. See `prepared_example`."""
+        return prepared_example(self.route, batch)
 
     def row_like(self, source: Source) -> Tree:
-        """A prepared row of about the size of the source's rows, to plan with."""
+        """One prepared row of about the size of the source's rows, to choose a batch size by."""
         key = "row", _form_of(source), sizes.size_class(source.example)
         return self.cached(key, lambda: trees.map_leaves(np.array, self.prepare(source.example)))
 
@@ -227,24 +227,8 @@ class Network:
     def batches(
         self, source: Source, size: int | None, handles_nan: bool = False
     ) -> Iterator[Batch]:
-        """Yield the rows of an opened source, `size` at a time.
-
-        Unless the model `handles_nan`, zeros stand in for NaN and infinity, on which an embedding
-        would fail for the whole batch.
-        """
-        route, start, pad_to = self.route, 0, None
-        for batch in source.batches(size):
-            raw = route.select(batch)
-            count = trees.count_rows(raw)
-            valid = np.ones(count, bool) if handles_nan else trees.finite_rows(raw)
-            if not valid.all():
-                raw = trees.map_leaves(inputs.without_nan, raw)
-            prepared = raw
-            if not route.obstacle:
-                prepared = route.prepare(raw) if count else self._no_rows(raw)
-            pad_to = size if count == size else pad_to
-            yield Batch(prepared, raw, valid, slice(start, start + count), pad_to)
-            start += count
+        """Yield the rows of an opened source, `size` at a time. See `prepared_batches`."""
+        return prepared_batches(self.route, source, size, handles_nan)
 
     def map(
         self,
@@ -256,8 +240,9 @@ class Network:
     ) -> Iterator[tuple[Tree, Batch]]:
         """Yield the results of a program for each batch of an opened source, with that batch.
 
-        The next batch is started before one is waited for. The program also gets `arrays`, which
-        may be on the device already. One that needs more is given as a function that starts it.
+        The next batch is started before the results of this one are awaited. The program gets the
+        batch's inputs and then `arrays`, which may be on the device already. For any other
+        arguments, pass a function that takes a `Batch` and starts the program itself.
         """
 
         def start(batch: Batch) -> Started:
@@ -278,7 +263,8 @@ class Network:
     ) -> Iterator[Prediction]:
         """Yield what `model.predict` gives for an opened source, batch by batch.
 
-        Our programs round otherwise than Keras's. `by_keras` leaves the pass to Keras.
+        Our programs round slightly differently from Keras's. Where the last bit matters,
+        `by_keras` lets Keras run the model.
         """
         if by_keras or self._left_to_keras:
             size = KERAS_BATCH_SIZE if self.route.keeps_batches else _ROWS_FOR_KERAS
@@ -294,34 +280,24 @@ class Network:
             yield Prediction(self.finish(batch.raw, outputs), batch.valid, masks)
 
     def can_reduce(self, reduction: Reduction, samples: int, point: bool) -> bool:
-        """Whether a program can end in this reduction, of so many samples and perhaps a point."""
+        """Whether these quantifiers can be computed inside the model's program.
+
+        Args:
+            samples: How many samples they will get.
+            point: Whether they will get the point prediction too.
+        """
         route = self.route
         if route.finish or not (route.pinned and backend.scores_in_programs()):
             return False
         if reduction.is_ours or not reduction.is_traceable:
             return reduction.is_traceable
-
-        def like(*lengths: int) -> Tree:
-            def symbolic(x: np.ndarray) -> keras.KerasTensor:
-                return keras.KerasTensor((None, *lengths, *x.shape[1:]))
-
-            return trees.map_leaves(symbolic, self.example_outputs)
-
-        def traces() -> bool:
-            outputs = [like(samples), like()]
-            try:
-                internals.trace_shapes(
-                    lambda x: reduction(x[0] if samples else None, x[1] if point else None, None),
-                    outputs,
-                )
-            except Exception:
-                return False
-            return True
-
-        return self.cached(("traces", reduction, samples, point), traces)
+        return self.cached(
+            ("runs on tensors", reduction, samples, point),
+            lambda: _runs_on_tensors(reduction, self.example_outputs, samples, point),
+        )
 
     def finish(self, raw: Tree, outputs: Tree) -> Tree:
-        """Do to a program's outputs what `predict` does last, if anything."""
+        """Apply the postprocessing of the model's own `predict` to outputs, if it has any."""
         if self.route.finish is None or not trees.count_rows(raw):
             return outputs
         return self.route.finish(inputs.cast(None, raw), outputs)
@@ -338,6 +314,7 @@ class Network:
         return self.route.keeps_batches or self.cached("stateful", is_stateful)
 
     def _check(self, source: Source, form: Hashable) -> None:
+        """Find the route on the first rows of `source`, and note that `form` has been checked."""
         graph = internals.graph_of(self.model)
         fixed_size = graph.inputs[0].shape[0] if graph else None
         rows = trees.map_leaves(
@@ -356,26 +333,6 @@ class Network:
         if outputs is not None or not self._follows_predict:
             self._checked.add(form)
 
-    def _warn(self) -> None:
-        if self.route.is_random:
-            warnings.warn(
-                f"The predict of {self.model.name!r} is random: some layer always draws, or is "
-                "called with training=True. Monitors and point quantifiers run all layers in "
-                "inference mode, so they differ from any one call of predict. Sampling needs no "
-                "such flag.",
-                stacklevel=2,
-            )
-        elif self.route.keeps_batches:
-            warnings.warn(
-                f"What {self.model.name!r} predicts for a row depends on the other rows of its "
-                "batch, as under BatchNormalization with training=True. So do its scores, which "
-                f"are those of batches of {KERAS_BATCH_SIZE} unless you give a batch_size.",
-                stacklevel=2,
-            )
-
-    def _no_rows(self, raw: Tree) -> Tree:
-        return trees.take_rows(self.prepare(raw), slice(0))
-
     def _plain_function(self) -> Callable[[Tree], Tree]:
         route, copy = self.route, self.view()
 
@@ -386,15 +343,16 @@ class Network:
         return function
 
     def _width(self, example: Tree) -> float:
+        """The number of elements for each row in the model's largest activation."""
         widths = [sizes.widest(inputs.symbolic(example, sizes.PROBE_ROWS))]
         observe = observing(lambda *call: widths.append(sizes.widest(sizes.computed(*call))))
         self.trace(self.route.forward(self.view(observe)), example)
         return max(widths)
 
     def _layer_heads(self) -> tuple[Tree, bool]:
-        """What the last layers and the example's numbers show, and whether the loss can add to it.
+        """What the last layers and the example's outputs show, and whether to ask the loss too.
 
-        It cannot where `predict` changes the outputs that the loss was given.
+        The loss says nothing of outputs that `predict` has changed after the model's `call`.
         """
         route, graph, outputs = self.route, internals.graph_of(self.model), self.example_outputs
         if route.obstacle or route.finish:
@@ -410,8 +368,26 @@ class Network:
 
 
 def _form_of(source: Source) -> Hashable:
-    """Inputs of one form take one route."""
+    """The structure, kinds and ranks of the inputs. The route is checked once for each form."""
     example = source.example
     leaves = trees.leaves(example)
     kinds = tuple((x.dtype.kind, x.ndim) for x in leaves)
     return trees.structure(example), kinds
+
+
+def _runs_on_tensors(reduction: Reduction, outputs: Tree, samples: int, point: bool) -> bool:
+    """Whether a user's quantifiers can be traced, on tensors shaped like these `outputs`."""
+
+    def symbolic(*sample_axis: int) -> Tree:
+        return trees.map_leaves(
+            lambda x: keras.KerasTensor((None, *sample_axis, *x.shape[1:])), outputs
+        )
+
+    try:
+        internals.trace_shapes(
+            lambda x: reduction(x[0] if samples else None, x[1] if point else None, None),
+            [symbolic(samples), symbolic()],
+        )
+    except Exception:
+        return False
+    return True

@@ -21,14 +21,14 @@ _SELU_FLOOR = -1.0507009873554805 * 1.6732632423543772
 
 
 def key_of(seed: int | None) -> np.ndarray:
-    """The two int32 words that stand for a seed. None gives fresh ones."""
+    """The key for a seed: two int32 words. Without a seed, they are random."""
     if seed is None:
         return np.frombuffer(secrets.token_bytes(8), np.int32)
     return np.random.SeedSequence(int(seed)).generate_state(2).view(np.int32)
 
 
 class RowKeys(NamedTuple):
-    """Two independent words for each (input, sample) pair, so that no two pairs share noise.
+    """Two independent int32 words for each (input, sample) pair, which decide its noise.
 
     With `by_axis`, an element's noise follows from its index on each axis, and not from its place
     in the flattened row. It is then the same however far the row is padded.
@@ -111,7 +111,7 @@ def _normal(x: Tensor, keys: RowKeys) -> Tensor:
 
 
 def _bits(shape: list[Any], keys: RowKeys) -> Tensor:
-    """Uniform int32 values. The leading elements belong to the first row, and so on."""
+    """Uniform int32 values of this shape, whose first axis is divided evenly among the keys."""
     lengths = [shape[0] // ops.shape(keys.first)[0], *shape[1:]]
     elements = ops.zeros((), "int32")
     for axis, length in enumerate(lengths if keys.by_axis else [math.prod(lengths)]):
@@ -128,6 +128,7 @@ def _words(number: int) -> list[int]:
 
 
 def _mix(words: Tensor) -> Tensor:
+    """Hash each word, so that neighbouring numbers give unrelated results."""
     return _fold(_fold(_fold(words) * _MULTIPLIERS[0]) * _MULTIPLIERS[1]) * _GOLDEN
 
 

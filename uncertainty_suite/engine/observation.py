@@ -1,7 +1,8 @@
 """The second law: find the noise that training had, by running a view in training mode.
 
-Keras's own noise layers are known by their kind. Any other code is watched: whatever draws random
-numbers, or gives two results for one input, is a source of noise.
+Keras's own noise layers are known by their class. Any other code is watched: whatever draws random
+numbers, or gives two results for one input, is a source of noise. A call of a layer is *live* if
+training would make it in training mode, and *frozen* if it is given `training=False`.
 """
 
 import inspect
@@ -34,7 +35,7 @@ class Observation:
     """What training mode shows of a model's layers, by their ids.
 
     Attributes:
-        effects: Of the layers whose own code is random, what it does.
+        effects: For each layer whose own code is random, how it draws.
         frozen: The layers that training only ever calls with `training=False`.
         partly_frozen: For a layer that is called both ways, whether each call is live.
         failures: The errors of the layers that cannot run in training mode on these inputs.
@@ -97,7 +98,7 @@ def _takes_flag(layer: keras.Layer) -> bool:
 
 
 def _flags_in(layer: keras.Layer) -> dict[int, list[bool | None]]:
-    """The `training` that a graph gives its layers in each call, where the user wrote any.
+    """For the layers of a graph that the user called with `training=`, the flag of each call.
 
     Up to 3.15, Keras wrote each layer's default into graphs and files, so that does not count.
     """
@@ -120,7 +121,7 @@ class _Call:
         training: Whether it is in that mode now.
         inner: The arguments and outputs of the calls that it has made.
         counts: How often it has called each layer.
-        replay: Those still to hand back, while its own code runs a second time.
+        replay: While its own code runs a second time, the inner results still to hand back.
     """
 
     layer: keras.Layer | None
@@ -139,7 +140,7 @@ class _Observer:
         self._network, self._flags = network, flags
         self._tolerance = routes.tolerance_of(network.model) / 100
         self._seen, self._live = Observation(), set[int]()
-        self._calls: dict[int, list[bool]] = {}  # by parents that are live
+        self._calls: dict[int, list[bool]] = {}  # whether each call was live, under a live parent
         self._stack = [_Call(None)]
         self._watcher = Watcher()
         self._context: Any = None
@@ -203,7 +204,11 @@ class _Observer:
         return call()
 
     def _watch(self, current: _Call, run: Callable[[], Tree]) -> Tree:
-        """Run a layer's own code, and once more on the same results of the layers inside it."""
+        """Run a layer's own code, and note whether it is random.
+
+        If it was not seen to draw, it runs again, with the layers inside it giving their first
+        results. Any difference must then come from its own code.
+        """
         key = id(current.layer)
         try:
             outputs = run()
@@ -216,7 +221,7 @@ class _Observer:
         current.effects.add(self._watcher.take())
         if current.training and not current.effects.drew:
             current.replay = deque(current.inner)
-            with suppress(Exception):  # as for the results of a loop that was traced
+            with suppress(Exception):  # the inner results of a traced loop cannot be replayed
                 differs = self._differ(outputs, run())
                 current.effects.in_python |= differs
         if current.effects.drew:

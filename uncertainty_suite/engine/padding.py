@@ -18,7 +18,10 @@ def input_masks(model: keras.Model, tensors: Tree) -> dict[str, Any]:
 
 
 def _first_keras_mask(model: keras.Model, tensors: Tree) -> dict[str, Any]:
-    """Keras drops a mask at any layer that does not support it, as convolutions do not."""
+    """The mask of the model's `Masking` or `Embedding(mask_zero=True)`, made from the inputs.
+
+    The outputs may no longer carry it, since Keras drops a mask at any convolution.
+    """
     for layer in all_layers(model):
         masks_zero = isinstance(layer, keras.layers.Embedding) and layer.mask_zero
         if masks_zero or isinstance(layer, keras.layers.Masking):
@@ -68,7 +71,7 @@ def mask_of(tensor: Any, masks: Mapping[str, Any], path: str = "") -> Any:
 
 
 def _if_as_long(mask: Any, length: Any) -> Any:
-    """A mask that heeds no padding if, when the graph runs, it has another length than this."""
+    """`mask` if it turns out to have this length when the graph runs, and otherwise all True."""
     own = ops.shape(mask)[1]
     fitted = ops.take(ops.cast(mask, "int32"), ops.minimum(ops.arange(length), own - 1), axis=1)
     return ops.logical_or(fitted > 0, ops.not_equal(own, length))

@@ -1,4 +1,8 @@
-"""One pass through a model, in which what no random layer feeds is computed once for each input."""
+"""One pass through a model that draws many samples of each input.
+
+Everything before the first random layer is the same for all samples, so it is computed once for
+each input. The rows are repeated for the samples only where noise first reaches them.
+"""
 
 import math
 from collections.abc import Callable, Collection, Iterator
@@ -39,7 +43,8 @@ class Plan:
             have one row for each input, or they are random of their own accord.
         training: The ids of custom layers that reach their dropout only in training mode.
         output_shapes: The shapes of the samples, as text.
-        partly_frozen: As in `Observation`.
+        partly_frozen: For each layer that training calls both with and without noise, whether
+            each of its calls has noise.
         enters_graphs: Whether Functional models are run node by node, which shares the most work.
     """
 
@@ -84,7 +89,7 @@ class Pass:
 
     Attributes:
         keys: The source of noise, or None while the noise is off.
-        draws: How often it has been drawn from.
+        draws: How many times noise has been drawn in this run.
         steps: Inside a recurrent layer's loop, the number of the step for each row.
     """
 
@@ -103,7 +108,9 @@ class Pass:
         self._route, self._copies, self._random = route, copies, random
         self._samples = 1
         self._sharing = False
+        # The results of shared calls, by the ids of the operation and its arguments.
         self._done: dict[tuple[Any, ...], tuple[Tree, Tree]] = {}
+        # For the id of each repeated tensor, the shared tensor that it was repeated from.
         self._origins: dict[int, tuple[_Once, Tensor]] = {}
 
     def run(self, inputs: Tree, samples: int, keys: RowKeys | None) -> Tree:
@@ -138,8 +145,9 @@ class Pass:
     ) -> Tree:
         """Stand in for a layer's `call`.
 
-        A subclassed model is fed repeated rows. Where it hands them straight to a layer that is not
-        random, that layer can still run once, and the compiler drops the repeat that nobody reads.
+        A subclassed model has no graph to follow, so it is fed rows that are already repeated for
+        the samples. Where it hands them straight to a layer that is not random, that layer runs on
+        the rows from before the repeat, and the compiler drops the repeat that nobody reads.
         """
         if self.planning:
             call = partial(self._weighed, layer, call)
@@ -162,6 +170,7 @@ class Pass:
     def _weighed(
         self, layer: keras.Layer, call: Callable[..., Tree], /, *args: Any, **kwargs: Any
     ) -> Tree:
+        """Call a layer while planning, and add an estimate of its work to the plan."""
         outputs = call(*args, **kwargs)
         made = self._measured(computed(layer, (args, kwargs), outputs))
         is_recurrent = isinstance(layer, keras.layers.RNN)
@@ -175,6 +184,7 @@ class Pass:
         return outputs
 
     def _call(self, operation: Any, /, *args: Any, **kwargs: Any) -> Tree:
+        """Run a layer or an operation. A model with noise inside is run node by node."""
         graph = internals.graph_of(operation)
         if graph is None or id(operation) not in self._random or not self.plan.enters_graphs:
             return self._apply(operation, self._copies.get(id(operation), operation), args, kwargs)
@@ -187,6 +197,7 @@ class Pass:
             return internals.run_graph(graph, flat_inputs, self._call)
 
     def _apply(self, owner: Any, function: Callable[..., Tree], args: Any, kwargs: Any) -> Tree:
+        """Run `function` once for each input if no noise reaches it, else for each sample."""
         values = keras.tree.flatten((args, kwargs))
         if not self._can_share(owner) or any(isinstance(x, _Sampled) for x in values):
 
@@ -222,6 +233,8 @@ class Pass:
         return _map_tensors(_Once, outputs)
 
     def _repeat(self, values: Tree) -> Tree:
+        """Plain tensors with a row for each sample. Shared ones are repeated, masks included."""
+
         def rows(value: Any) -> Any:
             if isinstance(value, _Sampled):
                 return value.tensor
@@ -238,6 +251,7 @@ class Pass:
         return keras.tree.map_structure(rows, values)
 
     def _measured(self, outputs: Tree) -> Tree:
+        """Return the outputs. While planning, note their width in the plan."""
         if self.planning and self._sharing:
             self.plan.once_width = max(self.plan.once_width, widest(outputs))
         elif self.planning:

@@ -15,7 +15,7 @@ also gets the mask, as `(rows, positions, 1)`."""
 
 
 _SAMPLED = 1024
-_SPREAD = (np.arange(_SAMPLED) * (5**0.5 - 1) / 2 % 1).astype("float32")  # aliases with no stride
+_SPREAD = (np.arange(_SAMPLED) * (5**0.5 - 1) / 2 % 1).astype("float32")  # evenly, with no period
 
 POOLS = ("mean", "max", "flat", "sample")
 

@@ -52,7 +52,7 @@ def one_ahead(started: Iterable[T]) -> Iterator[T]:
 
 
 class Program:
-    """A function of views of a model, compiled if it can be, that takes and returns NumPy arrays.
+    """A function that calls views of a model, compiled if it can be. It takes NumPy arrays.
 
     The weights are read at each call, and no variable is ever written.
 
@@ -60,8 +60,8 @@ class Program:
         function: `function(inputs, *arrays, **settings)`, in `keras.ops`. Each tensor that it
             returns has one row for each input.
         layers: The model, and all layers that the function runs.
-        eager: Whether not even to try compiling.
-        pads: Whether a batch may get further rows, so that few sizes are compiled.
+        eager: Run the function as it is, without trying to compile it.
+        pads: Whether a batch may be padded with further rows, so that few sizes are compiled.
 
     Attributes:
         fell_back: Whether compiling failed, as it does for code that needs the tensors' values.
@@ -161,8 +161,8 @@ class _Jax:
 class _TensorFlow:
     """Traces one graph for all batch sizes, and one more for all lengths of an axis that varies.
 
-    XLA compiles the whole function where that is fastest, and otherwise its `fused` parts. Inputs
-    of varying shape go without it, since it would compile again for each.
+    XLA compiles the whole function where that is fastest, and otherwise only its `fused` parts.
+    Once the inputs have varied in shape, XLA is left out, since it would compile again for each.
     """
 
     def __init__(self, function: Callable[..., Tree], layers: list[keras.Layer]) -> None:
@@ -182,7 +182,7 @@ class _TensorFlow:
         batched = len(trees.leaves(inputs))
         shapes = [(None, *x.shape[1:]) for x in leaves[:batched]]
         seen = self._seen.setdefault((structure, *map(len, shapes)), shapes)
-        if seen != shapes:
+        if seen != shapes:  # leave each axis that has varied open from now on
             self.compiles_each_shape = False
             seen[:] = (
                 tuple(n if n == m else None for n, m in zip(old, new, strict=True))
@@ -201,7 +201,10 @@ class _TensorFlow:
             return outputs
 
     def _trace(self, structure: Any, specs: Any, xla: bool, /, **settings: Any) -> tuple[Any, Any]:
-        """The plain graph, and the same under XLA if that suits it."""
+        """Callers of the plain graph, and of the same under XLA; None if XLA would not pay.
+
+        Under XLA, the graph returns one more flag for each lookup: whether its indices were valid.
+        """
         import tensorflow as tf
 
         results: Any = None
@@ -226,7 +229,7 @@ class _TensorFlow:
             def run(tensors: list[Any]) -> Tree:
                 flat = call(tensors)
                 if not all(flat[results.num_leaves :]):
-                    graph(*tensors)  # raises, as `predict` does
+                    graph(*tensors)  # an index was out of range, so this raises as `predict` does
                 return results.unflatten(flat[: results.num_leaves])
 
             return run
@@ -250,12 +253,12 @@ def _is_in_range(gather: Any) -> Any:
 
 
 def worth_fusing() -> None:
-    """Inside a program: XLA should compile all of it, even if its lookups then need checks."""
+    """Inside a program: ask XLA to compile all of it, although its lookups then need checks."""
     _tracing.fuse_gathers = True
 
 
-# On a CPU, XLA runs these up to 12 times slower than TensorFlow's own kernels do. Its gather is
-# fast, but takes an index that is out of range for the nearest valid one, where `predict` raises.
+# On a CPU, XLA runs these up to 12 times slower than TensorFlow's own kernels do. Gathers are here
+# for another reason: XLA clips an index that is out of range, where `predict` raises an error.
 NOT_FOR_XLA = {
     "Conv2D",
     "Conv2DBackpropInput",
@@ -270,7 +273,7 @@ NOT_FOR_XLA = {
 
 
 def fused(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Mark many small operations that should be compiled into one, even where the rest is not."""
+    """Have XLA compile this function of many small operations, even if it skips the program."""
 
     @functools.wraps(function, updated=())
     def choose(*args: Any, **kwargs: Any) -> Any:

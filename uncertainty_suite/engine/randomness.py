@@ -22,7 +22,7 @@ _STATELESS_FORMS = {
     "TruncatedNormal": "StatelessTruncatedNormal",
 }
 _OTHER_RANDOM_OPS = ("Random", "Multinomial", "Rng", "StatefulUniform", "StatefulStandard")
-_TORCH_GENERATOR = threading.RLock()  # it belongs to the process
+_TORCH_GENERATOR = threading.RLock()  # all threads share PyTorch's generator, so they take turns
 
 
 @dataclass
@@ -81,7 +81,7 @@ class Watcher(keras.StatelessScope):
             super().add_update(update)
 
     def take(self) -> Effects:
-        """What has happened since the last call."""
+        """Return the effects since the last call of this method, and start counting anew."""
         effects, self._effects = self._effects, Effects()
         if (before := self._torch_state) is not None:
             self._torch_state = _torch_state()
@@ -144,7 +144,7 @@ class PythonGenerators:
 
 @functools.cache
 def spare_generator() -> keras.random.SeedGenerator:
-    """Stands in for Keras's global generator. The first call must come from outside any trace."""
+    """A generator that we use in the place of Keras's global one. Make it outside any trace."""
     return keras.random.SeedGenerator(0)
 
 

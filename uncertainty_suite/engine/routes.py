@@ -6,6 +6,7 @@ run on a few rows beside `predict` itself, and the first that gives the same num
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +17,7 @@ import numpy as np
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
+from uncertainty_suite.data.source import KERAS_BATCH_SIZE
 from uncertainty_suite.engine import backend, closures, inputs, internals
 from uncertainty_suite.engine.randomness import Watcher
 from uncertainty_suite.engine.views import all_layers, override, view
@@ -27,12 +29,14 @@ class Route:
 
     Attributes:
         has_step: Whether the model has a `predict_step` of its own.
-        on_host: What `predict` does to a batch first, on NumPy arrays.
-        in_program: The same on tensors, where it can be compiled with the model.
-        finish: `finish(raw inputs, outputs)` is what `predict` does last, on NumPy arrays.
+        on_host: The preprocessing that `predict` does, as a function of NumPy arrays.
+        in_program: The same as a function of tensors, where it can be compiled with the model.
+        finish: The postprocessing that `predict` does: `finish(raw inputs, outputs)`, on arrays.
         is_random: Whether two calls of `predict` differ.
-        keeps_batches: Whether a row's outputs depend on its batch, which must be that of `predict`.
-        pinned: False if `predict` runs some layer in training mode, and views must too.
+        keeps_batches: Whether a row's outputs depend on the other rows of its batch. Our batches
+            must then be those of `predict`, and cannot be padded.
+        pinned: Whether views run every layer in inference mode. It is False if `predict` runs some
+            layer in training mode, so that views must too.
         obstacle: Why no view gives what `predict` gives; then only Keras can run the model.
     """
 
@@ -57,17 +61,17 @@ class Route:
         return not (self.has_step or self.in_program or self.on_host)
 
     def select(self, batch: Tree) -> Tree:
-        """The arrays of the user's batch that are read, checked as far as the model says."""
+        """Pick the arrays that the model reads from a batch, and check their declared shapes."""
         return batch if self.on_host or self.obstacle else inputs.select(self._declaring, batch)
 
     def prepare(self, selected: Tree) -> Tree:
-        """Selected arrays, as a program takes them."""
+        """Preprocess and cast selected arrays, so that a program can take them."""
         if self.on_host is None:
             return inputs.cast(self._declaring, selected)
         return inputs.prepare(self._declaring, self.on_host(inputs.cast(None, selected)))
 
     def enter(self, tensors: Tree) -> Tree:
-        """Inside a program: its inputs, as `call` takes them."""
+        """Inside a program: apply the compiled preprocessing, if any. `call` takes the result."""
         return tensors if self.in_program is None else self.in_program(tensors)
 
     def call(self, copy: keras.Model, entered: Tree) -> Tree:
@@ -80,7 +84,7 @@ class Route:
         return backend.call_step(copy, entered)
 
     def exported(self, tensors: Tree) -> Tree:
-        """Inside an exported graph, which has no host: raw inputs, as a program takes them."""
+        """Inside an exported graph: prepare raw tensors, since no NumPy code will run first."""
         if self.finish or (self.on_host and not hasattr(self.model, "preprocess_samples")):
             raise ValueError(
                 f"The predict of {type(self.model).__name__} does work of its own on NumPy arrays, "
@@ -92,14 +96,32 @@ class Route:
         """The function from a program's inputs to the outputs of a view."""
         return lambda tensors: self.call(copy, self.enter(tensors))
 
+    def warn_of_surprises(self) -> None:
+        """Warn if `predict` is random, or lets the rows of a batch affect each other."""
+        if self.is_random:
+            warnings.warn(
+                f"The predict of {self.model.name!r} is random: some layer always draws, or is "
+                "called with training=True. Monitors and point quantifiers run all layers in "
+                "inference mode, so they differ from any one call of predict. Sampling needs no "
+                "such flag.",
+                stacklevel=2,
+            )
+        elif self.keeps_batches:
+            warnings.warn(
+                f"What {self.model.name!r} predicts for a row depends on the other rows of its "
+                "batch, as under BatchNormalization with training=True. So do its scores, which "
+                f"are those of batches of {KERAS_BATCH_SIZE} unless you give a batch_size.",
+                stacklevel=2,
+            )
+
     @property
     def _declaring(self) -> keras.Model | None:
-        """The model, if a program's inputs are those that it declares."""
+        """The model whose declared inputs a program takes; None if preprocessing comes first."""
         return None if self.has_step or self.in_program else self.model
 
 
 def overrides(model: keras.Layer, *names: str) -> bool:
-    """Whether the user's code stands in for one of these methods of Keras's."""
+    """Whether the user's code overrides any of these methods of Keras's."""
     owners = [model, *filter(closures.is_users, type(model).__mro__)]
     return any(name in vars(owner) for owner in owners for name in names)
 
@@ -172,7 +194,7 @@ def tolerance_of(model: keras.Layer) -> float:
 
 
 def _reference(plain: Route, given: Tree, calls: int = 1) -> tuple[Tree, bool]:
-    """What the last of some `calls` of `predict` gives, and whether it was seen to draw.
+    """What `predict` gives in the last of so many `calls`, and whether it drew random numbers.
 
     Keras's own `predict` only batches and compiles its step. So the step is run alone, which is
     quicker, and in a scope that keeps it from changing the model.
@@ -191,7 +213,16 @@ def _reference(plain: Route, given: Tree, calls: int = 1) -> tuple[Tree, bool]:
 def _checked(
     route: Route, rows: Tree, expected: Tree, is_random: Callable[[], bool], drew: bool
 ) -> Route:
-    """The route, with what its runs have shown. It raises if the route disagrees."""
+    """Run the route on `rows`, and return it with the flags that this has shown to be needed.
+
+    Args:
+        expected: What `predict` gives for the rows.
+        is_random: Calls `predict` again, and tells whether it then gives other outputs.
+        drew: Whether `predict` was seen to draw random numbers.
+
+    Raises:
+        ValueError: If the route's outputs differ from `expected`.
+    """
     model, tolerance = route.model, tolerance_of(route.model)
 
     def run(way: Route, raw: Tree = rows) -> tuple[Tree, bool]:
@@ -202,7 +233,7 @@ def _checked(
         outputs = _as_arrays(outputs)
         return way.finish(inputs.cast(None, raw), outputs) if way.finish else outputs, has_drawn
 
-    if route.in_program:  # it may work only on values
+    if route.in_program:  # fail now if the preprocessing needs values, and so cannot be compiled
         example = route.prepare(rows)
         internals.trace_shapes(route.in_program, inputs.symbolic(example, trees.count_rows(rows)))
     found, view_drew = run(route)
@@ -211,13 +242,13 @@ def _checked(
         if _shapes(found) != _shapes(expected):
             raise ValueError(_difference(found, expected))
         return replace(route, is_random=True)
-    if not agrees:
+    if not agrees:  # perhaps some layer is called with training=True, as BatchNormalization may be
         as_called = replace(route, pinned=False, keeps_batches=True)
         if not agree(run(as_called)[0], expected, tolerance):
             raise ValueError(_difference(found, expected))
         return as_called
     has_own_code = route.has_step or any(map(closures.has_own_code, all_layers(model)))
-    if has_own_code and trees.count_rows(rows) > 1:
+    if has_own_code and trees.count_rows(rows) > 1:  # does the first row mind its neighbours?
         alone, _ = run(route, trees.take_rows(rows, [0] * trees.count_rows(rows)))
         if not agree(trees.take_rows(alone, [0]), trees.take_rows(found, [0]), tolerance):
             return replace(route, keeps_batches=True)
@@ -225,7 +256,12 @@ def _checked(
 
 
 def _around_predict(plain: Route, given: Tree) -> Iterator[Route]:
-    """The ways to repeat what a model's own `predict` does around Keras's, the fastest first."""
+    """Routes that repeat what an overridden `predict` does around Keras's, the fastest first.
+
+    To split such a `predict` in two, it is run on a shallow copy of the model whose class has a
+    hook in the place of Keras's `predict`. The hook either stops the run, which shows the
+    preprocessed inputs, or returns outputs of ours, which are then postprocessed.
+    """
     model = plain.model
     if hasattr(model, "preprocess_samples"):  # as KerasHub's tasks have
         if all(leaf.dtype != object for leaf in trees.leaves(given)):
@@ -266,7 +302,7 @@ def _preprocess(model: keras.Model, batch: Tree) -> Tree:
 
 
 def _with_float_pixels(tensors: Tree) -> Tree:
-    """As in the `tf.data` pipeline of `predict`. Elsewhere, resized integers would be rounded."""
+    """Cast integer images to floats. Resizing would round them, which `predict` does not."""
 
     def convert(x: Any) -> Any:
         is_image = len(x.shape) > 3 and keras.backend.is_int_dtype(x.dtype)

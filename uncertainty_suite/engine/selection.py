@@ -25,7 +25,11 @@ name, it is the same after loading."""
 class StochasticMode:
     """Ties layers to a `StochasticFunctional`, which then samples those layers and no others.
 
-    It holds no state: bound layers train and predict as Keras's own do.
+    Pass one mode as `stochastic_mode` to the model and to each `us.layers` noise layer that it
+    should sample. The mode holds no state, so those layers train and predict as Keras's own do.
+
+    Args:
+        key: Identifies the mode in a saved model. Leave it out.
     """
 
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -88,7 +92,7 @@ def positions(model: keras.Layer, wanted: Iterable[keras.Layer | str]) -> tuple[
 
 @dataclass(frozen=True)
 class Choice:
-    """A `Selection` as it applies to one model: the layers themselves, for their positions."""
+    """A `Selection` in which each position has been looked up, and replaced by its layer."""
 
     mode: StochasticMode | None = None
     include: tuple[keras.Layer, ...] = ()
@@ -105,7 +109,12 @@ class Choice:
 
 @dataclass
 class NoiseSources:
-    """Each source of a model's noise, by path: those that are `sampled`, and why others are not."""
+    """The sources of a model's noise, by the paths of their layers.
+
+    Attributes:
+        sampled: The layers that are sampled.
+        skipped: For each of the others, the reason why it is not.
+    """
 
     sampled: dict[str, keras.Layer] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)

@@ -9,7 +9,8 @@ from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.engine import backend
 
 PROBE_ROWS = 83
-"""The batch length with which shapes are traced: a prime, so the batch axis can be told apart."""
+"""The batch size with which shapes are traced. It is a prime that no layer is likely to have as a
+width, so an axis whose length is a multiple of it can be taken for the batch axis."""
 
 
 def element_budget() -> int:
@@ -27,13 +28,17 @@ def rows_within_budget(width: float) -> int:
 
 
 def rows_for_a_pass(width: float) -> int:
-    """`rows_within_budget`, but passes of over 1,024 rows pay only for tiny networks or on GPUs."""
+    """The batch size for a plain pass, if the widest activation has `width` elements a row.
+
+    Batches of over 1,024 rows pay only for tiny networks or on GPUs, so those use less of the
+    budget.
+    """
     most = rows_within_budget(width)
     return min(most, max(1024, most // 8))
 
 
 def rows_for_samples(shared_width: float, sampled_width: float) -> int:
-    """`rows_for_a_pass`, where samples widen a part of the network.
+    """The batch size for sampling, from the widest shared and the widest sampled activation.
 
     XLA takes all memory of a pass as one block. Past 32 MiB, glibc asks the system for it anew in
     each pass, which costs a CPU half as much again as the work itself.
@@ -43,7 +48,7 @@ def rows_for_samples(shared_width: float, sampled_width: float) -> int:
 
 
 def widest(tensors: Tree) -> float:
-    """The elements for each row of the largest among tensors traced with `PROBE_ROWS` rows."""
+    """The elements a row in the largest of these tensors, which were traced with `PROBE_ROWS`."""
     shapes = [x.shape for x in keras.tree.flatten(tensors) if hasattr(x, "shape")]
     ranked = [s for s in shapes if s is not None and getattr(s, "rank", 0) is not None]
     known = [[PROBE_ROWS if n is None else n for n in s] for s in ranked]
@@ -51,7 +56,7 @@ def widest(tensors: Tree) -> float:
 
 
 def computed(layer: keras.Layer, arguments: Tree, outputs: Tree) -> Tree:
-    """A call's outputs; for a recurrent layer also all its steps, even if it returns the last."""
+    """The tensors that a layer has computed: its outputs, and all steps of a recurrent one."""
     if not isinstance(layer, keras.layers.RNN):
         return outputs
     sequences = next(filter(keras.ops.is_tensor, keras.tree.flatten(arguments)))
@@ -60,5 +65,5 @@ def computed(layer: keras.Layer, arguments: Tree, outputs: Tree) -> Tree:
 
 
 def size_class(example: Tree) -> tuple[int, ...]:
-    """Equal for inputs whose axes differ by under a factor of two, which can share a batch size."""
+    """A key for inputs of about this size, within a factor of two, which share a batch size."""
     return tuple([n.bit_length() for leaf in trees.leaves(example) for n in leaf.shape[1:]])

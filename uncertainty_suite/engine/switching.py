@@ -25,7 +25,12 @@ Formula = Callable[[Tensor, noise.RowKeys], Tensor]
 def switch_on(
     layer: keras.Layer, copy: keras.Layer, running: Running, effects: randomness.Effects | None
 ) -> None:
-    """Turn `copy` into the sampling form of `layer`, whose `effects` in training may be known."""
+    """Make `copy`, which stands for `layer` in a view, add its noise whenever the pass has keys.
+
+    Args:
+        running: Gives the pass that is running when the copy is called.
+        effects: How the layer was seen to draw in training mode, if it has code of its own.
+    """
     if (add_noise := formula_of(layer)) is not None:
 
         def call(inputs: Tensor, training: Any = None) -> Tensor:
@@ -51,7 +56,7 @@ def follow_the_pass(copy: keras.Layer, running: Running) -> None:
 
 
 def open_if_needed(layer: keras.Layer, copy: keras.Layer, running: Running) -> None:
-    """Put a custom layer in training mode if the plan says that its dropout needs that."""
+    """Put a custom layer in training mode if it calls its dropout only under `if training:`."""
 
     def training() -> bool:
         return running().keys is not None and id(layer) in running().plan.training
@@ -92,7 +97,10 @@ def count_steps(copy: keras.layers.RNN, running: Running) -> None:
 
 
 def fold_steps(layer: keras.Layer, copy: keras.Layer, running: Running) -> None:
-    """Make a `TimeDistributed` take all steps as one batch, where their number may vary."""
+    """Make a `TimeDistributed` run all steps as one batch, where their number may vary.
+
+    Keras would trace one step and loop over it, which would give every step the same mask.
+    """
     shape = (layer.get_build_config() or {}).get("input_shape") or (None, 0)
 
     def folded(call: Callable[..., Any], inputs: Tensor, **kwargs: Any) -> Tensor:
@@ -155,7 +163,7 @@ def _draw(layer: keras.Layer, current: Pass, add_noise: Formula, x: Tensor) -> T
 def _key_generators(
     layer: keras.Layer, copy: keras.Layer, running: Running, effects: randomness.Effects | None
 ) -> None:
-    """Leave the drawing to the layer, with seeds that come from the pass."""
+    """For a layer with noise of its own: let it draw, but from seeds that the pass gives it."""
     rowwise = isinstance(layer, (*NOISE_LAYERS, layers.Attention))
     rowwise = rowwise and getattr(layer, "noise_shape", None) is None
     own = {k: v for k, v in vars(layer).items() if isinstance(v, keras.random.SeedGenerator)}

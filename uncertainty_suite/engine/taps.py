@@ -31,10 +31,11 @@ OUTPUT = Point("")
 
 
 class Tap(NamedTuple):
-    """An array that a pass yields, with one flat row for each input.
+    """A request for the values at some point, as one flat row for each input.
 
     Attributes:
-        point: Where it is read. With none, it holds all the model's outputs.
+        point: Where they are read. None stands for all the model's outputs, side by side.
+        pool: How a map or a sequence becomes a flat row.
         skips_padding: Whether a pooling heeds inputs such as `padding_mask`, besides Keras's masks.
     """
 
@@ -99,9 +100,10 @@ class Tapped:
     def __call__(
         self, inputs: Tree, replace: dict[Point, Callable[[Any], Any]] | None = None
     ) -> tuple[Tree, dict[Point, Any], dict[str, Any]]:
-        """The outputs, the tensors in the order of their making, and the inputs' padding masks.
+        """Return the outputs, the tensor at each point in running order, and the padding masks.
 
-        `replace` edits the tensors at some points.
+        Args:
+            replace: For some points, a function that changes the tensor there.
         """
         seen: dict[Point, Any] = {}
         self._running.state = seen, replace or {}

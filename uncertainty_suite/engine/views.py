@@ -16,6 +16,7 @@ from uncertainty_suite.engine import closures, internals
 Customise = Callable[[keras.Layer, keras.Layer], None]
 
 _ITEMS_COMPARED = 256
+# The attributes that `compile` and `fit` set on a model. None of them changes its outputs.
 _TRAINER_STATE = {
     *("compiled", "history", "loss", "optimizer", "steps_per_execution", "training"),
     *("stop_evaluating", "stop_predicting", "stop_training"),
@@ -56,8 +57,8 @@ def view(
 
     Args:
         customise: Is called with `(original, copy)` for each layer, and then for its parent.
-        pinned: Whether each copy runs in inference mode, whatever flag it is given. Keras lets one
-            layer's `training=True` leak to the layers after it.
+        pinned: Whether each layer runs in inference mode, whatever `training` it is called with.
+            Without that, Keras lets one layer's `training=True` leak to the layers after it.
     """
     copies: dict[int, Any] = {}
 
@@ -144,10 +145,11 @@ def pin_training(copy: keras.Layer, training: Callable[[], bool]) -> None:
 
 
 class Structure:
-    """A model's layers and their settings at one moment, to tell when its views have gone stale.
+    """A record of a model's layers and settings, which tells when the user has changed them.
 
-    That is when a layer, a weight or a setting is replaced: a rate that was set, or the statistics
-    and tables that `adapt` leaves. New values of weights do not count.
+    A view copies the settings, so it must be made again once a layer, a variable or a setting has
+    been replaced: after a dropout rate was set, say, or after `adapt`. It shares the variables, so
+    new values of the weights do not count.
 
     Attributes:
         layers: The model, its layers, and those that they borrow.
@@ -199,7 +201,7 @@ class Structure:
 
 
 def _content(value: Any) -> Any:
-    """What changes when an array, list or dict is edited in place. Large ones are sampled."""
+    """A value that changes if an array, list or dict is edited in place. It reads only a part."""
     if isinstance(value, np.ndarray):
         return value.flat[:: max(1, value.size // _ITEMS_COMPARED)].tobytes()
     if isinstance(value, list | dict):
