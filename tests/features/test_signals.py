@@ -9,7 +9,8 @@ from keras import layers, ops
 from scipy.special import expit, softmax
 
 from uncertainty_suite import models
-from uncertainty_suite.features import Activation, Extractor, NotApplicable, extract
+from uncertainty_suite.features import Activation, NotApplicable, extract
+from uncertainty_suite.features.extractor import Extractor
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(9, 5)).astype("float32")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from uncertainty_suite import features
+from uncertainty_suite.features.extractor import Extractor
 
 
 @pytest.fixture(scope="session")
@@ -34,6 +35,6 @@ def reference():
         build=build,
         by_hand=by_hand,
         weights=weights,
-        extractor=features.Extractor.of(model),
+        extractor=Extractor.of(model),
         train=features.Activations(model, arrays["x_train"], arrays["y_train"]),
     )

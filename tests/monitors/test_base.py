@@ -16,7 +16,7 @@ from uncertainty_suite.monitors import (
     ListOfBounds,
     UniqueList,
 )
-from uncertainty_suite.monitors.numerics import most_accurate_threshold
+from uncertainty_suite.monitors.thresholds import most_accurate_threshold
 
 
 class FromCentre(monitors.Monitor):

@@ -31,6 +31,7 @@ from uncertainty_suite.data.files import DOWNLOADS, store
 from uncertainty_suite.data.loading import load_dataset
 from uncertainty_suite.models.stochastic import as_predictor
 from uncertainty_suite.tuning.inputs import AssumedScaling, image_shape
+from uncertainty_suite.tuning.objectives import named_objective
 
 _DATA_FLAGS = ("ood", "held_out", "pixel_range", "image_shape", "tabular", "max_rows")
 _ENDINGS = r"(-id|-ood|-auroc|-collective)?\.(csv|tex)|(-.+-plot|-tuning)?\.png|\.html|-monitor\.h5"
@@ -181,7 +182,7 @@ def objective_of(config: OptimizationConfig, data: Any) -> Any:
     """The objective that an optimisation INI describes, for this data set."""
     if config.file is not None:
         return config.user_objective()
-    return tuning.named_objective(config.function, config.classes_of(data), config.tnr_minimum)
+    return named_objective(config.function, config.classes_of(data), config.tnr_minimum)
 
 
 def search_of(config: OptimizationConfig) -> Any:

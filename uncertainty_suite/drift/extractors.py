@@ -28,10 +28,10 @@ class ModelReader:
     """An extractor that runs a model, so that a detector can tell when that has changed."""
 
     def __init__(self, model: Any, handles_nan: bool = False) -> None:
-        from uncertainty_suite import features
+        from uncertainty_suite.features.extractor import Extractor
 
         self.model, self.handles_nan = model, handles_nan
-        self._extractor = features.Extractor.of(model, handles_nan=handles_nan)
+        self._extractor = Extractor.of(model, handles_nan=handles_nan)
 
     def under(self, conventions: Conventions) -> Self:
         """A copy that computes its features as they were computed for a stored detector."""

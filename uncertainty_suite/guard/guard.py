@@ -38,7 +38,7 @@ from uncertainty_suite.metrics.layout import check_ignored
 from uncertainty_suite.models import LazyEnsemble, Predictor, Request, as_predictor
 from uncertainty_suite.monitors import Monitor, QuantifierMonitor
 from uncertainty_suite.monitors.error_size import ErrorSize
-from uncertainty_suite.monitors.numerics import threshold_at
+from uncertainty_suite.monitors.thresholds import threshold_at
 from uncertainty_suite.quantifiers import Head, Quantifier
 from uncertainty_suite.quantifiers.arrays import (
     Array,

@@ -6,6 +6,14 @@ Higher scores are more suspicious, and an alarm is `score > threshold`.
 from uncertainty_suite.features import NotApplicable
 from uncertainty_suite.monitors.auto import Auto
 from uncertainty_suite.monitors.base import Monitor, fit_all, prefetch, score_all
+from uncertainty_suite.monitors.bounds import (
+    Bounds,
+    FloatBounds,
+    IntegerBounds,
+    LayerSubset,
+    ListOfBounds,
+    UniqueList,
+)
 from uncertainty_suite.monitors.confidence import (
     GEN,
     MSP,
@@ -19,20 +27,12 @@ from uncertainty_suite.monitors.confidence import (
 )
 from uncertainty_suite.monitors.distances import KNN, MDS, RMD, MahalanobisPlusPlus, NNGuide
 from uncertainty_suite.monitors.geometry import FDBD, NCI, SHE, ViM
-from uncertainty_suite.monitors.numerics import threshold_at
-from uncertainty_suite.monitors.parameters import (
-    Bounds,
-    FloatBounds,
-    IntegerBounds,
-    LayerSubset,
-    ListOfBounds,
-    UniqueList,
-    tunable,
-)
+from uncertainty_suite.monitors.parameters import tunable
 from uncertainty_suite.monitors.quantifier import QuantifierMonitor
 from uncertainty_suite.monitors.ranges import Box, FeatureCluster, Gauss, GaussOne, Gram
 from uncertainty_suite.monitors.registry import get, load, names
 from uncertainty_suite.monitors.shaping import DICE, AshB, AshP, AshRand, AshS, ReAct, Scale
+from uncertainty_suite.monitors.thresholds import threshold_at
 
 __all__ = [
     "DICE",

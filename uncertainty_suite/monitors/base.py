@@ -16,17 +16,21 @@ from uncertainty_suite.core.fingerprint import Fingerprint
 from uncertainty_suite.core.fitted import Columns, Fitted, columns_of
 from uncertainty_suite.core.registry import lookup
 from uncertainty_suite.data import Source
-from uncertainty_suite.features import Activations, Block, Extractor, NotApplicable, Signal
+from uncertainty_suite.features import Activations, NotApplicable
+from uncertainty_suite.features.block import Block
+from uncertainty_suite.features.extractor import Extractor
+from uncertainty_suite.features.signals import Signal
 from uncertainty_suite.monitors import program
+from uncertainty_suite.monitors.bounds import Bounds
 from uncertainty_suite.monitors.formula import Prepared
-from uncertainty_suite.monitors.numerics import (
-    NARROW,
+from uncertainty_suite.monitors.numerics import NARROW
+from uncertainty_suite.monitors.parameters import Parameter, number, tunable
+from uncertainty_suite.monitors.threads import one_blas_thread
+from uncertainty_suite.monitors.thresholds import (
     clear_of_ties,
     most_accurate_threshold,
     threshold_at,
 )
-from uncertainty_suite.monitors.parameters import Bounds, Parameter, number, tunable
-from uncertainty_suite.monitors.threads import one_blas_thread
 from uncertainty_suite.quantifiers.arrays import Array, namespace
 
 _CLASS_SCORES = ("logits", "probs", "log_probs")

@@ -10,14 +10,9 @@ from uncertainty_suite.features import Activations, NotApplicable
 from uncertainty_suite.features.logits import LOG_OF_ZERO, below_top, energy
 from uncertainty_suite.features.probes import after_sharpening
 from uncertainty_suite.monitors.base import Monitor
+from uncertainty_suite.monitors.bounds import FloatBounds, IntegerBounds
 from uncertainty_suite.monitors.numerics import groups, largest, last_step, minus_max_softmax
-from uncertainty_suite.monitors.parameters import (
-    FloatBounds,
-    IntegerBounds,
-    number,
-    positive,
-    tunable,
-)
+from uncertainty_suite.monitors.parameters import number, positive, tunable
 from uncertainty_suite.quantifiers.arrays import Array, cast_like, is_top, namespace, softmax
 
 _MAX_TEMPLATE_VALUES = 2**28

@@ -8,8 +8,9 @@ from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.features import NotApplicable, Reduced
 from uncertainty_suite.features.logits import below_top, energy
 from uncertainty_suite.monitors.base import Monitor
+from uncertainty_suite.monitors.bounds import FloatBounds, IntegerBounds
 from uncertainty_suite.monitors.numerics import groups, norm, require_directions, scatter, unit
-from uncertainty_suite.monitors.parameters import FloatBounds, IntegerBounds, number, tunable
+from uncertainty_suite.monitors.parameters import number, tunable
 from uncertainty_suite.monitors.threads import by_chunks
 from uncertainty_suite.quantifiers.arrays import Array, argmax, cast_like, namespace
 

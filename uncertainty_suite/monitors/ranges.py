@@ -16,14 +16,13 @@ from keras import ops
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.core.trees import FLOAT32_MAX
-from uncertainty_suite.features import Activation, Layers, Signal
+from uncertainty_suite.features import Activation, Layers
+from uncertainty_suite.features.signals import Signal
 from uncertainty_suite.monitors.base import Monitor
+from uncertainty_suite.monitors.bounds import FloatBounds, IntegerBounds, ListOfBounds
 from uncertainty_suite.monitors.distances import Layerwise
 from uncertainty_suite.monitors.numerics import groups, held_out, last_step, widest_row
 from uncertainty_suite.monitors.parameters import (
-    FloatBounds,
-    IntegerBounds,
-    ListOfBounds,
     layer_parameter,
     layers_parameter,
     list_of,

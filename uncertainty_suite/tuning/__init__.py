@@ -1,13 +1,13 @@
 """Choose a monitor's parameters and threshold on validation data."""
 
-from uncertainty_suite.monitors.parameters import (
+from uncertainty_suite.monitors.bounds import (
     FloatBounds,
     IntegerBounds,
     LayerSubset,
     ListOfBounds,
     UniqueList,
 )
-from uncertainty_suite.tuning.objectives import Detection, named_objective
+from uncertainty_suite.tuning.objectives import Detection
 from uncertainty_suite.tuning.searches import GradientSearch, GridSearch, RandomSearch
 from uncertainty_suite.tuning.study import Study
 from uncertainty_suite.tuning.tuner import Tuned, pareto, tune
@@ -24,7 +24,6 @@ __all__ = [
     "Study",
     "Tuned",
     "UniqueList",
-    "named_objective",
     "pareto",
     "tune",
 ]

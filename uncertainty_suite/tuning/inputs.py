@@ -12,6 +12,7 @@ from uncertainty_suite.core import trees
 from uncertainty_suite.data.datasets import Split
 from uncertainty_suite.data.images import PixelRange
 from uncertainty_suite.data.source import fits
+from uncertainty_suite.features.extractor import Extractor
 
 FGSM_STEP = 0.1
 
@@ -52,7 +53,7 @@ def shaped_for(model: Any, x: Any) -> Any:
     return x
 
 
-def shown(extractor: features.Extractor, data: Any) -> features.Extractor:
+def shown(extractor: Extractor, data: Any) -> Extractor:
     """The extractor, once it has seen the validation data, whose labels say what outputs mean."""
     if not extractor.is_keras:
         return extractor
@@ -78,7 +79,7 @@ def class_numbers(labels: np.ndarray | None, classes: int | None, data: Any) -> 
     return labels
 
 
-def check_scaling(extractor: features.Extractor, data: Any, normal: Split) -> None:
+def check_scaling(extractor: Extractor, data: Any, normal: Split) -> None:
     """Refuse pixels in [0, 1] unless labelled rows show that no other usual scale fits better."""
     remedy = (
         "Say what black and white were in training: pixel_range=(0, 255) in Python, or "
@@ -111,9 +112,7 @@ def check_scaling(extractor: features.Extractor, data: Any, normal: Split) -> No
         )
 
 
-def fgsm(
-    extractor: features.Extractor, data: Any, normal: Split, cache: features.Activations
-) -> np.ndarray:
+def fgsm(extractor: Extractor, data: Any, normal: Split, cache: features.Activations) -> np.ndarray:
     """x + 0.1·sign ∇ₓ loss, on pixels from 0 to 1 (Goodfellow et al. 2015).
 
     Inputs that the model already gets wrong stay as they are.

@@ -9,12 +9,7 @@ import numpy as np
 
 from uncertainty_suite.core.checks import check_count, check_number
 from uncertainty_suite.monitors import Monitor
-from uncertainty_suite.monitors.parameters import (
-    FloatBounds,
-    IntegerBounds,
-    LayerSubset,
-    ListOfBounds,
-)
+from uncertainty_suite.monitors.bounds import FloatBounds, IntegerBounds, LayerSubset, ListOfBounds
 
 Parameters = dict[str, Any]
 Value = Callable[[Parameters], float]

@@ -16,6 +16,7 @@ from uncertainty_suite.core.registry import spelling
 from uncertainty_suite.data.datasets import Split
 from uncertainty_suite.data.loading import load_dataset
 from uncertainty_suite.features import Activations
+from uncertainty_suite.features.extractor import Extractor
 from uncertainty_suite.monitors import Monitor
 from uncertainty_suite.tuning import inputs
 
@@ -50,7 +51,7 @@ class Study:
         self._made: dict[Any, features.Activations] = {}
         self._watchers: list[Monitor] = []
         self._every_layer = False
-        network = inputs.shown(features.Extractor.of(model, from_logits, handles_nan), self.data)
+        network = inputs.shown(Extractor.of(model, from_logits, handles_nan), self.data)
         self._network = network
         self.from_logits, self.handles_nan = network.from_logits, handles_nan
         self.classes = network.classes if network.is_keras and network.classes > 1 else None

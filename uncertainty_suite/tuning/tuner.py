@@ -14,7 +14,7 @@ from uncertainty_suite.compat.names import parameter_name
 from uncertainty_suite.core.checks import check_count, check_fraction
 from uncertainty_suite.core.progress import Verbosity, progress
 from uncertainty_suite.monitors import Monitor, threshold_at
-from uncertainty_suite.monitors.numerics import clear_of_ties
+from uncertainty_suite.monitors.thresholds import clear_of_ties
 from uncertainty_suite.tuning.objectives import (
     FALSE_ALARM_RATE,
     Detection,
