@@ -29,3 +29,7 @@ def test_fit_and_predict_from_the_shell(guard, toy, tmp_path, monkeypatch, capsy
     pd.testing.assert_frame_equal(found, expected, check_dtype=False, rtol=1e-3, atol=1e-5)
     assert found.reason[1] == "invalid"
     assert run(f"{fit} -o model.keras") == run("export model.keras guard.h5 -o guard.h5") == 2
+    assert cli.main(["drift", "report", "val.csv", "new.csv", "--guard", "guard.h5"]) == 2
+    assert "with --model" in capsys.readouterr().err
+    np.save("x.npy", x)
+    assert run("fit model.keras x.npy") == 2 and "holds one array" in capsys.readouterr().err

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from uncertainty_suite.cli.arguments import inputs_of, outputs_of, parse
+from uncertainty_suite.cli.quiet import quiet_back_end
 from uncertainty_suite.core.files import check_writable, protecting
 from uncertainty_suite.data.notes import FileNote
 
@@ -21,11 +22,11 @@ INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run one command and return its exit status."""
+    """Run one command, by default that of `sys.argv`, and return its exit status."""
     args = parse(argv)
     module, function = args.run
     try:
-        with protecting(inputs_of(args)), _notes_as_lines():
+        with quiet_back_end(), protecting(inputs_of(args)), _notes_as_lines():
             for output in outputs_of(args):
                 check_writable(output)
             return getattr(importlib.import_module(f"{__name__}.{module}"), function)(args)
@@ -43,6 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 @contextmanager
 def _notes_as_lines() -> Iterator[None]:
+    """Print each `FileNote` as one line, without the source line that Python would add."""
+
     def show(message: Any, category: type, *where: Any) -> None:
         if issubclass(category, FileNote):
             print(f"uncertainty-suite: note: {message}", file=sys.stderr)

@@ -16,7 +16,8 @@ import pandas as pd
 from uncertainty_suite import benchmark, metrics, monitors, plots, tuning
 from uncertainty_suite.benchmark.exports import prefix_for, write_csv
 from uncertainty_suite.benchmark.runner import MonitorSet
-from uncertainty_suite.cli.arguments import name_and_file, open_model
+from uncertainty_suite.cli.arguments.shared import name_and_file
+from uncertainty_suite.cli.opening import open_model
 from uncertainty_suite.compat.configs import (
     MonitorConfig,
     OptimizationConfig,
@@ -43,7 +44,8 @@ _SEARCHES = Registry[Any](
 
 def run(args: Namespace) -> int:
     """Run the command."""
-    if not (args.setup and not args.neural_network) and not (args.neural_network and args.dataset):
+    only_downloads = args.setup and not args.neural_network
+    if not only_downloads and not (args.neural_network and args.dataset):
         raise ValueError("Expected a model and its data: -nn MODEL.keras -d DATA.")
     with _logging(args.log):
         if args.setup:
@@ -92,7 +94,8 @@ def _benchmark(args: Namespace) -> None:
     config = args.optimization_objective and OptimizationConfig(args.optimization_objective)
     search = config and search_of(config)
     templates, fixed, searched = _read_monitors(args, tuned=bool(config or args.optimize))
-    prefix = _prefix(args.output, [source for _, source in map(_foreign_class, args.ood or ())])
+    prefix = _prefix(args.output)
+    _check_results_writable(prefix, [file for _, file in map(_name_and_source, args.ood or ())])
     model = open_model(args.neural_network)
     data = _open_data(args, model)
     with warnings.catch_warnings(action="ignore", category=AssumedScaling):  # it is printed
@@ -144,14 +147,23 @@ def _benchmark(args: Namespace) -> None:
     print(f"Tables and plots: {len(files)} files in {prefix.parent}{os.sep}")
 
 
-def _prefix(output: str, sources: list[str]) -> Path:
-    """The output prefix. It is checked and its folder made now, so a bad one costs no waiting."""
+def _prefix(output: str) -> Path:
+    """What the name of each result starts with. Its folder is made if it is missing."""
     prefix = Path(output).expanduser()
     if output.endswith(("/", os.sep)) or prefix.name in ("", ".."):
         prefix /= "results"
     prefix.parent.mkdir(parents=True, exist_ok=True)
+    return prefix
+
+
+def _check_results_writable(prefix: Path, ood_sources: list[str]) -> None:
+    """Refuse a bad prefix before the long run, though the results' names are not all known yet.
+
+    An `--ood` file is told by its name, whether or not it is there, so that the message can ask
+    for another prefix. Any other file that may be replaced goes through the usual check.
+    """
     written = re.compile(rf"(.+_)?{re.escape(prefix.name)}({_ENDINGS})")
-    for source in sources:
+    for source in ood_sources:
         path = Path(source).expanduser().resolve()
         if path.parent == prefix.parent.resolve() and written.fullmatch(path.name):
             raise ValueError(
@@ -160,7 +172,6 @@ def _prefix(output: str, sources: list[str]) -> Path:
     for path in prefix.parent.iterdir():
         if written.fullmatch(path.name):
             check_writable(path)
-    return prefix
 
 
 def _read_monitors(args: Namespace, tuned: bool) -> tuple[list[Any], dict[str, Any], Any]:
@@ -222,7 +233,7 @@ def _open_data(args: Namespace, model: Any) -> Dataset:
         if data.seed == Dataset.seed:
             data.seed = args.seed
         return data
-    options["ood"] = dict(map(_foreign_class, args.ood or ()))
+    options["ood"] = dict(map(_name_and_source, args.ood or ()))
     if len(options["ood"]) < len(args.ood or ()):
         raise ValueError("Two --ood sets have the same name. Name them: --ood NAME=DATA.")
     options["held_out"] = [label for text in args.held_out or () for label in _labels(text)]
@@ -231,7 +242,7 @@ def _open_data(args: Namespace, model: Any) -> Dataset:
     )
 
 
-def _foreign_class(text: str) -> tuple[str, str]:
+def _name_and_source(text: str) -> tuple[str, str]:
     return name_and_file(text, default_name=Path(text).stem)
 
 
@@ -240,6 +251,7 @@ def _labels(text: str) -> list[int | str]:
 
 
 def _sampled_model(args: Namespace, model: Any) -> Any:
+    """The model that gives the samples for `-q`."""
     if args.ensemble and not args.quantifiers:
         raise ValueError("--ensemble needs quantifiers, such as -q mutual_information.")
     if args.ensemble:
@@ -248,6 +260,7 @@ def _sampled_model(args: Namespace, model: Any) -> Any:
 
 
 def _choose_classes(args: Namespace, names: list[str]) -> list[str]:
+    """Those of the OOD classes that `-ed` and `-ec` ask for."""
     if args.evaluation_datasets:
         wanted = {text: plain_name(text) for t in args.evaluation_datasets for text in t.split(",")}
         wanted = {text: part for text, part in wanted.items() if part}
@@ -262,6 +275,7 @@ def _choose_classes(args: Namespace, names: list[str]) -> list[str]:
 def _trade_off(
     compared: MonitorSet, study: tuning.Study, prefix: Path, latex: bool, options: dict[str, Any]
 ) -> None:
+    """For several objectives: print and write each monitor's Pareto front."""
     study.watch(compared.monitors.values(), every_layer=compared.searches_layers)
     several = len(compared.monitors) > 1
     print(f"Inputs: {study.data.describe_inputs()}")

@@ -12,6 +12,7 @@ import uncertainty_suite as us
 
 
 def run(args: argparse.Namespace) -> int:
+    """Train a small network, and show its errors, its monitors and a test for drift."""
     args.output.mkdir(parents=True, exist_ok=True)
     data = us.data.load_dataset("digits", pixel_range=(0, 1))
     train, test = data.get_ID_train(), data.get_ID_test()

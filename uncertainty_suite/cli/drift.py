@@ -10,8 +10,8 @@ import pandas as pd
 
 import uncertainty_suite as us
 from uncertainty_suite import drift
-from uncertainty_suite.cli.arguments import open_model, read_file
-from uncertainty_suite.cli.rows import find_columns
+from uncertainty_suite.cli.opening import open_model
+from uncertainty_suite.cli.rows import find_columns, read_file
 from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.data import cells
 from uncertainty_suite.data.notes import note
@@ -26,7 +26,7 @@ from uncertainty_suite.drift.schema import (
 NO_DRIFT, DRIFT = 0, 1
 
 _MOST_LISTED = 20
-_LEAST_DATE = 190001  # as a number; a calendar also has few different steps
+_LEAST_DATE = 190001  # January 1900 as YYYYMM; smaller numbers cannot be dates
 
 
 def series(args: argparse.Namespace) -> int:
@@ -237,6 +237,7 @@ def _read_pair(args: argparse.Namespace) -> tuple[Any, Any, dict[str, Any], list
 
 
 def _chosen(table: pd.DataFrame, args: argparse.Namespace, other: Any = ()) -> list[Any]:
+    """The columns that `--column` and `--ignore` leave. An ignored one may be only in `other`."""
     elsewhere = _folded(other) - _folded(table)
     ignored = find_columns(
         table, [name for name in args.ignore if name.casefold() not in elsewhere]
@@ -259,7 +260,11 @@ def _holds_values(column: pd.Series) -> bool:
 
 
 def _may_be_series(column: pd.Series) -> bool:
-    """Numbers that rise like IDs or times are a series here, unless their name or steps tell."""
+    """Whether a column of numbers may be a measured series, even if it rises as IDs and times do.
+
+    It is not if its name says so, if it rises in equal steps, or if it could hold dates such as
+    20240131, whose steps take only a few values.
+    """
     is_numeric = pd.api.types.is_numeric_dtype(column) and column.dtype != bool
     if not is_numeric or is_named_as_id_or_time(column.name):
         return False

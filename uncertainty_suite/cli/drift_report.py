@@ -5,8 +5,9 @@ from typing import Any
 
 import uncertainty_suite as us
 from uncertainty_suite import drift
-from uncertainty_suite.cli.arguments import open_model, table_options
+from uncertainty_suite.cli.arguments.shared import table_options
 from uncertainty_suite.cli.drift import DRIFT, NO_DRIFT
+from uncertainty_suite.cli.opening import open_to_predict
 from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.data.chunks import read_chunks
 
@@ -27,9 +28,11 @@ def run(args: argparse.Namespace) -> int:
     """Write the page, and print the verdict or the JSON."""
     if args.last is not None:
         check_count("--last", args.last)
+    if args.guard and not args.model:
+        raise ValueError("A guard's file holds no model. Pass the guard's model with --model.")
     options: dict[str, Any] = {name: getattr(args, name) for name in _PASSED_ON + _SETTINGS}
-    model = args.model and open_model(args.model)
-    options |= {"guard": us.load(args.guard, model)} if args.guard else {"model": model}
+    model = args.model and open_to_predict(args.model)
+    options |= {"guard": us.Guard.load(args.guard, model)} if args.guard else {"model": model}
     reference, new = (
         read_chunks(path, **table_options(args)) for path in (args.reference, args.new)
     )

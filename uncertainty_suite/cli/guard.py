@@ -7,11 +7,12 @@ from typing import Any
 import pandas as pd
 
 import uncertainty_suite as us
-from uncertainty_suite.cli.arguments import open_to_predict, read_file
+from uncertainty_suite.cli.opening import open_to_predict
 from uncertainty_suite.cli.rows import (
     as_inputs,
     check_output,
     find_columns,
+    read_file,
     read_rows,
     write_results,
 )
@@ -27,9 +28,12 @@ _SETTINGS = (
 
 
 def fit(args: argparse.Namespace) -> int:
+    """Calibrate a guard, save it, and with `--test` measure its promises."""
     if args.report and not args.test:
         raise ValueError("--report needs rows that the guard has not seen. Pass them as --test.")
     given = {name: getattr(args, name) for name in _SETTINGS if getattr(args, name) is not None}
+    if (args.monitor or "").casefold() == "none":
+        given["monitor"] = None
     guard = us.Guard(model := open_to_predict(args.model), **given)
     held_out, train, test = (
         path and _labelled(path, model, args) for path in (args.data, args.train, args.test)
@@ -47,10 +51,11 @@ def fit(args: argparse.Namespace) -> int:
 
 
 def predict(args: argparse.Namespace) -> int:
+    """Write a verdict for each row of a file."""
     check_output(args.output)
     guard = us.Guard.load(args.guard, model := open_to_predict(args.model))
     x, kept = read_rows(args.data, args, _key(args.data, args), args.keep)
-    if isinstance(x, pd.DataFrame):  # of a file that has more columns, those of the fit are read
+    if isinstance(x, pd.DataFrame):  # take the columns that the guard was fitted on, if known
         taken = find_columns(x, map(str, guard.columns_ or x))
         left_out = find_columns(x, [*args.drop, *([] if guard.columns_ else args.keep)])
         x = as_inputs(x[[column for column in taken if column not in left_out]], model)
@@ -59,6 +64,7 @@ def predict(args: argparse.Namespace) -> int:
 
 
 def export(args: argparse.Namespace) -> int:
+    """Write the model and its guard for another runtime."""
     guard = us.Guard.load(args.guard, open_to_predict(args.model))
     try:
         print(f"Wrote {us.deploy.export(guard, args.output, args.format, verify=args.verify)}.")
@@ -71,6 +77,12 @@ def _labelled(path: Path, model: Any, args: argparse.Namespace) -> tuple[Any, An
     """The inputs and the labels in a file."""
     data = read_file(path, args, key=_key(path, args))
     if not isinstance(data, pd.DataFrame):
+        with archive(path) as (names, _):
+            if len(names) < 2:
+                raise ValueError(
+                    f"Expected inputs and labels in {path}, but it holds one array. Save both, as "
+                    "with numpy.savez(file, x=x, y=y)."
+                )
         return data, read_file(path, args, key=args.labels)
     labels = find_columns(data, [args.labels])
     x = data.drop(columns=[*labels, *find_columns(data, args.drop)])

@@ -9,7 +9,8 @@ from typing import Any
 import pandas as pd
 
 import uncertainty_suite as us
-from uncertainty_suite.cli.arguments import name_and_file, open_to_predict
+from uncertainty_suite.cli.arguments.shared import name_and_file
+from uncertainty_suite.cli.opening import open_to_predict
 from uncertainty_suite.cli.rows import (
     as_inputs,
     check_output,
@@ -20,6 +21,7 @@ from uncertainty_suite.cli.rows import (
 
 
 def run(args: argparse.Namespace) -> int:
+    """Write each quantifier's prediction and score for each row."""
     quantifiers = [us.quantifiers.get(name) for name in args.quantifier or ["var_ratio"]]
     names, paths = zip(*map(_name_and_path, args.data), strict=True)
     check_output(args.output)
@@ -57,6 +59,7 @@ def _name_and_path(word: str) -> tuple[str, Path]:
 
 
 def _read(args: argparse.Namespace, model: Any, path: Path, name: str) -> tuple[Any, Any]:
+    """One input of the model, and the columns that `--keep` copies from the first file."""
     paths = [_name_and_path(word)[1] for word in args.data]
     key = args.key or (name if paths.count(path) > 1 else None)
     data, kept = read_rows(path, args, key, args.keep if path == paths[0] else [])

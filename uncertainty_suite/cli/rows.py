@@ -10,15 +10,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from uncertainty_suite.cli.arguments import read_file
+from uncertainty_suite.cli.arguments.shared import table_options
 from uncertainty_suite.core import trees
-from uncertainty_suite.core.files import atomic_write
+from uncertainty_suite.core.files import PathLike, atomic_write
 from uncertainty_suite.core.registry import lookup
 from uncertainty_suite.data.cells import as_numbers
+from uncertainty_suite.data.files import read_data
 from uncertainty_suite.data.tables import inert, write_table
 
 _MOST_COLUMNS = 16_384  # what a spreadsheet can open
 _SUFFIXES = (".csv", ".tsv", ".npz")
+
+
+def read_file(path: PathLike, args: argparse.Namespace, **options: Any) -> Any:
+    """An array or a table, read as the command line says."""
+    return read_data(path, **table_options(args) | options)
 
 
 def read_rows(

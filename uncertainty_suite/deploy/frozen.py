@@ -1,8 +1,10 @@
 """A model as a TensorFlow graph that captures nothing, for ONNX."""
 
+import functools
 from typing import Any
 
 import keras
+import numpy as np
 
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.trees import Tree
@@ -30,6 +32,7 @@ class Frozen(keras.Layer):
                     "model, convert or fit again on its outputs, and look up where the file is "
                     "served."
                 )
+        _teach_converter_log1p()
         super().__init__(autocast=False)
         self.model, self.built = model, True
 
@@ -52,3 +55,29 @@ class Frozen(keras.Layer):
             graph = tf.function(flat, autograph=False).get_concrete_function(*specs)
             frozen = freeze(graph, lower_control_flow=False, aggressive_inlining=True)
         return trees.shaped_like(dict(self.model.output), frozen(*tensors))
+
+
+@functools.cache
+def _teach_converter_log1p() -> None:
+    """tf2onnx lacks `Log1p`, which log-probabilities need, and so do many models of tables."""
+    from tf2onnx.handler import tf_op
+
+    if not any("Log1p" in known for opsets in tf_op.get_opsets().values() for known in opsets):
+        tf_op("Log1p").register_compat_handler(_log1p_in_onnx, version=11)
+
+
+def _log1p_in_onnx(graph: Any, node: Any) -> None:
+    """Replace the node by log(u) · x / (u − 1), with u = 1 + x, which stays exact for a tiny x."""
+    from tf2onnx import utils
+
+    def op(kind: str, *inputs: str) -> str:
+        return graph.make_node(kind, list(inputs)).output[0]
+
+    x = node.input[0]
+    dtype = utils.map_onnx_to_numpy_type(graph.get_dtype(x))
+    one = graph.make_const(utils.make_name("one"), np.ones((), dtype)).output[0]
+    u = op("Add", one, x)
+    rounded = op("Sub", u, one)
+    correction = op("Where", op("Equal", rounded, x), one, op("Div", x, rounded))
+    node.type = "Where"
+    graph.replace_inputs(node, [op("Equal", u, one), x, op("Mul", op("Log", u), correction)])
