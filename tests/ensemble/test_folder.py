@@ -11,6 +11,7 @@ import pytest
 
 from uncertainty_suite.cli import main
 from uncertainty_suite.models import EnsembleError, LazyEnsemble, load_model
+from uncertainty_suite.models.ensemble import compiled
 from uncertainty_suite.models.ensemble.store import Store
 
 STORED = Path(__file__).parent / "stored"
@@ -221,3 +222,24 @@ def test_the_stored_ensemble_opens():
     """Member i of the stored ensemble computes (i + 1) * x + i."""
     samples = load_model(STORED / "version-1").predict_samples(np.array([[2.0], [-1.0]]))
     assert samples[..., 0].tolist() == [[2, 5], [-1, -1]]
+
+
+@pytest.mark.core
+def test_members_that_pytorch_saved_load_and_train_on_any_back_end(ensemble, x):
+    expected = ensemble.predict_samples(x, models=[1])
+    path = ensemble.model_save_path / "member-1.keras"
+    with zipfile.ZipFile(path) as archive:
+        entries = {name: archive.read(name) for name in archive.namelist()}
+    config = json.loads(entries["config.json"])
+    config["compile_config"]["optimizer"] |= {
+        "module": "keras.src.backend.torch.optimizers.torch_adam",
+        "registered_name": "Adam",
+    }
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in (entries | {"config.json": json.dumps(config)}).items():
+            archive.writestr(name, content)
+    assert isinstance(load_model(path).optimizer, keras.optimizers.Adam)
+    compiled.clear()
+    np.testing.assert_allclose(ensemble.predict_samples(x, models=[1]), expected, atol=1e-6)
+    ensemble.fit(x, np.arange(len(x)) % 10, models=[1], batch_size=len(x))
+    assert ensemble.consume(lambda i, m: int(m.optimizer.iterations.numpy()), models=[1]) == [1]

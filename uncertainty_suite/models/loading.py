@@ -8,6 +8,7 @@ import keras
 from uncertainty_suite.core.files import PathLike, local_path
 from uncertainty_suite.core.forks import check_not_forked
 from uncertainty_suite.models import quantify  # noqa: F401  files name its layer
+from uncertainty_suite.models.portability import portable_optimizers
 from uncertainty_suite.models.predictor import Predictor
 from uncertainty_suite.models.stochastic import stochastic_from_keras
 from uncertainty_suite.models.traced import layer_of
@@ -37,6 +38,7 @@ def load_model(
             "Copy or save it again."
         )
     check_not_forked()
+    custom_objects = portable_optimizers(path) | dict(custom_objects or {})
     model = keras.saving.load_model(path, custom_objects, **keras_arguments)
     is_ours = isinstance(model, Predictor) or layer_of(model) is not None
     return model if is_ours else stochastic_from_keras(model)

@@ -3,7 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from uncertainty_suite.core.registry import Registry
 from uncertainty_suite.quantifiers.arrays import Array
@@ -100,6 +100,9 @@ def get(quantifier: QuantifierLike) -> Quantifier:
         return quantifier()
     if isinstance(quantifier, str):
         return _REGISTRY.find(quantifier)
+    if hasattr(quantifier, "to_quantifier"):  # one in another library's style, from `compat`
+        foreign: Any = quantifier
+        return (foreign() if inspect.isclass(foreign) else foreign).to_quantifier()
     raise TypeError(
         f"Expected a quantifier's name or a Quantifier, got {quantifier!r}. "
         f"Subclass us.quantifiers.Quantifier, or choose from: {', '.join(names())}."

@@ -23,6 +23,7 @@ from uncertainty_suite.core.fingerprint import digest, of_weights
 from uncertainty_suite.engine import attributes, internals
 from uncertainty_suite.models.ensemble import store
 from uncertainty_suite.models.ensemble.store import Member
+from uncertainty_suite.models.portability import portable_optimizers
 
 _TRUSTED = ("keras", "uncertainty_suite")
 _LAMBDA = "<lambda>"
@@ -123,10 +124,11 @@ def load_for_prediction(member: Member, safe_mode: bool) -> keras.Model:
 
 def _load(path: Path, safe_mode: bool, optimizer: bool) -> keras.Model:
     _count_garbage(path)
+    optimizers = portable_optimizers(path)
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            model = keras.saving.load_model(path, safe_mode=safe_mode)
+            model = keras.saving.load_model(path, optimizers, safe_mode=safe_mode)
     except (TypeError, ValueError) as error:
         with zipfile.ZipFile(path) as file:
             if fault := Design.read(file).why_unloadable(safe_mode):
@@ -134,7 +136,7 @@ def _load(path: Path, safe_mode: bool, optimizer: bool) -> keras.Model:
         raise
     if unrestored := [each for each in engine.all_layers(model) if _overrides_compile(each)]:
         with zipfile.ZipFile(path) as file:
-            _restore_compile(model, unrestored, file, safe_mode, optimizer)
+            _restore_compile(model, unrestored, file, optimizers, safe_mode, optimizer)
         caught = [each for each in caught if not _ABOUT_COMPILE.search(str(each.message))]
     for each in caught:
         warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
@@ -148,6 +150,7 @@ def _restore_compile(
     root: keras.Model,
     models: list[keras.Model],
     file: zipfile.ZipFile,
+    custom_objects: dict[str, Any],
     safe_mode: bool,
     optimizer: bool,
 ) -> None:
@@ -165,7 +168,7 @@ def _restore_compile(
     configs[root.name] = json.loads(file.read(store.CONFIG), object_hook=note).get("compile_config")
     for model in models:
         if config := configs.get(model.name):
-            arguments = keras.saving.deserialize_keras_object(config, safe_mode=safe_mode)
+            arguments = keras.saving.deserialize_keras_object(config, custom_objects, safe_mode)
             keras.Model.compile(model, **arguments)
             if optimizer and model.built and model.optimizer is not None:
                 model.optimizer.build(model.trainable_variables)
