@@ -133,7 +133,7 @@ def test_bad_training_data_is_named(reference):
     with pytest.raises(ValueError, match="at least one row"):
         monitor.fit(x[:0])
     x[17, 0] = np.nan
-    with pytest.raises(ValueError, match="starting with row 17"):
+    with pytest.raises(ValueError, match=r"starting with row 17.*handles_nan=True"):
         monitor.fit(x, y)
     assert not monitor.is_initialized
 

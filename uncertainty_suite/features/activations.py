@@ -191,7 +191,8 @@ class Activations:
         if not (valid := np.concatenate(marks)).all():
             raise ValueError(
                 f"Expected finite training data, but {np.sum(~valid)} of {len(valid)} rows hold or "
-                f"give NaN or infinity, starting with row {valid.argmin()}. Remove or repair them."
+                f"give NaN or infinity, starting with row {valid.argmin()}. Remove or repair them. "
+                "If the model fills in missing values itself, pass handles_nan=True."
             )
 
     def _labelled(self, signals: Sequence[Signal]) -> Iterator[Block]:
