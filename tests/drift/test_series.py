@@ -5,8 +5,9 @@ from scipy import stats
 from scipy.signal import lfilter
 
 from uncertainty_suite import plots
-from uncertainty_suite.drift import ConceptDriftCheckTimeSeries, shifts
-from uncertainty_suite.drift.cycles import strongest_cycle
+from uncertainty_suite.drift import ConceptDriftCheckTimeSeries
+from uncertainty_suite.drift.series import shifts
+from uncertainty_suite.drift.series.cycles import strongest_cycle
 
 TIMES = np.arange(3000)
 check = ConceptDriftCheckTimeSeries().concept_check

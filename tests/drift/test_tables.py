@@ -12,7 +12,8 @@ from sklearn.decomposition import PCA
 
 from uncertainty_suite import drift
 from uncertainty_suite.drift import categories
-from uncertainty_suite.drift.schema import TableSchema, column_kinds
+from uncertainty_suite.drift.kinds import column_kinds
+from uncertainty_suite.drift.schema import TableSchema
 
 MMD = partial(drift.KernelMMDDriftDetector, n_perm=199, seed=0)
 KS = drift.KSDriftDetector
@@ -184,6 +185,52 @@ def test_measurements_are_not_taken_for_ids_or_times(rng):
         }
     )
     assert TableSchema.infer(table).of_kind("number") == list(table)
+
+
+SORTED_MEASUREMENTS = {
+    "uniform": lambda rng, rows: rng.choice(10**6, rows, replace=False) + 10**6,
+    "normal": lambda rng, rows: rng.normal(10**7, 10**6, rows).astype(int),
+    "as large as epoch times": lambda rng, rows: rng.integers(10**9, 2 * 10**9, rows),
+}
+
+
+@pytest.mark.parametrize("form", [pd.DataFrame, lambda table: table[::-1], np.array])
+@pytest.mark.parametrize("draw", SORTED_MEASUREMENTS.values(), ids=SORTED_MEASUREMENTS)
+def test_a_measurement_is_tested_although_the_table_is_sorted_by_it(draw, form, rng):
+    def table(rows, factor=1):
+        values = (factor * np.sort(draw(rng, rows))).round()
+        return form(pd.DataFrame({"level": values, "x": np.sin(ROWS[:rows])}))
+
+    for rows in (40, 300):
+        for detector in (KS(alpha=0.01).fit(table(rows)), MMD(alpha=0.01).fit(table(rows))):
+            assert set(detector.column_kinds.values()) == {"number"}
+            found = [detector.test(table(rows, factor)) for factor in (1, 1.4, 100)]
+            assert [(r.is_drift, r.left_out) for r in found] == [(i > 0, {}) for i in range(3)]
+    assert drift.report(table(300), table(300, 1.4)).is_drift
+
+
+@pytest.mark.parametrize("make", [MMD, KS, partial(KS, reducer=PCA(1))], ids=["mmd", "ks", "pca"])
+@pytest.mark.parametrize(("form", "name"), [(pd.DataFrame, "customer"), (np.array, 0)])
+def test_ids_with_random_gaps_are_told_by_the_new_rows(make, form, name, rng, tmp_path):
+    ids = np.sort(rng.choice(10**6, 400, replace=False))
+    table = pd.DataFrame({"customer": ids, "x": np.sin(ROWS % 200)})
+    old, new = form(table[:200]), form(table[200:])
+    make().fit(old).save(tmp_path / "detector.h5")
+    detector = drift.load(tmp_path / "detector.h5")
+    with pytest.warns(UserWarning, match="Left out"):
+        result = detector.test(new)
+    without = make().fit(table[["x"]][:200]).test(table[["x"]][200:])
+    assert (result.left_out, result.p_value) == ({name: "id"}, without.p_value)
+    assert detector.test(old).left_out == {}
+    assert make(numeric=[name]).fit(old).test(new).is_drift
+    assert drift.report(old, new).left_out == {name: "id"}
+    assert drift.DriftDetectionExperiment(detector).evaluate(new, form(table[200:] + 9), 5).auc == 1
+
+
+def test_a_stream_says_that_a_sorted_column_may_be_ids(rng):
+    table = pd.DataFrame({"level": np.sort(rng.choice(10**6, 60, replace=False)), "x": 1.5})
+    with pytest.warns(UserWarning, match=r"sorted by \['level'\]"):
+        assert ONLINE(ert=10).fit(table).column_kinds["level"] == "number"
 
 
 def test_an_array_has_the_kinds_of_its_table(rng):

@@ -16,7 +16,7 @@ from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.data import cells
 from uncertainty_suite.data.notes import note
 from uncertainty_suite.drift import samples
-from uncertainty_suite.drift.schema import (
+from uncertainty_suite.drift.kinds import (
     UNTESTED,
     column_kinds,
     is_named_as_id_or_time,
@@ -212,7 +212,7 @@ def _read_pair(args: argparse.Namespace) -> tuple[Any, Any, dict[str, Any], list
     numeric = []
     if args.column:
         numeric = [n for n in reference[chosen].select_dtypes("number") if n not in categorical]
-    kinds = column_kinds(reference, categorical, numeric)
+    kinds = column_kinds(reference, categorical, numeric, new)
     left_out = [name for name in chosen if kinds[name] in UNTESTED]
     if args.model is not None:  # it may well take a year or a timestamp
         times = [name for name in reference.select_dtypes("number") if kinds[name] == "time"]

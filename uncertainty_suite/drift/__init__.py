@@ -7,15 +7,17 @@ from uncertainty_suite.data.corruptions import (
     shot_noise,
     speckle_noise,
 )
-from uncertainty_suite.drift.base import DriftResult, load
-from uncertainty_suite.drift.experiment import DriftDetectionExperiment
-from uncertainty_suite.drift.extractors import ModelFeatures, UncertaintyFeatures, UntrainedEncoder
+from uncertainty_suite.drift.encoder import UntrainedEncoder
+from uncertainty_suite.drift.experiment import DriftDetectionExperiment, ExperimentResult
+from uncertainty_suite.drift.extractors import ModelFeatures, UncertaintyFeatures
 from uncertainty_suite.drift.featurewise import FeatureDriftResult, KSDriftDetector
 from uncertainty_suite.drift.kernels import ExpKernel, GaussianKernel, RationalQuadraticKernel
+from uncertainty_suite.drift.loading import load
 from uncertainty_suite.drift.mmd import KernelMMDDriftDetector
-from uncertainty_suite.drift.online import OnlineMMDDriftDetector, StreamResult
+from uncertainty_suite.drift.online import OnlineMMDDriftDetector
 from uncertainty_suite.drift.performance import Estimate, PerformanceEstimator
 from uncertainty_suite.drift.reporting import DriftReport, report
+from uncertainty_suite.drift.results import DriftResult, StreamResult
 from uncertainty_suite.drift.series import ConceptDriftCheckTimeSeries, SeriesResult
 
 __all__ = [
@@ -25,6 +27,7 @@ __all__ = [
     "DriftResult",
     "Estimate",
     "ExpKernel",
+    "ExperimentResult",
     "FeatureDriftResult",
     "GaussianKernel",
     "KSDriftDetector",

@@ -1,58 +1,46 @@
 """What every detector shares: the reference's features, their reduction, seeds and saving."""
 
+import copy
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import pandas as pd
 
 from uncertainty_suite.core.checks import check_fraction, check_seed
-from uncertainty_suite.core.files import PathLike
 from uncertainty_suite.core.fingerprint import Fingerprint
 from uncertainty_suite.core.fitted import Fitted
+from uncertainty_suite.core.progress import bars_labelled
 from uncertainty_suite.data.datasets import seed_for
 from uncertainty_suite.drift import extractors, samples, saving
 from uncertainty_suite.drift.embedding import Reduction
 from uncertainty_suite.drift.extractors import as_extractor
 from uncertainty_suite.drift.inputs import InputSchema
+from uncertainty_suite.drift.kinds import Kind, as_names, continues_count, guess_kinds
+from uncertainty_suite.drift.results import DriftResult
 from uncertainty_suite.drift.samples import Sample, Ties
-from uncertainty_suite.drift.schema import Kind, TableSchema, column_kinds
-
-
-@dataclass(frozen=True)
-class DriftResult:
-    """A verdict on one batch. `is_drift` is `p_value <= alpha`.
-
-    Attributes:
-        left_out: The columns that were not tested, each with what it holds: "id" or "time".
-    """
-
-    statistic: float
-    p_value: float
-    is_drift: bool
-    left_out: dict[Any, Kind] = field(default_factory=dict, kw_only=True, hash=False)
+from uncertainty_suite.drift.schema import TableSchema
 
 
 class Detector(Fitted):
-    """The base of the detectors, which are dataclasses of their settings.
+    """The base of the detectors. Each is a dataclass whose fields are its parameters.
 
     Args:
         feature_extractor: What turns inputs into the features to compare: a Keras model or layer,
             `ModelFeatures`, `UncertaintyFeatures`, `UntrainedEncoder`, or any function of a batch.
         reducer: A scikit-learn transformer, such as `PCA(2)`. A copy is fitted on a random half of
             the reference, and batches are compared with the other half.
-        seed: Makes results repeatable between detectors. One fitted detector always repeats itself.
+        seed: With the same seed, two detectors give the same results. With None, `fit` draws one.
         categorical: Columns of a DataFrame to read as categories although they hold numbers.
         numeric: Columns to test as numbers although they look like IDs or times.
 
     Attributes:
         reference_: The features that batches are compared with.
-        tests_gaps: Whether the class tests empty cells, which are NaN among the numbers. If not,
-            they are refused.
+        tests_gaps: Whether this class tests empty cells. If it does not, NaN is refused.
     """
 
     kind = "drift detector"
@@ -62,10 +50,12 @@ class Detector(Fitted):
     feature_extractor: Any
     reducer: Any
     seed: int | None
-    categorical: tuple[Any, ...]
+    categorical: Sequence[Hashable]
+    numeric: Sequence[Hashable] = ()
     seed_: int
     reference_: Sample
     _table: TableSchema | None
+    _possible_ids: Sequence[Any] = ()  # columns that are tested unless new rows count on from them
     _steps: list[Callable[[Sample], Sample]]
 
     def __post_init__(self) -> None:
@@ -77,8 +67,9 @@ class Detector(Fitted):
             raise TypeError(
                 f"reducer must have fit and transform, as PCA(2) has, got {self.reducer!r}."
             )
-        self.categorical = _as_names(self.categorical)
-        self.numeric = _as_names(getattr(self, "numeric", ()))
+        for name in ("categorical", "numeric"):
+            if isinstance(columns := getattr(self, name), Iterator):  # can be read only once
+                setattr(self, name, tuple(columns))
 
     @property
     def column_kinds(self) -> dict[Any, Kind]:
@@ -98,10 +89,20 @@ class Detector(Fitted):
         return extractors.fingerprint(self._fitted_extractor, quick)
 
     def fit(self, reference: Any) -> Self:
-        """Keep the features of `reference`: an array, a DataFrame, or any input of a Keras model.
+        """Learn what usual data looks like, by keeping the features of `reference`.
 
-        With a trained model as the extractor, use rows that it was not trained on. Columns of IDs
-        and times are left out, with a warning.
+        Columns of IDs and times are left out, with a warning.
+
+        Args:
+            reference: Rows from when all was well: an array, a DataFrame, a data set of batches, or
+                any input of the extractor. With a trained model as the extractor, use rows that it
+                was not trained on.
+
+        Returns:
+            This detector.
+
+        Raises:
+            ValueError: If there are too few rows, a cell is infinite, or no column can be tested.
         """
         return self._fit(reference)
 
@@ -109,9 +110,11 @@ class Detector(Fitted):
         self.__post_init__()
         with self.fitting():
             schema, features = InputSchema.fit(self._extractor, reference)
-            if self.categorical and schema.columns is None:
+            categorical, numeric = as_names(self.categorical), as_names(self.numeric)
+            if categorical and schema.columns is None:
                 raise TypeError(
-                    "categorical names columns of a DataFrame, but the reference is none."
+                    "categorical= names columns of a DataFrame, but the reference is not one. "
+                    "Pass a DataFrame, or leave categorical out."
                 )
             has_columns = isinstance(features, pd.DataFrame) or (
                 self._extractor is None
@@ -119,19 +122,23 @@ class Detector(Fitted):
                 and features.ndim < 3
                 and features.dtype != np.uint8  # pixels
             )
-            self._table = None
+            self._table, self._possible_ids = None, []
             if has_columns:
-                self._table = TableSchema(column_kinds(features, self.categorical, self.numeric))
+                kinds, self._possible_ids = guess_kinds(features, categorical, numeric)
+                self._table = TableSchema(kinds)
             sample = self._as_sample(features, self._extractor, "the reference")
             self.columns_ = schema.columns
             self._learn(replace(sample, numbers=sample.numbers.copy()), schema)
-            if self._left_out:
-                warnings.warn(
-                    f"Left out as IDs or times, which differ between any two periods: "
-                    f"{self._left_out}. Drop them, or name them in numeric= or categorical=.",
-                    stacklevel=3,
-                )
+            self._warn_of_columns()
         return self
+
+    def _warn_of_columns(self) -> None:
+        if self._left_out:
+            warnings.warn(
+                f"Left out as IDs or times, which differ between any two periods: "
+                f"{self._left_out}. Drop them, or name them in numeric= or categorical=.",
+                stacklevel=4,
+            )
 
     @property
     def _left_out(self) -> dict[Any, Kind]:
@@ -139,11 +146,14 @@ class Detector(Fitted):
 
     @property
     def _fitted_extractor(self) -> Any:
-        """A new `feature_extractor` takes effect at the next `fit`."""
+        """The extractor in use. One that is assigned after `fit` takes effect at the next `fit`."""
         return self._schema.extractor if self.is_fitted else self._extractor
 
     def _parameters_to_save(self) -> dict[str, Any]:
-        return saving.encode_parameters(super()._parameters_to_save(), self._schema.extractor)
+        parameters = super()._parameters_to_save()
+        for name in parameters.keys() & {"categorical", "numeric"}:
+            parameters[name] = tuple(as_names(parameters[name]))
+        return saving.encode_parameters(parameters, self._schema.extractor)
 
     @classmethod
     def _from_parameters(cls, parameters: dict[str, Any], model: Any, **given: Any) -> Self:
@@ -156,22 +166,24 @@ class Detector(Fitted):
         }
         features = [self._features.numbers, self._features.labels, self._features.names]
         own["kinds"] = self._table and [*self._table.kinds.items()]
+        own["possible_ids"] = list(self._possible_ids)
         return own | {"features": features, "row_shape": self._schema.shape, "state": self._state()}
 
     def _restore(self, learned: dict[str, Any]) -> None:
         features, shape, state = map(learned.pop, ("features", "row_shape", "state"))
         sample, kinds = Sample(*features), learned.pop("kinds", None)
-        if kinds is None and sample.names is not None:  # format 1 knew only these two
+        if kinds is None and sample.names is not None:  # format 1 had only these two kinds
             kinds = [(n, "category" if n in sample.categorical else "number") for n in sample.names]
         self._table = None if kinds is None else TableSchema(dict(kinds))
+        self._possible_ids = learned.pop("possible_ids", [])
         super()._restore(learned)
         if extractors.reads_a_model(self._extractor):
-            self._extractor = self._extractor.under(self.conventions)
-        sample = self._table.described(sample) if self._table else sample
+            self._extractor = self._extractor._with_conventions(self.conventions)
+        sample = self._table.with_text_marked(sample) if self._table else sample
         self._learn(sample, InputSchema(self._extractor, shape, learned["columns_"]), state)
 
     def _learn(self, features: Sample, schema: InputSchema, state: Any = None) -> None:
-        """Fit on the features, for `fit` and for loading."""
+        """Fit the reducer and the test on the reference's features. Loading calls this too."""
         needed = self._least_reference() * (1 if self.reducer is None else 2)
         if len(features) < needed or not features.width:
             raise ValueError(
@@ -186,8 +198,8 @@ class Detector(Fitted):
             self._add_step(Ties.fit(features))
         if self.reducer is not None:
             order = self._rng("split").permutation(len(features))
-            self.reference_, spent = map(self.reference_.take, np.array_split(order, 2))
-            self._add_step(Reduction(self.reducer, spent, self.seed_))
+            self.reference_, for_reducer = map(self.reference_.take, np.array_split(order, 2))
+            self._add_step(Reduction(self.reducer, for_reducer, self.seed_))
             self._add_step(Ties.fit(self.reference_))
         self._prepare(state)
         self._derived = {k for k, value in self.get_learned().items() if before.get(k) is not value}
@@ -201,7 +213,7 @@ class Detector(Fitted):
         return 2
 
     def _prepare(self, state: Any) -> None:
-        """Work out what every test needs of `reference_`, given `_state()` if loading."""
+        """Precompute what each test needs. When loading, `state` is what `_state()` gave."""
 
     def _state(self) -> Any:
         """What a saved detector needs besides its settings and the reference's features."""
@@ -210,7 +222,7 @@ class Detector(Fitted):
         return np.random.default_rng(seed_for(self.seed_, purpose))
 
     def _features_of(self, x: Any, what: str, least: int = 1) -> Sample:
-        """The features of new rows, reduced as the reference's were."""
+        """The features of new rows, before any reducer. `what` is how errors call the rows."""
         x = self._schema.opened(x)
         if isinstance(x, np.ndarray | pd.DataFrame):
             _check_rows(len(x), least, what)
@@ -221,6 +233,10 @@ class Detector(Fitted):
                 f"Expected {self._features.width} features in {what}, as in the reference, got "
                 f"{features.width}. Prepare both in the same way."
             )
+        return features
+
+    def _reduced(self, features: Sample) -> Sample:
+        """The features after the steps that led to `reference_`."""
         for step in self._steps:
             features = step(features)
         return features
@@ -243,7 +259,10 @@ Made = TypeVar("Made", bound=type[Detector])
 
 
 def takes_extractor_first(kind: Made) -> Made:
-    """Let a detector whose first argument is a number also be made as `KSDriftDetector` is."""
+    """Let a detector whose first field is a number take its extractor first, as KS does.
+
+    `KernelMMDDriftDetector(model)` and `KernelMMDDriftDetector(1000)` then both work.
+    """
     made: Any = kind
     by_fields = made.__init__
 
@@ -275,17 +294,60 @@ class BatchDetector(Detector):
         check_fraction("alpha", self.alpha)
 
     def test(self, batch: Any) -> DriftResult:
-        """Test whether `batch`, of two rows or more, has drifted from the reference."""
-        result = self._test(self._read(batch))
-        return replace(result, left_out=self._left_out) if self._left_out else result
+        """Test whether a batch has drifted from the reference.
+
+        Args:
+            batch: Two new rows or more, in any form that `fit` takes.
+
+        Returns:
+            The `statistic`, its `p_value`, and `is_drift`, which is `p_value <= alpha`.
+
+        Raises:
+            ValueError: Before `fit`, if the model has changed since, or if the rows differ in shape
+                or columns from the reference's.
+        """
+        detector, features = self._read(batch)
+        result = detector._test(features)
+        return replace(result, left_out=detector._left_out) if detector._left_out else result
 
     def score(self, batch: Any) -> float:
-        """The statistic alone, which costs less than a test. Higher means more drift."""
-        return self._statistic(self._read(batch))
+        """Compute the statistic alone, which costs less than a test.
 
-    def _read(self, batch: Any) -> Sample:
+        Args:
+            batch: As for `test`.
+
+        Returns:
+            The statistic. Higher means more drift.
+        """
+        detector, features = self._read(batch)
+        return detector._statistic(features)
+
+    def _read(self, batch: Any) -> tuple[Self, Sample]:
+        """The detector that suits this batch, and the features that it compares."""
         self.check_ready()
-        return self._features_of(batch, "the batch", least=2)
+        with bars_labelled("Computing the batch's features"):
+            features = self._features_of(batch, "the batch", least=2)
+        if ids := self._ids_in(features):
+            detector = self._without(ids)
+            detector._warn_of_columns()
+            return detector, detector._reduced(features.without(ids))
+        return self, self._reduced(features)
+
+    def _ids_in(self, features: Sample) -> list[Any]:
+        """The columns that new rows show to be IDs, unless no other column could be tested."""
+        ids = [
+            name
+            for name in self._possible_ids
+            if continues_count(self._features.column(name), features.column(name))
+        ]
+        return ids if len(ids) < features.width else []
+
+    def _without(self, ids: list[Any]) -> Self:
+        """A copy that is fitted as if `fit` had taken these columns for IDs."""
+        detector = copy.copy(self)
+        detector._table = TableSchema({**self.column_kinds, **dict.fromkeys(ids, "id")})
+        detector._learn(self._features.without(ids), self._schema)
+        return detector
 
     def _test(self, batch: Sample) -> DriftResult:
         raise NotImplementedError
@@ -298,7 +360,12 @@ class BatchDetector(Detector):
         return map(self._statistic, batches)
 
     def _warn_if_powerless(self, rows: int, ways: int) -> None:
-        """Warn if `ways` of all the ways to split the pooled rows are a larger share than alpha."""
+        """Warn if the samples are so small that even the largest drift cannot reach `alpha`.
+
+        Args:
+            rows: The size of the batch.
+            ways: How many of all the ways to split the pooled rows give the highest statistic.
+        """
         fewer = min(rows, len(self.reference_), 40)
         if ways / math.comb(rows + len(self.reference_), fewer) > self.alpha:
             warnings.warn(
@@ -306,22 +373,6 @@ class BatchDetector(Detector):
                 f"large enough to reach alpha={self.alpha}. Use more rows.",
                 stacklevel=4,
             )
-
-
-def load(path: PathLike, feature_extractor: Any = None, reducer: Any = None) -> Any:
-    """Open a saved detector, which gives the results that it gave before.
-
-    Args:
-        feature_extractor: The one that it was fitted with, unless that was an `UntrainedEncoder`.
-            A model with other weights or settings is refused.
-        reducer: The one that it was made with, if that holds code: a class from outside
-            scikit-learn, a function, a `FrozenEstimator`, or a call of `set_output`.
-    """
-    return Detector.load(path, feature_extractor=feature_extractor, reducer=reducer)
-
-
-def _as_names(names: Any) -> tuple[Any, ...]:
-    return (names,) if isinstance(names, str) or not isinstance(names, Iterable) else tuple(names)
 
 
 def _check_rows(count: int, least: int, what: str) -> None:

@@ -74,7 +74,10 @@ def chi2_p_value(
 
 
 def _upper_bound(totals: np.ndarray, rows: int, observed: float) -> float:
-    """Chernoff's bound. The counts are independent binomials, given that they sum to `rows`."""
+    """Chernoff's upper bound of the p-value, which spares the simulation where drift is clear.
+
+    It treats the counts as independent binomials, conditioned on their sum being `rows`.
+    """
     share = rows / totals.sum()
     sizes, repeats = np.unique(totals, return_counts=True)
     starts = np.cumsum(sizes + 1) - sizes - 1

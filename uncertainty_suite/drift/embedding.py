@@ -21,8 +21,9 @@ class Embedding:
     and each column that has one in the fit gets another that marks them.
 
     Attributes:
-        scale: None where numbers stay as they are.
+        centre, scale: Each column's mean and spread. `scale` is None if numbers stay as they are.
         marks: For each column of numbers, the size of the mark of an empty cell, or 0 for no mark.
+        categories: For each column of labels, the position of each common one in its one-hot code.
     """
 
     centre: np.ndarray
@@ -35,7 +36,7 @@ class Embedding:
         """Learn the scales and the common categories, whatever the order of the rows.
 
         Args:
-            standardise: Do so for an array too. A table always is.
+            standardise: Whether to standardise an array. A table is always standardised.
         """
         numbers = _measured(sample)
         gaps = np.isnan(numbers)
@@ -82,6 +83,7 @@ def is_common(counts: np.ndarray) -> np.ndarray:
 
 
 def _measured(sample: Sample) -> np.ndarray:
+    """The numbers, followed by the measures of each column of text."""
     measures = [text_measures(sample.labels[:, column]) for column in sample.text]
     return np.hstack([sample.numbers, *measures]) if measures else sample.numbers
 
@@ -118,7 +120,8 @@ class Reduction:
         reduced = self._transformer.transform(self._points(sample))
         dense = reduced.toarray() if hasattr(reduced, "toarray") else np.asarray(reduced)
         numbers = checked_numbers(dense, "the reducer's output", gaps=bool(sample.missing().any()))
-        if isinstance(self._points, Embedding):  # or the tests would never hear of these gaps
+        if isinstance(self._points, Embedding):
+            # The embedding filled these gaps unmarked. Put them back, so that they are tested.
             numbers = np.where(self._points.has_unmarked_gap(sample)[:, None], np.nan, numbers)
         return Sample.of(numbers)
 

@@ -1,31 +1,25 @@
-"""What turns inputs into features. Keras is imported only when one is made for a model."""
+"""Feature extractors that run a model. Keras is imported only when one is made."""
 
 import copy
-import itertools
 import sys
 import zlib
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-import pandas as pd
-from numpy.lib.stride_tricks import sliding_window_view
 
 from uncertainty_suite.core import streams, trees
-from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.core.conventions import Conventions
+from uncertainty_suite.core.display import describe
 from uncertainty_suite.core.fingerprint import Fingerprint
-from uncertainty_suite.data import Source, cells
+from uncertainty_suite.data import Source
 
-_FIRST_FILTERS, _MOST_FILTERS = 32, 128
-_HIDDEN = 256
-_MOST_POSITIONS = 16
-_VALUES_AT_ONCE = 2**18
+if TYPE_CHECKING:
+    from uncertainty_suite.quantifiers.base import QuantifierLike
 
 
 class ModelReader:
-    """An extractor that runs a model, so that a detector can tell when that has changed."""
+    """The base of the extractors that run a model. A detector notices when that model changes."""
 
     def __init__(self, model: Any, handles_nan: bool = False) -> None:
         from uncertainty_suite.features.extractor import Extractor
@@ -33,28 +27,41 @@ class ModelReader:
         self.model, self.handles_nan = model, handles_nan
         self._extractor = Extractor.of(model, handles_nan=handles_nan)
 
-    def under(self, conventions: Conventions) -> Self:
+    def _with_conventions(self, conventions: Conventions) -> Self:
         """A copy that computes its features as they were computed for a stored detector."""
         twin, own = copy.copy(self), self._extractor
         twin._extractor = own.of(own.model, None, self.handles_nan, conventions)
         return twin
 
+    def _stored_description(self) -> str:
+        """What a detector's file holds to recognise this extractor. Its wording must not change."""
+        raise NotImplementedError
+
+    def _repr_with(self, **settings: Any) -> str:
+        shown = [f"{name}={describe(value)}" for name, value in settings.items()]
+        return f"{type(self).__name__}({', '.join([describe(self.model), *shown])})"
+
 
 class ModelFeatures(ModelReader):
-    """What a layer inside a model computes from the model's inputs.
+    """A feature extractor that gives the outputs of a layer inside a model.
+
+    Pass it to a detector, or call it on the model's inputs to get `(rows, features)`.
 
     Args:
         model: Any Keras model. It runs as in `predict`, and is not changed.
         layer: A layer's name, path or position. None takes what enters the model's last layer.
-        pool: What becomes of the positions of a feature map: "mean", "max" or "flat".
-        handles_nan: Trust the model with NaN and infinity in its inputs.
+        pool: How to reduce the positions of a feature map: "mean", "max", or "flat" to keep all.
+        handles_nan: Let NaN and infinity into the model, because it deals with them itself.
+
+    Raises:
+        ValueError: If the model has no such layer.
     """
 
     def __init__(
         self,
         model: Any,
         layer: str | int | None = None,
-        pool: Any = "mean",
+        pool: str | Callable[..., Any] = "mean",
         *,
         handles_nan: bool = False,
     ) -> None:
@@ -65,9 +72,16 @@ class ModelFeatures(ModelReader):
         self._extractor.check([self._signal])
 
     def __call__(self, x: Any) -> np.ndarray:
+        """The features of the model's inputs `x`, as `(rows, features)`."""
         return self._extractor.extract(x, self._signal)
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
+        settings = {"layer": self._signal.layer, "pool": self._signal.pool}
+        settings["handles_nan"] = self.handles_nan
+        defaults = {"layer": None, "pool": "mean", "handles_nan": False}
+        return self._repr_with(**{k: v for k, v in settings.items() if v != defaults[k]})
+
+    def _stored_description(self) -> str:
         pool = getattr(self._signal.pool, "__name__", self._signal.pool)
         trust = ", handles_nan=True" if self.handles_nan else ""
         return f"ModelFeatures(model, layer={self._signal.layer!r}, pool={pool!r}{trust})"
@@ -92,35 +106,43 @@ class _Outputs(ModelReader):
     def __call__(self, x: Any) -> np.ndarray:
         return self._extractor.extract(x, "outputs")
 
-    def __str__(self) -> str:
+    def _stored_description(self) -> str:
         return "a Keras model or layer"
 
 
 class UncertaintyFeatures(ModelReader):
-    """A model's uncertainty about each input, so that only drift that unsettles the model counts.
+    """A feature extractor that gives a model's uncertainty about each input.
 
-    Several scores of one output (units, tokens) are averaged, less padding. All rows meet the same
-    masks, so a row's features depend on that row alone.
+    A detector then notices only the drift that makes the model more or less sure. There is one
+    feature for each quantifier and output. Where an output has a score for each unit or token,
+    those are averaged, without the padding. All rows are sampled with the same dropout masks, so a
+    row's features do not depend on its batch.
 
     Args:
         model: Any Keras model, or one of our models or ensembles.
-        quantifier: As in `predict_quantified`. A list gives one feature for each.
-        options: Further arguments of `predict_quantified`, such as `num_samples`, `seed`,
-            `from_logits` and `handles_nan`.
+        quantifier: A name or an object, as in `predict_quantified`, or a list of them.
+        **options: Passed on to the model's `predict_quantified`: `num_samples`, `seed` (0 by
+            default), `from_logits`, `handles_nan` and whatever else this kind of model takes.
     """
 
-    def __init__(self, model: Any, quantifier: Any = "softmax_entropy", **options: Any) -> None:
+    def __init__(
+        self,
+        model: Any,
+        quantifier: "QuantifierLike | Sequence[QuantifierLike]" = "softmax_entropy",
+        **options: Any,
+    ) -> None:
         from uncertainty_suite import quantifiers
         from uncertainty_suite.models.stochastic import as_predictor
 
         super().__init__(model, options.get("handles_nan", False))
         self._quantified = as_predictor(model, sampled=True)
-        listed = quantifier if isinstance(quantifier, list | tuple) else [quantifier]
+        listed: Any = quantifier if isinstance(quantifier, list | tuple) else [quantifier]
         self._quantifiers = [quantifiers.get(each) for each in listed]
         self._seed = options.pop("seed", None) or 0
         self._options = options
 
     def __call__(self, x: Any) -> np.ndarray:
+        """The uncertainties of the model's inputs `x`, as `(rows, features)`."""
         conventions = self._extractor.conventions
         options = {"shared_masks": conventions.shared_masks} | self._options
         seed = self._seed if options["shared_masks"] else self._seed_from(x)
@@ -132,14 +154,24 @@ class UncertaintyFeatures(ModelReader):
             return np.column_stack([*map(trees.row_means, scores)])
         return np.column_stack([score.reshape(len(score), -1) for score in scores])
 
+    def __repr__(self) -> str:
+        names = [each.name for each in self._quantifiers]
+        seed = {"seed": self._seed} if self._seed else {}
+        return self._repr_with(
+            quantifier=names[0] if len(names) == 1 else names, **self._options, **seed
+        )
+
     def _seed_from(self, x: Any) -> int:
-        """Without shared masks, the rows of a stream must not all meet those of row 0."""
+        """A seed that depends on the first row, for when masks are not shared.
+
+        A stream comes a row at a time. With a fixed seed, each would get the masks of row 0.
+        """
         in_memory = streams.is_array(x) or isinstance(x, dict | list | tuple)
         first = Source(x).example if in_memory else []
         arrays = [leaf for leaf in trees.leaves(first) if leaf.dtype != object]
         return zlib.crc32(b"".join(leaf.tobytes() for leaf in arrays), self._seed) % 2**31
 
-    def __str__(self) -> str:
+    def _stored_description(self) -> str:
         names = [type(each).__name__ for each in self._quantifiers]
         options = [f"{name}={value!r}" for name, value in sorted(self._options.items())]
         return f"UncertaintyFeatures({', '.join(['model', *names, *options])})"
@@ -159,7 +191,7 @@ def as_extractor(extractor: Any) -> Any:
 
 
 def fingerprint(extractor: Any, quick: bool = False) -> Fingerprint | None:
-    """That of the extractor's model, if it has one that we know of."""
+    """The fingerprint of the extractor's model; None for a function or the untrained encoder."""
     return extractor._extractor.fingerprint(quick) if reads_a_model(extractor) else None
 
 
@@ -169,89 +201,17 @@ def samples_model(extractor: Any) -> bool:
     return is_uncertainty and any(each.takes_samples for each in extractor._quantifiers)
 
 
-def describe(extractor: Any) -> str | None:
+def stored_description(extractor: Any) -> str | None:
     """The extractor's kind and settings, to recognise it when loading."""
     if not reads_a_model(extractor):
         return None if extractor is None else "a function"
-    return str(extractor)
+    return extractor._stored_description()
 
 
 def reads_a_model(extractor: Any) -> bool:
-    """Whether an extractor runs a model that we know of."""
+    """Whether an extractor is one of ours that runs a model, and not a plain function."""
     return isinstance(extractor, ModelReader)
 
 
 def _is_layer(x: Any) -> bool:
     return "keras" in sys.modules and isinstance(x, sys.modules["keras"].Layer)
-
-
-@dataclass(frozen=True)
-class UntrainedEncoder:
-    """A feature extractor for when there is no model (Rabanser et al., 2019).
-
-    It is built for the shape of the rows that it is given, with He-normal weights and no biases.
-    Images, volumes and sequences, channels last, pass through ReLU convolutions of stride 2 until
-    16 positions are left at most; flat rows pass through a ReLU layer. A linear layer then gives
-    the features. After convolutions, a quarter of them measure fine detail instead, which blur and
-    noise change. Rows of two axes are grey images if both have 8 entries or more, and otherwise
-    sequences. It runs in NumPy, so a seed means the same network on every back end.
-
-    >>> UntrainedEncoder(features=8)(np.ones((5, 28, 28))).shape
-    (5, 8)
-    """
-
-    features: int = 32
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        check_count("features", self.features)
-        check_count("seed", self.seed, minimum=0)
-
-    def __call__(self, x: Any) -> np.ndarray:
-        source = Source(cells.as_numbers(x) if isinstance(x, pd.DataFrame) else x)
-        if not isinstance(source.example, np.ndarray):
-            raise TypeError("The untrained encoder takes one array of inputs, with a row for each.")
-        at_once = max(1, _VALUES_AT_ONCE // max(1, source.example.size))
-        return np.concatenate([self._encode(batch) for batch in source.batches(at_once)])
-
-    def _encode(self, batch: np.ndarray) -> np.ndarray:
-        x = batch.astype(np.float32)
-        if x.ndim == 1 or (x.ndim == 3 and min(x.shape[1:]) >= 8):
-            x = x[..., None]
-        if x.ndim == 2:
-            hidden = np.maximum(x @ _weights(self.seed, 0, x.shape[1], _HIDDEN), 0)
-            return hidden @ _weights(self.seed, 1, _HIDDEN, self.features)
-        patches = _patches(x)
-        texture = self._texture(patches, channels=x.shape[-1])
-        for layer in itertools.count():
-            filters = min(_FIRST_FILTERS << layer, _MOST_FILTERS)
-            weights = _weights(self.seed, layer, patches.shape[-1], filters)
-            x = np.maximum(np.tensordot(patches, weights, 1), 0)
-            if np.prod(x.shape[1:-1]) <= _MOST_POSITIONS:
-                break
-            patches = _patches(x)
-        flat = x.reshape(len(x), int(np.prod(x.shape[1:])))
-        weights = _weights(self.seed, layer + 1, flat.shape[1], self.features - texture.shape[1])
-        return np.hstack([flat @ weights, texture])
-
-    def _texture(self, patches: np.ndarray, channels: int) -> np.ndarray:
-        """The mean response of filters that sum to 0, which brightness cannot drown out."""
-        taps, count = patches.shape[-1], self.features // 4
-        weights = _weights(self.seed, 0, taps, count).reshape(taps // channels, channels, count)
-        weights = (weights - weights.mean(axis=0)).reshape(taps, count)
-        return np.abs(np.tensordot(patches, weights, 1)).mean(tuple(range(1, patches.ndim - 1)))
-
-
-def _patches(x: np.ndarray) -> np.ndarray:
-    """The neighbourhood of every second position, 3 wide in each direction, as a flat row."""
-    axes = tuple(range(1, x.ndim - 1))
-    padded = np.pad(x, [(0, 0), *[(1, 1)] * len(axes), (0, 0)], mode="edge")
-    windows = sliding_window_view(padded, (3,) * len(axes), axes)
-    windows = np.moveaxis(windows[:, *[slice(None, None, 2)] * len(axes)], x.ndim - 1, -1)
-    return windows.reshape(*windows.shape[: x.ndim - 1], 3 ** len(axes) * x.shape[-1])
-
-
-@lru_cache(maxsize=16)
-def _weights(seed: int, layer: int, inputs: int, outputs: int) -> np.ndarray:
-    draws = np.random.default_rng([seed, layer]).standard_normal((inputs, outputs), np.float32)
-    return draws * (2 / inputs) ** 0.5

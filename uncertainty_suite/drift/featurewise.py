@@ -2,7 +2,7 @@
 
 import warnings
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property, partial
 from typing import Any, NamedTuple, cast
@@ -11,9 +11,11 @@ import numpy as np
 import pandas as pd
 import scipy
 
+from uncertainty_suite.core.display import as_html
 from uncertainty_suite.core.registry import spelling
-from uncertainty_suite.drift.base import BatchDetector, DriftResult
+from uncertainty_suite.drift.base import BatchDetector
 from uncertainty_suite.drift.categories import chi2_p_value, count_table
+from uncertainty_suite.drift.results import DriftResult
 from uncertainty_suite.drift.samples import MISSING, Sample
 from uncertainty_suite.drift.text import text_measures
 
@@ -22,11 +24,18 @@ _CORRECTIONS = ("bonferroni", "fdr")
 
 @dataclass(frozen=True)
 class FeatureDriftResult(DriftResult):
-    """A verdict that says where the drift is.
+    """The result of a `KSDriftDetector`, which also says where the drift is.
 
-    Attributes:
+    `features` and `missing` are tables with a row for each feature.
+
+    Args:
+        statistic: The largest distance of any feature, from 0 to 1.
+        p_value: The smallest p-value of any feature, corrected for the number of features.
+        is_drift: Whether any feature moved.
         moved: The features that drifted, most significant first: names for a DataFrame, and
             otherwise indices into a flattened row of features.
+        _tests: Internal: the tests from which the tables are computed when they are first read.
+        left_out: The columns that were not tested, each with what it holds: "id" or "time".
     """
 
     moved: list[Any]
@@ -56,8 +65,12 @@ class FeatureDriftResult(DriftResult):
         )
         return table.assign(moved=table.index.isin(self.moved))
 
+    def _repr_html_(self) -> str:
+        clearest_first = self.features.sort_values("p_value", kind="stable")
+        return as_html(self.to_frame()) + as_html(clearest_first, self._notes())
 
-@dataclass(eq=False)
+
+@dataclass(eq=False, repr=False)
 class KSDriftDetector(BatchDetector):
     """Tests each feature alone, and says which ones moved.
 
@@ -69,10 +82,16 @@ class KSDriftDetector(BatchDetector):
     cells by Fisher's exact test.
 
     Args:
+        feature_extractor: What turns inputs into the features to compare: a Keras model or layer,
+            `ModelFeatures`, `UncertaintyFeatures`, `UntrainedEncoder`, or any function of a batch.
+        reducer: A scikit-learn transformer, such as `PCA(2)`. A copy is fitted on a random half of
+            the reference, and new rows are compared with the other half.
+        alpha: The highest chance of a false alarm on a batch from the reference's distribution.
         correction: "bonferroni" holds the chance of naming any feature wrongly to `alpha`. "fdr"
             (Benjamini–Hochberg) holds the expected share of wrong names to it, and finds more.
-
-    See `Detector` and `BatchDetector` for the other arguments.
+        categorical: Columns of a DataFrame to read as categories although they hold numbers.
+        numeric: Columns to test as numbers although they look like IDs or times.
+        seed: For the reducer, and for the simulated p-values of rare categories.
 
     >>> x = np.random.default_rng(0).normal(size=(400, 3))
     >>> KSDriftDetector().fit(x[:200]).test(x[200:] + [0, 1, 0]).moved
@@ -84,18 +103,30 @@ class KSDriftDetector(BatchDetector):
     alpha: float = 0.05
     _: KW_ONLY
     correction: str = "bonferroni"
-    categorical: tuple[Any, ...] = ()
-    numeric: tuple[Any, ...] = ()
+    categorical: Sequence[Hashable] = ()
+    numeric: Sequence[Hashable] = ()
     seed: int | None = 0
 
     tests_gaps = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.correction = spelling(self.correction, _CORRECTIONS, "correction")
+        spelling(self.correction, _CORRECTIONS, "correction")
 
     def test(self, batch: Any) -> FeatureDriftResult:
-        """Test whether `batch`, of two rows or more, has drifted from the reference, and where."""
+        """Test whether a batch has drifted from the reference, and in which features.
+
+        Args:
+            batch: Two new rows or more, in any form that `fit` takes.
+
+        Returns:
+            `is_drift`, the `statistic` and its `p_value`, the features that `moved`, and a table of
+            all `features`.
+
+        Raises:
+            ValueError: Before `fit`, if the model has changed since, or if the rows differ in shape
+                or columns from the reference's.
+        """
         return cast(FeatureDriftResult, super().test(batch))
 
     def _prepare(self, state: Any) -> None:
@@ -105,10 +136,10 @@ class KSDriftDetector(BatchDetector):
         return float(self._tests(batch).distances.max())
 
     def _test(self, batch: Sample) -> FeatureDriftResult:
-        shares_alpha = batch.width if self.correction == "bonferroni" else 1
-        self._warn_if_powerless(len(batch), ways=2 * shares_alpha)
+        is_bonferroni = spelling(self.correction, _CORRECTIONS, "correction") == "bonferroni"
+        self._warn_if_powerless(len(batch), ways=2 * (batch.width if is_bonferroni else 1))
         tests = self._tests(batch)
-        decide = tests.bonferroni if self.correction == "bonferroni" else tests.fdr
+        decide = tests.bonferroni if is_bonferroni else tests.fdr
         p_value, moved = decide(self.alpha)
         p_value = max(p_value, np.finfo(float).tiny)
         names = [tests.names[feature] for feature in moved]
@@ -122,29 +153,29 @@ class KSDriftDetector(BatchDetector):
         if old.dtype != new.dtype:  # 0.1 in single and in double precision is one value
             old, new = (x.astype(np.float32, copy=False) for x in (old, new))
         gappy = np.flatnonzero(np.isnan(old[:, -1]) | np.isnan(new[:, -1])).tolist()
-        parts = {feature: _of_numbers(old[feature], new[feature]) for feature in gappy}
+        parts = {feature: _tests_of_gappy_numbers(old[feature], new[feature]) for feature in gappy}
         for column, pair in enumerate(zip(reference.labels.T, batch.labels.T, strict=True)):
-            parts[len(old) + column] = self._of_labels(*pair, column in reference.text, rng)
+            parts[len(old) + column] = self._tests_of_labels(*pair, column in reference.text, rng)
         return _Tests((reference, batch), old, new, parts)
 
-    def _of_labels(
+    def _tests_of_labels(
         self, old: np.ndarray, new: np.ndarray, is_text: bool, rng: np.random.Generator
     ) -> list["_Part"]:
-        is_current, parts = self.conventions.counts_rare_categories, []
-        if is_current:
-            parts = _of_gaps(old == MISSING, new == MISSING)
+        counts_rare, parts = self.conventions.counts_rare_categories, []
+        if counts_rare:
+            parts = _tests_of_gaps(old == MISSING, new == MISSING)
             old, new = old[old != MISSING], new[new != MISSING]
         if not (len(old) and len(new)):
             return parts
         if is_text:
             measures = (_sorted_columns(text_measures(each)) for each in (old, new))
-            parts.append(_of_widest("text", *measures))
-        table = count_table(old, new, least=2 if is_current else 3)
+            parts.append(_test_of_widest("text", *measures))
+        table = count_table(old, new, least=2 if counts_rare else 3)
         if table.shape[1] == 1 and parts:
             return parts
         before, after = table / table.sum(axis=1, keepdims=True)
         tests = self.reference_.width * (len(parts) + 1)
-        p_value = partial(chi2_p_value, table, self.alpha, tests, rng, bounded=is_current)
+        p_value = partial(chi2_p_value, table, self.alpha, tests, rng, bounded=counts_rare)
         return [*parts, _Part("chi2", np.abs(before - after).sum() / 2, p_value)]
 
 
@@ -161,8 +192,9 @@ class _Tests:
 
     Args:
         reference, batch: The sorted columns of numbers.
-        parts: The tests of every feature but the numbers with no empty cell. Those share their
-            sizes, so that their p-values are in the order of their distances.
+        parts: The tests of categories, of text, and of numbers with empty cells. The remaining
+            features all have the same sample sizes, so a wider gap always means a lower p-value,
+            and a binary search finds those that moved.
     """
 
     def __init__(
@@ -201,6 +233,8 @@ class _Tests:
         return self._known[key]
 
     def bonferroni(self, alpha: float) -> tuple[float, list[int]]:
+        """The corrected p-value of the whole batch, and the features that moved."""
+
         def corrected(feature: int) -> float:
             return min(1.0, len(self.names) * self.p_value(feature))
 
@@ -215,27 +249,29 @@ class _Tests:
         return best, sorted(moved, key=corrected) if others else moved
 
     def fdr(self, alpha: float) -> tuple[float, list[int]]:
+        """As `bonferroni`, by the method of Benjamini and Hochberg."""
         p_values = np.array([self.p_value(feature) for feature in range(len(self.names))])
         adjusted = scipy.stats.false_discovery_control(p_values)
         order = np.argsort(p_values, kind="stable")
         return adjusted.min(), order[adjusted[order] <= alpha].tolist()
 
 
-def _of_numbers(old: np.ndarray, new: np.ndarray) -> list[_Part]:
+def _tests_of_gappy_numbers(old: np.ndarray, new: np.ndarray) -> list[_Part]:
     """The tests of a sorted column that has empty cells."""
-    parts = _of_gaps(np.isnan(old), np.isnan(new))
+    parts = _tests_of_gaps(np.isnan(old), np.isnan(new))
     old, new = old[~np.isnan(old)], new[~np.isnan(new)]
-    return [_of_widest("ks", old[None], new[None]), *parts] if len(old) and len(new) else parts
+    return [_test_of_widest("ks", old[None], new[None]), *parts] if len(old) and len(new) else parts
 
 
-def _of_gaps(old: np.ndarray, new: np.ndarray) -> list[_Part]:
+def _tests_of_gaps(old: np.ndarray, new: np.ndarray) -> list[_Part]:
+    """Fisher's test of the share of empty cells, given which are empty. If none is, no test."""
     if not (old.any() or new.any()):
         return []
     table = [[gaps.sum(), (~gaps).sum()] for gaps in (old, new)]
     return [_Part("missing", abs(old.mean() - new.mean()), partial(_fisher_p_value, table))]
 
 
-def _of_widest(test: str, old: np.ndarray, new: np.ndarray) -> _Part:
+def _test_of_widest(test: str, old: np.ndarray, new: np.ndarray) -> _Part:
     """The Kolmogorov–Smirnov test of whichever of some sorted columns differs most."""
     gaps = _widest_gaps(old, new)
     widest = gaps.argmax()

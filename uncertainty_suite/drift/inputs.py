@@ -1,4 +1,4 @@
-"""From what the user passes to features, with new rows held to the form of the reference's."""
+"""Turns the user's inputs into features, and checks that new rows have the reference's form."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -11,19 +11,20 @@ import pandas as pd
 
 from uncertainty_suite.core import streams, trees
 from uncertainty_suite.core.fitted import match_columns
+from uncertainty_suite.core.progress import bars_labelled
 from uncertainty_suite.data import Source, cells
 from uncertainty_suite.drift import extractors, samples
-from uncertainty_suite.drift.extractors import UntrainedEncoder
+from uncertainty_suite.drift.encoder import UntrainedEncoder
 
 _ROWS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
 class InputSchema:
-    """A feature extractor, or None, and the rows that it was given as the reference.
+    """A feature extractor (or None), and the form of the reference's rows.
 
     Attributes:
-        shape: That of a row; None for several arrays, and for a stream that a model reads.
+        shape: The shape of one row; None for several arrays, and for a stream that a model reads.
         columns: The names in a table.
     """
 
@@ -47,10 +48,11 @@ class InputSchema:
         rows: Any = x.example if isinstance(x, Source) else x
         if streams.is_array(rows) and None not in tuple(rows.shape):
             schema = replace(schema, shape=list(rows.shape[1:]))
-        return schema, schema(x, "the reference")
+        with bars_labelled("Computing the reference's features"):
+            return schema, schema(x, "the reference")
 
     def opened(self, x: Any) -> Any:
-        """A table, an array, a `Source` of a stream, or whatever else the extractor reads."""
+        """Bring `x` into a form to read: a table, an array, a `Source`, or the input of a model."""
         if isinstance(x, pd.Series):
             return x.to_frame()
         if isinstance(x, pd.DataFrame | Source):
@@ -66,7 +68,9 @@ class InputSchema:
         if self.shape is None:
             _check_batched(x, head)
             return Source(x)
-        return Source(x, shapes=[tuple(None if self._is_free else size for size in self.shape)])
+        return Source(
+            x, shapes=[tuple(None if self._shape_may_vary else size for size in self.shape)]
+        )
 
     def __call__(self, x: Any, what: str) -> Any:
         """What the extractor makes of some rows; with no extractor, an array or a table."""
@@ -118,15 +122,15 @@ class InputSchema:
 
     @property
     def _takes_any_input(self) -> bool:
-        """A model or a function checks its own inputs. The encoder is another for each shape."""
+        """A model or a function checks its own inputs, but the encoder is built for one shape."""
         return self.extractor is not None and not isinstance(self.extractor, UntrainedEncoder)
 
     @property
-    def _is_free(self) -> bool:
+    def _shape_may_vary(self) -> bool:
         return self._takes_any_input and len(self.shape or ()) > 1
 
     def _fits(self, shape: tuple[int, ...]) -> bool:
-        return self._is_free or _squeezed(shape) == _squeezed(self.shape)
+        return self._shape_may_vary or _squeezed(shape) == _squeezed(self.shape)
 
     def _like_reference(self, x: Any, what: str) -> Any:
         if isinstance(x, pd.DataFrame):

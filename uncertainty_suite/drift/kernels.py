@@ -15,7 +15,11 @@ _TILE_ROWS, _TILE_COLUMNS = 256, 2048
 
 @dataclass(frozen=True)
 class Kernel:
-    """The base of the kernels. With no `lengthscale`, the median distance between rows is used."""
+    """The base of the kernels, which say how alike two rows are from their distance r.
+
+    Args:
+        lengthscale: ℓ, in the units of the features. None takes the median distance between rows.
+    """
 
     name: ClassVar[str]
     lengthscale: float | None = None
@@ -26,7 +30,14 @@ class Kernel:
                 raise ValueError(f"A kernel's {name} must be a positive number, got {value!r}.")
 
     def profile(self, squares: np.ndarray) -> np.ndarray:
-        """The kernel as a function of r² / ℓ²."""
+        """The kernel's formula.
+
+        Args:
+            squares: Squared distances in units of the length scale, r² / ℓ².
+
+        Returns:
+            The kernel's values, in the same shape.
+        """
         raise NotImplementedError
 
     def __call__(self, squares: np.ndarray) -> np.ndarray:
@@ -34,28 +45,14 @@ class Kernel:
         assert self.lengthscale is not None
         return self.profile(squares * float(self.lengthscale) ** -2)
 
-    def scaled_to(self, points: "Points", rng: np.random.Generator) -> Self:
-        """This kernel with a length scale, from at most 2,000 random points if it has none.
-
-        The median is that of the whole distance matrix, as in TorchDrift. Where most rows are
-        equal, it is that of the distances above 0.
-        """
-        if self.lengthscale is not None:
-            return self
-        count = min(len(points), _MEDIAN_ROWS)
-        some = points if count == len(points) else points.take(rng.permutation(len(points))[:count])
-        squares = np.concatenate([*some.distinct_squares()])
-        rank = max(0, ((count**2 - 1) // 2 - count) // 2)  # with each pair twice, and the diagonal
-        squares.partition(rank)
-        if squares[rank] == 0:
-            squares = np.sort(squares[squares > 0]) if squares.any() else np.ones(1)
-            rank = (len(squares) - 1) // 2
-        return replace(self, lengthscale=float(np.sqrt(squares[rank])))
-
 
 @dataclass(frozen=True)
 class GaussianKernel(Kernel):
-    """exp(−r² / 2ℓ²)."""
+    """The kernel exp(−r² / 2ℓ²) of the distance r between two rows. It is the default for MMD.
+
+    Args:
+        lengthscale: ℓ, in the units of the features. None takes the median distance between rows.
+    """
 
     name = "gaussian"
 
@@ -65,7 +62,11 @@ class GaussianKernel(Kernel):
 
 @dataclass(frozen=True)
 class ExpKernel(Kernel):
-    """exp(−r / ℓ), also called the Laplacian kernel."""
+    """The kernel exp(−r / ℓ) of the distance r between two rows, also called Laplacian.
+
+    Args:
+        lengthscale: ℓ, in the units of the features. None takes the median distance between rows.
+    """
 
     name = "exponential"
 
@@ -75,7 +76,12 @@ class ExpKernel(Kernel):
 
 @dataclass(frozen=True)
 class RationalQuadraticKernel(Kernel):
-    """(1 + r² / 2αℓ²)^−α, a mixture of Gaussian kernels of many widths."""
+    """The kernel (1 + r² / 2αℓ²)^−α, a mixture of Gaussian kernels of many widths.
+
+    Args:
+        lengthscale: ℓ, in the units of the features. None takes the median distance between rows.
+        alpha: α. A small one gives distant rows more weight, and a large one gives the Gaussian.
+    """
 
     name = "rational_quadratic"
     alpha: float = 1.0
@@ -94,6 +100,26 @@ def get_kernel(kernel: str | Kernel) -> Kernel:
     return kernel if isinstance(kernel, Kernel) else KERNELS.find(kernel)()
 
 
+def with_lengthscale(kernel: Kernel, points: "Points", rng: np.random.Generator) -> Kernel:
+    """Give a kernel that has no length scale the median distance of at most 2,000 random points.
+
+    The median is that of the whole distance matrix, as in TorchDrift. Where most rows are equal,
+    it is that of the distances above 0.
+    """
+    if kernel.lengthscale is not None:
+        return kernel
+    count = min(len(points), _MEDIAN_ROWS)
+    some = points if count == len(points) else points.take(rng.permutation(len(points))[:count])
+    squares = np.concatenate([*some.distinct_squares()])
+    # The whole matrix holds each of these distances twice, and a diagonal of zeros.
+    rank = max(0, ((count**2 - 1) // 2 - count) // 2)
+    squares.partition(rank)
+    if squares[rank] == 0:
+        squares = np.sort(squares[squares > 0]) if squares.any() else np.ones(1)
+        rank = (len(squares) - 1) // 2
+    return replace(kernel, lengthscale=float(np.sqrt(squares[rank])))
+
+
 @dataclass(frozen=True)
 class Points:
     """Rows laid out so that one matrix product gives squared distances: `left @ right.T`.
@@ -107,7 +133,7 @@ class Points:
 
     @classmethod
     def of(cls, rows: np.ndarray, centre: np.ndarray | None = None) -> Self:
-        """Points about `centre`, which two sets must share to be compared."""
+        """Lay out rows around `centre`. Two sets of points need the same centre to be compared."""
         if centre is None:
             centre = np.median(rows[:: max(1, len(rows) // 50)], axis=0).astype(float)
         left = np.ones((len(rows), rows.shape[1] + 2))
@@ -127,7 +153,7 @@ class Points:
     def squares(self, other: Self, dtype: type = np.float64) -> np.ndarray:
         """The squared distance from each of these points to each of the others."""
         squares = self.left @ other.right.swapaxes(-1, -2)
-        squares *= squares > 1e-13 * self.left[..., :1]  # the rest is rounding between equal rows
+        squares *= squares > 1e-13 * self.left[..., :1]  # equal rows get exactly 0
         return squares.astype(dtype, copy=False)
 
     def tiles(self) -> Iterator[tuple[slice, slice]]:

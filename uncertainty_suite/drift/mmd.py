@@ -1,6 +1,6 @@
 """The kernel two-sample test of Gretton et al. (2012)."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -10,15 +10,16 @@ import pandas as pd
 from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.core.progress import progress
 from uncertainty_suite.core.trees import row_slices
-from uncertainty_suite.drift.base import BatchDetector, DriftResult, takes_extractor_first
+from uncertainty_suite.drift.base import BatchDetector, takes_extractor_first
 from uncertainty_suite.drift.categories import category_codes, pearson
 from uncertainty_suite.drift.embedding import Embedding, is_common
-from uncertainty_suite.drift.kernels import Kernel, Points, get_kernel
+from uncertainty_suite.drift.kernels import Kernel, Points, get_kernel, with_lengthscale
+from uncertainty_suite.drift.results import DriftResult
 from uncertainty_suite.drift.samples import Sample
 
 _MOST_ROWS = 250_000
 _MOST_PERMUTATIONS = 10**6
-_RARE_WEIGHT = 0.3  # about the spread that the kernel of one column has by chance
+_RARE_WEIGHT = 0.3  # about how much the statistic of one column of numbers varies by chance
 _SMALL_SHARE = 0.02
 _DOUBLE_PRECISION_ROWS = 1024
 _INDICATORS_AT_ONCE = 2**26
@@ -26,21 +27,29 @@ _VALUES_AT_ONCE = 2**18
 
 
 @takes_extractor_first
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class KernelMMDDriftDetector(BatchDetector):
     """Tests whether a batch and the reference have the same joint distribution.
 
     The statistic is the unbiased estimate of MMD²: the mean kernel within the reference, plus that
     within the batch, minus twice that between them. The p-value is (1 + k) / (1 + n_perm), where k
     of `n_perm` random relabellings of the pooled rows reach that statistic. Categories under 1%
-    of the rows add a term of their own, from Pearson's statistic.
+    of the rows add a term of their own, from Pearson's statistic. The time grows with the square of
+    the number of rows, of which there can be 250,000. See Gretton et al. (2012).
 
     Args:
         n_perm: How many relabellings to draw, up to a million. A feature extractor may stand first
             instead, followed by `reducer` and `alpha`, as for `KSDriftDetector`.
-        kernel: "gaussian", "exponential", "rational_quadratic", or a `Kernel`.
-
-    See `Detector` and `BatchDetector` for the other arguments.
+        feature_extractor: What turns inputs into the features to compare: a Keras model or layer,
+            `ModelFeatures`, `UncertaintyFeatures`, `UntrainedEncoder`, or any function of a batch.
+        reducer: A scikit-learn transformer, such as `PCA(2)`. A copy is fitted on a random half of
+            the reference, and new rows are compared with the other half.
+        alpha: The highest chance of a false alarm on a batch from the reference's distribution.
+        seed: With the same seed, two detectors give the same results. With None, `fit` draws one.
+        kernel: "gaussian", "exponential", "rational_quadratic", or an object such as
+            `GaussianKernel(lengthscale=2)`.
+        categorical: Columns of a DataFrame to read as categories although they hold numbers.
+        numeric: Columns to test as numbers although they look like IDs or times.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 3))
     >>> detector = KernelMMDDriftDetector(n_perm=99, seed=0).fit(x[:100])
@@ -55,8 +64,8 @@ class KernelMMDDriftDetector(BatchDetector):
     seed: int | None = None
     _: KW_ONLY
     kernel: str | Kernel = "gaussian"
-    categorical: tuple[Any, ...] = ()
-    numeric: tuple[Any, ...] = ()
+    categorical: Sequence[Hashable] = ()
+    numeric: Sequence[Hashable] = ()
 
     tests_gaps = True
 
@@ -81,7 +90,11 @@ class KernelMMDDriftDetector(BatchDetector):
         return float(self._relabelled(batch, 0)[0])
 
     def _statistics(self, batches: list[Sample]) -> Iterator[float]:
-        """Small batches hardly move the length scale, so they share the reference's and its sum."""
+        """Score an experiment's batches.
+
+        A small batch hardly moves the median distance. Such batches therefore all use the
+        reference's length scale, and the kernel's mean within the reference is computed only once.
+        """
         reference = self.reference_
         is_plain = reference.names is None and not any(b.missing().any() for b in batches)
         if not is_plain or len(batches[0]) > _SMALL_SHARE * len(reference):
@@ -89,7 +102,7 @@ class KernelMMDDriftDetector(BatchDetector):
             return
         embedding = fit_embedding(self, reference)
         points = Points.of(embedding(reference))
-        kernel = get_kernel(self.kernel).scaled_to(points, self._rng("test"))
+        kernel = with_lengthscale(get_kernel(self.kernel), points, self._rng("test"))
         baseline = mean_kernel(points, kernel)
         for batch in batches:
             own = Points.of(embedding(batch), points.centre)
@@ -113,7 +126,7 @@ class KernelMMDDriftDetector(BatchDetector):
         points = Points.of(fit_embedding(self, pooled)(pooled))
         rare = _RareCategories(pooled) if self.conventions.counts_rare_categories else None
         rng = self._rng("test")
-        kernel = get_kernel(self.kernel).scaled_to(points, rng)
+        kernel = with_lengthscale(get_kernel(self.kernel), points, rng)
         statistics = []
         at_once = max(1, _INDICATORS_AT_ONCE // total)
         for start in range(0, count + 1, at_once):
@@ -128,7 +141,11 @@ class KernelMMDDriftDetector(BatchDetector):
 
 
 def fit_embedding(detector: Any, sample: Sample) -> Embedding:
-    """An array's columns get one scale, unless they are features or the kernel has its own."""
+    """Fit the map from rows to points.
+
+    The columns of an array are standardised, unless they come from an extractor or a reducer, or
+    the kernel has a `lengthscale`, which is in their own units.
+    """
     has_columns = bool(detector.column_kinds) and detector.reducer is None
     return Embedding.fit(sample, has_columns and get_kernel(detector.kernel).lengthscale is None)
 
@@ -210,7 +227,7 @@ def _kernel_sums(points: Points, kernel: Kernel, vectors: np.ndarray) -> tuple[n
     """The row sums of the kernel matrix K, and vᵀKv for each column v, with K's diagonal at 0."""
     row_sums, forms = np.zeros(len(points)), np.zeros(vectors.shape[1])
     tiles = list(points.tiles())
-    with progress("Kernel", len(tiles)) as advance, np.errstate(over="ignore"):
+    with progress("Comparing all pairs of rows", len(tiles)) as advance, np.errstate(over="ignore"):
         for rows, columns in tiles:
             block = kernel(points.take(rows).squares(points.take(columns), vectors.dtype.type))
             if rows == columns:

@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+from collections.abc import Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any, Self
@@ -12,8 +13,9 @@ import pandas as pd
 from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.core.progress import progress
 from uncertainty_suite.drift.base import Detector, takes_extractor_first
-from uncertainty_suite.drift.kernels import Kernel, Points, get_kernel
+from uncertainty_suite.drift.kernels import Kernel, Points, get_kernel, with_lengthscale
 from uncertainty_suite.drift.mmd import fit_embedding, mean_kernel
+from uncertainty_suite.drift.results import StreamResult
 from uncertainty_suite.drift.samples import Sample
 
 _MOST_WORK = 10**7
@@ -23,22 +25,12 @@ _SAME_BASELINE = 1e-4
 _FEWEST_RUNS, _MOST_RUNS = 800, 5000
 _PAIRS_TO_SIMULATE = 10**8
 _STEPS_AT_ONCE = 2**16
-_FAR = 2.0
-_WINDOW_LOCK = threading.Lock()  # one for all detectors, since they are copied and pickled
-
-
-@dataclass(frozen=True)
-class StreamResult:
-    """The verdict after `time` rows. `is_drift` is `statistic > threshold`."""
-
-    statistic: float
-    threshold: float
-    is_drift: bool
-    time: int
+_FAR = 2.0  # how far an unseen category or gap moves a row from the others
+_WINDOW_LOCK = threading.Lock()  # shared, since a detector with its own could not be pickled
 
 
 @takes_extractor_first
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class OnlineMMDDriftDetector(Detector):
     """Watches a stream of independent rows, one at a time.
 
@@ -46,12 +38,19 @@ class OnlineMMDDriftDetector(Detector):
     that have not come yet count as no evidence, so a large drift is found before the window fills.
 
     Args:
-        ert: The expected run time: the mean number of rows from a reset to a false alarm.
+        ert: The expected run time: the mean number of rows from a reset to a false alarm. A feature
+            extractor may stand first instead, followed by `reducer`.
         window_size: A short window finds large drift sooner, and a long one finds smaller drift.
             The reference needs 5 windows of rows at least, and `ert` is kept best with 50.
-        kernel: As for `KernelMMDDriftDetector`. Its length scale comes from the reference.
-
-    See `Detector` for the other arguments.
+        feature_extractor: What turns inputs into the features to compare: a Keras model or layer,
+            `ModelFeatures`, `UncertaintyFeatures`, `UntrainedEncoder`, or any function of a batch.
+        reducer: A scikit-learn transformer, such as `PCA(2)`. A copy is fitted on a random half of
+            the reference, and new rows are compared with the other half.
+        seed: With the same seed, two detectors give the same results. With None, `fit` draws one.
+        kernel: "gaussian", "exponential", "rational_quadratic", or an object such as
+            `GaussianKernel(lengthscale=2)`.
+        categorical: Columns of a DataFrame to read as categories although they hold numbers.
+        numeric: Columns to test as numbers although they look like IDs or times.
 
     Attributes:
         threshold_: Found in `fit`, from streams that are simulated by shuffling the reference.
@@ -69,8 +68,8 @@ class OnlineMMDDriftDetector(Detector):
     seed: int | None = None
     _: KW_ONLY
     kernel: str | Kernel = "gaussian"
-    categorical: tuple[Any, ...] = ()
-    numeric: tuple[Any, ...] = ()
+    categorical: Sequence[Hashable] = ()
+    numeric: Sequence[Hashable] = ()
 
     tests_gaps = True
 
@@ -91,31 +90,56 @@ class OnlineMMDDriftDetector(Detector):
             )
 
     def update(self, row: Any) -> StreamResult:
-        """Take the next row: one input with no batch axis or, for a table, a dict or Series.
+        """Add the next row of the stream to the window, and test the window.
 
-        A row that is refused leaves the window as it was. After an alarm the window slides on;
-        call `reset` to start afresh. Several threads may call it at once.
+        After an alarm the window slides on; call `reset` to start afresh. Several threads may call
+        this method at once.
+
+        Args:
+            row: One input with no batch axis or, for a table, a dict or a Series.
+
+        Returns:
+            The `statistic`, the `threshold`, `is_drift`, and the `time` in rows since the reset.
+
+        Raises:
+            ValueError: If `row` is not one row like the reference's. The window stays as it was.
         """
         self.check_ready()
-        sample = self._features_of(self._schema.as_batch(row), "the row")
+        sample = self._reduced(self._features_of(self._schema.as_batch(row), "the row"))
         if len(sample) != 1:
             raise ValueError(f"update takes one row, got {len(sample)}. Call it for each row.")
         is_unmarked = self._embedding.has_unmarked_gap(sample)
         return self._push(self._embedded(sample, _FAR * self._kernel.lengthscale * is_unmarked))
 
     def reset(self) -> Self:
-        """Empty the window and set the time to 0."""
+        """Empty the window, set the time to 0, and return this detector."""
         self.check_ready()
         with _WINDOW_LOCK:
             self._time = 0
-            self._rows = np.zeros((self.window_size, len(self._points.centre)))
-            self._likeness = np.zeros(self.window_size)
-            self._pairs = np.zeros((self.window_size, self.window_size))
+            size = self._fitted_window_size
+            self._rows = np.zeros((size, len(self._points.centre)))
+            self._likeness = np.zeros(size)  # each row's mean kernel with the reference
+            self._pairs = np.zeros((size, size))
         return self
 
+    def _warn_of_columns(self) -> None:
+        super()._warn_of_columns()
+        if self._possible_ids:
+            warnings.warn(
+                f"The reference is sorted by {list(self._possible_ids)}, which may be IDs, and "
+                "single rows cannot show that. They are tested as numbers. Drop them if they are "
+                "IDs, or else name them in numeric=.",
+                stacklevel=4,
+            )
+
     def _embedded(self, sample: Sample, gaps: np.ndarray, own: int = 0) -> np.ndarray:
-        """The rows as points, with marks for what the reference cannot teach the embedding: values
-        that no other row of it has, and `gaps`. A row of the reference has its `own` value once."""
+        """The rows as points, with extra coordinates for what the reference never showed.
+
+        Args:
+            gaps: The coordinate for an empty cell in a column that the reference has complete.
+            own: 1 for the reference's rows, since each of those is itself in the counts. A category
+                is unseen if no other row of the reference has it.
+        """
         columns = zip(sample.labels.T, self._counts, strict=False)
         unseen = [[_FAR * (counts.get(x, 0) <= own) for x in column] for column, counts in columns]
         return np.column_stack([self._embedding(sample), *unseen, gaps])
@@ -125,12 +149,13 @@ class OnlineMMDDriftDetector(Detector):
 
     def _prepare(self, state: Any) -> None:
         count = len(self.reference_)
+        self._fitted_window_size = self.window_size  # the threshold holds for this size only
         rng = self._rng("threshold")
         self._embedding = fit_embedding(self, self.reference_)
         counted: Any = self.reference_.labels.T if self.conventions.counts_rare_categories else []
         self._counts = [pd.Series(column).value_counts().to_dict() for column in counted]
         self._points = Points.of(self._embedded(self.reference_, np.zeros(count), own=1))
-        self._kernel: Any = get_kernel(self.kernel).scaled_to(self._points, rng)
+        self._kernel: Any = with_lengthscale(get_kernel(self.kernel), self._points, rng)
         self.reset()
         self._baseline = mean_kernel(self._points, self._kernel)
         if state is not None:
@@ -172,7 +197,10 @@ class OnlineMMDDriftDetector(Detector):
 def threshold_for(
     gram: np.ndarray, reference_rows: int, window: int, ert: float, rng: np.random.Generator
 ) -> float:
-    """The lowest threshold whose mean run length is `ert`, given some reference rows' kernel.
+    """Find the lowest threshold whose mean time to a false alarm is `ert`, by simulation.
+
+    `gram` is the kernel matrix of some rows of the reference, and each simulated stream (a run) is
+    a shuffle of those rows.
 
     Each run is cut off a little after `ert` steps. The mean run length is then the number of steps
     watched over the number of alarms, and both follow, for every threshold at once, from the
@@ -186,7 +214,7 @@ def threshold_for(
     runs = int(np.clip(_PAIRS_TO_SIMULATE // (length * window), _FEWEST_RUNS, _MOST_RUNS))
     at_once = max(1, _STEPS_AT_ONCE // length)
     records = []
-    with progress("Setting the threshold", runs) as advance:
+    with progress("Simulating streams to set the threshold", runs) as advance:
         for start in range(0, runs, at_once):
             streams = _shuffled_streams(len(gram), min(at_once, runs - start), length, rng)
             records.append(_records(scale * _window_sums(pairs, streams, window)))

@@ -15,9 +15,9 @@ MISSING = ""
 
 _ROWS_AT_ONCE = 2**16
 _LARGEST = 1e150  # above it, squares overflow
-_SHARES = 200
-_CANCELLING = 100
-_ROUNDING = {4: 1e-5, 8: 1e-11}  # by the bytes of a float
+_QUANTILES = 200
+_MOST_CANCELLATION = 100  # how many times larger than a feature the terms of its sum may be
+_ROUNDING = {4: 1e-5, 8: 1e-11}  # the relative error, by the bytes of a float
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Sample:
     """Rows to compare.
 
     Attributes:
+        numbers: Floats, as `(rows, columns)`. NaN is an empty cell.
+        labels: Categories and text as strings, as `(rows, columns)`.
         names: In a table, the columns of `numbers`, then those of `labels`.
         text: Which columns of `labels` hold text, whose values seldom repeat.
     """
@@ -64,6 +66,16 @@ class Sample:
     def take(self, rows: Any) -> Self:
         """Some of the rows."""
         return replace(self, numbers=self.numbers[rows], labels=self.labels[rows])
+
+    def column(self, name: Any) -> np.ndarray:
+        """One column of `numbers`, by its name in a table or its position in an array."""
+        return self.numbers[:, self.names.index(name) if self.names else name]
+
+    def without(self, columns: Sequence[Any]) -> Self:
+        """The same rows without these columns of `numbers`."""
+        names = self.names or list(range(self.width))
+        numbers = np.delete(self.numbers, [names.index(name) for name in columns], axis=1)
+        return replace(self, numbers=numbers, names=[name for name in names if name not in columns])
 
     def join(self, other: Self) -> Self:
         """These rows, then the other's."""
@@ -135,10 +147,15 @@ def checked_numbers(
 
 @dataclass(frozen=True)
 class Ties:
-    """Each feature's values that fill about 1% of the reference or more, padded with NaN.
+    """Undoes rounding errors around the values that the reference repeats.
 
     A network or a reducer rounds differently for each size of batch. Where the reference repeats a
     value, the same input then lies just beside it in a new batch, which would look like drift.
+
+    Attributes:
+        levels: For each feature, the values that fill about 1% of the reference or more. The shape
+            is `(values, features)`, padded with NaN.
+        tolerance: For each feature, how far rounding may move a value.
     """
 
     levels: np.ndarray
@@ -146,15 +163,16 @@ class Ties:
 
     @classmethod
     def fit(cls, sample: Sample) -> Self:
-        """Find the repeated values. A 0 is left out, since it comes exactly, as from a ReLU."""
+        """Find the repeated values. 0 is skipped, since a ReLU gives it with no rounding error."""
         ordered = np.nan_to_num(np.sort(sample.numbers, axis=0), copy=False)
-        quantiles = ordered[:: max(1, len(ordered) // _SHARES)]
+        quantiles = ordered[:: max(1, len(ordered) // _QUANTILES)]
         repeats = (quantiles[1:] == quantiles[:-1]) & (quantiles[1:] != 0)
         repeats[1:] &= ~repeats[:-1]
         levels = np.sort(np.where(repeats, quantiles[1:], np.nan), axis=0)
         size = np.abs(quantiles[[len(quantiles) // 100, -1 - len(quantiles) // 100]]).max(axis=0)
-        if size.size:  # a value near 0 is a difference of usual ones, and has their error
-            size = np.clip(np.median(size), size, _CANCELLING * size)
+        # A feature near 0 is a difference of usual-sized terms, and has their rounding error.
+        if size.size:
+            size = np.clip(np.median(size), size, _MOST_CANCELLATION * size)
         most = repeats.sum(axis=0).max(initial=0)
         return cls(levels[:most], _ROUNDING[ordered.itemsize] * size)
 

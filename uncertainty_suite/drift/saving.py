@@ -13,13 +13,13 @@ import numpy as np
 
 from uncertainty_suite import quantifiers
 from uncertainty_suite.core.registry import Registry
+from uncertainty_suite.drift.encoder import UntrainedEncoder
 from uncertainty_suite.drift.extractors import (
     ModelFeatures,
     UncertaintyFeatures,
-    UntrainedEncoder,
     as_extractor,
-    describe,
     reads_a_model,
+    stored_description,
 )
 from uncertainty_suite.drift.kernels import KERNELS, Kernel
 
@@ -29,7 +29,7 @@ _MODEL_READERS = Registry[Any](
 
 
 class _NotStorable(Exception):
-    pass
+    """A reducer holds code, or something else that a file cannot."""
 
 
 def encode_parameters(parameters: dict[str, Any], extractor: Any) -> dict[str, Any]:
@@ -71,7 +71,7 @@ def decode_parameters(
 
 
 def _encode_extractor(extractor: Any) -> dict[str, Any]:
-    """Its description, and the arguments that make it again unless one of them is code."""
+    """An extractor's description and, unless one of them is code, the arguments that rebuild it."""
     arguments = None
     if type(extractor) is UntrainedEncoder:
         arguments = asdict(extractor)
@@ -90,11 +90,11 @@ def _encode_extractor(extractor: Any) -> dict[str, Any]:
         {} if arguments is None else {"class": type(extractor).__name__, "arguments": arguments}
     )
     seed = {"seed": extractor._seed} if isinstance(extractor, UncertaintyFeatures) else {}
-    return {"description": describe(extractor)} | recipe | seed
+    return {"description": stored_description(extractor)} | recipe | seed
 
 
 def _decode_extractor(stored: dict[str, Any], model: Any, extractor: Any) -> Any:
-    """The extractor of the fit: the one that is given, or else one made for the model."""
+    """The extractor that the caller gave, or one rebuilt for `model`, checked against the file."""
     kind = stored.get("class")
     if extractor is None and model is not None:
         reader = None if reads_a_model(model) else _MODEL_READERS.get(kind or "")
@@ -103,7 +103,7 @@ def _decode_extractor(stored: dict[str, Any], model: Any, extractor: Any) -> Any
         extractor = _stored(UntrainedEncoder(**stored["arguments"]), extractor, "feature_extractor")
     then, now = (
         each or "no feature extractor"
-        for each in (stored["description"], describe(as_extractor(extractor)))
+        for each in (stored["description"], stored_description(as_extractor(extractor)))
     )
     if then != now:
         raise ValueError(
@@ -117,7 +117,7 @@ def _decode_extractor(stored: dict[str, Any], model: Any, extractor: Any) -> Any
 
 
 def _stored(stored: Any, given: Any, name: str) -> Any:
-    """What the file holds, unless the caller expects something else."""
+    """Return the value from the file, and refuse a different one that the caller has `given`."""
     if given is not None and repr(given) != repr(stored):
         raise ValueError(
             f"This detector was fitted with {name}={stored!r}, got {given}. Leave {name} out, or "
@@ -127,6 +127,7 @@ def _stored(stored: Any, given: Any, name: str) -> Any:
 
 
 def _encode(value: Any) -> Any:
+    """A reducer, or one of its parameters, as plain values. `_decode` reverses it."""
     if value is None or isinstance(value, bool | int | float | str | np.generic | np.ndarray):
         return value
     if isinstance(value, list | tuple):
@@ -164,7 +165,10 @@ def _decode(value: Any) -> Any:
 
 
 def _estimator_class(package: str, name: str, parameters: dict[str, Any]) -> Any:
-    """The class, if it is scikit-learn's, can be fitted again, and keeps no cache of pickles."""
+    """Find a class in scikit-learn's public modules, or return None if a file may not name it.
+
+    A frozen estimator cannot be fitted again, and one with a `memory` would read pickles from disk.
+    """
     from sklearn.base import BaseEstimator
 
     top, _, module = package.partition(".")

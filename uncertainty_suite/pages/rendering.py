@@ -31,12 +31,14 @@ _REGRESSION = (
 
 @dataclass(frozen=True)
 class Section:
-    """A part of a page. Its text and cells are shown as they are, never as HTML.
+    """A part of a report's web page. Its text and cells are shown as they are, never as HTML.
 
-    Attributes:
-        title, text: Its heading, and a paragraph under that.
-        tables, figures: What follows. A long table is folded away.
-        warnings: Sentences that stand out, under the tables.
+    Args:
+        title: The heading.
+        text: A paragraph under the heading.
+        tables: DataFrames to show. A long one is folded away until the reader opens it.
+        figures: Matplotlib figures, which are embedded as pictures.
+        warnings: Sentences to highlight under the tables.
     """
 
     title: str
@@ -47,7 +49,15 @@ class Section:
 
     @classmethod
     def from_judgement(cls, judgement: metrics.Judgement, subject: str = "the model") -> "Section":
-        """A section for the result of `metrics.judge`."""
+        """Make a section that shows how well a model knows when it is wrong.
+
+        Args:
+            judgement: The result of `metrics.judge`.
+            subject: What the heading calls the model.
+
+        Returns:
+            A section with the judgement's table, plot and notes.
+        """
         text = _REGRESSION if judgement.is_regression else _CLASSES
         title = f"Does {subject} know when it is wrong?"
         return cls(title, text, [judgement.table], [plots.judgement(judgement)], judgement.notes)

@@ -28,16 +28,16 @@ from uncertainty_suite.drift.performance.estimates import (
 )
 from uncertainty_suite.metrics.inputs import as_labels
 
-# These were chosen on a ResNet-20, under the corruptions `CHOSEN_ON` of benchmarks/.
-_MORE_DOUBT = (1.2, 1.8)  # expected errors, over those that the mix of classes explains
-_LOST_FOR_DOUBT = 3  # at most so many points of accuracy go for each point of confidence
-_MOSTLY_UNFAMILIAR = (0.4, 0.9)
-_SURELY_UNFAMILIAR = (0.0, 0.25)
-_BELOW, _ABOVE = 0.25, 0.1  # the band, for each point by which confidence has fallen
-_UNKNOWN = 0.15  # and downwards, the share of the unfamiliar rows' right answers
-_TRUSTED = 0.9  # how much of the caution the band's top follows, once the monitor agrees
-
-_FEWER_ERRORS = (1.5, 2.5)  # the usual errors over the expected ones, where that is suspect
+# These were chosen on a ResNet-20, under the corruptions `CHOSEN_ON` of benchmarks/. A pair is the
+# start and the end of a `ramp`, between which a sign of drift goes from 0 to its full weight.
+_MORE_DOUBT = (1.2, 1.8)  # the expected errors, over those that the mix of classes explains
+_FEWER_ERRORS = (1.5, 2.5)  # the reference's errors, over the expected ones
+_MOSTLY_UNFAMILIAR = (0.4, 0.9)  # the share of unfamiliar rows, for moving the estimate
+_SURELY_UNFAMILIAR = (0.0, 0.25)  # the same share, for moving the top of the band
+_LOST_FOR_DOUBT = 3  # the most points of accuracy that go with each lost point of confidence
+_BELOW, _ABOVE = 0.25, 0.1  # how the band widens for each point by which confidence has fallen
+_UNKNOWN = 0.15  # the bottom of the band drops by this share of the unfamiliar rows' right answers
+_TRUSTED = 0.9  # the share of the estimate's drop that the top follows, once the monitor agrees
 
 _TINY = float(np.finfo(np.float32).tiny)
 _LOG_TEMPERATURES = (-7.0, 9.0)
@@ -48,13 +48,15 @@ _ROUNDING = 1e-12
 
 @dataclass(kw_only=True)
 class Accuracy(Rule):
-    """For three classes or more.
+    """The rule for a classifier with three classes or more.
 
     Attributes:
-        threshold: Of class 1, if there are two.
-        temperature, scale: With them, the reference's mean confidence is its accuracy.
-        cut, cut_scale: As large a share of the reference is this confident as is right (Garg et al.
-            2022, arXiv:2201.04234), once the scale has made up for ties.
+        threshold: With two classes, the probability above which class 1 is predicted.
+        temperature, scale: They calibrate confidence, so that its mean on the reference equals the
+            accuracy there.
+        cut: The confidence that as many rows of the reference reach as are right (average
+            thresholded confidence: Garg et al. 2022, arXiv:2201.04234).
+        cut_scale: Corrects the share of rows that reach `cut` for ties at that value.
         predicted, confident: For each predicted class, its rows in the reference, and the sum of
             their confidences.
     """
@@ -72,28 +74,28 @@ class Accuracy(Rule):
         """Learn from the reference and its labels."""
         from scipy.optimize import brentq
 
-        rule = cls._begin(readings, y)
-        gaps = _gaps(readings.outputs)
+        rule = cls._with_accuracy(readings, y)
+        logits = _shifted_logits(readings.outputs)
         wanted = (rule.reference * rule.rows + 0.5) / (rule.rows + 1)  # never quite certain
 
         def excess(log_temperature: float) -> float:
-            return _top(gaps, math.exp(log_temperature)).mean() - wanted
+            return _top_probability(logits, math.exp(log_temperature)).mean() - wanted
 
         low, high = _LOG_TEMPERATURES
         found = low if excess(low) < 0 else high if excess(high) > 0 else None
         found = brentq(excess, low, high, xtol=1e-4) if found is None else found
         rule.temperature, rule.scale = math.exp(found), wanted / (wanted + excess(found))
-        return rule._finish(readings)
+        return rule._learn_confidence(readings)
 
     @classmethod
-    def _begin(cls, readings: Readings, y: ArrayLike, **fields: Any) -> Self:
+    def _with_accuracy(cls, readings: Readings, y: ArrayLike, **fields: Any) -> Self:
         rows, width = readings.outputs.shape
         usual = usual_scores(readings.scores)
         rule = cls(rows=rows, width=width, reference=0.0, usual=usual, **fields)
         rule.reference = float(outcomes_of(readings, y, rule.threshold).mean())
         return rule
 
-    def _finish(self, readings: Readings) -> Self:
+    def _learn_confidence(self, readings: Readings) -> Self:
         classes, confidence = self.classes(readings.outputs), self._confidence(readings.outputs)
         self.cut = float(np.quantile(confidence, 1 - self.reference, method="lower"))
         self.cut_scale = self.reference / float(np.mean(confidence >= self.cut))
@@ -106,7 +108,9 @@ class Accuracy(Rule):
         return predicted_classes(probs, self.threshold)
 
     def _confidence(self, probs: np.ndarray) -> np.ndarray:
-        return np.minimum(self.scale * _top(_gaps(probs), self.temperature), 1)
+        return np.minimum(
+            self.scale * _top_probability(_shifted_logits(probs), self.temperature), 1
+        )
 
     def _sums(self, readings: Readings, groups: np.ndarray, count: int) -> Tally:
         confidence = self._confidence(readings.outputs)
@@ -121,12 +125,12 @@ class Accuracy(Rule):
     def _estimate(self, tally: Tally, unfamiliar: float | None) -> Estimate:
         if not (rows := int(tally["valid"])):
             return Estimate(0.0, 0.0, 0.0, {"accuracy": 0.0}, 0.0)
-        plain, strange = tally["confident"].sum() / rows, unfamiliar or 0.0
+        plain, unlike = tally["confident"].sum() / rows, unfamiliar or 0.0
         doubt, unexplained = self._doubt(tally)
         cautious, too_sure = self._cautious(tally), self._too_sure(tally)
         gap = max(plain - cautious, 0)
         by_outputs = doubt * min(gap, _LOST_FOR_DOUBT * unexplained)
-        by_monitor = ramp(strange, *_MOSTLY_UNFAMILIAR) * gap
+        by_monitor = ramp(unlike, *_MOSTLY_UNFAMILIAR) * gap
         most = max(by_outputs, by_monitor)
         # With two classes, lopsided and less sure answers are what any ordinary shift looks like.
         lost = most if self.width > 2 else by_monitor
@@ -134,7 +138,7 @@ class Accuracy(Rule):
         unknown = doubt if unfamiliar is None else unfamiliar
         least = plain - max(most, too_sure * (plain - min(cautious, self.reference)))
         low = least * (1 - _UNKNOWN * unknown) - _BELOW * fall - Z * error
-        trusted = _TRUSTED * ramp(strange, *_SURELY_UNFAMILIAR)
+        trusted = _TRUSTED * ramp(unlike, *_SURELY_UNFAMILIAR)
         high = plain - trusted * lost + _ABOVE * fall + Z * error
         answered = rows / tally["rows"]
         accuracy, low, high = (answered * np.clip([plain - lost, low, high], 0, 1)).tolist()
@@ -149,7 +153,11 @@ class Accuracy(Rule):
         return Estimate(accuracy, low, high, metrics, error, unfamiliar, warnings)
 
     def _doubt(self, tally: Tally) -> tuple[float, float]:
-        """Whether (0 to 1) confidence is lower than the mix of classes explains, and how much."""
+        """Compare confidence with what the mix of predicted classes explains.
+
+        Returns:
+            How clearly it is lower, from 0 to 1; and by how much it is lower.
+        """
         rows, explained = tally["valid"], self._explained(tally)
         plain = tally["confident"].sum() / rows
         variance = max(tally["squares"] / rows - plain**2, 0) * (1 / rows + 1 / self.rows)
@@ -157,7 +165,7 @@ class Accuracy(Rule):
         return ramp(ratio, *_MORE_DOUBT), max(1 - plain - explained, 0)
 
     def _too_sure(self, tally: Tally) -> float:
-        """Whether (0 to 1) confidence is higher than the reference and the mix of classes allow."""
+        """How clearly, from 0 to 1, confidence is higher than the reference can explain."""
         rows, usual = tally["valid"], min(self._explained(tally), 1 - self.reference)
         fewest = usual - Z * math.sqrt(usual * (1 - usual) * (1 / rows + 1 / self.rows))
         expected = max(1 - tally["confident"].sum() / rows, _ROUNDING)
@@ -177,14 +185,14 @@ class Accuracy(Rule):
         return float(np.minimum(claimed, most).sum(axis=1).mean())
 
     def _standard_error(self, tally: Tally) -> float:
-        """Of these rows' answers, and of the reference rows that stand for them."""
+        """The error from sampling both these rows and the reference's rows of their classes."""
         rows = tally["valid"]
         variance = max((tally["confident"].sum() - tally["squares"]) / rows, 2 / self.rows)
         weight = np.sum((tally["predicted"] / rows) ** 2 / np.maximum(self.predicted, 1))
         return math.sqrt(variance * (1 / rows + weight))
 
     def _metrics(self, tally: Tally, kept: float) -> dict[str, float]:
-        """Further metrics, where this share of the confidence is `kept`."""
+        """The metrics besides accuracy. `kept` is the share of confidence that is believed."""
         return {}
 
 
@@ -213,7 +221,7 @@ class BinaryAccuracy(Accuracy):
         means = np.bincount(cells, probs[:, 1], len(counts)) / np.maximum(counts, 1)
         typical = np.where(counts, means, (bounds[:-1] + bounds[1:]) / 2)
         fields = {"threshold": threshold, "edges": edges, "chances": scaler.predict(typical)[:, 1]}
-        return cls._begin(readings, y, **fields)._finish(readings)
+        return cls._with_accuracy(readings, y, **fields)._learn_confidence(readings)
 
     def _confidence(self, probs: np.ndarray) -> np.ndarray:
         chance = self.chances[self.edges.searchsorted(probs[:, 1])]
@@ -244,11 +252,11 @@ class BinaryAccuracy(Accuracy):
         return {name: float(a / b) if b else math.nan for name, (a, b) in ratios.items()}
 
 
-def _gaps(probs: np.ndarray) -> np.ndarray:
+def _shifted_logits(probs: np.ndarray) -> np.ndarray:
     """Logits, less each row's largest."""
     logits = np.log(np.maximum(probs, _TINY), dtype=float)
     return logits - logits.max(axis=1, keepdims=True)
 
 
-def _top(gaps: np.ndarray, temperature: float) -> np.ndarray:
-    return 1 / np.exp(np.maximum(gaps / temperature, -70)).sum(axis=1)
+def _top_probability(logits: np.ndarray, temperature: float) -> np.ndarray:
+    return 1 / np.exp(np.maximum(logits / temperature, -70)).sum(axis=1)

@@ -21,7 +21,7 @@ from uncertainty_suite.metrics.inputs import as_targets
 _KNOTS = (0, 0.1, 0.3, 0.5, 0.7, 0.9, 1)
 _PENALTIES = (10.0, 1.0, 0.1, 0.01, 0.001)
 _MOST_OUTPUTS, _MOST_FEATURES, _MOST_ROWS = 8, 512, 10_000
-_MISFIT = 0.3  # the band, for each unit by which the estimate has left the reference's error
+_MISFIT = 0.3  # the band widens by this share of the estimate's distance from the reference's
 _MOSTLY_UNFAMILIAR = 0.5
 
 
@@ -110,17 +110,17 @@ class MeanError(Rule):
     def _estimate(self, tally: Tally, unfamiliar: float | None) -> Estimate:
         if not (rows := int(tally["valid"])):
             return Estimate(math.nan, 0.0, math.inf, {"mae": math.nan}, math.inf)
-        mean, strange = float(tally["errors"] / rows), unfamiliar or 0.0
+        mean, unlike = float(tally["errors"] / rows), unfamiliar or 0.0
         error = math.sqrt(self.scatter * tally["squares"] / rows * (1 / rows + 1 / self.rows))
         reach = Z * error + _MISFIT * abs(mean - self.reference)
-        low = max(mean * (1 - strange) - reach, 0.0)
-        high = mean + reach + strange * max(self.variation, mean)
-        high = math.inf if strange >= _MOSTLY_UNFAMILIAR else high
+        low = max(mean * (1 - unlike) - reach, 0.0)
+        high = mean + reach + unlike * max(self.variation, mean)
+        high = math.inf if unlike >= _MOSTLY_UNFAMILIAR else high
         return Estimate(math.nan, low, high, {"mae": mean}, error, unfamiliar)
 
 
 def _levels(readings: Readings) -> np.ndarray:
-    """The predictions; of many, their mean."""
+    """The predictions or, where a row has many, their mean."""
     outputs = readings.outputs
     return outputs if outputs.shape[1] <= _MOST_OUTPUTS else outputs.mean(axis=1, keepdims=True)
 

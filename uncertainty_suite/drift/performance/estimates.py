@@ -1,4 +1,8 @@
-"""What is read of each row, what is concluded from many, and the base of the rules between."""
+"""The types that lead from a model's outputs to an estimate of its performance.
+
+A reader gives `Readings` of each row. A `Rule` adds them up to a `Tally`, and turns the tally into
+an `Estimate`. Tallies can be added, so the rows may come in any parts and need not be kept.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -7,12 +11,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 
 from uncertainty_suite.core import trees
+from uncertainty_suite.core.display import as_html
 from uncertainty_suite.metrics.inputs import as_labels, as_targets
 
 Z = 1.96
+"""The standard errors on each side of a 95% interval."""
+
 Tally = dict[str, np.ndarray]
 """Sums over rows, with a first axis for groups of rows. Those of several parts can be added."""
 
@@ -24,13 +32,13 @@ _WORTH_A_WARNING = 0.2
 class Estimate:
     """What the model's performance on some rows seems to be.
 
-    Attributes:
+    Args:
         accuracy: The share of right answers; NaN for a regressor.
         low, high: A band around the accuracy, or around a regressor's `"mae"`. It holds the error
             of sampling, and grows with the signs of drift. It is no guarantee.
         metrics: `"accuracy"`, and for two classes `"precision"`, `"recall"`, `"f1"` and `"auroc"`
             of class 1; for a regressor `"mae"`, the mean absolute error.
-        standard_error: Of sampling alone.
+        standard_error: The part of the uncertainty that comes from sampling alone.
         unfamiliar: The share of rows that are unlike the reference, beyond chance; None if nothing
             could tell.
         warnings: Why the truth may lie outside the band.
@@ -49,6 +57,17 @@ class Estimate:
         """Whether there is no warning."""
         return not self.warnings
 
+    def to_frame(self) -> pd.DataFrame:
+        """A table of one row: the `metrics`, the band, `unfamiliar` and `is_reliable`."""
+        main, *others = self.metrics.items()
+        row = dict([main, ("low", self.low), ("high", self.high), *others])
+        if self.unfamiliar is not None:
+            row["unfamiliar"] = self.unfamiliar
+        return pd.DataFrame(row | {"is_reliable": self.is_reliable}, ["estimate"])
+
+    def _repr_html_(self) -> str:
+        return as_html(self.to_frame(), self.warnings)
+
 
 @dataclass(frozen=True)
 class Readings:
@@ -57,7 +76,7 @@ class Readings:
     Attributes:
         outputs: `(rows, classes)` probabilities or `(rows, values)` predictions; NaN if invalid.
         spread: How far off a regressor expects to be, in any unit, as `(rows,)`.
-        scores: A monitor's; NaN for the rows that it was fitted on.
+        scores: A monitor's scores; NaN for the rows that it was fitted on.
         features: What the model's last layer reads.
         alarms, accepted: A guard's decisions.
     """
@@ -93,12 +112,13 @@ class Readings:
 
 @dataclass(kw_only=True)
 class Rule(ABC):
-    """Leads from readings to an estimate by way of sums, so that rows can come in any parts.
+    """The base of the ways to estimate performance: what they learn, and the sums that they take.
 
     Attributes:
-        rows, width: How many rows the reference had, and how many outputs each.
-        reference: Its accuracy, or its mean error.
-        usual: A score that few of its rows exceed, their share, and how many rows were scored.
+        rows, width: How many rows the reference had, and how many outputs each row.
+        reference: The reference's accuracy, or its mean error.
+        usual: A monitor's score that few of the reference's rows exceed, the share that do exceed
+            it, and how many rows were scored. None if nothing can tell unfamiliar rows.
     """
 
     rows: int
@@ -115,7 +135,7 @@ class Rule(ABC):
         """The estimate for one group."""
 
     def tally(self, readings: Readings, groups: np.ndarray, count: int) -> Tally:
-        """The sums of `count` groups, where `groups` has the number of each row's."""
+        """Sum up the rows of each of `count` groups. `groups` has each row's group number."""
         if readings.outputs.shape[1] != self.width:
             raise ValueError(
                 f"Expected {self.width} outputs for each row, as in the reference, got "

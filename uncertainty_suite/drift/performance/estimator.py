@@ -1,4 +1,4 @@
-"""The estimator: a reader of the model, and the rule that suits its outputs."""
+"""`PerformanceEstimator`: reads what the model says of each row, and applies the fitting rule."""
 
 from typing import Any, Self
 
@@ -9,6 +9,7 @@ from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_fraction
 from uncertainty_suite.core.fingerprint import Fingerprint
 from uncertainty_suite.core.fitted import Fitted
+from uncertainty_suite.core.progress import bars_labelled
 from uncertainty_suite.drift.performance.accuracy import Accuracy, BinaryAccuracy
 from uncertainty_suite.drift.performance.errors import MeanError
 from uncertainty_suite.drift.performance.estimates import Estimate, Readings, Rule
@@ -35,10 +36,11 @@ class PerformanceEstimator(Fitted):
     Args:
         model: A model of any kind, or a calibrated `Guard`; `x` is then its inputs. Without one,
             `x` is probabilities or logits, or a regressor's predictions or `(mean, std)`.
-        monitor: What tells unfamiliar inputs of a Keras model: a name, which `fit` fits on half of
-            its rows, a fitted monitor, or None. A guard brings its own.
+        monitor: What recognises unfamiliar inputs of a Keras model: a name, a monitor, or None.
+            Unless it is already fitted, `fit` fits a copy on half of the rows. A guard has its own.
         threshold: For two classes, class 1 is predicted where its probability is above this.
-        from_logits, handles_nan: As for a monitor.
+        from_logits: Whether the outputs are logits. None decides from the model or the values.
+        handles_nan: Let NaN and infinity into the model, because it deals with them itself.
     """
 
     kind = "performance estimator"
@@ -62,13 +64,17 @@ class PerformanceEstimator(Fitted):
         """Learn from labelled rows that the model was not trained on; a thousand or more are best.
 
         Args:
+            x: The model's inputs or, with no model, its outputs.
             y: Classes, or a regressor's targets. A data set of `(x, y)` batches brings its own.
+
+        Returns:
+            This estimator.
 
         Raises:
             ValueError: If there are under 20 rows, or one holds NaN; if `y` does not fit, has one
                 class, or agrees with the outputs far less than by chance.
         """
-        with self.fitting(x):
+        with self.fitting(x), bars_labelled("Fitting the performance estimator"):
             self._reader = reader_for(self.model, self.monitor, self.from_logits, self.handles_nan)
             readings, labels = self._reader.fit(x, y)
             if labels is None:
@@ -85,19 +91,31 @@ class PerformanceEstimator(Fitted):
         return self
 
     def estimate(self, x: Any) -> Estimate:
-        """The estimate for these rows, which are read a part at a time.
+        """Estimate how well the model does on rows that have no labels.
+
+        Args:
+            x: New rows, of the kind that `fit` was given. They are read a part at a time.
+
+        Returns:
+            The `accuracy` and other `metrics`, a band from `low` to `high`, and `warnings`.
 
         Raises:
             ValueError: If there is no row, or `x` is not of the kind that `fit` saw.
         """
         self.check_ready()
         total = None
-        for readings in self._reader.read(self.match_columns(x)):
-            part = self._rule.tally(readings, np.zeros(len(readings), int), 1)
-            total = part if total is None else trees.map_leaves(np.add, total, part)
+        with bars_labelled("Estimating performance"):
+            for readings in self._reader.read(self.match_columns(x)):
+                part = self._rule.tally(readings, np.zeros(len(readings), int), 1)
+                total = part if total is None else trees.map_leaves(np.add, total, part)
         if total is None:
             raise ValueError(NO_ROWS)
         return self._rule.conclude(trees.take_rows(total, 0))
+
+    def __sklearn_clone__(self) -> Self:
+        # The monitor is shared like the model. `fit` never changes it, and a clone of it would
+        # have lost its own fit.
+        return type(self)(**self.get_params(deep=False))
 
     def model_fingerprint(self, quick: bool = False) -> Fingerprint | None:
         return self._reader.fingerprint(quick)
@@ -129,7 +147,10 @@ def has_one_class(readings: Readings, y: ArrayLike) -> bool:
 
 
 def fit_rule(readings: Readings, y: ArrayLike, threshold: float = 0.5, order: str = "") -> Rule:
-    """The rule for these outputs, fitted on their labels. `order` says how those were numbered."""
+    """Fit the rule that suits these outputs.
+
+    `order` is a sentence on how the labels were numbered, for the error about swapped classes.
+    """
     if len(readings) < FEWEST_ROWS:
         raise ValueError(
             f"Expected at least {FEWEST_ROWS} labelled rows, got {len(readings)}. Add more."

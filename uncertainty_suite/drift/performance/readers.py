@@ -67,7 +67,7 @@ class RowReader(ABC):
         return Readings.join(list(self.read(x)))
 
     def fingerprint(self, quick: bool) -> Fingerprint | None:
-        """That of the model, if there is one."""
+        """The model's fingerprint, if there is a model."""
         if self.model is None:
             return None
         from uncertainty_suite.engine.fingerprint import fingerprint
@@ -105,7 +105,7 @@ class RowReader(ABC):
 
 
 class OutputReader(RowReader):
-    """Of outputs that the user has, or that come from a model whose inside cannot be watched."""
+    """Reads outputs that the user passes, or those of an ensemble or another non-Keras model."""
 
     are_classes = True
 
@@ -134,8 +134,8 @@ class OutputReader(RowReader):
         return self.read_all(x)
 
     def _reader(self, x: Tree) -> Reader:
-        told = {"from_logits": self.from_logits, "handles_nan": self.handles_nan}
-        return Reader(x, self.model, seed=0, shared_masks=True, **told)  # type: ignore[arg-type]
+        options = {"from_logits": self.from_logits, "handles_nan": self.handles_nan}
+        return Reader(x, self.model, seed=0, shared_masks=True, **options)  # type: ignore[arg-type]
 
     def _predictions(self, x: Tree) -> np.ndarray:
         if self.model is not None:
@@ -159,7 +159,7 @@ class OutputReader(RowReader):
 
 
 class NetworkReader(RowReader):
-    """Of a Keras model: its outputs, its features and a monitor's scores, from one pass."""
+    """Reads a Keras model's outputs, its features and a monitor's scores, in one pass."""
 
     reads = "a Keras model"
 
@@ -194,23 +194,28 @@ class NetworkReader(RowReader):
         return self._extractor.open(x)
 
     def _fit(self, x: Tree, y: Any) -> Readings:
+        from sklearn.base import clone
+
         from uncertainty_suite import features, monitors
 
         self.from_logits = self._extractor.decided_by(y).from_logits
-        name = self.monitor
-        if not isinstance(name, str):
-            self.monitor = copy.copy(name)
+        given = self.monitor
+        if given is None or getattr(given, "is_fitted", False):
+            self.monitor = copy.copy(given)
             return self.read_all(x)
+        # The monitor is fitted on a random half of the valid rows, and scores only the others.
         order = np.random.default_rng(0).permutation(trees.count_rows(x))
         is_valid = trees.finite_rows(x) | self.handles_nan
         order = order[np.argsort(~is_valid[order], kind="stable")]
         fitted_on, scored = np.split(order, [max(is_valid.sum() // 2, 1)])
-        told = {"from_logits": self.from_logits, "handles_nan": self.handles_nan}
+        options = {"from_logits": self.from_logits, "handles_nan": self.handles_nan}
         half = features.Activations(self._extractor, *trees.take_rows((x, y), fitted_on))
         try:
-            self.monitor = monitors.get(name, self.model, **told).fit(half)
+            is_name = isinstance(given, str)
+            monitor = monitors.get(given, self.model, **options) if is_name else clone(given)
+            self.monitor = monitor.fit(half)
         except features.NotApplicable:
-            if name != "auto":
+            if given != "auto":
                 raise
             self.monitor = None
         parts = [self._readings(half), self.read_all(trees.take_rows(x, scored))]
@@ -241,7 +246,7 @@ class NetworkReader(RowReader):
 
 
 class GuardReader(RowReader):
-    """Of a guard's verdicts."""
+    """Reads a guard's verdicts."""
 
     reads = "a guard"
 
@@ -254,21 +259,25 @@ class GuardReader(RowReader):
 
     def _read(self, x: Tree) -> Readings:
         verdict = self.guard.predict(x)
-        told = {"scores": verdict.ood_score, "alarms": verdict.is_ood, "accepted": verdict.accepted}
+        options = {
+            "scores": verdict.ood_score,
+            "alarms": verdict.is_ood,
+            "accepted": verdict.accepted,
+        }
         if (probs := verdict.probabilities) is None:
             spread = _flat(verdict.upper - verdict.lower).mean(axis=1)
             is_bounded = np.isfinite(spread) | np.isnan(spread)
             return Readings(
-                _flat(verdict.prediction), False, np.where(is_bounded, spread, 1), **told
+                _flat(verdict.prediction), False, np.where(is_bounded, spread, 1), **options
             )
-        return replace(self._of_classes(probs, verdict.prediction.ndim == 1), **told)
+        return replace(self._of_classes(probs, verdict.prediction.ndim == 1), **options)
 
 
 def reader_for(
     model: Any, monitor: Any = "auto", from_logits: bool | None = None, handles_nan: bool = False
 ) -> RowReader:
-    """The reader of None, a guard or a model of any kind."""
-    if hasattr(model, "calibrate") and hasattr(model, "predict"):  # a guard, which imports this
+    """Choose the reader for `model`, which may also be a guard or None."""
+    if hasattr(model, "calibrate") and hasattr(model, "predict"):  # a Guard, not importable here
         return GuardReader(model)
     if model is not None:
         import keras
@@ -285,7 +294,7 @@ def reader_for(
 
 
 def rows_at_once(source: Source) -> int:
-    """How many rows of it to hold at a time."""
+    """How many rows of this source to hold in memory at a time."""
     width = sum(
         leaf.size if leaf.dtype != object else 1000 for leaf in trees.leaves(source.example)
     )
@@ -293,7 +302,7 @@ def rows_at_once(source: Source) -> int:
 
 
 def _meaning(outputs: np.ndarray, y: Any) -> Head:
-    """What outputs are, by their values and their labels."""
+    """Tell probabilities, logits and predicted values apart, by the outputs and the labels."""
     low, high = np.fmin.reduce(outputs, None), np.fmax.reduce(outputs, None)
     is_unit, is_column = not (low < 0 or high > 1 + 1e-6), outputs.size == len(outputs)
     if sum_to_one(outputs) or (is_unit and (y is None or len(np.unique(y)) <= 2)):

@@ -24,7 +24,7 @@ from uncertainty_suite.drift.reporting.roles import Roles
 from uncertainty_suite.drift.schema import TableSchema
 
 _MOST_OUTPUTS = 4
-_FALSE_ALARM_RATE = 0.05  # of a monitor that has no threshold
+_FALSE_ALARM_RATE = 0.05  # for a monitor that has no threshold of its own
 
 
 class Answers:
@@ -85,7 +85,7 @@ class Answers:
         return None
 
     def variables(self, batch: Batch, readings: Readings | None) -> dict[tuple[str, str], Any]:
-        """What to watch for drift, by a name and the part of it."""
+        """The model's variables to test for drift, each under a pair of its name and its part."""
         if readings is None:
             return {("predictions", "class"): self._spelled(batch, self.roles.prediction)}
         outputs, valid = readings.outputs, readings.valid
@@ -124,12 +124,13 @@ class Answers:
         return {"real": real, "estimated": self.rule.tally(readings, groups, count)}
 
     def estimates(self, sums: dict[str, Tally]) -> list[Estimate]:
-        """For each period; none without a rule."""
+        """The estimate of each period, or an empty list if performance cannot be estimated."""
         periods = range(len(sums["real"]["rows"]))
         rule = self.rule
         return [rule.conclude(trees.take_rows(sums["estimated"], i)) for i in periods if rule]
 
     def _learn(self, readings: Readings, labels: Any, table: Any) -> None:
+        """Learn the limit for alarms, the names of the classes, and the rule for estimates."""
         if readings.scores is not None:
             scored = readings.scores[np.isfinite(readings.scores)]
             self._limit = float(np.quantile(scored, 1 - _FALSE_ALARM_RATE, method="higher"))
@@ -147,9 +148,8 @@ class Answers:
         if (known := known & readings.valid).sum() >= FEWEST_ROWS:
             targets = self._numbered(labels[known])
         elif readings.are_classes and readings.accepted is not None:
-            known = (
-                readings.valid
-            )  # a guard's probabilities are calibrated, and stand in for labels
+            # A guard's probabilities are calibrated, so labels drawn from them can stand in.
+            known = readings.valid
             draws = np.random.default_rng(0).random((known.sum(), 1))
             targets = (readings.outputs[known].cumsum(axis=1)[:, :-1] < draws).sum(axis=1)
             self.notes.append(

@@ -19,8 +19,8 @@ _SHOWN = 10
 class Components:
     """The main directions in which the reference's features vary, and the distance from its mean.
 
-    They are found on half of the rows. Those spread more along them than any others would, so they
-    take no part in the comparison.
+    The directions are found on half of the rows. Those rows spread more along them than new rows
+    would, so only the other half is compared with new rows.
     """
 
     def __init__(self, reference: np.ndarray) -> None:
@@ -35,7 +35,7 @@ class Components:
         self._axes = randomized_svd(rows - self._centre, count, random_state=0)[2]
 
     def variables(self, features: np.ndarray, own: bool) -> dict[tuple[str, str], np.ndarray]:
-        """What to watch for drift. The reference's features are its `own`."""
+        """The variables to test for drift. `own` says that these are the reference's features."""
         places = ((features - self._centre) @ self._axes.T).T
         found = {("features", f"component {i}"): values for i, values in enumerate(places, 1)}
         found["features", "distance from the mean"] = self.distances(features)
@@ -43,7 +43,7 @@ class Components:
         return {name: np.ma.array(values, mask=mask) for name, values in found.items()}
 
     def distances(self, features: np.ndarray) -> np.ndarray:
-        """From the reference's mean."""
+        """Each row's distance from the reference's mean."""
         return np.linalg.norm(features - self._centre, axis=1)
 
 
@@ -55,7 +55,7 @@ class _Row:
     content: Any
 
 
-class Strangest:
+class LeastFamiliarRows:
     """Keeps the rows with the highest scores, and their pictures or cells."""
 
     def __init__(self, reference: Batch) -> None:
@@ -76,7 +76,7 @@ class Strangest:
         self._rows = sorted(self._rows, key=lambda row: -row.score)[:_SHOWN]
 
     def table(self, period_of: Callable[[Any], str]) -> pd.DataFrame:
-        """Their periods, scores and cells, by their positions among the new rows."""
+        """The kept rows' periods, scores and cells, indexed by position among the new rows."""
         index = pd.Index([row.position for row in self._rows], name="row")
         own = [{"period": period_of(row.key), "score": row.score} for row in self._rows]
         content = [row.content if isinstance(row.content, dict) else {} for row in self._rows]
@@ -85,7 +85,7 @@ class Strangest:
         return pd.concat([found, cells], axis=1)
 
     def pictures(self) -> np.ndarray | None:
-        """In [0, 1], if they are images."""
+        """The kept rows as images in [0, 1], or None if they are not images."""
         if not (self._shape and self._pixels and self._rows):
             return None
         images = np.stack([row.content for row in self._rows]).reshape(-1, *self._shape)

@@ -1,4 +1,7 @@
-"""Cells, learned on the reference, in which a variable is counted. The last is for gaps."""
+"""The bins (cells) in which a variable is counted, as learned on the reference.
+
+The last cell always counts the missing values.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,13 +19,17 @@ _POOLS = 10
 
 
 class NumberBins:
-    """A cell for each value that fills a decile, the deciles of the others, and two beyond them."""
+    """Bins for numbers: the reference's deciles, with one cell below its range and one above.
+
+    A value that alone fills a decile gets its own cell. The deciles are then those of the rest.
+    """
 
     def __init__(self, reference: np.ndarray) -> None:
         known = reference[np.isfinite(reference)].astype(float)
         known = known if len(known) else np.zeros(1)
         marks, tied = _deciles(known)
-        self._centre = marks[len(marks) // 2]  # sums are taken from it, and so keep their digits
+        # Sums are taken of the distances from this value, so that large values keep their digits.
+        self._centre = marks[len(marks) // 2]
         if len(tied) and len(others := known[~np.isin(known, tied)]):
             marks, also_tied = _deciles(others)
             tied = np.union1d(tied, also_tied)
@@ -45,15 +52,18 @@ class NumberBins:
         return {"counts": grouped(*by_cell), "sums": grouped(*by_cell, offsets)}
 
     def means(self, tally: Tally) -> np.ndarray:
-        """Of each group."""
+        """The mean value in each group."""
         return self._centre + tally["sums"].sum(axis=-1) / _known(tally).sum(axis=-1)
 
     def distances(self, reference: Tally, new: Tally) -> np.ndarray:
-        """How far the values moved on average (Wasserstein's distance), seen cell by cell."""
+        """How far the values moved on average (Wasserstein's distance), batch_values cell by cell."""
         return abs(self._areas(new) - self._areas(reference)).sum(axis=-1)
 
     def _areas(self, tally: Tally) -> np.ndarray:
-        """Each cell's area under the distribution function; for the last, less that over it."""
+        """The area under the distribution function in each cell.
+
+        The last cell has no upper end, so it gets minus the area above the function.
+        """
         counts, edges = _known(tally), self.edges - self._centre
         total = counts.sum(axis=-1, keepdims=True)
         below = (counts.cumsum(axis=-1) - counts) * np.r_[0, np.diff(edges), 0]
@@ -91,13 +101,12 @@ class CategoryBins:
         self.size = len(self.labels)
         self._names = pd.Index([*common, *rare, MISSING], dtype=object)
         pooled = len(common) + np.arange(len(rare)) % max(pools, 1)
-        self._cells = np.r_[np.arange(len(common)), pooled, self.size - 1, self.size - 2].astype(
-            int
-        )
+        missing, new = self.size - 1, self.size - 2  # an unknown name has the index -1
+        self._cells = np.r_[np.arange(len(common)), pooled, missing, new].astype(int)
         self._is_lone = np.append(counts.reindex(self._names).to_numpy() == 1, False)
 
     def tally(self, values: np.ndarray, groups: np.ndarray, count: int, own: bool = False) -> Tally:
-        """For each group and cell, the number of values. The reference's are its `own`."""
+        """Count the values in each group and cell. `own` says that they are the reference's."""
         codes, distinct = pd.factorize(values)
         places = self._names.get_indexer(pd.Index(distinct, dtype=object))
         cells = np.where(own & self._is_lone[places], self.size - 2, self._cells[places])
@@ -113,7 +122,7 @@ Bins = NumberBins | CategoryBins
 
 
 def bins_for(reference: np.ndarray) -> Bins:
-    """For floats, or for labels as objects."""
+    """Bins for categories if the array holds objects, and otherwise for numbers."""
     return CategoryBins(reference) if reference.dtype == object else NumberBins(reference)
 
 

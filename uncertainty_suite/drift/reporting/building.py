@@ -8,16 +8,17 @@ import numpy as np
 
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_fraction, check_number
+from uncertainty_suite.core.progress import bars_labelled
 from uncertainty_suite.drift.performance.readers import reader_for
 from uncertainty_suite.drift.reporting.answers import Answers
-from uncertainty_suite.drift.reporting.appearance import Strangest
+from uncertainty_suite.drift.reporting.appearance import LeastFamiliarRows
 from uncertainty_suite.drift.reporting.batches import Batch, batches
 from uncertainty_suite.drift.reporting.findings import Criteria, Findings
 from uncertainty_suite.drift.reporting.periods import Splitter, Totals, aligned
 from uncertainty_suite.drift.reporting.result import DriftReport
 from uncertainty_suite.drift.reporting.roles import Roles
 from uncertainty_suite.drift.reporting.significance import FEWEST_PERIODS
-from uncertainty_suite.drift.reporting.watching import Watch
+from uncertainty_suite.drift.reporting.tracking import Tracker
 
 _FEWEST_ROWS = 20
 _BLOCKS = 10
@@ -69,14 +70,18 @@ def report(
         inputs: The columns that the model takes. The default is those of the guard's fit, or else
             all but IDs, dates, and those that other arguments name.
         ignore: Columns to leave out.
-        categorical, numeric: Columns to read so, whatever they look like.
+        categorical, numeric: Columns to read as categories, or as numbers, whatever they look like.
         psi: The least population stability index that counts as drift.
         alpha: The chance of any false alarm, over all columns and periods.
         tolerance: The least loss that counts as worse: of accuracy (0.02), or as a share of a
             regressor's error (0.1).
         dependent: Whether rows depend on their neighbours, so that a period must differ by more
             than the reference's own periods do. None tests that for each column.
-        from_logits, handles_nan: For `model`, as for a monitor.
+        from_logits: Whether the outputs of `model` are logits. None decides from the model.
+        handles_nan: Let NaN and infinity into `model`, because it deals with them itself.
+
+    Returns:
+        The report. Print it for the verdict, read its `table`, or call `write_html`.
 
     Raises:
         ValueError: If a column is missing or unreadable, nothing can be tested, or rows are few.
@@ -115,20 +120,23 @@ def report(
     }
     roles = Roles.find(old, first, splitter.column, named, runs_model=model is not None)
     answers = None
-    if model is not None or has_columns:
-        reader = None if model is None else reader_for(model, "auto", from_logits, handles_nan)
-        answers = Answers(old, roles, reader)
-    watch = Watch(old, roles, answers)
+    with bars_labelled("Running the model on the reference"):
+        if model is not None or has_columns:
+            reader = None if model is None else reader_for(model, "auto", from_logits, handles_nan)
+            answers = Answers(old, roles, reader)
+        tracker = Tracker(old, roles, answers)
 
-    totals, strangest, rows = Totals(), Strangest(old), 0
+    totals, least_familiar, rows = Totals(), LeastFamiliarRows(old), 0
     for batch in itertools.chain([first], new):
         groups, keys = splitter.keys(batch, rows)
         totals.check_room(keys)
-        batch = watch.like_reference(batch)
-        seen = watch.see(batch, f"the new rows from {rows:,} on" if rows else "the new rows")
-        totals.add(keys, watch.tally(batch, seen, groups, len(keys)))
-        if seen.scores is not None:
-            strangest.add(batch, seen.scores, rows, groups, keys)
+        batch = tracker.like_reference(batch)
+        what = f"the new rows from {rows:,} on" if rows else "the new rows"
+        with bars_labelled("Running the model on the new rows"):
+            batch_values = tracker.read(batch, what)
+        totals.add(keys, tracker.tally(batch, batch_values, groups, len(keys)))
+        if batch_values.scores is not None:
+            least_familiar.add(batch, batch_values.scores, rows, groups, keys)
         rows += len(batch)
     splitter.check_rows(rows)
 
@@ -138,9 +146,11 @@ def report(
     periods = {
         keys[i]: splitter.label(keys[i], n) for i, n in zip(order, sums["rows"], strict=True)
     }
-    groups, are_blocks = _own_periods(splitter, len(old), int(np.median(sums["rows"])), dependent)
-    usual = watch.tally(old, watch.reference, groups, groups.max() + 1)
-    findings = Findings(watch, usual, sums, list(periods.values()), criteria, are_blocks)
+    groups, are_blocks = _reference_periods(
+        splitter, len(old), int(np.median(sums["rows"])), dependent
+    )
+    usual = tracker.tally(old, tracker.reference, groups, groups.max() + 1)
+    findings = Findings(tracker, usual, sums, list(periods.values()), criteria, are_blocks)
     notes = list(answers.notes) if answers else []
     if roles.label is not None and answers is None:
         notes.append("The labels were not used: that needs a model, or the columns of its answers.")
@@ -151,15 +161,21 @@ def report(
         is_in_order=splitter.is_in_order,
         left_out=roles.left_out,
         notes=notes,
-        unfamiliar=strangest.table(periods.__getitem__),
-        pictures=strangest.pictures(),
+        unfamiliar=least_familiar.table(periods.__getitem__),
+        pictures=least_familiar.pictures(),
     )
 
 
-def _own_periods(
+def _reference_periods(
     splitter: Splitter, rows: int, usual_rows: int, dependent: bool | None
 ) -> tuple[np.ndarray, bool]:
-    """The number of each reference row's period, and whether those are mere runs of rows."""
+    """Split the reference into periods too, to learn how much periods differ with no drift.
+
+    Where `by` does not give it enough periods, it is cut into blocks of consecutive rows.
+
+    Returns:
+        The period number of each row, and whether those periods are such blocks.
+    """
     if dependent is False:
         return np.zeros(rows, int), True
     own = splitter.of_reference()

@@ -1,4 +1,4 @@
-"""From the sums of the reference's periods and the new ones to tables, with a verdict for each."""
+"""Compares the counts of each new period with the reference's, and builds the report's tables."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,7 @@ from uncertainty_suite.drift.reporting.significance import (
     level_p_values,
     psi,
 )
-from uncertainty_suite.drift.reporting.watching import COLUMN, MODEL, Variable, Watch
+from uncertainty_suite.drift.reporting.tracking import COLUMN, MODEL, Tracker, Variable
 
 SHARES = ("alarms", "rejected")
 
@@ -40,42 +40,47 @@ class Findings:
 
     Args:
         usual, new: The sums of the reference's periods, and of the new ones.
-        are_blocks: Whether the reference's periods are mere runs of its rows.
+        are_blocks: Whether the reference's periods are only blocks of consecutive rows.
 
     Attributes:
-        table, changes, summary, reference: See `DriftReport`.
+        table, changes, reference: See `DriftReport`.
+        summary: The report's `columns` and `signals` in one table.
         shares: For each row of `summary`, its cells' shares before and in its worst period.
     """
 
     def __init__(
         self,
-        watch: Watch,
+        tracker: Tracker,
         usual: Tree,
         new: Tree,
         periods: list[str],
         criteria: Criteria,
         are_blocks: bool,
     ) -> None:
-        self._watch, self._criteria, self._are_blocks = watch, criteria, are_blocks
-        self._tests = len(periods) * (len(watch.bins) + 2 * (watch.answers is not None))
+        self._tracker, self._criteria, self._are_blocks = tracker, criteria, are_blocks
+        self._tests = len(periods) * (len(tracker.bins) + 2 * (tracker.answers is not None))
         self._periods, self._rows = pd.Index(periods, name="period"), new["rows"]
         self.reference: dict[str, Any] = {"rows": int(usual["rows"].sum())}
         self.table = pd.DataFrame({"rows": new["rows"]}, self._periods)
         self.warnings: dict[str, list[str]] = {}
         self.shares: list[pd.DataFrame] = []
         parts: dict[tuple[str, Any], list[Any]] = {}
-        for variable, *sums in zip(watch.bins, usual["variables"], new["variables"], strict=True):
+        for variable, *sums in zip(tracker.bins, usual["variables"], new["variables"], strict=True):
             parts.setdefault(variable[:2], []).append((variable, *sums))
         with np.errstate(divide="ignore", invalid="ignore"):
             found = [self._compare(own) for own in parts.values()]
             self._by_period([change for change, _ in found])
-            if watch.answers is not None:
-                self._performance(watch.answers, usual["answers"], new["answers"])
+            if tracker.answers is not None:
+                self._performance(tracker.answers, usual["answers"], new["answers"])
         self.changes = pd.concat([pd.DataFrame(change) for change, _ in found], ignore_index=True)
         self.summary = pd.DataFrame([row for _, row in found])
 
     def _compare(self, parts: list[tuple[Variable, Tally, Tally]]) -> tuple[Any, dict[str, Any]]:
-        """For one column: each period's figures, of the part that moved most; and its summary."""
+        """Test one column or signal, which may have several parts, such as the measures of a text.
+
+        Returns:
+            For each period, the figures of the part that moved most; and its row of `summary`.
+        """
         tested = [self._test(*part) for part in parts]
         figures = trees.map_leaves(lambda *each: np.stack(each), *tested)
         significant = figures["p_value"] <= self._criteria.alpha
@@ -83,13 +88,13 @@ class Findings:
         most = np.lexsort((figures["psi"], figures["is_drift"]), axis=0)[-1]
         periods = np.arange(len(most))
         change = {name: values[most, periods] for name, values in figures.items()}
-        is_telling = significant[most, periods] | (self._rows >= np.median(self._rows) / 2)
-        worst = np.lexsort((change["psi"], is_telling, change["is_drift"]))[-1]
+        is_informative = significant[most, periods] | (self._rows >= np.median(self._rows) / 2)
+        worst = np.lexsort((change["psi"], is_informative, change["is_drift"]))[-1]
         variable, usual, new = parts[most[worst]]
         before, after = usual["counts"].sum(axis=0), new["counts"][worst]
         shares = {"reference": before / before.sum(), "new": after / after.sum()}
-        self.shares.append(pd.DataFrame(shares, self._watch.bins[variable].labels))
-        schema = self._watch.schema
+        self.shares.append(pd.DataFrame(shares, self._tracker.bins[variable].labels))
+        schema = self._tracker.schema
         row = {
             "source": variable.source,
             "column": variable.name,
@@ -104,7 +109,7 @@ class Findings:
             "is_dependent": bool(change.pop("is_dependent").any()),
         }
         if variable.source == MODEL and variable.name in SHARES:
-            bins: Any = self._watch.bins[variable]
+            bins: Any = self._tracker.bins[variable]
             self.table[variable.name] = bins.means(new).clip(0, 1)
             self.reference[variable.name] = float(bins.means(_total(usual)).clip(0, 1))
         names = {
@@ -115,7 +120,7 @@ class Findings:
         return names | change, row
 
     def _test(self, variable: Variable, usual: Tally, new: Tally) -> dict[str, np.ndarray]:
-        bins, whole = self._watch.bins[variable], _total(usual)
+        bins, whole = self._tracker.bins[variable], _total(usual)
         variation = Variation(usual["counts"], self._are_blocks and not self._criteria.dependent)
         by_level: Any = 1.0
         if isinstance(bins, NumberBins) and variation.inflation > 1:
@@ -182,7 +187,12 @@ class Findings:
             table.insert(2, "is_worse", is_worse)
 
     def _is_worse(self, metric: str, usual: float, now: Any, then: Any) -> np.ndarray:
-        """From figures and their standard errors, of the new periods and of the reference's."""
+        """Whether each new period is worse than the reference, by enough and beyond chance.
+
+        Args:
+            usual: The metric on the whole reference.
+            now, then: The metric and its standard errors, in the new periods and the reference's.
+        """
         sign, tolerance = -1 if metric == "accuracy" else 1, self._criteria.tolerance
         tolerance = _TOLERANCES[metric] if tolerance is None else tolerance
         excess = sign * (now[0] - usual)

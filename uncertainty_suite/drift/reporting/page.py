@@ -6,7 +6,7 @@ import pandas as pd
 
 from uncertainty_suite.drift.reporting.findings import SHARES
 from uncertainty_suite.drift.reporting.result import listed
-from uncertainty_suite.drift.reporting.watching import COLUMN, MODEL
+from uncertainty_suite.drift.reporting.tracking import COLUMN, MODEL
 from uncertainty_suite.plots import periods as plots
 
 _MOST_PLOTTED, _FEWEST_PLOTTED = 9, 3
@@ -20,7 +20,11 @@ def values_for(
     ranked: pd.DataFrame,
     shares: list[pd.DataFrame],
 ) -> dict[str, Any]:
-    """What the template shows. The index of `ranked` counts the `shares` and runs of `changes`."""
+    """The plots and tables that the template shows.
+
+    The index of `ranked` gives each variable's position in `shares`. It also gives the position of
+    the variable's block of rows, one for each period, in `changes`.
+    """
     metric = "mae" if "mae" in reference or "mae" in table else "accuracy"
     columns, signals = (ranked[ranked["source"] == source] for source in (COLUMN, MODEL))
     answers = signals[~signals["column"].isin(SHARES)]

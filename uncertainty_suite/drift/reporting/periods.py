@@ -10,8 +10,8 @@ from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import cells
+from uncertainty_suite.drift.kinds import as_times, column_kinds, holds_collections
 from uncertainty_suite.drift.reporting.batches import Batch, find_columns
-from uncertainty_suite.drift.schema import as_times, column_kinds, holds_collections
 
 UNITS = {"hour": "h", "day": "D", "week": "W", "month": "M", "quarter": "Q", "year": "Y"}
 
@@ -27,7 +27,7 @@ class Splitter:
         reference, first: The reference, and the first of the new rows.
 
     Attributes:
-        column: That of the keys or the times; None for the index, and if there is none.
+        column: The column that holds the keys or the times; None if it is the index or absent.
         is_in_order: Whether periods follow each other, as times and numbers do and names do not.
     """
 
@@ -62,7 +62,11 @@ class Splitter:
         self.is_in_order = not are_words or cells.holds_dates(keys)
 
     def keys(self, batch: Batch, start: int) -> tuple[np.ndarray, list[Any]]:
-        """For rows that start at this position: each one's index among the keys, and those."""
+        """Find the periods of a batch whose first row has the position `start`.
+
+        Returns:
+            For each row, an index into the keys; and the keys of the periods in this batch.
+        """
         if self.by is None:
             return np.zeros(len(batch), int), ["new data"]
         if self._keys is not None:
@@ -110,7 +114,7 @@ class Splitter:
         if isinstance(self.by, Integral):
             return f"{key}–{key + rows - 1}"
         if isinstance(key, pd.Period):
-            return str(key).partition("/")[0]  # a week goes by its Monday
+            return str(key).partition("/")[0]  # a week is named after its Monday
         if isinstance(key, float) and key.is_integer():
             return f"{key:.0f}"
         return str(key).removesuffix(" 00:00:00")
@@ -164,7 +168,7 @@ class Totals:
 
 
 def aligned(by: Any, current: Any) -> Any:
-    """`by` in the order of the new rows, where both have an index."""
+    """If `by` is a Series and the new rows have an index, put `by` into the order of the rows."""
     rows = current[0] if isinstance(current, tuple) and current else current
     if not (isinstance(by, pd.Series) and isinstance(rows, pd.DataFrame | pd.Series)):
         return by

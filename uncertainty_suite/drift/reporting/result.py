@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,10 @@ import numpy as np
 import pandas as pd
 
 from uncertainty_suite.core.checks import check_count
+from uncertainty_suite.core.display import as_html
 from uncertainty_suite.core.files import PathLike, atomic_write
 from uncertainty_suite.drift.reporting.findings import Criteria, Findings
-from uncertainty_suite.drift.reporting.watching import COLUMN
+from uncertainty_suite.drift.reporting.tracking import COLUMN
 
 _MOST_NAMED = 5
 _FEW_ROWS = 100
@@ -26,7 +28,11 @@ _SIGNALS = {
 
 
 class DriftReport:
-    """What `report` found. Printing it gives the verdict.
+    """What `report` found. Printing it gives the verdict, and a notebook also shows the `table`.
+
+    Args:
+        findings, criteria, split, is_in_order, left_out, notes, unfamiliar, pictures: Internal.
+            Call `report` to get one.
 
     Attributes:
         table: A row for each period: `rows`, `is_drift`, what `moved`, and the largest `psi`. With
@@ -37,8 +43,9 @@ class DriftReport:
             most. `distance` is in its own units; for categories it is the share of rows that
             changed, and for text it is that of a `measure`. `missing` is over all new rows.
         signals: The same for the model's predictions, features, alarms and rejections.
-        changes: A row for each of those in each period. `p_value` allows for the number of tests.
-        reference: Its `rows`, and its own value of the accuracy and the shares.
+        changes: A row for each column or signal in each period.
+            `p_value` allows for the number of tests.
+        reference: The reference's number of `rows`, its accuracy, and its shares of alarms.
         unfamiliar: The least familiar new rows, by their position.
         left_out: The columns that were not tested, each with the reason.
         notes: What limits the findings.
@@ -56,11 +63,8 @@ class DriftReport:
         unfamiliar: pd.DataFrame,
         pictures: np.ndarray | None,
     ) -> None:
-        self.table, self.changes, self.reference = (
-            findings.table,
-            findings.changes,
-            findings.reference,
-        )
+        self.table: pd.DataFrame = findings.table
+        self.changes, self.reference = findings.changes, findings.reference
         self.left_out, self.unfamiliar = left_out, unfamiliar
         ranked = findings.summary.sort_values("psi", ascending=False, kind="stable")
         is_column = ranked["source"] == COLUMN
@@ -79,7 +83,14 @@ class DriftReport:
         return self.is_drift_in_last(len(self.table))
 
     def is_drift_in_last(self, periods: int) -> bool:
-        """`is_drift` for the last so many periods."""
+        """Ask `is_drift` of the latest periods only.
+
+        Args:
+            periods: How many periods to look at, counted from the end.
+
+        Returns:
+            Whether anything drifted, or the model got worse, in any of them.
+        """
         flags = self.table.filter(["is_drift", "is_worse"])
         return bool(flags.tail(check_count("periods", periods)).to_numpy().any())
 
@@ -89,8 +100,19 @@ class DriftReport:
         headline, *details = self._sentences()
         return " ".join([f"{headline}.", *details])
 
+    def to_frame(self) -> pd.DataFrame:
+        """A copy of `table`, which has a row for each period."""
+        return self.table.copy()
+
     def to_json(self, path: PathLike | None = None) -> str:
-        """The verdict and the tables as JSON, with null for NaN. With a `path`, it is saved too."""
+        """Give the verdict and all tables as JSON.
+
+        Args:
+            path: A file to write it to as well.
+
+        Returns:
+            The text, in which NaN and infinity are null.
+        """
         content = {
             "is_drift": self.is_drift,
             "verdict": self.verdict,
@@ -110,8 +132,16 @@ class DriftReport:
                 partial.write_text(text + "\n", encoding="utf-8")
         return text
 
-    def write_html(self, path: PathLike, sections: Any = ()) -> Path:
-        """Write the report as one file, with further `sections` as in `benchmark.write_html`."""
+    def write_html(self, path: PathLike, sections: Iterable[Any] = ()) -> Path:
+        """Write the report as one web page, with its plots inside and nothing to fetch.
+
+        Args:
+            path: The file to write.
+            sections: More parts to add, each a `benchmark.Section` or a result of `metrics.judge`.
+
+        Returns:
+            The path.
+        """
         from uncertainty_suite.drift.reporting.page import values_for
         from uncertainty_suite.pages import write_page
 
@@ -132,6 +162,10 @@ class DriftReport:
 
     def __repr__(self) -> str:
         return "\n".join([self.verdict, *self.notes])
+
+    def _repr_html_(self) -> str:
+        table = self.table.assign(moved=self.table["moved"].map(listed))
+        return as_html(table, [self.verdict, *self.notes])
 
     def _sentences(self) -> list[str]:
         """A headline, and the sentences that explain it."""
@@ -163,7 +197,7 @@ class DriftReport:
                 "reference itself varies."
             )
         if "is_worse" in table and not worse.any() and table.filter(regex="accuracy|mae").size:
-            is_sure = table.get("is_reliable", drifted).all() or "is_reliable" not in table
+            is_sure = "is_reliable" not in table or table["is_reliable"].all()
             is_known = "labelled" in table and (2 * table["labelled"] >= table["rows"]).all()
             details.append(
                 "There is no sign that the model has got worse."
@@ -183,7 +217,7 @@ class DriftReport:
         return [headline, *details]
 
     def _loss(self, worse: pd.DataFrame) -> tuple[str, str]:
-        """What to say of the periods in which the model is worse."""
+        """A headline and a sentence about the periods in which the model is worse."""
         metric = "accuracy" if "accuracy" in self.reference else "mae"
         figures = worse.reindex(columns=[metric, f"estimated_{metric}", "labelled"])
         is_real = (2 * figures["labelled"] >= worse["rows"]) | figures.iloc[:, 1].isna()

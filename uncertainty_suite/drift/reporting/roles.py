@@ -3,24 +3,24 @@
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-import numpy as np
 import pandas as pd
 
+from uncertainty_suite.drift.kinds import as_names, column_kinds
 from uncertainty_suite.drift.reporting.batches import Batch, find_columns, respellings
-from uncertainty_suite.drift.schema import TableSchema, column_kinds
+from uncertainty_suite.drift.schema import TableSchema
 
 _MAY_COME_LATER = ("label", "ignore")
 
 
 @dataclass(frozen=True)
 class Roles:
-    """The columns, as the reference spells them. Rows that are no table have none.
+    """The role of each column, by the reference's names. All are empty if the rows are no table.
 
     Attributes:
-        schema: Of those that are tested; None if there are none.
+        schema: The kinds of the columns that are tested; None if there are none.
         inputs, label, probability, prediction: As in `report`.
-        needed: Those that new rows must have.
-        left_out: Those that are not tested although the user did not say so, with the reasons.
+        needed: The columns that new rows must have.
+        left_out: The columns that are not tested although the user did not ask so, with reasons.
     """
 
     schema: TableSchema | None = None
@@ -35,8 +35,15 @@ class Roles:
     def find(
         cls, reference: Batch, first: Batch, period: Any, named: dict[str, Any], runs_model: bool
     ) -> Self:
-        """From the reference, the first new rows, the periods' column and the user's arguments."""
-        table, lists = reference.table, {key: _listed(names) for key, names in named.items()}
+        """Work out the roles.
+
+        Args:
+            reference, first: The reference, and the first batch of new rows.
+            period: The column that splits the rows into periods, if any.
+            named: The arguments of `report` that name columns.
+            runs_model: Whether a model is run on the rows.
+        """
+        table, lists = reference.table, {key: as_names(names) for key, names in named.items()}
         if isinstance(named["inputs"], dict) or not isinstance(reference.x, pd.DataFrame):
             lists["inputs"] = []
         if table is None:
@@ -59,10 +66,12 @@ class Roles:
         taken = {renamed.get(period, period), *found["label"], *answers, *found["ignore"]}
         others = table[[name for name in table if name not in taken]]
         declared = {k: [n for n in found[k] if n in others] for k in ("categorical", "numeric")}
-        schema = TableSchema(column_kinds(others, **declared) if others.shape[1] else {})
+        new_rows = None if first.table is None else first.table.rename(columns=renamed)
+        kinds = column_kinds(others, new=new_rows, **declared) if others.shape[1] else {}
+        schema = TableSchema(kinds)
         if not (schema.kinds or answers or found["inputs"]):
             raise ValueError(f"No column is left to test among {list(table)}. Leave out fewer.")
-        if schema.tested or not (answers or runs_model):  # which refuses a table of IDs and times
+        if schema.tested or not (answers or runs_model):  # `sample` refuses only IDs and times
             schema = schema.matched_to(schema.sample(others, "the reference"))
         inputs = found["inputs"] or [
             name
@@ -79,9 +88,3 @@ class Roles:
             [*schema.tested, *(inputs if runs_model else found["probability"] or answers)],
             {**schema.left_out, **dict.fromkeys(unknown, "not in the reference")},
         )
-
-
-def _listed(names: Any) -> list[Any]:
-    if names is None:
-        return []
-    return list(names) if isinstance(names, list | tuple | pd.Index | np.ndarray) else [names]

@@ -11,8 +11,8 @@ FEWEST_PERIODS = 5
 
 _SHOWS_DEPENDENCE = 0.01  # a p-value
 _LEAST_INFLATION = 1.2
-_MOST_EXCESS = 0.16  # of a cell's mean G over 1, which it has at about one expected row
-_SORTED = 1.0  # G for each row, where blocks hardly overlap
+_MOST_EXCESS = 0.16  # the most by which a cell's mean G exceeds 1, at about one expected row
+_SORTED = 1.0  # above this G for each row, blocks hardly overlap, as in a sorted table
 
 
 def psi(reference: np.ndarray, new: np.ndarray) -> np.ndarray:
@@ -47,11 +47,12 @@ class Variation:
 
     Args:
         periods: `(periods, cells)`.
-        are_blocks: Whether they are mere runs of rows. A table that is sorted by the variable then
-            says nothing of how it varies.
+        are_blocks: Whether the periods are only blocks of consecutive rows. If the table is sorted
+            by this variable, the blocks then differ hugely, which must not count as dependence.
 
     Attributes:
-        inflation: Their variance over that of independent rows; 1 if they show no dependence.
+        inflation: The counts' variance over that of independent rows; 1 if no dependence shows.
+        full: Which periods have enough rows to take part.
     """
 
     def __init__(self, periods: np.ndarray, are_blocks: bool = False) -> None:
@@ -64,29 +65,25 @@ class Variation:
         g, freedom = g_statistic(self.reference - periods, periods)
         kept = 1 - 1 / len(periods)
         chance = special.chdtrc(kept * freedom.sum(), kept * g.sum())
-        inflation, is_sorted = (
-            g.sum() / freedom.sum(),
-            are_blocks and g.sum() > _SORTED * sizes.sum(),
-        )
+        inflation = g.sum() / freedom.sum()
+        is_sorted = are_blocks and g.sum() > _SORTED * sizes.sum()
         if chance > _SHOWS_DEPENDENCE or inflation < _LEAST_INFLATION or is_sorted:
             return
         shares = self.reference / self.reference.sum()
         expected = (sizes[:, None] * shares)[:, shares > 0]
         residuals = (periods[:, shares > 0] - expected) / np.sqrt(expected)
         scatter = residuals.T @ residuals
-        self.inflation, self._largest, self._periods = (
-            float(inflation),
-            psi(self.reference - periods, periods).max(),
-            len(periods),
-        )
+        self.inflation, self._periods = float(inflation), len(periods)
+        self._largest = psi(self.reference - periods, periods).max()
         self._directions = np.trace(scatter) ** 2 / np.sum(scatter**2)  # as by Satterthwaite
 
     def p_values(self, new: np.ndarray, by_level: np.ndarray | float = 1.0) -> np.ndarray:
-        """For each new period.
+        """For each new period, the chance of counts this different if nothing had changed.
 
         Args:
-            by_level: The p-values of their means. Where periods vary much, counts can hardly
-                differ by more, but a level can.
+            new: The counts, as `(periods, cells)`.
+            by_level: The p-values of the periods' means. Where the reference's periods already fill
+                different cells, no counts can stand out from them, but a mean still can.
         """
         g, freedom = g_statistic(self.reference, new)
         independent = special.chdtrc(freedom, g)

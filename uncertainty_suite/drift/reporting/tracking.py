@@ -1,4 +1,4 @@
-"""What a report watches, as learned on the reference, and the sums that it takes of each batch."""
+"""The variables that a report tracks: how they are read from a batch, and counted."""
 
 from typing import Any, NamedTuple
 
@@ -8,7 +8,8 @@ import pandas as pd
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
-from uncertainty_suite.drift.extractors import ModelFeatures, UntrainedEncoder
+from uncertainty_suite.drift.encoder import UntrainedEncoder
+from uncertainty_suite.drift.extractors import ModelFeatures
 from uncertainty_suite.drift.performance.estimates import Readings
 from uncertainty_suite.drift.reporting.answers import Answers
 from uncertainty_suite.drift.reporting.appearance import Components
@@ -22,27 +23,38 @@ COLUMN, MODEL = "column", "model"
 
 
 class Variable(NamedTuple):
-    """What is tested: a column or something that the model gives, or a part of that."""
+    """One thing that is tested for drift.
+
+    Attributes:
+        source: `COLUMN` for a column of the data, or `MODEL` for something that the model gives.
+        name: The column's name, or "predictions", "features", "alarms" or "rejected".
+        part: Which measure of it, if it has several, such as the length of a text.
+    """
 
     source: str
     name: Any
     part: str = ""
 
 
-class Seen(NamedTuple):
-    """The values of a batch: of each variable, of the model, and how unfamiliar each row is."""
+class BatchValues(NamedTuple):
+    """For each row: each variable's value, the model's answer, and how unfamiliar the row is."""
 
     values: dict[Variable, Any]
     readings: Readings | None
     scores: np.ndarray | None
 
 
-class Watch:
-    """The variables, and the cells in which each is counted."""
+class Tracker:
+    """Learns the variables and their bins on the reference, and counts new rows in those bins.
+
+    Attributes:
+        reference: The values of the reference's own rows.
+        bins: The bins of each variable.
+    """
 
     def __init__(self, reference: Batch, roles: Roles, answers: Answers | None) -> None:
         self.schema, self.answers, self._needed = roles.schema, answers, roles.needed
-        self._like = reference
+        self._reference_batch = reference
         self._encoder: Any = None
         self._components: Components | None = None
         self._has_features = reference.table is None or bool(
@@ -50,19 +62,19 @@ class Watch:
         )
         if self._has_features:
             self._encoder = self._find_encoder(reference)
-        self.reference = self._seen(reference, answers and answers.reference, "the reference")
+        self.reference = self._values(reference, answers and answers.reference, "the reference")
         self.bins = {
             name: bins_for(np.ma.compressed(values))
             for name, values in self.reference.values.items()
         }
 
     def like_reference(self, batch: Batch) -> Batch:
-        """The batch with its columns named as the reference's."""
-        wanted, table = self._like.table, batch.table
+        """Check that a batch has the reference's form, and give its columns the same names."""
+        wanted, table = self._reference_batch.table, batch.table
         if wanted is None or table is None:
             shapes = [
                 [x.shape[1:] for x in trees.leaves(each.x) if not isinstance(x, pd.DataFrame)]
-                for each in (self._like, batch)
+                for each in (self._reference_batch, batch)
             ]
             if wanted is not table or (self.answers is None and shapes[0] != shapes[1]):
                 raise ValueError(
@@ -70,15 +82,17 @@ class Watch:
                     f"{shapes[1] or 'a table'}. Pass the same kind of rows."
                 )
             return batch
-        if not (isinstance(batch.x, pd.DataFrame) and isinstance(self._like.x, pd.DataFrame)):
-            if isinstance(batch.x, dict) and isinstance(self._like.x, dict):
+        if not (
+            isinstance(batch.x, pd.DataFrame) and isinstance(self._reference_batch.x, pd.DataFrame)
+        ):
+            if isinstance(batch.x, dict) and isinstance(self._reference_batch.x, dict):
                 return batch
             if table.shape[1] != wanted.shape[1]:
                 raise ValueError(
                     f"Expected {wanted.shape[1]} columns, as in the reference, got "
                     f"{table.shape[1]}. Pass the same ones."
                 )
-            if not isinstance(self._like.x, pd.DataFrame):
+            if not isinstance(self._reference_batch.x, pd.DataFrame):
                 return Batch(trees.to_numpy(batch.x), batch.y)
             return Batch(table.set_axis(wanted.columns, axis=1), batch.y)
         table = table.rename(columns=respellings(table, wanted))
@@ -89,35 +103,40 @@ class Watch:
             )
         return Batch(table, batch.y)
 
-    def see(self, batch: Batch, what: str) -> Seen:
-        """Read new rows."""
-        return self._seen(batch, self.answers and self.answers.read(batch), what)
+    def read(self, batch: Batch, what: str) -> BatchValues:
+        """The values of new rows. `what` is how errors call them."""
+        return self._values(batch, self.answers and self.answers.read(batch), what)
 
-    def tally(self, batch: Batch, seen: Seen, groups: np.ndarray, count: int) -> Tree:
+    def tally(
+        self, batch: Batch, batch_values: BatchValues, groups: np.ndarray, count: int
+    ) -> Tree:
         """All sums, each with a row for each of `count` groups."""
         variables = []
         for name, bins in self.bins.items():
-            values = seen.values[name]
+            values = batch_values.values[name]
             kept: Any = slice(None)
             if np.ma.isMaskedArray(values):
                 values, kept = np.ma.compressed(values), ~np.ma.getmaskarray(values)
-            variables.append(bins.tally(values, groups[kept], count, own=seen is self.reference))
+            variables.append(
+                bins.tally(values, groups[kept], count, own=batch_values is self.reference)
+            )
         return {
             "rows": np.bincount(groups, minlength=count),
             "variables": variables,
-            "answers": self.answers and self.answers.tally(batch, seen.readings, groups, count),
+            "answers": self.answers
+            and self.answers.tally(batch, batch_values.readings, groups, count),
         }
 
-    def _seen(self, batch: Batch, readings: Any, what: str) -> Seen:
+    def _values(self, batch: Batch, readings: Any, what: str) -> BatchValues:
         values = self._columns(batch, what)
         found = self.answers.variables(batch, readings) if self.answers else {}
         scores = None if readings is None else readings.scores
         if (features := self._features(batch, readings)) is not None:
             self._components = self._components or Components(features)
-            found |= self._components.variables(features, batch is self._like)
+            found |= self._components.variables(features, batch is self._reference_batch)
             scores = self._components.distances(features) if scores is None else scores
         values |= {Variable(MODEL, *name): each for name, each in found.items()}
-        return Seen(values, readings, scores)
+        return BatchValues(values, readings, scores)
 
     def _columns(self, batch: Batch, what: str) -> dict[Variable, Any]:
         if self.schema is None:
@@ -132,13 +151,12 @@ class Watch:
                 continue
             measures = trees.blank_rows(text_measures(column), column == MISSING)
             for part, measure in zip(MEASURES, measures.T, strict=True):
-                values[Variable(COLUMN, name, part if part == "length" else f"share of {part}")] = (
-                    measure
-                )
+                title = part if part == "length" else f"share of {part}"
+                values[Variable(COLUMN, name, title)] = measure
         return values
 
     def _find_encoder(self, reference: Batch) -> Any:
-        """What gives features, where the readings hold none."""
+        """The feature extractor to run on each batch, or None if none is needed or possible."""
         reader = self.answers and self.answers.reader
         if self.answers and reader and self.answers.reference.features is None:
             from uncertainty_suite.features import NotApplicable
@@ -149,10 +167,7 @@ class Watch:
                     model if hasattr(model, "layers") else getattr(model, "model", None)
                 )
                 encoder(Source(self.answers.inputs(reference)).example)
-            except (
-                NotApplicable,
-                TypeError,
-            ):  # as of an ensemble, which has no one set of features
+            except (NotApplicable, TypeError):  # an ensemble has no single set of features
                 return None
             return encoder
         return UntrainedEncoder(seed=0) if not reader and reference.table is None else None

@@ -8,13 +8,13 @@ from scipy import ndimage
 
 from uncertainty_suite.core.progress import progress
 from uncertainty_suite.core.trees import row_slices
-from uncertainty_suite.drift.shifts import BEND, JUMP, SIZES, locate, shift_test
-from uncertainty_suite.drift.signals import Column, Signal
+from uncertainty_suite.drift.series.shifts import BEND, JUMP, SIZES, locate, shift_test
+from uncertainty_suite.drift.series.signals import Column, Signal
 
 _BASE = 14.5  # lifts the highest scores of a quiet series above 0
 _CHANCE = 24.0
-_PART_COST = 3.5  # of a stretch that is not nearly all there is
-_SHORT_COSTS = {16: 5.0, 32: 3.0}  # by its number of blocks; few blocks mimic a change more often
+_PART_COST = 3.5  # taken off the score of a stretch that is only a part of what is searched
+_SHORT_COSTS = {16: 5.0, 32: 3.0}  # and this too if it has few blocks, which often mimic a change
 _NEARLY_ALL = 0.8
 _SHOCK_DISCOUNT = 5.5
 _LONGEST_CYCLE = 60
@@ -64,11 +64,15 @@ class Segmentation:
         self.chance_level = float(_CHANCE + scales + 2 * np.log(len(self._columns)))
 
     def search(self, above: float) -> tuple[list[Change], np.ndarray, np.ndarray]:
-        """The changes with scores above a level, highest first; and two scores for each time: that
-        of the changes, and what is left between them."""
+        """Find all changes whose score exceeds `above`.
+
+        Returns:
+            The changes, with the highest score first; for each time, the score of a change nearby;
+            and for each time, its score once the series has been cut at all the changes.
+        """
         changes, (peaks, rest) = [], np.zeros((2, self._length))
         parts = [(0, self._length, self._columns)]
-        with progress("Times", self._length) as advance:
+        with progress("Searching the series for changes", self._length) as advance:
             while parts:
                 start, stop, columns = parts.pop()
                 best, columns = self._scan(columns, rest[start:stop])
@@ -78,7 +82,8 @@ class Segmentation:
                 rest[start:stop] = 0
                 cut, score, kind = self._change(best, peaks[start:stop])
                 changes.append(Change(start + cut, score, kind))
-                # Only a jump is placed exactly, and a few values on the wrong side look like one.
+                # Only a jump is placed exactly. Around any other change, skip a few values: on the
+                # wrong side of the cut they would look like a second change.
                 blur = 0 if kind == "level" else min(best.block + 2, cut, stop - start - cut)
                 for first, last in ((0, cut - blur), (cut + blur, stop - start)):
                     kept = [each.part(slice(first, last)) for each in columns]
@@ -89,8 +94,11 @@ class Segmentation:
     def _scan(
         self, columns: list[Column], scores: np.ndarray
     ) -> tuple[_Stretches | None, list[Column]]:
-        """Raise each time's score to the highest of any stretch. Return the best stretches, and
-        the columns with their cycles."""
+        """Score all stretches of one part of the series, and write each time's best into `scores`.
+
+        Returns:
+            The stretches that hold the highest score, and the columns with the cycles found here.
+        """
         best, highest, learned = None, -np.inf, []
         for column in columns if len(scores) >= SIZES[0] else []:
             column, signals = column.signals(max(2 * self._window, _LONGEST_CYCLE), self._block)
@@ -103,6 +111,7 @@ class Segmentation:
         return best, learned
 
     def _score(self, signal: Signal) -> Iterator[_Stretches]:
+        """Score overlapping stretches of one signal, from the shortest to the longest."""
         length = len(signal.values)
         sums = np.r_[0, np.cumsum(signal.values)]
         is_level = signal.name == "level"
@@ -134,7 +143,11 @@ class Segmentation:
                 yield _Stretches(signal, starts, size, block, times, scores)
 
     def _change(self, found: _Stretches, peaks: np.ndarray) -> tuple[int, float, str]:
-        """The best change of some stretches, whose scores around it go into `peaks`."""
+        """Place the best change of these stretches exactly, and write its scores into `peaks`.
+
+        Returns:
+            Its index, its score, and what changed.
+        """
         kind, row, place = map(int, np.unravel_index(found.scores.argmax(), found.scores.shape))
         signal, start, time = found.signal, found.starts[row], found.times[row, place]
         scores, cut = found.scores[kind, row], time
@@ -149,7 +162,11 @@ class Segmentation:
 
 
 def _noise_sums(signal: Signal) -> np.ndarray:
-    """The running sum of the noise's size. A spike makes two large steps, but a jump only one."""
+    """The running sum of the noise's variance.
+
+    Each value counts the smaller of the steps before and after it, so that a jump, which makes only
+    one large step, does not count as noise.
+    """
     steps = np.diff(signal.values, prepend=signal.values[0], append=signal.values[-1])
     squares = np.square(steps - np.median(steps))
     return np.r_[0, np.cumsum(np.minimum(squares[1:], squares[:-1]) + signal.floor**2)]

@@ -13,7 +13,7 @@ _ALWAYS_A_CYCLE = 7  # repeats
 _PADDING = 4
 _NEIGHBOURS = 31
 _PEAK_ABOVE_CHANCE = 5.0
-_HARMONIC = 3.0  # times the power of its neighbours
+_HARMONIC = 3.0  # a harmonic counts if it has this many times the power of its neighbours
 _SAME_STEPS = 0.55  # two equal jumps reach a correlation of 0.5
 _MOST_HARMONICS = 60
 _MOST_VALUES = 2 * 10**7
@@ -47,7 +47,10 @@ def strongest_cycle(values: np.ndarray, longest: float) -> Cycle | None:
 
 
 def _sharp_cycle(steps: np.ndarray, covariances: np.ndarray, longest: float) -> Cycle | None:
-    """A few repeats of a sharp shape spread their power too thinly to make a peak."""
+    """Find a cycle by its autocorrelation.
+
+    A sharp shape that repeats only a few times spreads its power too thinly for a spectral peak.
+    """
     periods = np.arange(3, int(min(longest, len(steps) / _FEWEST_CYCLES)) + 1)
     likeness = covariances[periods] - np.cumsum(covariances[1:])[periods - 2] / (periods - 1)
     if likeness.max() <= _SAME_STEPS * covariances[0]:
@@ -57,7 +60,7 @@ def _sharp_cycle(steps: np.ndarray, covariances: np.ndarray, longest: float) -> 
 
 
 def _fundamental(excess: np.ndarray, length: int, peak: float) -> tuple[float, np.ndarray]:
-    """The frequency whose harmonics, of which the peak is one, stand out most; and which do."""
+    """Find the base frequency of which `peak` is a harmonic, and the harmonics that stand out."""
     best = (-np.inf, peak, np.ones(1, int))
     for order in range(1, 8):
         if order > 1 and peak / order * length < _FEWEST_CYCLES * _PADDING:
@@ -73,7 +76,7 @@ def _fundamental(excess: np.ndarray, length: int, peak: float) -> tuple[float, n
 
 
 def _fit(steps: np.ndarray, frequency: float, orders: np.ndarray) -> Cycle | None:
-    """Least squares that also mend the frequency, and set outliers aside."""
+    """Fit the harmonics by least squares, while refining the frequency and clipping outliers."""
     clock, targets = np.arange(len(steps)) - len(steps) / 2, steps
     for is_last in (False, False, True):
         angles = 2 * np.pi * frequency * np.outer(clock, orders)
@@ -91,6 +94,6 @@ def _fit(steps: np.ndarray, frequency: float, orders: np.ndarray) -> Cycle | Non
             shift = change @ targets / (change @ change + 1e-300)
             frequency += np.clip(shift, -0.25 / len(steps), 0.25 / len(steps))
     if np.abs(misses).mean() > np.abs(steps - np.median(steps)).mean():
-        return None  # the echo of a few jumps
+        return None  # it fits worse than no cycle, so a few jumps made the peak
     cycle = np.r_[0, np.cumsum(waves[:, :-1] @ weights[:-1])]
     return Cycle(1 / frequency, cycle - cycle.mean())

@@ -6,14 +6,14 @@ from typing import Self
 import numpy as np
 from scipy import ndimage
 
-from uncertainty_suite.drift.cycles import strongest_cycle
+from uncertainty_suite.drift.series.cycles import strongest_cycle
 
 _MOST_CYCLES = 3
 _SHORTEST_FOR_CYCLES = 20
 _NEARBY = 31
 _SPIKE = 4.0
-_VISIBLE = 0.1  # of the usual spread within a window
-_TAIL_INDEX, _TAIL_PRIOR = 2.5, 3.0  # heavy tails, with the weight of three steps
+_VISIBLE = 0.1  # a change under this share of the usual spread within a window is ignored
+_TAIL_INDEX, _TAIL_PRIOR = 2.5, 3.0  # assume heavy tails, as if three steps had shown them
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ def _roughness(values: np.ndarray) -> float:
 
 
 def _prefers_logs(values: np.ndarray) -> bool:
-    """Box and Cox's comparison, with Laplace's distribution for the steps."""
+    """Whether the logs of the values fit better, by Box and Cox's test with Laplace steps."""
     logs = np.log(values)
     logged = _roughness(logs) * np.exp(logs.mean() + 0.01 + 1 / len(values))
     return bool(logged < _roughness(values))
@@ -136,7 +136,7 @@ def _without_spikes(values: np.ndarray, least: float) -> np.ndarray:
 
 
 def _prediction_errors(values: np.ndarray) -> np.ndarray:
-    """What two earlier values leave unexplained, less its median nearby."""
+    """The errors of predicting each value from the two before it, less their running median."""
     padded = np.pad(values, (2, 0), mode="reflect", reflect_type="odd")
     lagged = np.stack([padded[2:], padded[1:-1], padded[:-2]])
     lagged -= lagged.mean(axis=1, keepdims=True)

@@ -8,25 +8,49 @@ import pandas as pd
 from scipy import ndimage
 
 from uncertainty_suite.core.checks import check_count, check_number
+from uncertainty_suite.core.display import as_html, as_text
+from uncertainty_suite.core.parameters import HasParameters
 from uncertainty_suite.data import cells
 from uncertainty_suite.drift import samples
-from uncertainty_suite.drift.segments import Change, Segmentation
+from uncertainty_suite.drift.series.segments import Change, Segmentation
 
 _SHORTEST_WINDOW, _USUAL_WINDOW = 10, 100
 _SHORTEST_BLOCK = 4
-_WEAKEST_LABELLED = 0.8  # of the chance level
+_WEAKEST_LABELLED = 0.8  # labels may lower the threshold to this share of the chance level
 
 
 class SeriesResult(NamedTuple):
-    """A score for each time, the threshold, and the first index after each change, ascending."""
+    """The changes in a time series. It unpacks as `drift_score, threshold, locations`.
+
+    Args:
+        drift_score: For each time, the evidence for a change there. Higher means clearer.
+        threshold: The score above which a change is reported.
+        locations: The first index after each change, in ascending order.
+    """
 
     drift_score: np.ndarray
     threshold: float
     locations: list[int]
 
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each change, with its `location` and its `drift_score`."""
+        locations = np.array(self.locations, int)
+        return pd.DataFrame({"location": locations, "drift_score": self.drift_score[locations]})
 
-@dataclass(eq=False)
-class ConceptDriftCheckTimeSeries:
+    def __repr__(self) -> str:
+        return as_text(self.to_frame(), [self._summary()]) if self.locations else self._summary()
+
+    def _repr_html_(self) -> str:
+        return as_html(self.to_frame(), [self._summary()])
+
+    def _summary(self) -> str:
+        count = len(self.locations)
+        changes = {0: "No change", 1: "1 change"}.get(count, f"{count} changes")
+        return f"{changes} in {len(self.drift_score):,} points (threshold {self.threshold:.1f})."
+
+
+@dataclass(eq=False, repr=False)
+class ConceptDriftCheckTimeSeries(HasParameters):
     """Finds changes of level, slope, spread, cycle, autocorrelation and missing rate in a series.
 
     Stretches of every length are searched. The score at a time is a penalised likelihood ratio
@@ -71,16 +95,33 @@ class ConceptDriftCheckTimeSeries:
         check_number("threshold_index", self.threshold_index, low=0)
 
     @classmethod
-    def for_length(cls, length: int, window_size: int | None = None, **settings: Any) -> Self:
-        """A check with the defaults for a series of this length filled in."""
+    def for_length(
+        cls,
+        length: int,
+        window_size: int | None = None,
+        *,
+        rolling_window: int | None = None,
+        step: int | None = None,
+        threshold_index: float = 1.5,
+        need_label: bool = False,
+    ) -> Self:
+        """Make a check whose defaults are filled in, so that you can read them or keep them fixed.
+
+        Args:
+            length: The number of points in the series.
+            window_size, rolling_window, step, threshold_index, need_label: As for the class.
+
+        Returns:
+            A check in which no setting is None.
+        """
         if window_size is None:
             window_size = _window_for(length)
         tenth = max(1, window_size // 10)
-        settings = {"rolling_window": tenth, "step": tenth} | settings
-        return cls(window_size, **settings)
+        rolling_window, step = (tenth if each is None else each for each in (rolling_window, step))
+        return cls(window_size, rolling_window, step, threshold_index, need_label)
 
     def concept_check(self, data: Any, labels: Any = None) -> SeriesResult:
-        """Return `(drift_score, threshold, locations)`. `plots.concept_drift` draws them.
+        """Find the changes in a series.
 
         Args:
             data: One series `(times,)` or several `(times, columns)`, oldest first. NaN is an
@@ -88,10 +129,17 @@ class ConceptDriftCheckTimeSeries:
             labels: With `need_label`: the indices of the known changes, or one 0 or 1 for each
                 time. The threshold that finds them best (by F1, within half a window) is taken,
                 and kept for later calls without labels.
+
+        Returns:
+            `drift_score, threshold, locations`, which `plots.concept_drift` draws.
+
+        Raises:
+            ValueError: If the series is shorter than 30 points or three windows, if it holds
+                infinity, or if `labels` and `need_label` disagree.
         """
         self.__post_init__()
         values = self._values(data)
-        known = self._known(labels, len(values))
+        known = self._known_changes(labels, len(values))
         window = self.window_size or _window_for(len(values))
         tenth = window // 10
         segmentation = Segmentation(values, window, max(_SHORTEST_BLOCK, self.step or tenth))
@@ -129,7 +177,7 @@ class ConceptDriftCheckTimeSeries:
             raise ValueError("Expected numbers in the series, but every cell is empty.")
         return values.astype(float, copy=False)
 
-    def _known(self, labels: Any, length: int) -> np.ndarray | None:
+    def _known_changes(self, labels: Any, length: int) -> np.ndarray | None:
         if labels is None:
             if self.need_label and not hasattr(self, "threshold_"):
                 raise ValueError(
@@ -155,7 +203,7 @@ def _window_for(length: int) -> int:
 
 
 def _best_threshold(peaks: list[Change], known: np.ndarray, margin: float, chance: float) -> float:
-    """Halfway between the last peak to keep and the first to drop, for the highest F1."""
+    """The threshold with the best F1: halfway between the last peak to keep and the next one."""
     unmatched = known.astype(float)
     hits = [0]
     for peak in peaks:

@@ -1,9 +1,10 @@
-"""The evidence that a stretch of a signal jumps or bends, where it might only wander.
+"""Weighs the evidence that a stretch of a signal jumps or bends, against its merely wandering.
 
-A stretch of any length is averaged down to at most 64 blocks. That leaves few kinds of noise to
-consider, and makes one table of exact Gaussian likelihoods serve every scale. The evidence is
-2 log of the ratio between the best explanation with a change and the best without. Each
-explanation picks its own noise, and pays for its parameters. Simulations set the costs.
+A stretch of any length is averaged down to at most 64 blocks. Few kinds of noise then remain to be
+considered, and one table of exact Gaussian likelihoods serves stretches of every length. The
+evidence is 2 log of the likelihood ratio between the best explanation with a change and the best
+without. Each explanation takes the kind of noise that fits it best, and has a cost subtracted for
+each of its parameters. The costs were chosen on simulated series.
 """
 
 from functools import cache
@@ -19,16 +20,23 @@ MARGIN = 3
 """The fewest blocks on either side of a change."""
 
 _COEFFICIENT_PRIOR = 100.0  # the variance of a jump or a rise, in units of that of the noise
-_FAINTEST = 0.01  # of a stretch's own spread; it also makes single precision enough
+_FAINTEST = 0.01  # the least noise, as a share of a stretch's spread; float32 then suffices
 _COLOUR_COST = 5.0  # what any noise but white pays for its parameter
 _BEND_COST = 3.0
+# A jump in white noise gains this weight times its evidence beyond the usual, up to a limit.
 _PLAIN_USUAL, _PLAIN_MOST, _PLAIN_WEIGHT = 19.0, 40.0, 0.2
-_EVEN = 0.2  # what an even noise differs by
+_EVEN = 0.2  # how much noisier one side of a place may be by chance
 _DOUBT = 6.5  # what a change pays for needing a trend or coloured noise beside it
 
 
 class _Noise(NamedTuple):
-    """A covariance about a polynomial. A `walk` keeps each shock, which then looks like a jump."""
+    """One explanation of a stretch with no change: a polynomial trend plus correlated noise.
+
+    Attributes:
+        degree: The degree of the trend.
+        cost: What is subtracted from the evidence for this explanation.
+        walk: Whether a shock lasts, as in a random walk, so that a large one looks like a jump.
+    """
 
     covariance: np.ndarray
     degree: int
@@ -84,7 +92,7 @@ class ShiftTest:
         self._directions = directions.transpose(1, 2, 0, 3).reshape(2, size, -1).copy()
         self._overlaps, self._apart = overlaps, 1 / (1 - overlaps**2)
         self._floors = np.square(whiteners).sum(axis=(1, 2))
-        # A cost, as a factor of the squared error. The best explanation is then found with no log.
+        # Costs are kept as factors of the squared error, so explanations compare without a log.
         self._factors = np.exp(costs / (size - 1))
         self._change_factors = np.exp(change_costs / (size - 1)).swapaxes(0, 1)
 
@@ -146,8 +154,13 @@ class ShiftTest:
         return found
 
     def unevenness(self, noise: np.ndarray) -> np.ndarray:
-        """How many times noisier than its whole stretch the shorter side of each place is, from
-        each block's noise; at least 1. The evidence for a change there is that much too high."""
+        """For each place, how many times noisier its shorter side is than the whole stretch.
+
+        The evidence for a change there is too high by that factor, which is at least 1.
+
+        Args:
+            noise: The variance of the noise in each block, as `(stretches, size)`.
+        """
         sums = noise.cumsum(axis=1) / (noise.mean(axis=1, keepdims=True) + 1e-300)
         before = sums[:, self.places - 1]
         shorter = np.where(self.places == self._sides, before, sums[:, -1:] - before)
@@ -187,6 +200,6 @@ def locate(values: np.ndarray, time: int, reach: int, kind: int) -> int:
 
 
 def _residuals(design: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Those of least squares, and an orthonormal basis of the design."""
+    """The residuals of a least-squares fit, and an orthonormal basis of the design."""
     basis = np.linalg.qr(design)[0]
     return targets - basis @ (targets @ basis), basis
