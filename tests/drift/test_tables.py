@@ -201,12 +201,12 @@ def test_a_measurement_is_tested_although_the_table_is_sorted_by_it(draw, form, 
         values = (factor * np.sort(draw(rng, rows))).round()
         return form(pd.DataFrame({"level": values, "x": np.sin(ROWS[:rows])}))
 
-    for rows in (40, 300):
+    for rows, growth in ((40, 1.3), (80, 1.8)):  # the second leaves the range of a normal one
         for detector in (KS(alpha=0.01).fit(table(rows)), MMD(alpha=0.01).fit(table(rows))):
             assert set(detector.column_kinds.values()) == {"number"}
-            found = [detector.test(table(rows, factor)) for factor in (1, 1.4, 100)]
+            found = [detector.test(table(rows, factor)) for factor in (1, growth, 100)]
             assert [(r.is_drift, r.left_out) for r in found] == [(i > 0, {}) for i in range(3)]
-    assert drift.report(table(300), table(300, 1.4)).is_drift
+    assert drift.report(table(80), table(80, 1.8)).is_drift
 
 
 @pytest.mark.parametrize("make", [MMD, KS, partial(KS, reducer=PCA(1))], ids=["mmd", "ks", "pca"])

@@ -56,7 +56,7 @@ class NumberBins:
         return self._centre + tally["sums"].sum(axis=-1) / _known(tally).sum(axis=-1)
 
     def distances(self, reference: Tally, new: Tally) -> np.ndarray:
-        """How far the values moved on average (Wasserstein's distance), batch_values cell by cell."""
+        """How far the values moved on average (Wasserstein's distance), seen cell by cell."""
         return abs(self._areas(new) - self._areas(reference)).sum(axis=-1)
 
     def _areas(self, tally: Tally) -> np.ndarray:
