@@ -1,104 +1,20 @@
-"""`auto` beside the single monitors, on near and far OOD, corruptions and wrong scales.
-
-    python benchmarks/auto.py resnet20 resnet56 --data-folder data
-    python benchmarks/auto.py resnet18 minilm --data-folder data     # with keras-hub
-    python benchmarks/auto.py resnet56 minilm --speed --data-folder data
-
-`resnet20` and `resnet56` are trained on CIFAR-10, and lie in the data folder's `networks`.
-`resnet18` and `minilm` are pretrained, and get a logistic head here.
-"""
-
-import argparse
-from pathlib import Path
+"""`auto` beside the single monitors, on near and far OOD, corruptions and wrong scales."""
 
 import harness
 import keras
 import numpy as np
 import pandas as pd
 from scipy import ndimage
-from scipy.special import expit, logsumexp, softmax
 from sklearn.linear_model import LogisticRegression
 
 import uncertainty_suite as us
 from uncertainty_suite.data.corruptions import IMAGE_CLASSES
-from uncertainty_suite.monitors.auto import moments
-from uncertainty_suite.monitors.distances import distance, fit_gaussians
-from uncertainty_suite.monitors.numerics import held_out, unit
-from uncertainty_suite.monitors.surprise import fit_tail, surprise
 
+# The single monitors are those that read only logits and features, and are quick to fit.
 SLOW = {"auto", "odin", "gram", "box", "feature_cluster", "temperature"}
 SINGLE = [name for name in us.monitors.names() if name not in SLOW]
 SCALES = {"×255": (255, 0), "÷255": (1 / 255, 0), "×2": (2, 0), "±1": (2, -255)}
-
-
-class FirstRecipe(us.monitors.Monitor):
-    """`auto` as release 0.1.0 fitted it."""
-
-    reads = (us.features.Layers("all", moments, at_most=8), "logits")
-    learns_from = ("classes", *reads)
-
-    def learn(self, classes, layers, logits):
-        held = held_out(classes, 5, self.name)
-        views = [layers[0], *map(unit, layers)]
-        self.gaussians_ = [fit_gaussians(rows[~held], classes[~held], 1e-3) for rows in views]
-        self.tails_ = [*map(fit_tail, self.parts([rows[held] for rows in layers], logits[held]))]
-
-    def parts(self, layers, logits):
-        size, *patterns = map(distance, [layers[0], *map(unit, layers)], self.gaussians_)
-        return size, np.log(patterns).mean(axis=0), -logsumexp(logits, axis=1)
-
-    def score(self, layers, logits):
-        return sum(map(surprise, self.parts(layers, logits), self.tails_))
-
-
-class NAC(us.monitors.Monitor):
-    """Neuron activation coverage (Liu et al., 2024) of the features, at its best on ResNet-20."""
-
-    reads = ("features", "logits")
-
-    def states(self, features, logits):
-        slope = softmax(logits, axis=1) - 1 / logits.shape[1]
-        return features * (slope @ self.network.head_weights()[0].T)
-
-    def bins(self, states):
-        return np.minimum(50 * expit(3 * states / self.spread_), 49).astype(int)
-
-    def learn(self, features, logits):
-        states = self.states(features, logits)
-        self.spread_ = states.std()
-        counts = [np.bincount(column, minlength=50) for column in self.bins(states).T]
-        self.coverage_ = np.minimum(np.array(counts) / (0.05 * len(states)), 1)
-
-    def score(self, features, logits):
-        bins = self.bins(self.states(features, logits))
-        return -self.coverage_[np.arange(bins.shape[1]), bins].mean(axis=1)
-
-
-class VRA(us.monitors.Monitor):
-    """The energy after clipping each unit to its own training quantiles (Xu et al., 2023)."""
-
-    reads = ("features",)
-
-    def learn(self, features):
-        self.ends_ = np.quantile(features, [0.01, 0.99], axis=0)
-
-    def score(self, features):
-        kernel, bias = self.network.head_weights()
-        return -logsumexp(features.clip(*self.ends_) @ kernel + bias, axis=1)
-
-
-class LTS(us.monitors.Monitor):
-    """The energy of logits scaled by how evenly the features are spread (Djurisic et al.)."""
-
-    reads = ("features", "logits")
-
-    def score(self, features, logits):
-        ranked = np.sort(features.clip(0), axis=1)
-        top = ranked[:, -max(features.shape[1] // 20, 1) :].sum(axis=1)
-        return -logsumexp(logits * (ranked.sum(axis=1) / top)[:, None] ** 2, axis=1)
-
-
-CANDIDATES = {"NAC": NAC, "VRA": VRA, "LTS": LTS}
+NEAR_GAIN, FAR_MARGIN = 3.2, 0.5  # targets, in points of AUROC
 
 
 def images(folder):
@@ -107,7 +23,7 @@ def images(folder):
 
     def draw(name, count, keys=("x_test",)):
         arrays = np.load(folder / f"{name}.npz")
-        rows = rng.permutation(len(arrays[keys[0]]))[:count]
+        rows = rng.permutation(len(arrays[keys[0]]))[: harness.size(count, count // 25)]
         return [arrays[key][rows].astype("float32") for key in keys]
 
     x_train, y_train = draw("cifar10_train_1", 5000, ("x_train", "y_train"))
@@ -118,8 +34,10 @@ def images(folder):
     (sets["near/Tiny ImageNet"],) = draw("tiny_imagenet_test", 1500)
     (sets["far/textures"],) = draw("textures_test", 600)
     for name, corrupt in IMAGE_CLASSES.items():
-        sets[f"corrupted/{name}"] = 255 * corrupt(test[:250] / 255, seed=0)
-    sets |= {f"scaled/{name}": a * test[:100] + b for name, (a, b) in SCALES.items()}
+        sets[f"corrupted/{name}"] = 255 * corrupt(test[: harness.size(250, 10)] / 255, seed=0)
+    sets |= {
+        f"scaled/{name}": a * test[: harness.size(100, 10)] + b for name, (a, b) in SCALES.items()
+    }
     return y_train.ravel().astype(int), sets
 
 
@@ -134,6 +52,7 @@ def with_head(inputs, features, x, y, **settings):
 
 
 def resnet18(folder):
+    """A pretrained ResNet-18 with a new head, the labels of its set "train", and all sets."""
     import keras_hub
 
     y, sets = images(folder)
@@ -148,7 +67,8 @@ def resnet18(folder):
     return with_head(inputs, features, sets["train"], y[:3000], C=0.1), y[:3000], sets
 
 
-def minilm(folder, rows=None):
+def minilm(folder):
+    """The same for MiniLM on CLINC150, whose out-of-scope queries count as near OOD."""
     import keras_hub
 
     preset = "hf://sentence-transformers/all-MiniLM-L6-v2"
@@ -156,8 +76,7 @@ def minilm(folder, rows=None):
     task.preprocessor.sequence_length = 32
     table = pd.read_csv(folder / "clinc150.csv", keep_default_na=False)
     splits = {"train": "train", "test": "test", "near/out of scope": "oos_test"}
-    table = table if rows is None else table.sample(frac=1, random_state=0)
-    splits = {name: table[table.split == split][:rows] for name, split in splits.items()}
+    splits = {name: table[table.split == split] for name, split in splits.items()}
     sets = {
         name: keras.tree.map_structure(np.asarray, task.preprocessor(split.text.tolist()))
         for name, split in splits.items()
@@ -167,15 +86,6 @@ def minilm(folder, rows=None):
     tokens = task.backbone(inputs)["sequence_output"]
     features = keras.layers.GlobalAveragePooling1D()(tokens, mask=real)
     return with_head(inputs, features, sets["train"], y, max_iter=60), y, sets
-
-
-def setting(name, folder, rows=None):
-    """A model, the labels of its set "train", and all sets. `rows` may shorten them."""
-    if name in ("resnet18", "minilm"):
-        return resnet18(folder) if name == "resnet18" else minilm(folder, rows)
-    y, sets = images(folder)
-    model = keras.saving.load_model(folder / "networks" / f"{name}.keras")
-    return model, y[:rows], {name: x[:rows] for name, x in sets.items()}
 
 
 def areas(scores):
@@ -196,39 +106,44 @@ def areas(scores):
     return table.pivot_table("area", "monitor", "kind", sort=False)
 
 
-def compare(model, y, sets):
+def compare(network, model, y, sets):
+    """Yield a row for each kind of OOD."""
     team = {name: us.monitors.get(name, model) for name in ["auto", *SINGLE]}
-    team |= {name: kind(model) for name, kind in (CANDIDATES | {"0.1.0": FirstRecipe}).items()}
-    us.monitors.fit_all([*team.values()], sets.pop("train"), y)
-    found = {name: us.monitors.score_all([*team.values()], x) for name, x in sets.items()}
+    us.monitors.fit_all([*team.values()], sets["train"], y)
+    scored = {name: x for name, x in sets.items() if name != "train"}
+    found = {name: us.monitors.score_all([*team.values()], x) for name, x in scored.items()}
     table = areas({m: {name: found[name][i] for name in found} for i, m in enumerate(team)})
-    rows = table.sort_values("near", ascending=False).itertuples()
-    harness.print_table(
-        ["AUROC", *table], [[name, *(f"{x:.1f}" for x in row)] for name, *row in rows]
-    )
+    for kind in sorted(table, key=["near", "far", "corrupted", "scaled"].index):
+        own, singles = table[kind]["auto"], table[kind].drop("auto")
+        cells = [f"{own:.1f}", f"{singles['msp']:.1f}", f"{singles.max():.1f} `{singles.idxmax()}`"]
+        targets = {
+            "near": {"the best": singles.max(), f"`msp` + {NEAR_GAIN}": singles["msp"] + NEAR_GAIN},
+            "far": {f"the best − {FAR_MARGIN}": singles.max() - FAR_MARGIN},
+        }.get(kind, {})
+        verdicts = (harness.marked(name, own >= least) for name, least in targets.items())
+        yield [network, kind, *cells, "; ".join(verdicts)]
 
 
-def speed(model, y, sets):
-    monitor, x = us.monitors.Auto(model).fit(sets["train"], y), sets["test"]
-    floor = min(
-        harness.warm_seconds(lambda size=size: model.predict(x, batch_size=size, verbose=0), 2)
-        for size in (32, 128)
-    )
-    ours = harness.warm_seconds(lambda: monitor.get_scores(x), 2)
-    print(f"predict {floor:.3f} s, auto {ours:.3f} s: {ours / floor:.2f}× (target 1.1×)")
+def print_areas(rows):
+    header = ["Network", "OOD", "`auto`", "`msp`", f"Best of {len(SINGLE)} single", "Targets"]
+    harness.print_table(header, rows)
+
+
+def resnets():
+    """ResNet-20 and ResNet-56 for CIFAR-10, from the data folder's `networks`."""
+    folder, rows = harness.options.data_folder, []
+    y, sets = images(folder)
+    for depth in harness.size((20, 56), (20,)):
+        model = keras.saving.load_model(folder / "networks" / f"resnet{depth}.keras")
+        rows += compare(f"ResNet-{depth}", model, y, sets)
+    print_areas(rows)
+
+
+def pretrained():
+    """ResNet-18 and MiniLM, frozen, with new heads. It needs KerasHub, which downloads them."""
+    folder = harness.options.data_folder
+    print_areas([*compare("ResNet-18", *resnet18(folder)), *compare("MiniLM", *minilm(folder))])
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument(
-        "networks", nargs="+", choices=["resnet20", "resnet56", "resnet18", "minilm"]
-    )
-    parser.add_argument("--data-folder", type=Path, default=Path("data"))
-    parser.add_argument("--speed", action="store_true", help="time auto beside predict")
-    args = parser.parse_args()
-    for network in args.networks:
-        print(network, flush=True)
-        if args.speed:
-            speed(*setting(network, args.data_folder, rows=256))
-        else:
-            compare(*setting(network, args.data_folder))
+    harness.main(resnets, pretrained)

@@ -1,17 +1,16 @@
-"""Conformal sets against MAPIE, the cost of everything else on arrays, and small-set coverage.
+"""Conformal sets and risk control beside MAPIE, their coverage, and the cost of calibrating.
 
-python benchmarks/decisions.py [mapie] [risk] [scale] [coverage] [agreement]
+All of it runs on simulated probabilities, so no network is timed.
 """
 
-import argparse
 import importlib.util
 import sys
-import warnings
 from functools import partial
 
 import harness
 import numpy as np
 
+TARGET = 2
 SHAPES = [(1_000_000, 10), (10_000, 10), (20_000, 500)]
 MASK_SHAPES = [(300, 20), (40, 72, 96)]
 METHODS = ["thr", "aps", "raps"]
@@ -65,25 +64,40 @@ def time_sets(side, rows, classes):
         else:  # its randomised sets are the ones like ours; its default may be faster
             options = [True] if method == "thr" else ["randomized", True]
             ways = [partial(mapie_sets, method, held_out, probs, each) for each in options]
-        sets = ways[0]()
-        repeats = 2 if probs.size > 10**6 else 10
-        best = min(harness.seconds(way) for way in ways for _ in range(repeats))
-        results[method] = best, sets[np.arange(rows), labels].mean(), sets.sum() / rows
+        outputs, repeats = [], 2 if probs.size > 10**6 else 10
+        best = min(
+            harness.seconds(lambda way=way, kept=outputs: kept.append(way()))
+            for _ in range(repeats)
+            for way in ways
+        )
+        chosen = outputs[0]
+        results[method] = best, chosen[np.arange(rows), labels].mean(), chosen.sum() / rows
     return results
 
 
-def mapie():
-    peer, table = harness.torch_python(no_deps=["mapie==1.6.0"]), []
-    for shape in SHAPES:
-        theirs = harness.run(__file__, "--side", "mapie", *shape, python=peer)
-        ours = harness.run(__file__, "--side", "ours", *shape)
-        for method in METHODS:
-            (slow, *their_sets), (fast, *sets) = theirs[method], ours[method]
-            quality = (f"{a:.3f} / {b:.3f}" for a, b in zip(their_sets, sets, strict=True))
-            name = "{:,} × {:,}".format(*shape)
-            table.append([name, method, slow, fast, harness.verdict(slow / fast, 2), *quality])
-    header = ["Rows × classes", "Method", "MAPIE (s)", "Ours (s)", "Speed-up"]
-    harness.print_table([*header, "Coverage (MAPIE / ours)", "Size (MAPIE / ours)"], table)
+def time_all_sets(side):
+    shapes = harness.size(SHAPES, [(500, 10)])
+    return {
+        f"`{method}`, {rows:,} × {classes:,}": found
+        for rows, classes in shapes
+        for method, found in time_sets(side, rows, classes).items()
+    }
+
+
+def compare_with_mapie(job, measure, titles):
+    """Print a table from `measure(side)`, which gives each case's seconds and other figures."""
+    ours, theirs = harness.call(measure, "ours"), harness.call(measure, "mapie", peer="torch")
+    speeds = [harness.Speed(job, c, "MAPIE", theirs[c][0], ours[c][0], TARGET) for c in ours]
+    notes = {
+        f"{title}: ours / MAPIE": [f"{ours[c][index]:.3g} / {theirs[c][index]:.3g}" for c in ours]
+        for index, title in enumerate(titles, start=1)
+    }
+    harness.print_speeds(speeds, notes)
+
+
+def sets():
+    """Fitting and predicting conformal sets, beside MAPIE."""
+    compare_with_mapie("Conformal sets", time_all_sets, ["Coverage", "Size"])
 
 
 def simulate_masks(shape, seed):
@@ -119,19 +133,18 @@ def time_masks(side, *shape):
     return min(harness.seconds(way) for _ in range(2)), float(missed.mean()), float(masks.mean())
 
 
+def time_all_masks(side):
+    shapes = harness.size(MASK_SHAPES, [(30, 5)])
+    return {"masks of " + " × ".join(map(str, shape)): time_masks(side, *shape) for shape in shapes}
+
+
 def risk():
-    peer, table = harness.torch_python(no_deps=["mapie==1.6.0"]), []
-    for shape in MASK_SHAPES:
-        slow, *theirs = harness.run(__file__, "--side", "mapie-masks", *shape, python=peer)
-        fast, *ours = harness.run(__file__, "--side", "ours-masks", *shape)
-        quality = (f"{a:.3f} / {b:.3f}" for a, b in zip(theirs, ours, strict=True))
-        name = " × ".join(f"{size:,}" for size in shape)
-        table.append([name, slow, fast, harness.verdict(slow / fast, 2), *quality])
-    header = ["Shape", "MAPIE (s)", "Ours (s)", "Speed-up"]
-    harness.print_table([*header, "Missed (MAPIE / ours)", "Kept (MAPIE / ours)"], table)
+    """Fitting and predicting masks that miss at most a tenth, beside MAPIE."""
+    compare_with_mapie("Risk control", time_all_masks, ["Missed", "Kept"])
 
 
 def scale():
+    """The seconds that each calibrator takes to fit and predict, as the rows grow."""
     from uncertainty_suite import calibration, metrics
 
     makers = {
@@ -145,7 +158,7 @@ def scale():
     }
     jobs = {name: lambda p, y, m=make: m().fit(p, y).predict(p) for name, make in makers.items()}
     jobs["judge, 4 quantifiers"] = metrics.judge
-    sizes = [simulate(rows, 10, 0) for rows in (10_000, 100_000, 1_000_000)]
+    sizes = [simulate(rows, 10, 0) for rows in harness.size([10**4, 10**5, 10**6], [2000])]
     rows = [
         [name, *(harness.warm_seconds(partial(job, *data), 1) for data in sizes)]
         for name, job in jobs.items()
@@ -153,27 +166,30 @@ def scale():
     harness.print_table(["Seconds", *(f"{len(labels):,} rows" for _, labels in sizes)], rows)
 
 
-def coverage(trials=2000):
+def coverage():
+    """The mean coverage over many small calibration sets, beside the exact value."""
     from uncertainty_suite import metrics
     from uncertainty_suite.calibration import ConformalRegressor
 
-    table = []
+    table, trials = [], harness.size(2000, 3)
     for rows in (9, 15, 29, 100, 1000):
         found = []
         for trial in range(trials):
             probs, labels = simulate(rows + 200, 10, trial)
-            sets = (our_sets(m, (probs[:rows], labels[:rows]), probs[rows:]) for m in METHODS)
+            chosen = (our_sets(m, (probs[:rows], labels[:rows]), probs[rows:]) for m in METHODS)
             rng = np.random.default_rng(trial)
             std = rng.uniform(1, 2, rows + 200)
             mean, targets = 0 * std, std**2 * rng.standard_t(3, len(std))
             conformal = ConformalRegressor(0.1).fit((mean[:rows], std[:rows]), targets[:rows])
             bounds = conformal.predict((mean[rows:], std[rows:]))
             inside = metrics.interval_coverage(targets[rows:], *bounds)
-            found.append([*(metrics.set_coverage(labels[rows:], each) for each in sets), inside])
+            found.append([*(metrics.set_coverage(labels[rows:], each) for each in chosen), inside])
         exact = -(-9 * (rows + 1) // 10) / (rows + 1)
         error = np.std(found, axis=0).max() / trials**0.5
         table.append([rows, *(f"{x:.3f}" for x in (exact, *np.mean(found, axis=0), error))])
-    harness.print_table(["Inputs", "Exact", *METHODS, "Intervals", "Standard error"], table)
+    methods = (f"`{method}`" for method in METHODS)
+    header = ["Calibration rows", "Theory", *methods, "Intervals", "Standard error"]
+    harness.print_table(header, table)
 
 
 def peer_metrics():
@@ -195,30 +211,14 @@ def peer_metrics():
 
 
 def agreement():
+    """Our metrics beside torch-uncertainty's, on the same rows."""
     from uncertainty_suite import metrics
 
-    peer = harness.torch_python(
-        ["matplotlib", "seaborn", "einops"],
-        ["torch-uncertainty==0.13.0", "torchmetrics", "lightning-utilities"],
-    )
-    theirs = harness.run(__file__, "--side", "torch-uncertainty", python=peer)
+    theirs = harness.call(peer_metrics, peer="torch")
     ours = metrics.judge(*simulate(6000, 10, 0), "max_softmax").table.iloc[0]
     rows = [[name, f"{value:.5f}", f"{ours[name]:.5f}"] for name, value in theirs.items()]
     harness.print_table(["Metric", "torch-uncertainty", "Ours"], rows)
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (mapie, risk, scale, coverage, agreement)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(cases))
-    parser.add_argument("--side", help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.side == "torch-uncertainty":
-        harness.answer(peer_metrics())
-    elif args.side:
-        warnings.simplefilter("ignore")
-        side, _, of_masks = args.side.partition("-")
-        harness.answer((time_masks if of_masks else time_sets)(side, *map(int, args.cases)))
-    else:
-        for name in args.cases:
-            cases[name]()
+    harness.main(sets, risk, coverage, scale, agreement)

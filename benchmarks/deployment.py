@@ -1,4 +1,4 @@
-"""Milliseconds for one request in each runtime, and the largest difference from our scores."""
+"""Time an exported MC dropout model in each runtime, and compare its scores with ours."""
 
 import tempfile
 from functools import partial
@@ -24,14 +24,19 @@ def measure(workload, folder):
     for rows in (1, 100):
         ours = partial(model.predict_quantified, x[:rows], **ARGUMENTS)
         calls = [partial(run, {served.inputs[0].name: x[:rows]}) for run in opened]
-        times = [1000 * harness.warm_seconds(call, 9) for call in (ours, *calls)]
+        times = [harness.duration(harness.warm_seconds(call, 9)) for call in (ours, *calls)]
         gap = max(abs(call()["score"] - ours()[1]).max() for call in calls)
         yield [workload.__name__, rows, *times, f"{gap:.0e}"]
 
 
-if __name__ == "__main__":
+def requests():
+    """One warm request of 1 and of 100 inputs, with each runtime's default settings."""
+    cases = harness.size((workloads.convnet, workloads.tabular), (workloads.tabular,))
     with tempfile.TemporaryDirectory() as folder:
-        cases = (workloads.convnet, workloads.mlp, workloads.tabular)
         table = [row for workload in cases for row in measure(workload, Path(folder))]
-    header = ["Network", "Inputs", "predict_quantified", "SavedModel", "ONNX", "LiteRT"]
+    header = ["Network", "Inputs", "`predict_quantified`", "SavedModel", "ONNX Runtime", "LiteRT"]
     harness.print_table([*header, "Largest difference"], table)
+
+
+if __name__ == "__main__":
+    harness.main(requests)

@@ -1,11 +1,8 @@
-"""Time the drift tests beside TorchDrift and MindArmour.
+"""Time the drift tests and the drift report beside TorchDrift, MindArmour and NannyML."""
 
-python benchmarks/drift_speed.py [mmd ks series scaling growth memory stream experiment]
-"""
-
-import argparse
 import contextlib
 import importlib.util
+import os
 import sys
 import tempfile
 import tracemalloc
@@ -17,12 +14,19 @@ import harness
 import numpy as np
 import pandas as pd
 
-TARGETS = {"mmd": 50, "ks": 2, "series": 2}
-SIZES = {
-    "mmd": [(1000, 1000, 128), (300, 170, 20)],
-    "ks": [(1000, 1000, 128), (5000, 10, 32), (8000, 3000, 500)],
-    "series": [(20000, 1), (1259, 1), (5000, 5)],
+# Each test's name, its peer, the target at its first size, and its sizes. A size is the rows of
+# both samples and their columns or, for a series, its points and columns.
+TESTS = {
+    "mmd": ("MMD test", "TorchDrift", 50, [(1000, 1000, 128), (300, 170, 20)]),
+    "ks": ("KS test", "TorchDrift", 2, [(1000, 1000, 128), (5000, 10, 32), (8000, 3000, 500)]),
+    "series": ("Changes in a series", "MindArmour", 2, [(20_000, 1), (5000, 5)]),
 }
+CHUNK, REPORT_TARGET = 5000, 5
+ANSWERS = ("employed", "predicted_probability", "prediction")
+
+
+def sizes_of(case):
+    return harness.size(TESTS[case][3], [(600, 1) if case == "series" else (30, 30, 4)])
 
 
 def samples(n, m, width):
@@ -34,7 +38,8 @@ def series(length, columns):
     return np.random.default_rng(0).normal(size=(length, columns))
 
 
-def ours(case, size):
+def our_test(case, size):
+    """A function that fits and tests on Gaussian data of this size."""
     from uncertainty_suite import drift
 
     if case == "series":
@@ -44,7 +49,7 @@ def ours(case, size):
     return lambda: kind(seed=0).fit(x).test(y)
 
 
-def peer(case, size):
+def peer_test(case, size):
     if case == "series":
         return partial(mindarmour_check().concept_check, series(*size))
     import torch
@@ -67,36 +72,66 @@ def mindarmour_check():
     return module.ConceptDriftCheckTimeSeries()
 
 
-def measure(side, case):
-    """In a fresh process: the first call at the first size, then the warm time at each size."""
-    make = {"ours": ours, "peer": peer}[side]
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        if case == "memory":
-            seconds = harness.seconds(ours("mmd", (20000, 20000, 128)))
-            return [seconds, harness.peak_megabytes()]
-        calls = [make(case, size) for size in SIZES[case]]
-        first = harness.seconds(calls[0])
-        if first > 5:
-            return [first, first, *(harness.warm_seconds(call, 1) for call in calls[1:])]
-        return [first, *(harness.warm_seconds(call, 5) for call in calls)]
+def time_tests(side):
+    """For each test, the warm seconds at each of its sizes."""
+    make, found = {"ours": our_test, "peer": peer_test}[side], {}
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):  # MindArmour writes
+        for case in TESTS:
+            calls = [make(case, size) for size in sizes_of(case)]
+            if (side, case) == ("peer", "mmd"):  # it is slow, so a small test warms it up
+                make(case, (30, 30, 4))()
+                found[case] = [harness.seconds(call) for call in calls]
+            else:
+                found[case] = [harness.warm_seconds(call, 5) for call in calls]
+    return found
 
 
-def compare(case):
-    peers = ["torchdrift==0.1.0.post1", "mindarmour==2.0.0"]
-    python = harness.torch_python(["matplotlib", "numba"], no_deps=peers)
-    mine = harness.run(__file__, "--side", "ours", case)
-    theirs = harness.run(__file__, "--side", "peer", case, python=python)
-    labels = [f"{SIZES[case][0]}, first call", *map(str, SIZES[case])]
-    rows = [
-        [label, b, a, f"{b / a:.3g}×"] for label, a, b in zip(labels, mine, theirs, strict=True)
-    ]
-    rows[1][-1] = harness.verdict(theirs[1] / mine[1], TARGETS[case])
-    harness.print_table([case, "Peer (s)", "Ours (s)", "Speed-up"], rows)
+def census():
+    """The reference year of the employment table, and the later years."""
+    table = pd.read_parquet(harness.options.data_folder / "employment.parquet")
+    rows = harness.size(None, 3 * CHUNK)
+    return table[table["year"] == 2015][:rows], table[table["year"] > 2015][:rows]
 
 
-def scaling():
-    times = {n: harness.warm_seconds(ours("series", (n, 1)), 1) for n in (20_000, 200_000)}
-    harness.print_table(["Points", "Seconds"], times.items())
+def our_report():
+    from uncertainty_suite import drift
+
+    reference, new = census()
+    columns = dict(zip(("label", "probability", "prediction"), ANSWERS, strict=True))
+    return harness.warm_seconds(lambda: drift.report(reference, new, CHUNK, **columns))
+
+
+def nannyml_report():
+    """With one test for each column, and without the usage statistics that it would send."""
+    os.environ["NML_DISABLE_USAGE_LOGGING"] = "1"
+    import nannyml as nml
+
+    reference, new = census()
+    features = [name for name in reference if name not in ("id", "year", *ANSWERS)]
+    columns = dict(zip(("y_true", "y_pred_proba", "y_pred"), ANSWERS, strict=True))
+    methods = {"continuous_methods": ["jensen_shannon"], "categorical_methods": ["jensen_shannon"]}
+
+    def work():
+        drift = nml.UnivariateDriftCalculator(features, chunk_size=CHUNK, **methods)
+        drift.fit(reference).calculate(new)
+        task = {"problem_type": "classification_binary", "chunk_size": CHUNK}
+        nml.CBPE(metrics=["accuracy", "roc_auc"], **columns, **task).fit(reference).estimate(new)
+
+    return harness.warm_seconds(work, repeats=1)
+
+
+def peers():
+    """The MMD and KS tests, the check of a series, and the report."""
+    ours, theirs = harness.call(time_tests, "ours"), harness.call(time_tests, "peer", peer="torch")
+    speeds = []
+    for case, (job, peer, target, _) in TESTS.items():
+        for index, (*rows, columns) in enumerate(sizes_of(case)):
+            size = f"{' + '.join(f'{count:,}' for count in rows)} rows of {columns}"
+            figures = theirs[case][index], ours[case][index], None if index else target
+            speeds.append(harness.Speed(job, size, peer, *figures))
+    times = harness.call(nannyml_report, peer="nannyml"), harness.call(our_report)
+    speeds.append(harness.Speed("Drift report", "census table", "NannyML", *times, REPORT_TARGET))
+    harness.print_speeds(speeds)
 
 
 def text_table(rows, columns, first):
@@ -130,6 +165,7 @@ def growth():
         ("Online MMD", online, numbers, 1000, 30),
         ("Time series", check, numbers, 2000, 3),
     ):
+        rows, columns = harness.size((rows, columns), (100, 1))
         table.append([name, f"{rows:,} × {columns}"])
         run(make(200, 2, 0), make(200, 2, 100))
         for size in ((rows, columns), (10 * rows, columns), (rows, 10 * columns)):
@@ -142,47 +178,5 @@ def growth():
     harness.print_table(["Detector", "Size", "At that size", "10× rows", "10× columns"], table)
 
 
-def memory():
-    seconds, megabytes = harness.run(__file__, "--side", "ours", "memory")
-    print(f"MMD on 20,000 + 20,000 rows: {seconds:.1f} s, {megabytes:.0f} MB (target under 2,000)")
-
-
-def stream():
-    from uncertainty_suite import drift
-
-    x, y = samples(2000, 1000, 128)
-    detector = drift.OnlineMMDDriftDetector(seed=0)
-    fit = harness.seconds(lambda: detector.fit(x))
-    each = harness.seconds(lambda: list(map(detector.update, y))) / len(y)
-    print(f"Online MMD, 2,000 × 128 reference: fit {fit:.2f} s, update {each * 1e6:.0f} µs")
-
-
-def experiment():
-    from uncertainty_suite import drift
-
-    for rows in (1000, 10000):
-        x, y = samples(rows, rows, 64)
-        trial = drift.DriftDetectionExperiment(drift.KernelMMDDriftDetector(seed=0))
-        seconds = harness.seconds(partial(trial.post_training(x).evaluate, y, y + 1))
-        print(f"MMD experiment, {rows:,} × 64 reference, 50 runs: {seconds:.2f} s")
-
-
-CASES = {case: partial(compare, case) for case in SIZES}
-CASES |= {
-    "scaling": scaling,
-    "growth": growth,
-    "memory": memory,
-    "stream": stream,
-    "experiment": experiment,
-}
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", nargs="*", default=CASES, help=", ".join(CASES))
-    parser.add_argument("--side", choices=("ours", "peer"), help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    for case in args.cases:
-        if args.side:
-            harness.answer(measure(args.side, case))
-        else:
-            CASES[case]()
+    harness.main(peers, growth)

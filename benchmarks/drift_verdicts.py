@@ -1,12 +1,7 @@
-"""Simulate how often the drift tests are right, and score the series check on real change points.
+"""Simulate how often the drift tests are right, and score the series check on real changes."""
 
-python benchmarks/drift_verdicts.py [alarms run_times quiet changes tcpd] --data-folder data
-"""
-
-import argparse
 import json
 from functools import partial
-from pathlib import Path
 
 import harness
 import numpy as np
@@ -17,50 +12,55 @@ from sklearn.decomposition import PCA
 from uncertainty_suite import drift
 
 LENGTHS = (120, 600, 3000)
+MOST_ALARMS, LEAST_FOUND, LEAST_DROPS_FOUND, MOST_OFF_ERT = 0.1, 0.9, 0.95, 0.15  # the targets
 
 
-def alarms(args):
+def alarms():
     """The share of 1,000 tests with no drift that raise an alarm at alpha 0.05."""
     rng, rows = np.random.default_rng(1), []
     kinds = {"MMD": partial(drift.KernelMMDDriftDetector, 199), "KS": drift.KSDriftDetector}
+    count = harness.size(1000, 2)
     for width, reducer in ((16, None), (16, PCA(2)), (512, None), (512, PCA(2))):
         found = np.zeros(2)
-        for seed in range(1000):
+        for seed in range(count):
             x = rng.normal(size=(130, width))
             for index, kind in enumerate(kinds.values()):
                 found[index] += kind(reducer=reducer, seed=seed).fit(x[:100]).test(x[100:]).is_drift
-        rows.append([width, "PCA(2)" if reducer else "none", *(found / 1000)])
-    harness.print_table(["Features", "Reducer", *kinds], rows)
+        rows.append([width, "PCA(2)" if reducer else "none", *(found / count)])
+    harness.print_table(
+        ["Features", "Reducer", *(f"{name} (promised 0.05)" for name in kinds)], rows
+    )
 
 
-def run_times(args):
+def run_times():
     """The mean time to a false alarm over fresh streams, each reference serving 100 of them."""
-    rng, rows = np.random.default_rng(1), []
-    for ert, window, count, width, reducer, references in (
-        (50, 10, 500, 1, None, 10),
-        (100, 20, 100, 8, None, 10),
-        (100, 10, 1000, 256, None, 5),
-        (100, 10, 1000, 256, PCA(2), 5),
-        (500, 20, 1000, 8, None, 8),
+    rng, rows, streams = np.random.default_rng(1), [], harness.size(100, 1)
+    for ert, window, count, width, references in (
+        (50, 10, 500, 1, 10),
+        (100, 20, 100, 8, 10),
+        (100, 10, 1000, 256, 5),
+        (500, 20, 1000, 8, 5),
     ):
         means = []
-        for seed in range(references):
-            detector = drift.OnlineMMDDriftDetector(ert, window, reducer=reducer, seed=seed)
+        for seed in range(harness.size(references, 1)):
+            detector = drift.OnlineMMDDriftDetector(ert, window, seed=seed)
             detector.fit(rng.normal(size=(count, width)))
             updates = found = 0
-            while found < 100:
+            while found < streams:
                 updates += 1
                 if detector.update(rng.normal(size=width)).is_drift:
                     found += 1
                     detector.reset()
             means.append(updates / found)
-        setting = f"{count} × {width}" + (", PCA(2)" if reducer else "")
-        spread = f"{min(means):.0f} to {max(means):.0f}"
-        rows.append([ert, window, setting, 100 * references, f"{np.mean(means):.0f}", spread])
-    harness.print_table(["ert", "Window", "Reference", "Streams", "Mean", "By reference"], rows)
+        mean, spread = np.mean(means), f"{min(means):.0f} to {max(means):.0f}"
+        mean = harness.marked(f"{mean:.0f}", abs(mean / ert - 1) <= MOST_OFF_ERT)
+        rows.append([ert, window, f"{count:,} × {width}", streams * len(means), mean, spread])
+    mean = f"Mean (target: within {MOST_OFF_ERT:.0%})"
+    harness.print_table(["`ert`", "Window", "Reference", "Streams", mean, "By reference"], rows)
 
 
 def ar(noise, *weights):
+    """An autoregressive series. Below, `e` is always the white noise that drives a series."""
     return lfilter([1], [1, *np.negative(weights)], noise)
 
 
@@ -93,7 +93,7 @@ def garch(e, reaction=0.1, memory=0.85):
     return np.array(values)
 
 
-# A kind with a star played no part in the choice of the check's constants.
+# Series with no change. A kind with a star played no part in the choice of the check's constants.
 QUIET = {
     "White noise": lambda e: e,
     "Log-normal noise": np.exp,
@@ -115,7 +115,9 @@ QUIET = {
     "A square root under noise *": lambda e: 20 * np.sqrt(clock(e) / len(e)) + e,
 }
 MONTHS = np.arange(200)
-CHANGES = {  # the length, the changes (None for one anywhere), the margin, and the series
+# For each kind of change: the length, where it changes (None for once, anywhere), the margin, and
+# the series as a function of the noise and of a mask that is true from the first change on.
+CHANGES = {
     "Drop of 2σ at 28": (100, [28], 5, lambda e, late: e - 2 * late),
     "Shifts of 2.5σ in a season": (
         200,
@@ -172,27 +174,37 @@ def locations(x):
     return np.array(drift.ConceptDriftCheckTimeSeries().concept_check(x).locations)
 
 
-def quiet(args):
+def quiet():
     """The share of series with no change that raise any alarm, by their length."""
-    rng, rows = np.random.default_rng(101), []
+    rng, found = np.random.default_rng(101), {}
     for name, make in QUIET.items():
-        noises = (rng.normal(size=(args.repeats, length)) for length in LENGTHS)
-        rows.append([name, *(np.mean([locations(make(e)).size > 0 for e in es]) for es in noises)])
-    harness.print_table(["Series with no change", *map(str, LENGTHS)], rows)
+        noises = (rng.normal(size=(harness.size(40, 1), length)) for length in LENGTHS)
+        found[name] = [np.mean([locations(make(e)).size > 0 for e in each]) for each in noises]
+    missed = {name: shares for name, shares in found.items() if max(shares) > MOST_ALARMS}
+    if others := [shares for name, shares in found.items() if name not in missed]:
+        missed[f"The worst of {len(others)} kinds that meet the target"] = np.max(others, axis=0)
+    rows = [
+        [name, *(harness.marked(f"{share:.3g}", share <= MOST_ALARMS) for share in shares)]
+        for name, shares in missed.items()
+    ]
+    title = f"Series with no change: share with an alarm (target {MOST_ALARMS})"
+    harness.print_table([title, *(f"{length:,} points" for length in LENGTHS)], rows)
 
 
-def changes(args):
+def changes():
     """The share of changes that are found within a margin."""
     rng, rows = np.random.default_rng(102), []
     for name, (length, fixed, margin, make) in CHANGES.items():
         found, others = [], []
-        for e in rng.normal(size=(args.repeats, length)):
+        for e in rng.normal(size=(harness.size(40, 1), length)):
             starts = fixed or [rng.integers(length // 5, length - length // 5)]
             misses = abs(locations(make(e, clock(e) >= starts[0]))[:, None] - starts)
             found.append((misses <= margin).any(axis=0))
             others.append(len(misses) > found[-1].sum())
-        rows.append([name, length, margin, np.mean(found), np.mean(others)])
-    harness.print_table(["Change", "Points", "Margin", "Found", "With another alarm"], rows)
+        share, target = np.mean(found), LEAST_DROPS_FOUND if "Drop" in name else LEAST_FOUND
+        cells = harness.marked(f"{share:.3g}", share >= target), target, np.mean(others)
+        rows.append([name, f"{length:,}", margin, *cells])
+    harness.print_table(["Change", "Points", "Margin", "Found", "Target", "Another alarm"], rows)
 
 
 def f1(annotations, found, margin=5):
@@ -213,27 +225,20 @@ def f1(annotations, found, margin=5):
     return 2 * precision * recall / (precision + recall)
 
 
-def tcpd(args):
-    """The real, univariate and complete series. One under 30 points counts as having no change."""
-    folder, rows = Path(args.data_folder) / "tcpd", []
+def tcpd():
+    """F1 on the real, univariate and complete series of the Turing Change Point Dataset."""
+    folder, rows = harness.options.data_folder / "tcpd", []
     for name, marks in json.loads((folder / "annotations.json").read_text()).items():
         x, *others = (s["raw"] for s in json.loads((folder / f"{name}.json").read_text())["series"])
         if others or None in x or name.startswith("quality_control"):
             continue
         check = drift.ConceptDriftCheckTimeSeries()
-        found = check.concept_check(x).locations if len(x) >= 30 else []
-        rows.append([name, len(x), len(found), f1(marks.values(), found), f1(marks.values(), [])])
-    means = ["mean", "", "", *np.mean([row[3:] for row in rows], axis=0)]
-    harness.print_table(["Series", "Points", "Changes", "F1", "F1 of no change"], [*rows, means])
+        found = check.concept_check(x).locations if len(x) >= 30 else []  # too short to check
+        rows.append([len(found) > 0, f1(marks.values(), found), f1(marks.values(), [])])
+    flagged, ours, no_change = np.transpose(rows)
+    header = ["Real series", "With a change found", "Mean F1", "Mean F1 of finding no change"]
+    harness.print_table(header, [[len(rows), int(flagged.sum()), ours.mean(), no_change.mean()]])
 
-
-CASES = {case.__name__: case for case in (alarms, run_times, quiet, changes, tcpd)}
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", nargs="*", default=CASES, help=", ".join(CASES))
-    parser.add_argument("--data-folder", default="data", help="holds the folder tcpd")
-    parser.add_argument("--repeats", type=int, default=40, help="series of each kind")
-    args = parser.parse_args()
-    for case in args.cases:
-        CASES[case](args)
+    harness.main(alarms, run_times, quiet, changes, tcpd)

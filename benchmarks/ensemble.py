@@ -1,12 +1,8 @@
-"""LazyEnsemble against uncertainty-wizard's, and its memory from 5 to 50 members.
+"""Time `LazyEnsemble` beside uncertainty-wizard's, with six members.
 
-    python benchmarks/ensemble.py [predict] [predict-workers] [fit-tabular] [fit-convnet] [memory]
-
-Each side runs in a fresh process, on six members. Only fit-convnet reads `--data-folder`.
+Each side runs each case in a fresh process.
 """
 
-import argparse
-import sys
 import tempfile
 from pathlib import Path
 
@@ -14,7 +10,12 @@ import harness
 import numpy as np
 
 MEMBERS = 6
-TARGETS = {"predict": 3, "predict-workers": 8, "fit-tabular": 8, "fit-convnet": 1}
+CASES = {  # how the table names each case, and its target
+    "predict": ("predicting", 3),
+    "predict-workers": ("predicting in two workers", 8),
+    "fit-tabular": ("training, tabular", 8),
+    "fit-convnet": ("training, convnet", 1),
+}
 
 
 def keras_of(side):
@@ -50,7 +51,8 @@ class Create:
         return model, None
 
 
-def created(side, kind, folder, members=MEMBERS):
+def created(side, kind, folder, members):
+    """An untrained ensemble of "ours" or the "peer", of "convnet", "tabular" or "wide" members."""
     if side == "peer":
         from uncertainty_wizard.models import LazyEnsemble
     else:
@@ -65,71 +67,51 @@ def table(rows):
     return x, x[:, :3].argmax(axis=1)
 
 
-def measure(case, side, folder, args):
+def measure(case, side, folder):
     """Seconds for the first call and, for predictions, for a repeated one."""
-    if case == "memory":
-        ensemble, (x, y) = created("ours", "wide", folder, int(side)), table(2000)
-        ensemble.fit(x[:64], y[:64], num_processes=args.workers, verbose=0)
-        ensemble.predict_quantified(x, "var_ratio", num_processes=args.workers, verbose=0)
-        return harness.peak_megabytes()
-    ensemble = created(side, "tabular" if case == "fit-tabular" else "convnet", folder)
+    kind = "tabular" if case == "fit-tabular" else "convnet"
+    ensemble = created(side, kind, folder, harness.size(MEMBERS, 2))
     # The peer is fastest in the caller on few cores; ours is left to choose.
     options = {"verbose": 0, "num_processes": 0 if side == "peer" else None}
     if side == "peer" and case.startswith("fit"):
         options["pickle_arrays"] = False
     if case == "fit-tabular":
-        x, y = table(args.rows or 5000)
-        return [harness.seconds(lambda: ensemble.fit(x, y, epochs=args.epochs or 25, **options))]
+        x, y = table(harness.size(5000, 64))
+        return [harness.seconds(lambda: ensemble.fit(x, y, epochs=harness.size(25, 1), **options))]
     if case == "fit-convnet":
-        with np.load(Path(args.data_folder, "mnist.npz")) as mnist:
-            x, y = (mnist[key][: args.rows or 10_000] for key in ("x_train", "y_train"))
-        x, options = (x[..., None] / 255).astype("float32"), options | {"batch_size": 128}
-        return [harness.seconds(lambda: ensemble.fit(x, y, epochs=args.epochs or 1, **options))]
-    x = np.random.default_rng(0).random((args.rows or 2000, 28, 28, 1), dtype="float32")
+        with np.load(harness.options.data_folder / "mnist.npz") as mnist:
+            x, y = (mnist[key][: harness.size(10_000, 16)] for key in ("x_train", "y_train"))
+        x = (x[..., None] / 255).astype("float32")
+        return [harness.seconds(lambda: ensemble.fit(x, y, batch_size=128, epochs=1, **options))]
+    x = np.random.default_rng(0).random((harness.size(2000, 8), 28, 28, 1), dtype="float32")
     if case == "predict-workers":
-        options["num_processes"] = 2
+        options["num_processes"] = harness.size(2, 1)
     if side == "peer":
         options["batch_size"] = 2000  # its best of 32, 128, 512 and 2,000
 
     def predict():
         ensemble.predict_quantified(x, "var_ratio", **options)
 
-    return [harness.seconds(predict), min(harness.seconds(predict) for _ in range(2))]
+    first = harness.seconds(predict)
+    return [first, min(harness.seconds(predict) for _ in range(harness.size(2, 1)))]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", nargs="*", default=[*TARGETS, "memory"])
-    parser.add_argument("--data-folder", default="data")
-    parser.add_argument("--rows", type=int, help="in place of the case's own number")
-    parser.add_argument("--epochs", type=int, help="in place of the case's own number")
-    parser.add_argument("--workers", type=int, default=0, help="for the memory case")
-    parser.add_argument("--side", help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.side:
-        with tempfile.TemporaryDirectory() as folder:
-            return harness.answer(measure(args.cases[0], args.side, folder, args))
-
-    given = {key: value for key, value in vars(args).items() if value and key != "cases"}
-    flags = [f"--{key.replace('_', '-')}={value}" for key, value in given.items()]
-
-    def run(case, side):
-        python = harness.wizard_python() if side == "peer" else sys.executable
-        return harness.run(__file__, case, f"--side={side}", *flags, python=python)
-
-    rows = []
-    for case in (case for case in args.cases if case != "memory"):
-        peer, ours = run(case, "peer"), run(case, "ours")
-        if len(ours) > 1:
-            rows.append([f"{case}, first call", peer[0], ours[0], f"{peer[0] / ours[0]:.3g}×"])
-        rows.append([case, peer[-1], ours[-1], harness.verdict(peer[-1] / ours[-1], TARGETS[case])])
-    if rows:
-        harness.print_table(["Case", "uncertainty-wizard (s)", "Ours (s)", "Speed-up"], rows)
-    if "memory" in args.cases:
-        peaks = [[members, round(run("memory", members))] for members in (5, 50)]
-        harness.print_table(["Members", "Peak memory of the caller (MB)"], peaks)
-    return None
+def peers():
+    """Predicting, in the caller and in workers, and training."""
+    speeds = []
+    for case, (name, target) in CASES.items():
+        with tempfile.TemporaryDirectory() as theirs, tempfile.TemporaryDirectory() as ours:
+            peer = harness.call(measure, case, "peer", theirs, peer="wizard")
+            own = harness.call(measure, case, "ours", ours)
+        speed = harness.Speed(
+            "Deep ensemble", name, "uncertainty-wizard", peer[-1], own[-1], target
+        )
+        speeds.append(speed)
+        if len(own) > 1:
+            first = f"{name}, first call"
+            speeds.append(speed._replace(case=first, theirs=peer[0], ours=own[0], target=None))
+    harness.print_speeds(speeds)
 
 
 if __name__ == "__main__":
-    main()
+    harness.main(peers)

@@ -74,5 +74,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", default=list(NETWORKS))
     parser.add_argument("--only", nargs="+", metavar="WORD")
+    harness.add_options(parser)
     args = parser.parse_args()
+    if args.quick:
+        args.names, args.only = args.names[-1:], ["energy"]
     harness.print_table(HEADER, rows(args.names, args.only))

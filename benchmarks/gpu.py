@@ -17,17 +17,17 @@ import workloads
 HERE = Path(__file__).parent
 TESTS = ["stochastic/test_on_device.py", "stochastic/test_noise.py", "ensemble/test_gpu.py"]
 LAWS = ["-m", "core", "-k", "sequential or subclassed", "tests/laws/test_zoo.py"]
-SAMPLING = [HERE / "sampling.py", "--gpu"]
 STEPS = {  # the seconds that each may take, and its arguments for Python
     "Formulas, noise and workers": (110, ["-m", "pytest", "-q", *(f"tests/{x}" for x in TESTS)]),
     "The laws": (70, ["-m", "pytest", "-q", *LAWS]),
-    "Sampling, dense": (70, [*SAMPLING, "tabular", "mlp", "lstm", "transformer"]),
-    "Sampling, images": (130, [*SAMPLING, "convnet", "one_input", "vgg", "residual", "backbone"]),
+    "Sampling, dense": (70, [HERE / "sampling.py", "gpu_dense"]),
+    "Sampling, images": (130, [HERE / "sampling.py", "gpu_images"]),
     "Workers on one card": (90, [__file__, "--workers"]),
 }
 
 
 def time_workers():
+    """The seconds of an ensemble's first and second `fit`, with one worker and with four."""
     import keras
 
     import uncertainty_suite as us
@@ -51,6 +51,7 @@ def time_workers():
 
 
 def run_step(title, seconds, arguments):
+    """Run Python with these arguments, and say whether it succeeded in time."""
     print(f"\n## {title}\n", flush=True)
     try:
         done = subprocess.run([sys.executable, *arguments], cwd=HERE.parent, timeout=seconds)

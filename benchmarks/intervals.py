@@ -1,12 +1,8 @@
-"""Conformal intervals against MAPIE, and the coverage of adaptive ones after the noise changes.
+"""Conformal intervals beside MAPIE, and the coverage of adaptive ones after the noise changes."""
 
-python benchmarks/intervals.py [mapie] [recovery]
-"""
-
-import argparse
-import warnings
 from functools import partial
 
+import decisions
 import harness
 import numpy as np
 
@@ -16,7 +12,7 @@ SIZES, STEPS, WINDOW = (2000, 200_000), 1000, 200
 def doubling(seed):
     """The errors of a forecast: `WINDOW` to start from, and then `STEPS` of twice the size."""
     rng = np.random.default_rng(seed)
-    return rng.normal(size=WINDOW), 2 * rng.normal(size=STEPS)
+    return rng.normal(size=WINDOW), 2 * rng.normal(size=harness.size(STEPS, 20))
 
 
 def table_of_quantiles(rows, seed):
@@ -28,6 +24,7 @@ def table_of_quantiles(rows, seed):
 
 
 def our_jobs():
+    """Functions for intervals of one width, from quantiles, and adaptive ones."""
     from uncertainty_suite.calibration import AdaptiveConformal, Bounds, ConformalRegressor
 
     def split(form, x, y, new):
@@ -90,10 +87,10 @@ def mapie_jobs():
 def time_jobs(side):
     """For each job: seconds, coverage and the median width."""
     one_width, quantiles, adaptive = our_jobs() if side == "ours" else mapie_jobs()
-    cases = {f"Adaptive, {STEPS:,} steps": (partial(adaptive, *doubling(0)), doubling(0)[1], 2)}
-    for rows in SIZES:
+    cases = {f"adaptive, {STEPS:,} steps": (partial(adaptive, *doubling(0)), doubling(0)[1], 2)}
+    for rows in harness.size(SIZES, [200]):
         held_out, (new, truth) = table_of_quantiles(rows, 0), table_of_quantiles(rows, 1)
-        for name, job in {"One width": one_width, "CQR": quantiles}.items():
+        for name, job in {"one width": one_width, "CQR": quantiles}.items():
             cases[f"{name}, {rows:,} rows"] = partial(job, *held_out, new), truth, 10
     results = {}
     for name, (job, targets, repeats) in cases.items():
@@ -104,23 +101,17 @@ def time_jobs(side):
     return results
 
 
-def mapie():
-    peer = harness.torch_python(no_deps=["mapie==1.6.0"])
-    theirs = harness.run(__file__, "--side", "mapie", python=peer)
-    ours, table = harness.run(__file__, "--side", "ours"), []
-    for (name, slow), fast in zip(theirs.items(), ours.values(), strict=True):
-        quality = (f"{a:.3f} / {b:.3f}" for a, b in zip(slow[1:], fast[1:], strict=True))
-        table.append([name, slow[0], fast[0], harness.verdict(slow[0] / fast[0], 2), *quality])
-    header = ["Method", "MAPIE (s)", "Ours (s)", "Speed-up"]
-    harness.print_table([*header, "Coverage (MAPIE / ours)", "Median width"], table)
+def speed():
+    """Fitting and predicting intervals, beside MAPIE."""
+    decisions.compare_with_mapie("Conformal intervals", time_jobs, ["Coverage", "Width"])
 
 
 def recovery(runs=100, steps=500):
-    """Each run is a column, which has a state of its own."""
+    """The coverage of fixed and of adaptive intervals, after the noise has changed."""
     from uncertainty_suite.calibration import AdaptiveConformal, ConformalRegressor
 
-    rng, table = np.random.default_rng(0), []
-    for factor, late in [(1, 0), (2, 0), (2, 24), (2, 100), (100, 0), (0.5, 0), (0.01, 0)]:
+    rng, table = np.random.default_rng(0), []  # each run is a column, with a state of its own
+    for factor, late in [(1, 0), (2, 0), (2, 24), (2, 100), (100, 0), (0.01, 0)]:
         past, zeros = rng.normal(size=(WINDOW, runs)), np.zeros(runs)
         targets = factor * rng.normal(size=(steps, runs))
         fixed = ConformalRegressor(0.1).fit((0 * past, 1), past).predict((0 * targets, 1)).upper
@@ -131,21 +122,12 @@ def recovery(runs=100, steps=500):
                 online.update(zeros, targets[now - late], step=now - late)
         covered = np.mean(abs(targets) <= reach, axis=0)
         spread = f"{covered.mean():.3f} ({covered.min():.3f} to {covered.max():.3f})"
+        spread = harness.marked(spread, abs(covered.mean() - 0.9) <= 0.03)
         width = reach[-100:].mean() / (1.645 * factor)
         table.append([f"× {factor}", late, np.mean(abs(targets) <= fixed), spread, width])
-    header = ["Noise", "Steps late", "Fixed", "Adaptive (all runs)", "Last 100 widths / ideal"]
+    header = ["Noise", "Steps late", "Fixed", "Adaptive (target 0.9 ± 0.03)", "Final width / ideal"]
     harness.print_table(header, table)
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (mapie, recovery)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(cases))
-    parser.add_argument("--side", help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.side:
-        warnings.simplefilter("ignore")
-        harness.answer(time_jobs(args.side))
-    else:
-        for name in args.cases:
-            cases[name]()
+    harness.main(speed, recovery)

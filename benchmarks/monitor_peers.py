@@ -1,23 +1,16 @@
-"""pytorch-ood and oodeel behind the interface that `monitors.py` times."""
+"""pytorch-ood behind the interface that monitors.py times."""
 
 import sys
 from unittest.mock import MagicMock
 
 import harness
-import numpy as np
 
 BATCH_SIZES = (128, 512, 2048, 8192)
 
 
-def oodeel_python():
-    """oodeel needs NumPy 1 and so Keras 2, as uncertainty-wizard does."""
-    harness.wizard_python()
-    needs = ["numpy==1.26.4", "scikit-learn", "faiss-cpu", "matplotlib", "pandas", "seaborn"]
-    needs += ["plotly", "tqdm", "tensorflow-probability==0.23.0"]
-    return harness.peer_python("wizard", needs, ["oodeel==0.4.0"])
+class PytorchOod:
+    """Each detector makes its own passes, at the batch size at which a plain pass is fastest."""
 
-
-class Peer:
     def __init__(self, folder, weights, x, y, test):
         self.build(weights)
         self.dimension = weights[-2].shape[0] // 3
@@ -29,14 +22,6 @@ class Peer:
             times[size] = harness.warm_seconds(self.score, 2)
         size = min(times, key=times.get)
         self.train, self.test = self.batches(x, y, size), self.batches(test, y[: len(test)], size)
-        self.one_row = next(iter(self.batches(x[:1], y[:1], 1)))[0]
-
-    def has(self, name):
-        return name in self.makers()
-
-
-class PytorchOod(Peer):
-    """Each detector through its own `fit` and `predict`."""
 
     def build(self, weights):
         for unused in ("torchvision", *(f"pytorch_ood.{m}" for m in ("dataset", "model", "loss"))):
@@ -61,6 +46,7 @@ class PytorchOod(Peer):
         return list(zip(x.split(size), torch.from_numpy(y).split(size), strict=True))
 
     def makers(self):
+        """For each of our monitors' names, a function that makes the peer's detector."""
         from pytorch_ood import detector as d
         from torch import nn
 
@@ -119,12 +105,6 @@ class PytorchOod(Peer):
         with torch.set_grad_enabled(self.needs_gradients):
             return [torch.cat([d(x).detach() for x, _ in self.test]).numpy() for d in self.fitted]
 
-    def score_one_row(self):
-        import torch
-
-        with torch.no_grad():
-            return self.fitted[0](self.one_row)
-
 
 class PytorchOodShared(PytorchOod):
     """The network runs once, and each detector is handed its logits or features."""
@@ -153,67 +133,3 @@ class PytorchOodShared(PytorchOod):
 
     def score(self):
         return self._each("predict", self.test)
-
-
-class Oodeel(Peer):
-    """On its TensorFlow side."""
-
-    def build(self, weights):
-        sys.modules["datasets"] = sys.modules["tensorflow_datasets"] = MagicMock()
-        from tensorflow import keras
-        from tensorflow.keras import layers
-
-        if weights[0].ndim == 4:
-            body = [layers.Conv2D(6, 5, padding="same", activation="relu"), layers.MaxPooling2D()]
-            body += [layers.Conv2D(16, 5, activation="relu"), layers.MaxPooling2D()]
-            widths = (120, 84)
-        else:
-            body, widths = [], (1024, 512)
-        body += [layers.Flatten(), *(layers.Dense(width, "relu") for width in widths)]
-        self.model = keras.Sequential([keras.Input((28, 28, 1)), *body, layers.Dense(10)])
-        self.model.set_weights(weights)
-
-    def has(self, name):  # its gram forms a 1024 × 1024 matrix a row, and runs out of memory
-        return super().has(name) and (name != "gram" or self.model.weights[0].shape.rank == 4)
-
-    def batches(self, x, y, size):
-        import tensorflow as tf
-
-        return tf.data.Dataset.from_tensor_slices((x, y)).batch(size).cache()
-
-    def makers(self):
-        from oodeel import methods as m
-
-        return {
-            "msp": lambda: m.MLS(output_activation="softmax"),
-            "maxlogit": m.MLS,
-            "entropy": m.Entropy,
-            "energy": m.Energy,
-            "gen": m.GEN,
-            "odin": lambda: m.ODIN(eps=0.0014),
-            "react": lambda: m.Energy(use_react=True, react_quantile=0.9),
-            "ash_s": lambda: m.Energy(use_ash=True, ash_percentile=0.65),
-            "scale": lambda: m.Energy(use_scale=True, scale_percentile=0.65),
-            "knn": lambda: m.DKNN(nearest=50),
-            "mds": lambda: m.Mahalanobis(eps=0),
-            "rmd": lambda: m.RMDS(eps=0),
-            "she": lambda: m.SHE(eps=0),
-            "vim": lambda: m.VIM(princ_dims=self.dimension),
-            "gram": lambda: m.Gram(orders=[1, 2, 3, 4, 5]),
-        }
-
-    def fit(self, names):
-        self.fitted = [self.makers()[name]() for name in names]
-        hidden = [x.name for x in self.model.layers[:-1] if x.weights]
-        for name, detector in zip(names, self.fitted, strict=True):
-            layers = (
-                hidden if name == "gram" else hidden[-1:]
-            ) * detector.requires_internal_features
-            needs_data = detector.requires_to_fit_dataset or detector.use_react
-            detector.fit(self.model, self.train if needs_data else None, feature_layers_id=layers)
-
-    def score(self):
-        return [np.ravel(detector.score(self.test)[0]) for detector in self.fitted]
-
-    def score_one_row(self):
-        return self.fitted[0].score(self.one_row)

@@ -1,12 +1,9 @@
 """Time a Packed-Ensemble (4 members, alpha 2) against plain networks and torch-uncertainty.
 
-    python benchmarks/packed.py [tutorial] [vgg] [mlp]
-
 KERAS_BACKEND chooses our back end. The peer's time is its best over both memory formats and its
 two fast forms of the linear layer.
 """
 
-import argparse
 import importlib.util
 import itertools
 import sys
@@ -15,7 +12,7 @@ import types
 import harness
 import numpy as np
 
-MEMBERS, ALPHA, CLASSES, PREDICTED_ROWS = 4, 2, 10, 1024
+MEMBERS, ALPHA, CLASSES, PREDICTED_BATCHES = 4, 2, 10, 4
 CASES = {  # a batch's shape, the padding, and the layers: (filters, window), "pool" or units
     "tutorial": ((256, 32, 32, 3), "valid", [(6, 5), "pool", (16, 5), "pool", 120, 84]),
     "vgg": (
@@ -30,13 +27,15 @@ CASES = {  # a batch's shape, the padding, and the layers: (filters, window), "p
 def data(case):
     """A batch with its labels, and the inputs to predict."""
     rng, (rows, *shape) = np.random.default_rng(0), CASES[case][0]
-    many = rng.random((PREDICTED_ROWS if case != "vgg" else 256, *shape), "float32")
+    rows = harness.size(rows, 2)
+    many = rng.random((PREDICTED_BATCHES * rows, *shape), "float32")
     return many[:rows], rng.integers(CLASSES, size=rows), many
 
 
-def milliseconds(function, seconds=0.25):
+def median_seconds(function, seconds=0.25):
+    """The median warm time, from as many calls as fit into `seconds`, and at least three."""
     function()
-    return 1000 * harness.warm_seconds(function, max(3, int(seconds / harness.seconds(function))))
+    return harness.warm_seconds(function, max(3, int(seconds / harness.seconds(function))))
 
 
 def plain_network(case):
@@ -58,6 +57,7 @@ def plain_network(case):
 
 
 def time_ours(case):
+    """The seconds of a training step and of predicting, for four plain networks and packed."""
     import keras
 
     import uncertainty_suite as us
@@ -74,12 +74,11 @@ def time_ours(case):
         return [model.predict_on_batch(batch) for model in models for batch in batches]
 
     times = {}
-    for name, models in {"one": plain[:1], "four": plain, "packed": [packed]}.items():
+    for name, models in {"four": plain, "packed": [packed]}.items():
         times[name] = [
-            milliseconds(lambda models=models: [model.train_on_batch(x, y) for model in models]),
-            milliseconds(lambda models=models: predict(models)),
+            median_seconds(lambda models=models: [model.train_on_batch(x, y) for model in models]),
+            median_seconds(lambda models=models: predict(models)),
         ]
-    times["samples"] = milliseconds(lambda: packed.predict_samples(many))
     return times | {"parameters": packed.count_params()}
 
 
@@ -135,7 +134,7 @@ def time_peer_setting(case, implementation, channels_last):
         logits = (model(batch).reshape(MEMBERS, len(batch), -1) for batch in many.split(len(x)))
         return [each.softmax(-1).mean(0).numpy() for each in logits]
 
-    return milliseconds(step), milliseconds(predict), sum(p.numel() for p in model.parameters())
+    return median_seconds(step), median_seconds(predict), sum(p.numel() for p in model.parameters())
 
 
 def time_peer(case):
@@ -144,27 +143,23 @@ def time_peer(case):
     return np.min([time_peer_setting(case, *setting) for setting in settings], axis=0).tolist()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", nargs="*", default=list(CASES))
-    parser.add_argument("--peer", action="store_true", help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.peer:
-        harness.answer({case: time_peer(case) for case in options.cases})
-        return
-    python = harness.torch_python(["einops"], no_deps=["torch-uncertainty==0.13.0"])
-    peers, rows = harness.run(__file__, "--peer", *options.cases, python=python), []
-    for case in options.cases:
-        ours, (*peer, parameters) = time_ours(case), peers[case]
+def time_peer_on_all():
+    return {case: time_peer(case) for case in CASES}
+
+
+def peers():
+    """A training step and a prediction, for each network."""
+    theirs, speeds = harness.call(time_peer_on_all, peer="torch"), []
+    for case, (*peer, parameters) in theirs.items():
+        ours = time_ours(case)
         assert parameters == ours["parameters"], "the peer's network must be the same as ours"
-        tasks = [("training step", 0), ("predict_on_batch", 1), ("predict_samples", 1)]
-        for (task, index), packed in zip(tasks, [*ours["packed"], ours["samples"]], strict=True):
-            one, four = ours["one"][index], ours["four"][index]
-            verdicts = harness.verdict(four / packed, 2), harness.verdict(peer[index] / packed, 1)
-            rows.append([case, task, one, four, peer[index], packed, packed / one, *verdicts])
-    times = ["One plain, ms", "Four plain, ms", "Peer, ms", "Packed, ms", "Cost in plain networks"]
-    harness.print_table(["Network", "Task", *times, "Against four", "Against the peer"], rows)
+        others = {"torch-uncertainty": (peer, 1), "Four plain networks": (ours["four"], 2)}
+        for index, task in enumerate(["training step", "predicting"]):
+            for name, (times, target) in others.items():
+                figures = times[index], ours["packed"][index], target
+                speeds.append(harness.Speed("Packed-Ensemble", f"{case}, {task}", name, *figures))
+    harness.print_speeds(speeds)
 
 
 if __name__ == "__main__":
-    main()
+    harness.main(peers)

@@ -98,7 +98,7 @@ def time_networks(skip, seconds):
     def cell(model, x, y):
         model.compile("sgd", keras.losses.CategoricalCrossentropy(from_logits=True))
         calls = (lambda: model.predict_on_batch(x), lambda: model.train_on_batch(x, y))
-        return " / ".join(f"{packed.milliseconds(call, seconds):.3g}" for call in calls)
+        return " / ".join(f"{1000 * packed.median_seconds(call, seconds):.3g}" for call in calls)
 
     def forced(name):
         def call(self, x, kernel, bias):

@@ -1,79 +1,79 @@
-"""How far off is accuracy without labels, on a census table and on corrupted images?"""
+"""How far off is the accuracy that `PerformanceEstimator` estimates without labels?"""
 
-import argparse
-from pathlib import Path
-
+import drift_speed
+import harness
 import numpy as np
-import pandas as pd
 from shifted_images import CHOSEN_ON, HELD_OUT
 
 import uncertainty_suite as us
 
-CHUNK, REFERENCE, CASE = 5000, 2000, 1000
+# The targets on images, in points of accuracy, and the share of cases that the band must hold.
+MOST_ERROR, MOST_WIDTH, MOST_WIDTH_WITHOUT_DRIFT, LEAST_HELD = 7, 25, 6, 0.9
+HEADER = ["Data", "Accuracy, %", "Mean error", "Worst error", "Band holds", "Width of the band"]
 
 
-def employment(folder):
-    table = pd.read_parquet(folder / "employment.parquet")
-    reference, new = table[table["year"] == 2015], table[table["year"] > 2015]
+def row(name, cases, most_width=None):
+    """Sum up pairs of a true accuracy and its estimate, against targets if `most_width` is given."""
+    truth, guess, low, high = 100 * np.transpose([[t, e.accuracy, e.low, e.high] for t, e in cases])
+    errors, width = abs(guess - truth), np.mean(high - low)
+    held = (low <= truth) & (truth <= high)
+    cells = [f"{errors.mean():.2f}", f"{held.sum()} of {len(held)}", f"{width:.1f}"]
+    if most_width:
+        cells = [
+            harness.marked(f"{cells[0]} (target {MOST_ERROR})", errors.mean() <= MOST_ERROR),
+            harness.marked(f"{cells[1]} (target {LEAST_HELD:.0%})", held.mean() >= LEAST_HELD),
+            harness.marked(f"{cells[2]} (target {most_width})", width <= most_width),
+        ]
+    return [name, f"{truth.mean():.1f}", cells[0], f"{errors.max():.1f}", *cells[1:]]
+
+
+def census():
+    (reference, new), cases = drift_speed.census(), []
     estimator = us.drift.PerformanceEstimator()
     estimator.fit(reference["predicted_probability"], reference["employed"])
-    rows = []
-    for start in range(0, len(new), CHUNK):
-        chunk = new[start : start + CHUNK]
-        found = estimator.estimate(chunk["predicted_probability"])
+    for start in range(0, len(new), drift_speed.CHUNK):
+        chunk = new[start : start + drift_speed.CHUNK]
         accuracy = (chunk["prediction"] == chunk["employed"]).mean()
-        auroc = us.metrics.auroc(chunk["employed"], chunk["predicted_probability"])
-        errors = found.accuracy - accuracy, found.metrics["auroc"] - auroc
-        rows.append(
-            [*np.abs(errors), found.low <= accuracy <= found.high, accuracy, found.accuracy]
-        )
-    rows = np.array(rows, float)
-    print(
-        "Off by {:.5f} in accuracy and {:.5f} in AUROC; in the band: {:.0%}".format(*rows.mean(0))
-    )
-    print("The dip: {:.1%}, estimated {:.1%}".format(*rows[rows[:, 3].argmin(), 3:]))
+        cases.append((accuracy, estimator.estimate(chunk["predicted_probability"])))
+    return row("Census table", cases)
 
 
-def images(folder, network, groups):
-    model = us.models.load_model(folder / "networks" / f"{network}.keras")
+def images(depth, corruptions):
+    """Yield the rows for a ResNet: without drift, and under the corruptions."""
+    folder, (fitted, each) = harness.options.data_folder, harness.size((2000, 1000), (300, 30))
+    model = us.models.load_model(folder / "networks" / f"resnet{depth}.keras")
     data = np.load(folder / "cifar10_test.npz")
     order = np.random.default_rng(0).permutation(len(data["y_test"]))
     x, y = data["x_test"][order].astype("float32"), data["y_test"][order].ravel()
-    reference = us.features.Activations(model, x[:REFERENCE])
-    with_model = us.drift.PerformanceEstimator(model).fit(x[:REFERENCE], y[:REFERENCE])
-    alone = us.drift.PerformanceEstimator().fit(reference["probs"], y[:REFERENCE])
-    x, y = x[REFERENCE:], y[REFERENCE:]
-    parts = [slice(start, start + CASE) for start in range(0, len(x), CASE)]
-    unchanged = {"no drift": dict(enumerate([np.asarray] * len(parts)))}
-    rows = []
-    for group, cases in (unchanged | groups).items():
-        for number, (name, corrupt) in enumerate(cases.items()):
+    reference = us.features.Activations(model, x[:fitted])
+    with_model = us.drift.PerformanceEstimator(model).fit(x[:fitted], y[:fitted])
+    without = us.drift.PerformanceEstimator().fit(reference["probs"], y[:fitted])
+    parts = [slice(start, start + each) for start in range(fitted, fitted + 3 * each, each)]
+
+    def estimate(changes):
+        """Each case's pair with the model, and from the probabilities alone."""
+        for number, change in enumerate(changes):
             part = parts[number % len(parts)]
-            activations = us.features.Activations(model, corrupt(x[part]))
-            found = with_model.estimate(activations)
-            truth = np.mean(activations["predicted"] == y[part])
-            for source, each in ("model", found), ("probs", alone.estimate(activations["probs"])):
-                figures = {
-                    "truth": truth,
-                    "estimate": each.accuracy,
-                    "error": abs(each.accuracy - truth),
-                    "held": each.low <= truth <= each.high,
-                    "width": each.high - each.low,
-                    "warned": not each.is_reliable,
-                }
-                rows.append({"group": group, "case": name, "source": source} | figures)
-    table = pd.DataFrame(rows).set_index(["source", "group", "case"]).astype(float) * 100
-    print(network, table.loc["model"].round(1).to_string(), sep="\n")
-    print(table.groupby(["source", "group"]).mean().round(1).to_string())
+            found = us.features.Activations(model, change(x[part]))
+            truth = np.mean(found["predicted"] == y[part])
+            yield (truth, with_model.estimate(found)), (truth, without.estimate(found["probs"]))
+
+    unchanged, _ = zip(*estimate([np.asarray] * len(parts)), strict=True)
+    yield row(f"ResNet-{depth}, no drift", unchanged, MOST_WIDTH_WITHOUT_DRIFT)
+    corrupted, by_probabilities = zip(*estimate(corruptions.values()), strict=True)
+    yield row(f"ResNet-{depth}, corrupted", corrupted, MOST_WIDTH)
+    yield row("The same, from probabilities alone", by_probabilities)
+
+
+def held_out():
+    """On a census table, and on a network and corruptions that played no part in the design."""
+    harness.print_table(HEADER, [census(), *images(harness.size(56, 20), HELD_OUT)])
+
+
+def chosen_on():
+    """On the network and the corruptions on which the estimator's constants were chosen."""
+    harness.print_table(HEADER, images(20, CHOSEN_ON))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data-folder", type=Path, required=True)
-    parser.add_argument("parts", nargs="*", default=["employment", "resnet20", "resnet56"])
-    args = parser.parse_args()
-    for part in args.parts:
-        if part == "employment":
-            employment(args.data_folder)
-        else:
-            images(args.data_folder, part, {"chosen on": CHOSEN_ON, "held out": HELD_OUT})
+    harness.main(held_out, chosen_on)

@@ -1,12 +1,9 @@
 """Tune the energy monitor for 100 episodes, here and in Monitizer, on the same weights and data.
 
-    python benchmarks/tuning.py --data-folder data --model-folder models
-
 Both maximise the share of noisy digits caught at a TNR of at least 95%, by random search, on
 5,000 images a split. Neither clock includes imports or making the noisy images.
 """
 
-import argparse
 import contextlib
 import io
 import sys
@@ -18,9 +15,7 @@ from unittest.mock import MagicMock
 import harness
 import numpy as np
 
-sys.path.append(str(Path(__file__).parent.parent / "examples"))
-
-NOISE = "Noise/Gaussian"
+NOISE, TARGET = "Noise/Gaussian", 50
 INI = f"""
 [Optimization.Objective]
 type = single-objective
@@ -35,14 +30,18 @@ episodes = {{episodes}}
 """
 
 
-def prepare(args, folder):
-    import networks
+def episodes():
+    return harness.size(100, 3)
 
+
+def prepare(folder):
+    """Write the model, the data and Monitizer's settings, for both sides to read."""
     import uncertainty_suite as us
 
-    model = networks.trained("mnist", args.data_folder, args.model_folder)
+    model, rows = harness.lenet(), harness.size(5000, 200)
     model.save(folder / "model.keras")
-    data = us.data.load_dataset("mnist", args.data_folder, pixel_range=(0, 1), max_rows=args.rows)
+    data_folder = harness.options.data_folder
+    data = us.data.load_dataset("mnist", data_folder, pixel_range=(0, 1), max_rows=rows)
     splits = {
         "train": data.get_ID_train(),
         "val": data.get_ID_val(),
@@ -51,19 +50,17 @@ def prepare(args, folder):
     arrays = {name: split.x[..., None] for name, split in splits.items()}
     arrays["probs"] = model.predict(arrays["val"][:64], verbose=0)
     np.savez(folder / "data.npz", *model.get_weights(), **arrays)
-    (folder / "objective.ini").write_text(INI.format(episodes=args.episodes))
+    (folder / "objective.ini").write_text(INI.format(episodes=episodes()))
 
 
 def ours(folder):
     import keras
 
     import uncertainty_suite as us
-    from uncertainty_suite.cli.benchmark import objective_of, search_of
-    from uncertainty_suite.compat.configs import OptimizationConfig
 
-    arrays = dict(np.load(folder / "data.npz"))
-    model = keras.saving.load_model(folder / "model.keras")
-    config = OptimizationConfig(folder / "objective.ini")
+    arrays = dict(np.load(Path(folder, "data.npz")))
+    model = keras.saving.load_model(Path(folder, "model.keras"))
+    objective = us.tuning.Detection([NOISE], tnr_minimum=95)
 
     class Data(us.data.Dataset):
         def get_ID_train(self):
@@ -79,7 +76,7 @@ def ours(folder):
 
     def tune():
         monitor = us.monitors.get("energy", model)
-        found.append(us.tuning.tune(monitor, Data(), objective_of(config, None), search_of(config)))
+        found.append(us.tuning.tune(monitor, Data(), objective, us.tuning.RandomSearch(episodes())))
 
     found = []
     first, again = harness.seconds(tune), harness.warm_seconds(tune)
@@ -87,6 +84,7 @@ def ours(folder):
 
 
 def monitizer(folder):
+    """Its search, warm and at its best batch size. What it imports but does not use is mocked."""
     for unused in ("onnx", "onnx2pytorch", "torchvision", "matplotlib", "matplotlib.pyplot"):
         sys.modules[unused] = MagicMock()
     sys.modules["monitizer.benchmark.dataset"] = MagicMock()
@@ -98,10 +96,10 @@ def monitizer(folder):
     from monitizer.optimizers.optimization_functions import optimize_monitor_random
     from monitizer.optimizers.single_objectives import OptimalForOODClassSubjectToFNR
 
-    arrays = dict(np.load(folder / "data.npz"))
+    arrays = dict(np.load(Path(folder, "data.npz")))
     network = NeuralNetwork()
     network.set_pytorch_model(torch_lenet([arrays[f"arr_{i}"] for i in range(10)]))
-    config = OptimizationConfig(str(folder / "objective.ini"))
+    config = OptimizationConfig(str(Path(folder, "objective.ini")))
 
     def batches(name, size):  # ready tensors, which spares it a DataLoader's work
         x = torch.from_numpy(arrays[name]).permute(0, 3, 1, 2)
@@ -123,7 +121,7 @@ def monitizer(folder):
     objective = OptimalForOODClassSubjectToFNR(config)
     with contextlib.redirect_stdout(io.StringIO()):
         time = harness.seconds(lambda: optimize_monitor_random(monitor, objective, config))
-    return {"first": time, "caught": float(objective(monitor)), "pass": passes[size], "batch": size}
+    return {"seconds": time, "caught": float(objective(monitor))}
 
 
 def torch_lenet(weights):
@@ -143,30 +141,20 @@ def torch_lenet(weights):
     return net.eval().to(memory_format=torch.channels_last)
 
 
-def main():
-    import networks
-
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    networks.add_folders(parser)
-    parser.add_argument("--rows", type=int, default=5000)
-    parser.add_argument("--episodes", type=int, default=100)
-    args = parser.parse_args()
-    python = harness.torch_python(no_deps=["monitizer==0.0.1", "tabulate"])
+def peers():
+    """Our first call, which compiles the network, and later ones, against Monitizer warm."""
     with tempfile.TemporaryDirectory() as folder:
-        prepare(args, Path(folder))
-        peer = harness.run(__file__, "monitizer", folder, python=python)
-        runs = [harness.run(__file__, "ours", folder) for _ in range(3)]
+        prepare(Path(folder))
+        peer = harness.call(monitizer, folder, peer="torch")
+        runs = [harness.call(ours, folder) for _ in range(harness.size(3, 1))]
     own = {key: float(np.median([run[key] for run in runs])) for key in runs[0]}
-    print(f"Monitizer's pass takes {peer['pass']:.3f} s at its best batch size, {peer['batch']}.")
-    rows = [["Monitizer", peer["first"], "", f"{peer['caught']:.1%}"]]
-    for label, key in (("first call", "first"), ("later calls", "again")):
-        ratio = harness.verdict(peer["first"] / own[key], 50)
-        rows.append([f"uncertainty-suite, {label}", own[key], ratio, f"{own['caught']:.1%}"])
-    harness.print_table(["Tuning energy", "Seconds", "Speed-up", "Caught"], rows)
+    speeds = [
+        harness.Speed("Tuning a monitor", case, "Monitizer", peer["seconds"], own[key], TARGET)
+        for case, key in (("first call", "first"), ("later calls", "again"))
+    ]
+    caught = f"{own['caught']:.1%} / {peer['caught']:.1%}"
+    harness.print_speeds(speeds, {"Caught: ours / Monitizer": [caught] * len(speeds)})
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] in (["ours"], ["monitizer"]):
-        harness.answer(globals()[sys.argv[1]](Path(sys.argv[2])))
-    else:
-        main()
+    harness.main(peers)

@@ -1,4 +1,4 @@
-"""The networks of the sampling benchmark, written for both Keras 2 and Keras 3.
+"""The networks that several benchmarks time, written for both Keras 2 and Keras 3.
 
 Each function takes the `keras` module, and returns a model and some inputs for it.
 """

@@ -87,12 +87,16 @@ def train(model, name, data):
     return model
 
 
-def trained(name, data_folder, model_folder, member=0):
-    """The network for `mnist` or `cifar10`, trained on first use and kept in `model_folder`."""
+def trained(name, data_folder, model_folder, member=0, rows=None):
+    """The network for `mnist` or `cifar10`, trained on first use and kept in `model_folder`.
+
+    `member` is the seed, and `rows` limits the training images.
+    """
     path = Path(model_folder) / f"{name}-{member}.keras"
     if not path.exists():
         keras.utils.set_random_seed(member)
-        model = train(RECIPES[name][0](), name, load(name, data_folder))
+        data = {key: array[:rows] for key, array in load(name, data_folder).items()}
+        model = train(RECIPES[name][0](), name, data)
         with atomic_write(path) as partial:
             model.save(partial)
     return keras.saving.load_model(path, compile=False)

@@ -1,18 +1,10 @@
-"""Last-layer Laplace against laplace-torch on the same weights: values, speed and memory.
+"""Compare last-layer Laplace with laplace-torch, on the same weights and made-up features."""
 
-python benchmarks/laplace.py [values] [speed] [memory]
-"""
-
-import argparse
 import functools
-import json
-import sys
 
 import harness
 import numpy as np
 
-PEER = ["laplace-torch==0.5.1", "curvlinops-for-pytorch==3.0.1"]
-PEER_NEEDS = ["opt_einsum", "einconv", "einops", "torchmetrics", "linear_operator"]
 NOISE = 0.5
 CASES = {  # features, outputs, form
     "softmax, full": (16, 5, "full"),
@@ -20,7 +12,7 @@ CASES = {  # features, outputs, form
     "softmax, Kronecker, no bias": (16, 5, "kronecker"),
     "regression": (16, 1, "full"),
 }
-FIT_ROWS, OUR_ROWS, PEER_ROWS = 10_000, 10_000, 8
+ROWS, PEER_PREDICTS = 10_000, 8  # the peer predicts so slowly that it gets only a few rows
 
 
 def problem(rows, features, outputs):
@@ -71,6 +63,7 @@ def peer_fit(laplace, x, y, batch_size):
 
 
 def our_values():
+    """For each case: our prior, our noise, and what we predict for rows far from the data."""
     import uncertainty_suite as us
 
     found = {}
@@ -112,100 +105,65 @@ def peer_values(ours):
     return found
 
 
+def timed_problem():
+    return problem(harness.size(ROWS, 200), *harness.size((512, 100), (16, 5)))
+
+
 def our_speed():
+    """Seconds for the first fit, for a warm fit, and to predict one row among many."""
     import uncertainty_suite as us
 
-    x, kernel, bias, _ = problem(FIT_ROWS, 512, 100)
-    laplace = us.models.LastLayerLaplace(keras_head(kernel, bias, "softmax"))
-    fit, predict = (
-        functools.partial(laplace.fit, x),
-        functools.partial(laplace.predict, x[:OUR_ROWS]),
-    )
-    first = harness.seconds(fit), harness.seconds(predict)
-    sample = functools.partial(laplace.predict_quantified, x[:2048], "mi")
-    rows = [harness.warm_seconds(predict) / OUR_ROWS, harness.warm_seconds(sample) / 2048]
-    return [*first, harness.warm_seconds(fit), *rows]
+    x, kernel, bias, _ = timed_problem()
+    laplace = us.models.LastLayerLaplace(keras_head(kernel, bias, "softmax"), "kronecker")
+    fit = functools.partial(laplace.fit, x)
+    first, warm = harness.seconds(fit), harness.warm_seconds(fit)
+    return first, warm, harness.warm_seconds(lambda: laplace.predict(x)) / len(x)
 
 
 def peer_speed():
     """The best of its batch sizes. It is not made to choose a prior, as ours is."""
     import torch
 
-    x, kernel, bias, outputs = problem(FIT_ROWS, 512, 100)
+    x, kernel, bias, outputs = timed_problem()
     laplace, y = peer_laplace(kernel, bias, "kronecker"), targets(outputs)
     peer_fit(laplace, x[:100], y[:100], 100)
-    fit = min(
-        harness.seconds(lambda n=n: peer_fit(laplace, x, y, n)) for n in (500, 2000, FIT_ROWS)
-    )
+    fits = [harness.seconds(lambda n=n: peer_fit(laplace, x, y, n)) for n in (500, 2000, ROWS)]
 
     def predict(size):
-        for batch in torch.tensor(x[:PEER_ROWS]).split(size):
+        for batch in torch.tensor(x[:PEER_PREDICTS]).split(size):
             laplace(batch)
 
-    return [fit, min(harness.seconds(lambda n=n: predict(n)) for n in (1, PEER_ROWS)) / PEER_ROWS]
+    predictions = [harness.seconds(lambda n=n: predict(n)) for n in (1, PEER_PREDICTS)]
+    return min(fits), min(predictions) / PEER_PREDICTS
 
 
-def our_memory():
-    import uncertainty_suite as us
-
-    x, kernel, bias, _ = problem(1024, 2048, 1000)
-    laplace = us.models.LastLayerLaplace(keras_head(kernel, bias, "softmax"))
-    fit = harness.seconds(lambda: laplace.fit(np.roll(x, shift, axis=1) for shift in range(10)))
-    laplace.predict(x)
-    laplace.predict_quantified(x[:256], "mi")
-    return [fit, harness.peak_megabytes()]
-
-
-def in_peer(python, function, *arguments):
-    python = python or harness.torch_python(PEER_NEEDS, no_deps=PEER)
-    return harness.run(__file__, "--call", function, json.dumps(arguments), python=python)
+def speed():
+    """Fitting and predicting with 512 features and 100 classes, in the Kronecker form."""
+    first, fit, predict = harness.call(our_speed)
+    their_fit, their_predict = harness.call(peer_speed, peer="torch")
+    cases = [
+        ("fitting", their_fit, fit, 10),
+        ("fitting, our first call", their_fit, first, None),
+        ("predicting a row", their_predict, predict, 50),
+    ]
+    harness.print_speeds(
+        [harness.Speed("Last-layer Laplace", case, "laplace-torch", *rest) for case, *rest in cases]
+    )
 
 
-def values(python):
-    ours = our_values()
-    theirs, rows = in_peer(python, "peer_values", {name: own[:2] for name, own in ours.items()}), []
+def values():
+    """The prior that each side chooses, and how far the predictions differ at the same prior.
+
+    The difference is in probability or, for regression, a share of the variance. With a bias, the
+    Kronecker forms differ by design: laplace-torch gives the bias a block of its own.
+    """
+    ours, rows = our_values(), []
+    theirs = harness.call(peer_values, {name: own[:2] for name, own in ours.items()}, peer="torch")
     for name, (prior, _, found) in ours.items():
         gaps = abs(np.subtract(found, theirs[name][1])) / (found if name == "regression" else 1)
         rows.append([name, prior, theirs[name][0], gaps.max()])
     harness.print_table(["Head", "Our prior", "Its prior", "Largest difference"], rows)
 
 
-def speed(python):
-    first_fit, first_predict, fit, predict, sample = our_speed()
-    peer_fit_time, peer_predict = in_peer(python, "peer_speed")
-    rows = [
-        [
-            f"Fit on {FIT_ROWS:,} rows, s",
-            fit,
-            peer_fit_time,
-            harness.verdict(peer_fit_time / fit, 10),
-        ],
-        [
-            "Predict, ms a row",
-            1e3 * predict,
-            1e3 * peer_predict,
-            harness.verdict(peer_predict / predict, 50),
-        ],
-        ["`mi` of 64 samples, ms a row", 1e3 * sample, "", ""],
-    ]
-    harness.print_table(["Work", "Ours", "laplace-torch", "Ratio"], rows)
-    print(f"First calls, which compile: fit {first_fit:.2f} s, predict {first_predict:.2f} s")
-
-
-def memory(python):
-    seconds, peak = harness.run(__file__, "--call", "our_memory", "[]")
-    print(f"1,000 classes of 2,048 features: {peak:,.0f} MB (target 2,000), fit {seconds:.1f} s")
-
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", default=["values", "speed", "memory"])
-    parser.add_argument("--peer-python", help="an interpreter that has laplace-torch already")
-    parser.add_argument("--call", nargs=2, help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.call:
-        del sys.path[0]  # this folder, where this file would pass for the peer's package
-        harness.answer(globals()[args.call[0]](*json.loads(args.call[1])))
-    else:
-        for part in args.parts:
-            {"values": values, "speed": speed, "memory": memory}[part](args.peer_python)
+    harness.main(speed, values)
