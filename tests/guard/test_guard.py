@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.base import clone
 
 import uncertainty_suite as us
 
@@ -183,6 +184,32 @@ def test_a_changed_setting_needs_a_new_calibration(guard, toy, tmp_path):
     changed.monitor = changed.max_error = None
     assert changed.calibrate(x, y).conformal_.alpha == 0.3 and changed.monitor_ is None
     changed.check_ready()
+
+
+def test_it_has_the_habits_of_scikit_learn(guard, toy):
+    x, y = toy.draw(150, 9)
+    assert repr(guard) == f"Guard(model=<Sequential {guard.model.name!r}>, max_error=0.1)"
+    assert clone(guard).get_params() == guard.get_params() and not clone(guard).is_fitted
+    knn = us.monitors.KNN(guard.model, k=3)
+    first = us.Guard(guard.model, monitor=knn, by_class=False).calibrate(x, y)
+    second = clone(first).calibrate(x, y)
+    assert second.model is guard.model and second.monitor_.threshold == first.monitor_.threshold
+    assert (second.conformal_.predict(toy.truth(x)) == first.conformal_.predict(toy.truth(x))).all()
+    assert first.set_params(alpha=0.2, monitor__k=5) is first and not first.is_fitted
+    assert first.get_params()["monitor__k"] == 5 and knn.k == 3 and first.monitor_ is None
+    with pytest.raises(ValueError, match="alpha"):
+        second.set_params(alpha=2)
+    assert second.is_fitted and clone(second.monitor_).threshold is None
+
+
+def test_results_show_as_tables(guard, mixed, toy):
+    verdict, found = guard.predict(mixed), guard.evaluate(*toy.draw(64, 3))
+    for text in (repr(verdict), verdict._repr_html_()):
+        assert f"{verdict.accepted.sum()} of 64 accepted, 1 invalid" in text
+        assert "unfamiliar" in text and ".probabilities (64, 3)" in text
+    assert len(repr(verdict).splitlines()) < 20 and "0 of 0" in repr(guard.predict(mixed[:0]))
+    assert "<table" in verdict._repr_html_() and "<th>false_alarm_rate</th>" in found._repr_html_()
+    assert found.to_frame().equals(found.table) and "accuracy" in repr(found)
 
 
 def test_a_partitioned_table_is_scored_on_a_dask_cluster(guard, mixed, tmp_path):

@@ -16,7 +16,7 @@ from uncertainty_suite.core.files import PathLike, atomic_write
 from uncertainty_suite.core.registry import lookup
 from uncertainty_suite.data.cells import as_numbers
 from uncertainty_suite.data.files import read_data
-from uncertainty_suite.data.tables import inert, write_table
+from uncertainty_suite.data.tables import as_columns, inert, write_table
 
 _MOST_COLUMNS = 16_384  # what a spreadsheet can open
 _SUFFIXES = (".csv", ".tsv", ".npz")
@@ -46,7 +46,7 @@ def find_columns(table: pd.DataFrame, names: Iterable[str]) -> list[Any]:
 def as_inputs(table: pd.DataFrame, model: Any) -> Any:
     """A table's cells as numbers, unless the model takes text."""
     from uncertainty_suite.engine import Network
-    from uncertainty_suite.guard.running import keras_model_of
+    from uncertainty_suite.guard.wrapped import keras_model_of
 
     inner = keras_model_of(model)
     row = [] if inner is None else trees.leaves(Network.of(inner).made_up_row())
@@ -84,9 +84,7 @@ def write_results(
         )
     columns = {"row": np.arange(len(next(iter(results.values()))))} | carried
     for name, array in results.items():
-        for index in np.ndindex(array.shape[1:]):
-            single = math.prod(array.shape[1:]) == 1
-            columns[name if single else "_".join(map(str, (name, *index)))] = array[:, *index]
+        columns |= as_columns(name, array)
     # A spreadsheet takes an empty cell for 0, which would read as "certain".
     if output is None:
         inert(pd.DataFrame(columns)).to_csv(sys.stdout, index=False, na_rep="NaN")

@@ -7,20 +7,24 @@ from typing import Any
 
 from uncertainty_suite import quantifiers
 from uncertainty_suite.calibration import Abstainer, ConformalClassifier, ConformalRegressor
+from uncertainty_suite.calibration.running import one_output
 from uncertainty_suite.calibration.scalers import Scaler
 from uncertainty_suite.core.conventions import VERSION_1
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.guard import Guard
 from uncertainty_suite.guard.classes import Classes
-from uncertainty_suite.guard.running import Reading, Runner, one_output
+from uncertainty_suite.guard.deciding import runner_of
+from uncertainty_suite.guard.running import Reading, Runner
 from uncertainty_suite.guard.values import spread_of
 from uncertainty_suite.guard.verdict import Fields, blanked
 from uncertainty_suite.layers.noise import register
-from uncertainty_suite.models import Request, as_predictor
+from uncertainty_suite.models.predictor import Request
+from uncertainty_suite.models.stochastic import as_predictor
 from uncertainty_suite.models.traced import Trace, Traced, without_gaps
 from uncertainty_suite.monitors import Monitor
-from uncertainty_suite.quantifiers import Head, Scorer
+from uncertainty_suite.quantifiers import Head
 from uncertainty_suite.quantifiers.arrays import namespace, only, other_axes
+from uncertainty_suite.quantifiers.scoring import Scorer
 
 _KINDS = (Guard, Monitor, Scaler, ConformalClassifier, ConformalRegressor, Abstainer)
 
@@ -31,7 +35,8 @@ class Applied(Traced):
 
     def tracer(self, subject: Any, example: Tree) -> Trace:
         if isinstance(subject, Guard):
-            return subject.tracer(example)
+            subject.check_ready()
+            return runner_of(subject).tracer(example)
         return (_of_monitor if isinstance(subject, Monitor) else _of_calibrator)(subject, example)
 
 
@@ -62,14 +67,18 @@ def _of_monitor(monitor: Monitor, example: Tree) -> Trace:
 
 
 def _of_calibrator(fitted: Any, example: Tree) -> Trace:
-    """With a model, its inputs are read as the calibrator reads them. Without, they are outputs."""
+    """A function of the inputs of the calibrator's model; or, if it has none, of outputs."""
     layout = getattr(fitted, "layout", None)
     head, is_sampled = Head.UNKNOWN, bool(layout and layout.sampled)
     if fitted.model is not None:
         request = Request(
-            False, True, True, fitted.num_samples, seed=fitted.seed_, shared_masks=True
+            point=False,
+            samples=True,
+            num_samples=fitted.num_samples,
+            seed=fitted.seed_,
+            shared_masks=True,
+            handles_nan=fitted.handles_nan,
         )
-        request = replace(request, handles_nan=fitted.handles_nan)
         head, is_sampled = _head_and_sampling(fitted, example, request)
     elif isinstance(fitted, ConformalRegressor):
         raise ValueError("A ConformalRegressor is converted with its model. Fit it with model=.")
@@ -98,9 +107,13 @@ def _of_calibrator(fitted: Any, example: Tree) -> Trace:
 
 
 def _head_and_sampling(fitted: Any, example: Tree, request: Request) -> tuple[Head, bool]:
+    """What the outputs of the calibrator's model mean, and whether it is to be sampled."""
     predictor = as_predictor(fitted.model)
     if fitted.samples_model and fitted.conventions == VERSION_1:
-        raise ValueError("A graph cannot draw the masks of a file of version 0.1.0. Fit it again.")
+        raise ValueError(
+            "This calibrator was saved by version 0.1.0, whose dropout masks a converted model "
+            "cannot repeat. Fit it again."
+        )
     plain = replace(request, point=True, samples=False)
     head = one_output(predictor.run(predictor.open_inputs(example, plain), plain).heads)
     is_point = isinstance(fitted, ConformalRegressor) and fitted.head_ is not None
@@ -108,6 +121,8 @@ def _head_and_sampling(fitted: Any, example: Tree, request: Request) -> tuple[He
 
 
 def _formula(fitted: Any, head: Head) -> Callable[[Reading], Fields]:
+    """The calibrator's `predict`, as a function of tensors that gives named results."""
+
     def probabilities(reading: Reading) -> Any:
         return Classes(head, None, fitted.layout.multi_label).estimate(reading).probabilities
 

@@ -43,16 +43,19 @@ def export(
     verify: bool = True,
     **options: Any,
 ) -> Path:
-    """Write a file with named outputs for another runtime. A failure leaves `path` as it was.
+    """Write a guard, or a model with its scores, for a runtime that needs nothing of ours.
+
+    The outputs have the names that `to_keras` gives them. A failure leaves `path` as it was.
 
     Args:
-        model: The result of `to_keras`, or anything that it takes.
+        model: A guard, a fitted monitor or calibrator, a model together with a `quantifier`, or
+            the result of `to_keras`.
         path: Ends in `.onnx` for ONNX or `.tflite` for LiteRT. Any other is a SavedModel's folder.
         format: `"tf_saved_model"`, `"onnx"` or `"litert"`, to overrule the suffix.
-        quantifier: For a model that is not converted yet, that of `to_keras`.
+        quantifier: For a model that is not converted yet, the scores to compute, as in `to_keras`.
         example: Inputs on which to verify, in place of made-up ones. A few rows are used.
         verify: Run the result in its own runtime, and refuse it if it does not agree with `model`.
-        options: For `keras.Model.export`.
+        **options: Passed on to `keras.Model.export`, such as `opset_version` for ONNX.
 
     Returns:
         The path.
@@ -60,6 +63,8 @@ def export(
     Raises:
         ValueError: If the back end or the format cannot hold the model, or its preprocessing.
         RuntimeError: If the file does not run, or does not agree.
+        FileExistsError: If a SavedModel would replace a folder that holds anything else.
+        ImportError: If the format's converter or runtime is not installed.
     """
     if layer_of(model) is None or quantifier is not None:
         model = to_keras(model, quantifier, example=example)
@@ -120,6 +125,7 @@ def _naming_preprocessor(layer: keras.Layer, format: str, declared: list[Any]) -
 
 
 def _made_up(declared: Tree, row_shapes: list[list[int]]) -> Tree:
+    """Rows on which to verify when no example is given: random floats, and blanks otherwise."""
     generator = np.random.default_rng(0)
 
     def rows(like: keras.KerasTensor, shape: list[int]) -> np.ndarray:
@@ -135,20 +141,22 @@ def _few_rows(model: keras.Model, example: Any) -> Tree:
 
 
 def _verify(format: str, path: Path, feed: runtimes.Arrays, expected: runtimes.Arrays) -> None:
-    remedy = "Nothing was written. Try another format, or pass verify=False."
     try:
         found = _RUNTIMES[format](path)(feed)
     except ImportError:
         raise
     except Exception as error:  # each runtime has exceptions of its own
-        raise RuntimeError(f"The {format} export does not run: {error}\n{remedy}") from error
+        raise RuntimeError(
+            f"The {format} export does not run: {error}\nNothing was written. The format may lack "
+            "an operation of the model or its monitor, which a SavedModel would have."
+        ) from error
     for name, ours in expected.items():
         theirs = found.get(name, np.empty(0))
         # Rounding may tip a vote, so one input in eight may differ.
         if theirs.shape != ours.shape or _close(theirs, ours).mean() < 7 / 8:
             raise RuntimeError(
                 f"The {format} export gives {name} {theirs.ravel()[:4]}, where Keras gives "
-                f"{ours.ravel()[:4]}. {remedy}"
+                f"{ours.ravel()[:4]}. Nothing was written. Try another format, or pass verify=False."
             )
 
 
@@ -158,6 +166,7 @@ def _close(theirs: np.ndarray, ours: np.ndarray) -> np.ndarray:
 
 @contextmanager
 def _atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield a temporary folder, which replaces the SavedModel at `path` if the block succeeds."""
     target = path.resolve()
     found = {each.name for each in target.glob("*")}
     if target.is_file() or (found and "saved_model.pb" not in found):

@@ -66,7 +66,7 @@ def _teach_converter_log1p() -> None:
         tf_op("Log1p").register_compat_handler(_log1p_in_onnx, version=11)
 
 
-def _log1p_in_onnx(graph: Any, node: Any) -> None:
+def _log1p_in_onnx(graph: Any, node: Any, **_: Any) -> None:
     """Replace the node by log(u) · x / (u − 1), with u = 1 + x, which stays exact for a tiny x."""
     from tf2onnx import utils
 

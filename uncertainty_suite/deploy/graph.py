@@ -35,22 +35,35 @@ def to_keras(
     shared_masks: bool = False,
     example: Any = None,
 ) -> keras.Model:
-    """Return a Functional model that computes our results from raw inputs, with the same weights.
+    """Build one Functional model that computes verdicts or scores from raw inputs.
+
+    It shares the weights of `model`, and its dropout stays on, also in an exported file.
+
+    >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, "softmax")])
+    >>> to_keras(model, "max_softmax").output_names
+    ['prediction', 'score']
 
     Args:
         model: A guard, a monitor or a calibrator, which needs no other argument. Or, with a
             `quantifier`, a model of any kind.
+        quantifier: The scores to compute: a name or a `Quantifier`, a list of them, or a dict with
+            one for each output.
+        num_samples: How many samples the result draws for each input.
         seed: With a seed, each batch gets the masks of `predict_quantified(batch, seed=seed)`.
             With None, the masks are derived from the batch's first input.
         example: A batch of inputs. A subclassed model needs one, and keeps its row shapes.
             So does a model that preprocesses its inputs in `predict`, if it is given one.
-        quantifier, num_samples, as_confidence, from_logits, multi_label, shared_masks: As in
-            `predict_quantified`.
+        as_confidence: True turns all scores so that higher is more sure, and False so that higher
+            is less sure. None leaves each in its own direction.
+        from_logits: Whether the model's outputs are logits. None asks its last layer and its loss.
+        multi_label: Whether each output is a yes-or-no label of its own. None asks the model.
+        shared_masks: Whether all rows get the same dropout masks, so that with a `seed` a row's
+            score does not depend on its place in the batch.
 
     Returns:
         For a model, one whose outputs are those of `predict_quantified`. They are named
-        `prediction` and `score`, after the quantifier's name if there are several, and before the
-        output's if the model has several. For all else, one whose outputs are a dict: the fields
+        `prediction` and `score`; with several quantifiers as in `var_ratio_score`, and with several
+        outputs as in `score_0`. For all else, one whose outputs are a dict: the fields
         of a guard's `Verdict`; a monitor's `ood_score` and `is_ood`; a scaler's `probabilities`;
         `sets`; `lower` and `upper`; or an abstainer's `prediction` and `accepted`.
 
@@ -89,7 +102,7 @@ def _quantified(
     ours = as_predictor(model, sampled=True)
     weights = weights_behind(ours)  # an ensemble's members stay loaded while this is held
     row, symbolic = _inputs_of(weights, example)
-    ours.predict_quantified(row, quantifier, num_samples, **options)  # for all its checks
+    ours.predict_quantified(row, quantifier, num_samples, **options)  # only to raise its errors
     request = Request(point=True, samples=False)
     heads = trees.leaves(ours.run(ours.open_inputs(row, request), request).heads)
     layer = Quantify(
@@ -121,7 +134,7 @@ def _applied(fitted: Fitted, example: Any) -> keras.Model:
     if example is None and weights is None and (classes := getattr(fitted, "classes_", None)):
         example = inputs.blank_row((classes,), "float32") / classes
     if example is None and isinstance(weights, keras.Model):
-        network = Network.of(weights)  # which has seen an input, unless the fit came from a file
+        network = Network.of(weights)  # it kept an example, unless the fit came from a file
         example = None if internals.graph_of(network.model) else network.example
     row, symbolic = _inputs_of(weights, fitted.match_columns(example))
     results = Applied(fitted, _row_shapes(row), name="applied")(symbolic)

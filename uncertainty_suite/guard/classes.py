@@ -16,15 +16,17 @@ from uncertainty_suite.calibration.scalers import Scaler
 from uncertainty_suite.guard.running import Reading
 from uncertainty_suite.guard.verdict import Fields
 from uncertainty_suite.metrics.layout import IGNORED, nothing_counts, position_labels
-from uncertainty_suite.quantifiers import Head, Quantifier, Scorer
+from uncertainty_suite.quantifiers import Head, Quantifier
 from uncertainty_suite.quantifiers.arrays import Array, namespace
 from uncertainty_suite.quantifiers.classification import MaxSoftmax
+from uncertainty_suite.quantifiers.scoring import Scorer
 
-# From the simplest on, each with the standard errors by which it must beat the best so far. The
-# last two can change a predicted class, so they need clear evidence.
+# The candidates, simplest first, each with the standard errors by which it must beat the best so
+# far. The last two can change a predicted class, so they need clear evidence.
 _SCALERS = ((TemperatureScaler, 0), (PlattScaler, 2), (VectorScaler, 2))
 _FOLDS = 4
-_MOST_VALUES, _LEAST_ROWS = 2**19, 2000  # on which a scaler is chosen and fitted
+# To bound the time, a scaler sees at most so many probabilities, but at least so many rows.
+_MOST_VALUES, _LEAST_ROWS = 2**19, 2000
 
 
 class Estimate(NamedTuple):
@@ -36,7 +38,7 @@ class Estimate(NamedTuple):
 
 @dataclass
 class Classes:
-    """The steps for a classifier. Those that do not fit work on arrays and on tensors.
+    """The guard's steps for a classifier. `estimate` and `fields` work on tensors too.
 
     Attributes:
         multi_label: Whether the outputs are several sigmoid units.
@@ -50,7 +52,7 @@ class Classes:
     conformal: Any = None
 
     def estimate(self, reading: Reading) -> Estimate:
-        """What is left of the samples, which is all that the other steps need."""
+        """Reduce the model's outputs or samples to all that the other steps need."""
         drawn, plain = (
             None if x is None else self.head.probabilities(_with_unit_axis(x, axes))
             for x, axes in ((reading.samples, 3), (reading.point, 2))
@@ -61,7 +63,7 @@ class Classes:
         return Estimate(mean[..., 1] if self.multi_label else mean, score)
 
     def fields(self, estimate: Estimate) -> Fields:
-        """`prediction`, `probabilities`, `sets` and `uncertainty`."""
+        """The verdict's `prediction`, `probabilities`, `sets` and `uncertainty`."""
         probs, score = self._scaled(self.scaler, estimate.probabilities), estimate.score
         each = self._distributions(probs)
         prediction, top = MaxSoftmax().calculate(each)
@@ -75,7 +77,7 @@ class Classes:
         }
 
     def truth(self, y: np.ndarray, like: np.ndarray, real: Any, ignore_class: Any) -> np.ndarray:
-        """The class of each decision for probabilities `like` these, or `IGNORED`."""
+        """The true class, in the layout of the probabilities `like`; where none counts, `IGNORED`."""
         return position_labels(y, like.shape, self.multi_label, ignore_class, real=real)
 
     def fit_scaler(self, probs: np.ndarray, truth: np.ndarray) -> None:
@@ -90,7 +92,7 @@ class Classes:
         # Rows that are all right cannot show how sure the model should be.
         has_errors = ((self._distributions(probs).argmax(axis=-1) != truth) & (truth >= 0)).any()
         best, least = None, self._losses(None, probs, truth, inputs)
-        with warnings.catch_warnings(action="ignore"):  # of a fold that has no errors
+        with warnings.catch_warnings(action="ignore"):  # a scaler warns if a fold has no errors
             for kind, margin in _SCALERS if inputs.max() >= _FOLDS and has_errors else ():
                 gains = least - (losses := self._losses(kind, probs, truth, inputs))
                 if gains.mean() > margin * gains.std() / np.sqrt(len(gains)) + 1e-6:
@@ -104,10 +106,11 @@ class Classes:
         ).fit(self._scaled(self.scaler, probs), truth)
 
     def rows_by_class(self, truth: np.ndarray, classes: int) -> np.ndarray:
-        """How many independent rows each class is worth. Unit u of several has 2u and 2u + 1.
+        """How many independent rows each class is worth.
 
         The positions of one input may all fail together, so this is Kish's effective number of
-        inputs. With one decision for each input, that is their count.
+        inputs. With one decision for each input, that is their count. Of several sigmoid units,
+        unit u has the classes 2u (absent) and 2u + 1 (present).
         """
         counts = truth != IGNORED
         if self.multi_label:
@@ -136,15 +139,16 @@ class Classes:
         return probs if scaler is None else scaler.formula(probs)
 
     def _layout(self, truth: np.ndarray) -> dict[str, Any]:
+        """The arguments that tell a calibrator what it gets, so that it has nothing to guess."""
         ignored = IGNORED if (truth == IGNORED).any() else None
-        told = {"multi_label": self.multi_label, "sampled": False, "from_logits": False}
-        return told | {"ignore_class": ignored, "seed": 0}
+        known = {"multi_label": self.multi_label, "sampled": False, "from_logits": False}
+        return known | {"ignore_class": ignored, "seed": 0}
 
     def _fitted(self, kind: type[Scaler], probs: np.ndarray, truth: np.ndarray) -> Scaler:
         return kind(**self._layout(truth)).fit(probs, truth)
 
     def _losses(self, kind: Any, probs: Any, truth: np.ndarray, inputs: np.ndarray) -> np.ndarray:
-        """The log loss of each input, by a scaler that was fitted on other inputs."""
+        """The log loss of each input, under a scaler of this kind that was fitted on the others."""
         scaled = probs.copy()
         for fold in range(_FOLDS) if kind else ():
             held = inputs % _FOLDS == fold

@@ -6,34 +6,38 @@ from typing import Any
 import keras
 import numpy as np
 
+from uncertainty_suite.calibration.running import one_output
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.engine import Network
 from uncertainty_suite.engine.heads import loss_name
-from uncertainty_suite.guard.running import one_output, watched_model_of
+from uncertainty_suite.guard.state import GuardState, quantifier_of, request_of
+from uncertainty_suite.guard.wrapped import watched_model_of
 from uncertainty_suite.metrics.layout import layout_of
-from uncertainty_suite.models import Request, as_predictor
-from uncertainty_suite.models.predictor import decide_heads
-from uncertainty_suite.quantifiers import Head, Quantifier, Scorer
+from uncertainty_suite.models.predictor import Request, decide_heads
+from uncertainty_suite.models.stochastic import as_predictor
+from uncertainty_suite.quantifiers import Head
 from uncertainty_suite.quantifiers.base import NoNoiseError
+from uncertainty_suite.quantifiers.scoring import Scorer
 
 
-def find_head(guard: Any, rows: Tree, y: np.ndarray) -> tuple[Head, bool]:
+def find_head(guard: GuardState, rows: Tree, y: np.ndarray) -> tuple[Head, bool]:
     """What the outputs mean, from a few inputs and all labels; and whether they are multi-label.
 
-    The head of a regressor `is_regression`.
+    The model's last layer and loss count first. Where they leave it open, the model is a regressor
+    if the guard's settings are for regression, or if the labels are not whole numbers.
     """
-    declared, outputs = _glance(guard.model, rows, guard.request(samples=False))
+    declared, outputs = _head_and_outputs(guard.model, rows, request_of(guard, samples=False))
     y = y if guard.ignore_class is None else np.where(y == guard.ignore_class, 0, y)
-    quantifier = guard.formula_of_uncertainty
+    quantifier = quantifier_of(guard)
     asks_values = quantifier is not None and quantifier.reads != "probabilities"
-    is_told = asks_values or guard.tolerance is not None
-    if is_told and (sign := _sign_of_classes(guard.model, declared, y)):
+    is_set_for_values = asks_values or guard.tolerance is not None
+    if is_set_for_values and (sign := _sign_of_classes(guard.model, declared, y)):
         raise _not_a_regressor(sign)
-    is_open = declared in (Head.LINEAR, Head.UNKNOWN, Head.SIGMOID)
-    if is_open and not (guard.from_logits or guard.multi_label):
+    may_be_values = declared in (Head.LINEAR, Head.UNKNOWN, Head.SIGMOID)
+    if may_be_values and not (guard.from_logits or guard.multi_label):
         is_fractional = y.dtype.kind == "f" and bool((y != y.round()).any())
-        if is_told or (declared is Head.LINEAR and guard.from_logits is False):
+        if is_set_for_values or (declared is Head.LINEAR and guard.from_logits is False):
             return Head.VALUES, False
         if is_fractional and (declared is not Head.LINEAR or outputs.shape[-1] == 1):
             return Head.VALUES, False
@@ -43,7 +47,7 @@ def find_head(guard: Any, rows: Tree, y: np.ndarray) -> tuple[Head, bool]:
     head = head.decide(None, guard.multi_label, y, outputs)
     if head.is_regression:
         return head, False
-    if is_told:
+    if is_set_for_values:
         raise _not_a_regressor("its outputs are class probabilities or logits")
     if head is Head.UNKNOWN and layout_of(outputs, y, False, guard.multi_label).multi_label:
         head = Head.SIGMOID
@@ -51,10 +55,9 @@ def find_head(guard: Any, rows: Tree, y: np.ndarray) -> tuple[Head, bool]:
     return head, head in (Head.SIGMOID, Head.SIGMOID_LOGITS) and outputs.shape[-1] > 1
 
 
-def should_sample(
-    model: Any, head: Head, quantifier: Quantifier | None, rows: Tree, request: Request
-) -> bool:
+def should_sample(guard: GuardState, head: Head, rows: Tree) -> bool:
     """Sample for a quantifier that needs it, and for a regressor of ours that has any noise."""
+    model, quantifier, request = guard.model, quantifier_of(guard), request_of(guard, samples=True)
     is_asked = quantifier is not None and quantifier.takes_samples
     if not is_asked and not (head.is_regression and as_predictor(model).gives_samples):
         return False
@@ -73,7 +76,7 @@ def should_sample(
 
 
 def _sign_of_classes(model: Any, declared: Head, y: np.ndarray) -> str | None:
-    """What shows a classifier, where the last layer alone could be a regressor's."""
+    """The evidence, in words, that a model is a classifier though its last layer would fit both."""
     if declared is Head.SIGMOID and np.isin(y, (0, 1)).all():
         return "it ends in a sigmoid and all targets are 0 or 1"
     losses = map(loss_name, keras.tree.flatten(getattr(watched_model_of(model), "loss", None)))
@@ -89,8 +92,8 @@ def _not_a_regressor(sign: str) -> ValueError:
     )
 
 
-def _glance(model: Any, rows: Tree, request: Request) -> tuple[Head, np.ndarray]:
-    """What the model says of its output, and that output for these rows."""
+def _head_and_outputs(model: Any, rows: Tree, request: Request) -> tuple[Head, np.ndarray]:
+    """What the model's last layer and loss say of its output, and that output for these rows."""
     predictor = as_predictor(model)
     found = predictor.run(predictor.open_inputs(rows, request), replace(request, batch_size=None))
     outputs = Network.of(model).example_outputs if isinstance(model, keras.Model) else None

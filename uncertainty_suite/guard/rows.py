@@ -11,6 +11,7 @@ from uncertainty_suite.calibration.labels import Labels
 from uncertainty_suite.calibration.ranks import least_inputs, share_rank
 from uncertainty_suite.core import trees
 from uncertainty_suite.data import Source
+from uncertainty_suite.guard.state import GuardState
 
 _LEAST_FOR_FITS = 10
 
@@ -39,7 +40,7 @@ class LabelledRows:
         return np.concatenate([*map(trees.finite_rows, self._batches)])
 
     def inputs(self, chosen: np.ndarray | None = None) -> Any:
-        """The inputs of all rows, or of those that are True in `chosen`."""
+        """The inputs of all rows, or of those that are True in `chosen`, to be read once."""
         parts = self._batches
         if chosen is not None:
             pairs = zip(parts, np.split(chosen, self._ends[:-1]), strict=True)
@@ -48,11 +49,11 @@ class LabelledRows:
 
 
 def rows_for_fits(total: int, one_in: int | None) -> int:
-    """How many of `total` rows go to the fits, if `one_in` so many does."""
+    """How many of `total` rows go to the fits: `1 / one_in` of them, or none for None."""
     return 0 if one_in is None else max(total // one_in, _LEAST_FOR_FITS)
 
 
-def check_enough(total: int, one_in: int | None, guard: Any) -> None:
+def check_enough(total: int, one_in: int | None, guard: GuardState) -> None:
     """Refuse fewer valid rows than the guard's promises need, and say how many that is."""
     rate = 0 if guard.monitor is None else guard.false_alarm_rate
     needs: dict[str, Callable[[int], bool]] = {"alpha": lambda n: n >= least_inputs(guard.alpha)}
@@ -63,6 +64,7 @@ def check_enough(total: int, one_in: int | None, guard: Any) -> None:
         needs["max_error"] = lambda n: share_rank(max(n, 0), 1 - rate) - 1 >= least
 
     def fewest(name: str) -> int:
+        """The least total that leaves enough rows for the thresholds of this promise."""
         return bisect.bisect(
             range(2**48), False, key=lambda n: needs[name](n - rows_for_fits(n, one_in))
         )

@@ -5,24 +5,27 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 
+from uncertainty_suite.calibration.running import one_output
 from uncertainty_suite.core import trees
-from uncertainty_suite.core.progress import Verbosity, progress
+from uncertainty_suite.core.progress import Verbosity, bars_hidden_if, progress
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.engine import Network, backend, key_of, programs, sizes
 from uncertainty_suite.engine.programs import Program
 from uncertainty_suite.features import NotApplicable
-from uncertainty_suite.models import LazyEnsemble, Request, as_predictor
+from uncertainty_suite.guard.wrapped import keras_model_of
+from uncertainty_suite.models import LazyEnsemble
 from uncertainty_suite.models.derived import Derived
+from uncertainty_suite.models.predictor import Request
+from uncertainty_suite.models.stochastic import as_predictor
 from uncertainty_suite.models.traced import without_gaps
 from uncertainty_suite.monitors import Monitor, QuantifierMonitor
 from uncertainty_suite.quantifiers.arrays import Array, at_least_single, finite_rows
 
-_STREAMED_ELEMENTS = 2**26
-_BUDGETS_FOR_SAMPLES = 4
+_STREAMED_ELEMENTS = 2**26  # of a stream's inputs, which are in memory at once on the host
+_BUDGETS_FOR_SAMPLES = 4  # a batch's samples may take this many times a plain batch's memory
 _KEPT_PROGRAMS = 16
 
 
@@ -30,7 +33,8 @@ class Reading(NamedTuple):
     """What a model with one output gave for a batch, as arrays or tensors.
 
     Attributes:
-        samples, point: As in a `Chunk`. At least one of them is there.
+        samples: `(inputs, samples, ...)`; None if the model is not sampled.
+        point: `(inputs, ...)`, the output with the noise off; it may be None if there are samples.
         real: Which positions are not padding; None if all are.
         scores: Those of each monitor.
         known: Which rows are free of NaN and infinity.
@@ -44,23 +48,25 @@ class Reading(NamedTuple):
 
     @classmethod
     def of(cls, samples: Tree, point: Tree, padding: Any, scores: Any, known: Array) -> "Reading":
-        """From outputs in the model's structure, and the rows whose inputs are `known`."""
+        """From outputs in the model's structure. `known` marks the rows with finite inputs."""
         outputs = trees.map_leaves(at_least_single, (one_output(samples), one_output(point)))
         real = padding[0] if padding else None
         return cls(outputs[0], outputs[1], real, scores, finite_rows(outputs, known))
 
 
 Finish = Callable[[Reading], Tree]
-"""From a reading to results that have a row for each input. It looks at no value."""
+"""From a reading to results for each input. It is traced, so it cannot branch on a value."""
 
 
 class Runner:
-    """Gives the results of `finish` for any input.
+    """Runs a model and its monitors on any input, and gives the results of `finish`.
 
     Args:
-        model: Of any kind.
-        request: What to ask of it. Samples need a seed and shared masks.
-        monitors: They are fitted. If no samples are needed, the first one's pass is the model's.
+        model: A model of any kind.
+        request: What to ask of the model. Samples need a seed and shared masks.
+        monitors: Fitted monitors. If no samples are needed, the model is run only once: its outputs
+            are taken from the first monitor's pass.
+        finish: What is computed from each batch.
         can_trace: False if `finish` works only on NumPy arrays.
     """
 
@@ -100,11 +106,11 @@ class Runner:
             parts = self._in_program(program, source, batch_size)
         if source.rows == 1:
             return next(parts)
-        with progress("Predicting", source.rows, verbose) as advance:
+        with bars_hidden_if(verbose == 0), progress("Predicting", source.rows, verbose) as advance:
             return trees.join_rows(counted(parts), source.rows)
 
     def tracer(self, example: Tree) -> Callable[[Tree], Tree]:
-        """`run` for a batch of raw tensors like `example`, for a graph that has no host."""
+        """`run` as a function of raw tensors like `example`, from which a graph is exported."""
         if not self._can_trace:
             raise ValueError(
                 "The quantifier works only on NumPy arrays, which no Keras model can hold. Write "
@@ -114,6 +120,7 @@ class Runner:
         return lambda inputs: self._finish(read(*without_gaps(inputs, self._request.handles_nan)))
 
     def _reader(self, example: Tree, exported: bool) -> Callable[[Tree, Array], Reading]:
+        """A function from tensors of inputs, and the rows that are finite, to their reading."""
         traces = [monitor.tracer(example, raw=exported) for monitor in self._monitors]
         draw = None
         if not self._shares_pass:
@@ -136,7 +143,8 @@ class Runner:
         route = network.route
         if route.is_for_keras or route.finish or (route.on_host and not self._shares_pass):
             return None
-        # The object is new whenever the network drops its own programs.
+        # When the model changes, the network empties its cache. This object is then a new one, so
+        # the programs that were compiled for the old model are no longer found.
         key = network.cached("generation", object), sizes.size_class(source.example)
         if key not in self._programs:
             with backend.weights_lock(network.model), self._lock:
@@ -168,7 +176,10 @@ class Runner:
         return min([size, *(monitor.rows_for_a_pass(source) for monitor in self._monitors)])
 
     def _on_host(self, source: Source, size: int | None) -> Iterator[Tree]:
-        """The model and each monitor make passes of their own, so a stream is read in blocks."""
+        """Run without a common program. The model and each monitor then make passes of their own.
+
+        A stream can be read only once, so it is held in memory a block at a time.
+        """
         request = self._request
         blocks: Iterable[Source] = [source]
         if source.rows is None:
@@ -189,35 +200,6 @@ class Runner:
                 yield results, chunk.valid
 
     def _reads_members(self, monitor: Monitor) -> bool:
-        """Whether it needs only the outputs of an ensemble, whose members then run only once."""
+        """Whether it can score the samples that the ensemble gives anyway, which saves a pass."""
         is_ours = isinstance(monitor, QuantifierMonitor) and monitor.model is self._model
         return is_ours and isinstance(self._model, LazyEnsemble)
-
-
-def keras_model_of(model: Any) -> keras.Model | None:
-    """The one Keras model that a model of any kind runs; None for an ensemble of several."""
-    inner = model.model if isinstance(model, Derived) else model
-    return inner if isinstance(inner, keras.Model) else None
-
-
-def innermost(model: Any) -> Any:
-    """The Keras model or the ensemble that a model is derived from, or else the model itself."""
-    return innermost(model.model) if isinstance(model, Derived) else model
-
-
-def watched_model_of(model: Any) -> keras.Model | None:
-    """The Keras model whose layers stand for a model of any kind. It loads an ensemble's first."""
-    if isinstance(inner := innermost(model), LazyEnsemble):
-        return inner.in_memory([0]).members[0]
-    return inner if isinstance(inner, keras.Model) else None
-
-
-def one_output(outputs: Tree) -> Any:
-    """The only leaf; None if there is none."""
-    found = trees.leaves(outputs)
-    if len(found) > 1:
-        raise ValueError(
-            f"Expected a model with one output, got {len(found)}. Make a model for each, as in "
-            "keras.Model(model.input, model.outputs[0]), which shares the weights."
-        )
-    return found[0] if found else None

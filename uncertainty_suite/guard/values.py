@@ -10,9 +10,10 @@ from uncertainty_suite.core import trees
 from uncertainty_suite.guard.running import Reading
 from uncertainty_suite.guard.verdict import Fields
 from uncertainty_suite.metrics.inputs import as_targets
-from uncertainty_suite.quantifiers import Head, Quantifier, Scorer
+from uncertainty_suite.quantifiers import Head, Quantifier
 from uncertainty_suite.quantifiers.arrays import Array, cast_like, namespace
 from uncertainty_suite.quantifiers.distributions import moments
+from uncertainty_suite.quantifiers.scoring import Scorer
 
 
 class Estimate(NamedTuple):
@@ -25,10 +26,10 @@ class Estimate(NamedTuple):
 
 @dataclass
 class Values:
-    """The steps for a regressor. Those that do not fit work on arrays and on tensors.
+    """The guard's steps for a regressor. `estimate` and `fields` work on tensors too.
 
     Attributes:
-        conformal: It needs no fit to `estimate`.
+        conformal: What makes the intervals. `estimate` works before it is fitted.
         tolerance: How far from its target a value may be, and count as right.
         has_error_size: Whether the last score of a reading is that of an `ErrorSize`.
     """
@@ -40,10 +41,10 @@ class Values:
     has_error_size: bool = False
 
     def estimate(self, reading: Reading) -> Estimate:
-        """What is left of the samples. That is all that the other steps need."""
+        """Reduce the model's outputs or samples to all that the other steps need."""
         samples, point, quantifier = reading.samples, reading.point, self.quantifier
         drawn = point[:, None] if samples is None else samples
-        if quantifier is not None and quantifier.reads == "outputs":  # it knows the head
+        if quantifier is not None and quantifier.reads == "outputs":  # it splits the head itself
             spread = spread_of(quantifier, self._quantified(drawn))
             return Estimate(*spread, spread)
         spread = self.conformal.estimate(self.head, samples, point)
@@ -60,7 +61,7 @@ class Values:
         return Estimate(found.mean, score, spread)
 
     def fields(self, estimate: Estimate) -> Fields:
-        """`prediction`, `lower`, `upper` and `uncertainty`."""
+        """The verdict's `prediction`, `lower`, `upper` and `uncertainty`."""
         prediction, score, spread = estimate
         xp = namespace(prediction)
         if len(prediction.shape) > self.conformal.floor_.ndim + 1:  # all positions share a factor
@@ -81,7 +82,7 @@ class Values:
         return targets if real is None else np.where(real[..., None], targets, np.nan)
 
     def fit_intervals(self, estimate: Estimate, truth: np.ndarray, real: Any) -> None:
-        """Learn a factor for each element; in sequences that have padding, for each unit."""
+        """Learn how wide the intervals must be: for each element, or with padding for each unit."""
         self.conformal.fit(
             *trees.take_rows((estimate.spread, truth), ... if real is None else real)
         )
