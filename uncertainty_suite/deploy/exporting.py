@@ -156,7 +156,8 @@ def _verify(format: str, path: Path, feed: runtimes.Arrays, expected: runtimes.A
         if theirs.shape != ours.shape or _close(theirs, ours).mean() < 7 / 8:
             raise RuntimeError(
                 f"The {format} export gives {name} {theirs.ravel()[:4]}, where Keras gives "
-                f"{ours.ravel()[:4]}. Nothing was written. Try another format, or pass verify=False."
+                f"{ours.ravel()[:4]}. Nothing was written. Try another format, "
+                "or pass verify=False."
             )
 
 

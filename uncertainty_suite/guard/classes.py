@@ -77,7 +77,7 @@ class Classes:
         }
 
     def truth(self, y: np.ndarray, like: np.ndarray, real: Any, ignore_class: Any) -> np.ndarray:
-        """The true class, in the layout of the probabilities `like`; where none counts, `IGNORED`."""
+        """The true classes, laid out as the probabilities `like`; `IGNORED` where none counts."""
         return position_labels(y, like.shape, self.multi_label, ignore_class, real=real)
 
     def fit_scaler(self, probs: np.ndarray, truth: np.ndarray) -> None:
