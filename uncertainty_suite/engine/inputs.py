@@ -71,7 +71,9 @@ def cast(model: keras.Layer | None, inputs: Tree) -> Tree:
     if graph is None:
         return trees.map_leaves(lambda array: _cast(array, None), inputs)
     return trees.map_leaves(
-        lambda array, tensor: _cast(array, tensor.dtype), inputs, internals.graph_inputs(graph)
+        lambda array, tensor: _cast(array, tensor.dtype, tensor.name),
+        inputs,
+        internals.graph_inputs(graph),
     )
 
 
@@ -130,12 +132,12 @@ def _any_lengths(shape: Any) -> tuple[None, ...]:
     return (None,) * (len(shape) - 1)
 
 
-def _cast(array: np.ndarray, dtype: str | None) -> np.ndarray:
+def _cast(array: np.ndarray, dtype: str | None, name: str = "") -> np.ndarray:
     if dtype == "string" or array.dtype.kind in "OSU":
         if dtype not in (None, "string"):
             raise TypeError(
-                f"Expected numbers, got text such as {array.flat[0] if array.size else ''!r}. "
-                "Encode or drop the columns that hold text."
+                f"Expected numbers for the input {name!r}, got text such as "
+                f"{array.flat[0] if array.size else ''!r}. Encode or drop the columns that hold it."
             )
         text = array.astype(object)
         return np.where(trees.is_text(text), text, "")

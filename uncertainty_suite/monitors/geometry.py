@@ -132,4 +132,6 @@ class NCI(Monitor):
     def score(self, features: Array, predicted: Array) -> Array:
         xp, direction = namespace(features), unit(features - self.mean_)
         along = xp.sum(direction * xp.take(self.weights_, predicted, axis=0), axis=1)
+        if not self.alpha:  # LiteRT's converter gives a product with 0 the wrong shape
+            return -along
         return -along - xp.sum(self.alpha * cast_like(xp.abs(features), along), axis=1)
