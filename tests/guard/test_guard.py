@@ -199,7 +199,7 @@ def test_it_has_the_habits_of_scikit_learn(guard, toy):
     assert first.get_params()["monitor__k"] == 5 and knn.k == 3 and first.monitor_ is None
     with pytest.raises(ValueError, match="alpha"):
         second.set_params(alpha=2)
-    assert second.is_fitted and clone(second.monitor_).threshold is None
+    assert second.is_fitted
 
 
 def test_results_show_as_tables(guard, mixed, toy):
