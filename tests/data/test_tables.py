@@ -1,6 +1,8 @@
 import gzip
+import re
 import warnings
 import zipfile
+from zipfile import ZipFile
 
 import h5py
 import numpy as np
@@ -237,6 +239,17 @@ def test_each_format_and_encoding_gives_the_same_table(tmp_path, read):
         (tmp_path / name).write_text("a,b")
         with pytest.raises(ValueError, match="Cannot read"):
             read_data(tmp_path / name)
+
+
+def test_a_formula_is_read_by_its_saved_result_and_refused_without_one(tmp_path):
+    pd.DataFrame({"a": [1, 2], "b": ["=A2*2", '=""']}).to_excel(tmp_path / "raw.xlsx", index=False)
+    with pytest.raises(ValueError, match="B2 holds a formula"):
+        read_data(tmp_path / "raw.xlsx")
+    with ZipFile(tmp_path / "raw.xlsx") as raw, ZipFile(tmp_path / "saved.xlsx", "w") as saved:
+        for name in raw.namelist():  # with the results, as a spreadsheet saves them
+            text = re.sub(r"2</f><v ?(/|></v)>", "2</f><v>2</v>", raw.read(name).decode())
+            saved.writestr(name, text.replace('<c r="B3"', '<c r="B3" t="str"'))
+    assert read_data(tmp_path / "saved.xlsx").b.fillna(-1).tolist() == [2, -1]
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,9 @@ def test_it_is_saved_and_pickled_for_its_own_model(guard, mixed, toy, tmp_path):
         us.load(tmp_path / "guard.h5", toy.linear(toy.kernel, activation="softmax"))
     with pytest.raises(TypeError, match=r"us\.load\(path, model\)"):
         us.load(tmp_path / "guard.h5")
+    assert us.load(tmp_path / "guard.h5", guard.model, kind=us.Guard).is_fitted
+    with pytest.raises(TypeError, match=r"Expected a Monitor in .* holds a Guard"):
+        us.load(tmp_path / "guard.h5", guard.model, kind=us.monitors.Monitor)
     twin.model.layers[-1].bias.assign(np.ones(3))
     with pytest.raises(ValueError, match="calibrate"):
         twin.predict(mixed)

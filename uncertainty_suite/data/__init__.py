@@ -1,25 +1,17 @@
-"""Batches from any input, files, data sets and corruptions."""
+"""Data sets for tuning and benchmarks, and corruptions of images."""
 
 from typing import TYPE_CHECKING
 
 from uncertainty_suite.core.registry import lazy_attributes
-from uncertainty_suite.core.trees import finite_rows
-from uncertainty_suite.data.source import Source
+from uncertainty_suite.core.trees import finite_rows as finite_rows
+from uncertainty_suite.data.source import Source as Source
 
 if TYPE_CHECKING:
     from uncertainty_suite.data import corruptions
     from uncertainty_suite.data.datasets import Dataset, Split
     from uncertainty_suite.data.loading import ArrayDataset, load_dataset
 
-__all__ = [
-    "ArrayDataset",
-    "Dataset",
-    "Source",
-    "Split",
-    "corruptions",
-    "finite_rows",
-    "load_dataset",
-]
+__all__ = ["ArrayDataset", "Dataset", "Split", "corruptions", "load_dataset"]
 __getattr__ = lazy_attributes(
     __name__,
     __all__,

@@ -24,9 +24,9 @@ def read_chunks(path: PathLike, key: str | None = None, **options: Any) -> Any:
     if (
         is_table
         and file.stat().st_size > _BYTES_AT_ONCE
-        and "16" not in (options.get("encoding") or "")
+        and "16" not in (options.get("encoding") or "")  # UTF-16 cannot be cut at a newline's byte
     ):
-        return _table_chunks(file, options)  # which finds the ends of lines among the bytes
+        return _table_chunks(file, options)
     return read_data(path, key, **options)
 
 
@@ -39,7 +39,7 @@ def _parquet_chunks(path: Path) -> Iterator[pd.DataFrame]:
 
 
 def _table_chunks(path: Path, options: dict[str, Any]) -> Iterator[pd.DataFrame]:
-    """Each run of whole rows is read as a file of its own, under the first line."""
+    """Each part is written to a temporary file below the header, and read like any other table."""
     with path.open("rb") as file, tempfile.TemporaryDirectory() as folder:
         part, header, columns = Path(folder) / path.name, b"", None
         while text := _whole_rows(file):

@@ -23,6 +23,16 @@ from scipy import ndimage
 from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.data.images import to_grey
 
+__all__ = [
+    "IMAGE_CLASSES",
+    "TABLE_CLASSES",
+    "gaussian_blur",
+    "gaussian_noise",
+    "impulse_noise",
+    "shot_noise",
+    "speckle_noise",
+]
+
 Seed = int | Sequence[int] | np.random.Generator | None
 P = ParamSpec("P")
 
@@ -58,6 +68,7 @@ def _on_images(
 def _strength(
     x: np.ndarray, severity: int, small: Sequence[float], large: Sequence[float]
 ) -> float:
+    """Between the paper's value for images of 32 pixels (`small`) and that for 224 (`large`)."""
     if check_count("severity", severity) > len(small):
         raise ValueError(f"severity must be 1, 2, 3, 4 or 5, got {severity}.")
     share = min(max((math.sqrt(x.shape[1] * x.shape[2]) - 32) / 192, 0), 1)
@@ -74,21 +85,48 @@ def _blur(x: np.ndarray, sigma: float, radius: int, border: str) -> np.ndarray:
 
 @_on_images
 def gaussian_noise(x: np.ndarray, severity: int = 1, seed: Seed = None) -> np.ndarray:
-    """x + σ·N, with N standard normal."""
+    """Add noise of one strength everywhere: x + σ·N, with N standard normal.
+
+    Args:
+        x: Images in [0, 1], `(images, height, width)` or `(images, height, width, channels)`.
+        severity: From 1 to 5.
+        seed: Makes the noise repeatable.
+
+    Returns:
+        New images of the same shape, clipped to [0, 1].
+    """
     sigma = _strength(x, severity, (0.04, 0.06, 0.08, 0.09, 0.1), (0.08, 0.12, 0.18, 0.26, 0.38))
     return x + sigma * _normal(x, seed)
 
 
 @_on_images
 def shot_noise(x: np.ndarray, severity: int = 1, seed: Seed = None) -> np.ndarray:
-    """Poisson(λ·x)/λ: the noise of counting few photons."""
+    """Add the noise of counting few photons: Poisson(λ·x)/λ.
+
+    Args:
+        x: Images in [0, 1], `(images, height, width)` or `(images, height, width, channels)`.
+        severity: From 1 to 5.
+        seed: Makes the noise repeatable.
+
+    Returns:
+        New images of the same shape, clipped to [0, 1].
+    """
     photons = int(_strength(x, severity, (500, 250, 100, 75, 50), (60, 25, 12, 5, 3)))
     return np.random.default_rng(seed).poisson(photons * x.clip(0)) / photons
 
 
 @_on_images
 def impulse_noise(x: np.ndarray, severity: int = 1, seed: Seed = None) -> np.ndarray:
-    """Set each value to 0 with probability q/2, and then to 1 with probability q/2."""
+    """Set each value to 0 with probability q/2, and then to 1 with probability q/2.
+
+    Args:
+        x: Images in [0, 1], `(images, height, width)` or `(images, height, width, channels)`.
+        severity: From 1 to 5.
+        seed: Makes the noise repeatable.
+
+    Returns:
+        New images of the same shape, clipped to [0, 1].
+    """
     share = _strength(x, severity, (0.01, 0.02, 0.03, 0.05, 0.07), (0.03, 0.06, 0.09, 0.17, 0.27))
     black, white = np.random.default_rng(seed).random((2, *x.shape), np.float32) < share / 2
     return np.where(white, 1, np.where(black, 0, x))
@@ -96,14 +134,32 @@ def impulse_noise(x: np.ndarray, severity: int = 1, seed: Seed = None) -> np.nda
 
 @_on_images
 def speckle_noise(x: np.ndarray, severity: int = 1, seed: Seed = None) -> np.ndarray:
-    """x + c·x·N, with N standard normal."""
+    """Add noise that grows with the brightness: x + c·x·N, with N standard normal.
+
+    Args:
+        x: Images in [0, 1], `(images, height, width)` or `(images, height, width, channels)`.
+        severity: From 1 to 5.
+        seed: Makes the noise repeatable.
+
+    Returns:
+        New images of the same shape, clipped to [0, 1].
+    """
     scale = _strength(x, severity, (0.06, 0.1, 0.12, 0.16, 0.2), (0.15, 0.2, 0.35, 0.45, 0.6))
     return x + scale * x * _normal(x, seed)
 
 
 @_on_images
 def gaussian_blur(x: np.ndarray, severity: int = 1, seed: Seed = None) -> np.ndarray:
-    """Blur with a kernel 5σ wide. Black lies beyond the border. Nothing is random."""
+    """Blur with a Gaussian kernel that is 5σ wide, with black beyond the border.
+
+    Args:
+        x: Images in [0, 1], `(images, height, width)` or `(images, height, width, channels)`.
+        severity: From 1 to 5.
+        seed: Has no effect. It is there so that all five corruptions are called alike.
+
+    Returns:
+        New images of the same shape, clipped to [0, 1].
+    """
     sigma = _strength(x, severity, (0.4, 0.6, 0.7, 0.8, 1), (1, 2, 3, 4, 6))
     return _blur(x, sigma, math.ceil(5 * sigma) // 2, "constant")
 

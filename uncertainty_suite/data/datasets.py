@@ -25,17 +25,31 @@ class Split:
     """Inputs `x` with their labels `y`, which may be None. Its length is the number of inputs.
 
     It yields batches `(x, y)`, as a data loader does, so monitors take it in place of `x`.
+
+    Args:
+        x: An array with one row for each input; or a list or dict of them, for several inputs.
+        y: Class numbers, one-hot rows (which become numbers), or targets.
     """
 
     def __init__(self, x: Tree, y: Any = None) -> None:
         self.x = x
-        self.y = None if y is None else class_numbers(y)
+        self.y: np.ndarray | Any = None if y is None else class_numbers(y)
         if self.y is not None and len(self.y) != len(self):
             raise ValueError(f"Expected a label for each of {len(self)} inputs, got {len(self.y)}.")
 
     @classmethod
     def read(cls, data: Any) -> "Split":
-        """Read a pair `(x, y)`, or any Keras input together with the labels that it yields."""
+        """Read data into memory.
+
+        Args:
+            data: A pair `(x, y)`, or any Keras input, together with the labels that it yields.
+
+        Returns:
+            Its inputs and labels. A `Split` is returned as it is.
+
+        Raises:
+            ValueError: If a stream is empty, or the labels are not as many as the inputs.
+        """
         if isinstance(data, Split):
             return data
         x, y = data if isinstance(data, tuple) and len(data) == 2 else (data, None)
@@ -57,19 +71,26 @@ class Split:
             yield trees.take_rows((self.x, self.y), rows)
 
     def take(self, rows: np.ndarray) -> "Split":
-        """The rows at these indices, or where this mask is true."""
+        """Select some rows.
+
+        Args:
+            rows: Their indices, or a mask that is True for them.
+
+        Returns:
+            A split of those rows.
+        """
         return Split(trees.take_rows(self.x, rows), None if self.y is None else self.y[rows])
 
-    def has_inputs_of(self, other: "Split") -> bool:
-        """Whether the two hold the same inputs, in the same order."""
-        return all(
-            np.array_equal(own[rows], theirs[rows], own.dtype.kind == theirs.dtype.kind == "f")
-            for rows in (slice(1), slice(None))  # the first row usually settles it
-            for own, theirs in zip(trees.leaves(self.x), trees.leaves(other.x), strict=False)
-        )
-
     def divide(self, share: float, seed: Any) -> tuple["Split", "Split"]:
-        """Draw `share` of the rows, and that share of each class. Return them and the others."""
+        """Divide the rows at random, so that each class is divided in the same proportion.
+
+        Args:
+            share: The share of the rows that goes to the first part.
+            seed: Anything that `numpy.random.default_rng` takes.
+
+        Returns:
+            The two parts, each in the order of this split.
+        """
         order = np.random.default_rng(seed).permutation(len(self))
         if self.y is not None and self.y.ndim == 1:
             order = order[np.argsort(self.y[order], kind="stable")]
@@ -78,13 +99,29 @@ class Split:
         return self.take(drawn), self.take(~drawn)
 
 
+SplitLike = Split | Any
+"""What a data set's methods return. Ours give a `Split`; yours may give a pair or a Keras input."""
+
+
+def have_same_inputs(first: Split, second: Split) -> bool:
+    """Whether the two hold the same inputs, in the same order."""
+    return all(
+        np.array_equal(own[rows], theirs[rows], own.dtype.kind == theirs.dtype.kind == "f")
+        for rows in (slice(1), slice(None))  # the first row usually settles it
+        for own, theirs in zip(trees.leaves(first.x), trees.leaves(second.x), strict=False)
+    )
+
+
 def seed_for(seed: int, *names: str) -> list[int]:
     """A seed of its own for each purpose, so that no result depends on the order of calls."""
     return [seed, *(zlib.crc32(name.encode()) for name in names)]
 
 
 class Dataset(ABC):
-    """The base of a user's data set. Only `get_ID_train` and `get_ID_test` are required.
+    """The base of a data set of your own. Only `get_ID_train` and `get_ID_test` are required.
+
+    A data set has normal (in-distribution, ID) rows for training, validation and test, and classes
+    of out-of-distribution (OOD) rows by name. The methods' names are Monitizer's.
 
     Each method returns inputs as the model takes them: a pair `(x, y)`, a `Split`, or any Keras
     input. The base adds the generated OOD classes, and a validation set if there is none.
@@ -95,6 +132,7 @@ class Dataset(ABC):
         image_shape: `(height, width, channels)`, if images come as flat rows.
         tabular: Whether rows that have the shape of images are something else, such as series.
         seed: Decides the validation split and the noise.
+        name: What messages and reports call the set.
     """
 
     validation_split: float = 0.5
@@ -103,17 +141,17 @@ class Dataset(ABC):
     tabular: bool = False
     seed: int = 42
     name: str = ""
-    scaling_assumed = False
+    scaling_assumed = False  # True if pixels were scaled to [0, 1] for want of a `pixel_range`
 
     @abstractmethod
-    def get_ID_train(self) -> Any:
+    def get_ID_train(self) -> SplitLike:
         """The data that the model was trained on, with labels. Monitors are fitted to it."""
 
     @abstractmethod
-    def get_ID_test(self) -> Any:
+    def get_ID_test(self) -> SplitLike:
         """Normal data that the model has not seen. Results are reported on it."""
 
-    def get_ID_val(self) -> Any:
+    def get_ID_val(self) -> SplitLike:
         """Normal data that the model has not seen, for parameters and thresholds."""
         return self._halves[0]
 
@@ -121,8 +159,19 @@ class Dataset(ABC):
         """The names that `get_OOD_data_specific` knows. Generated classes may be among them."""
         return []
 
-    def get_OOD_data_specific(self, name: str, usecase: str) -> Any:
-        """The `"val"` or `"test"` part of one of this data set's own OOD classes."""
+    def get_OOD_data_specific(self, name: str, usecase: str) -> SplitLike:
+        """A part of one of this data set's own OOD classes. A subclass that has some writes it.
+
+        Args:
+            name: One of `get_all_subset_names()`.
+            usecase: `"val"` for the part to tune on, or `"test"` for the part to report on.
+
+        Returns:
+            The inputs, which need no labels.
+
+        Raises:
+            ValueError: If the subclass lists classes but lacks this method.
+        """
         raise ValueError(
             f"{type(self).__name__} lists {name!r} but has no get_OOD_data_specific(name, usecase)."
         )
@@ -134,12 +183,26 @@ class Dataset(ABC):
             return []
         return list(IMAGE_CLASSES if self.image_dims else TABLE_CLASSES)
 
-    def get_OOD_val(self, name: str) -> Any:
-        """The part of an OOD class to tune on."""
+    def get_OOD_val(self, name: str) -> SplitLike:
+        """The part of an OOD class to tune on.
+
+        Args:
+            name: One of `ood_names()`, in any letter case.
+
+        Returns:
+            Its inputs. A generated class is made from the validation rows, and has their labels.
+        """
         return self._ood(name, "val")
 
-    def get_OOD_test(self, name: str) -> Any:
-        """The part of an OOD class to report on."""
+    def get_OOD_test(self, name: str) -> SplitLike:
+        """The part of an OOD class to report on.
+
+        Args:
+            name: One of `ood_names()`, in any letter case.
+
+        Returns:
+            Its inputs. A generated class is made from the test rows, and has their labels.
+        """
         return self._ood(name, "test")
 
     def ood_names(self) -> list[str]:
@@ -147,7 +210,14 @@ class Dataset(ABC):
         return list(dict.fromkeys([*self.get_generated_ood_names(), *self.get_all_subset_names()]))
 
     def held_back(self, usecase: str) -> Split:
-        """The normal `"val"` or `"test"` rows. No row is in both."""
+        """The normal rows that the model has not seen, in memory.
+
+        Args:
+            usecase: `"val"` or `"test"`.
+
+        Returns:
+            Those rows. Unlike with `get_ID_test`, the test rows never include the validation rows.
+        """
         return self._held_back[lookup(usecase, {"val": 0, "test": 1}, "use case")]
 
     @cached_property
@@ -163,7 +233,14 @@ class Dataset(ABC):
         return PixelRange.measure(self.as_images(self.held_back("val").x))
 
     def as_images(self, x: np.ndarray) -> np.ndarray:
-        """Rows of this data set in the shape `(count, height, width, channels)`."""
+        """Give rows the shape of images, even if this data set holds them flat.
+
+        Args:
+            x: Some inputs of this data set.
+
+        Returns:
+            The same values, as `(count, height, width, channels)`.
+        """
         return x.reshape(len(x), *(self.image_dims or ()))
 
     def describe_inputs(self) -> str:
@@ -182,15 +259,17 @@ class Dataset(ABC):
 
     @cached_property
     def _halves(self) -> tuple[Split, Split]:
+        """The test data, divided into validation and test rows."""
         return self._divide(Split.read(self.get_ID_test()), "ID")
 
     @cached_property
     def _held_back(self) -> tuple[Split, Split]:
+        """The validation and test rows. They are `_halves`, unless the subclass has both."""
         given = self.get_ID_val()
         if given is None or given is vars(self).get("_halves", [None])[0]:
             return self._halves
         validation, test = Split.read(given), Split.read(self.get_ID_test())
-        if validation.has_inputs_of(test):
+        if have_same_inputs(validation, test):
             self._halves = self._divide(test, "ID")
             return self._halves
         return validation, test
@@ -199,7 +278,7 @@ class Dataset(ABC):
         share = check_fraction("validation_split", self.validation_split)
         return split.divide(share, seed_for(self.seed, name))
 
-    def _ood(self, name: str, usecase: str) -> Any:
+    def _ood(self, name: str, usecase: str) -> SplitLike:
         name = spelling(name, self.ood_names(), "OOD class")
         if name not in self.get_generated_ood_names():
             return self.get_OOD_data_specific(name, usecase)
@@ -224,13 +303,13 @@ class Dataset(ABC):
 
 
 class Adopted(Dataset):
-    """Gives what the base adds to an object that has a data set's methods but another base."""
+    """Wraps an object that has a data set's methods, but does not inherit from `Dataset`."""
 
     def __init__(self, own: Any) -> None:
         self.name = type(own).__name__
         vars(self).update({key: getattr(own, key) for key in dir(own) if not key.startswith("_")})
 
-    def get_ID_train(self) -> Any:
+    def get_ID_train(self) -> SplitLike:
         raise TypeError(f"Expected {self.name} to have get_ID_train() and get_ID_test().")
 
     get_ID_test = get_ID_train

@@ -152,6 +152,7 @@ def _join(parts: list[Arrays]) -> Arrays:
 
 
 def _read(path: Path, image_shape: ImageShape | None, test_only: bool) -> Arrays:
+    """The splits in one file or folder: of IDX files, a published set, images, or arrays."""
     if (path.is_dir() or IDX_NAME.fullmatch(path.name.lower())) and (arrays := read_idx_set(path)):
         return arrays
     if (published := published_at(path)) or path.is_dir():

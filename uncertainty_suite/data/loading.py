@@ -1,8 +1,9 @@
 """A `Dataset` from arrays, from files or by name."""
 
+import inspect
 import os
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import numpy as np
 
@@ -11,39 +12,123 @@ from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.core.files import PathLike
 from uncertainty_suite.core.registry import plain_name
-from uncertainty_suite.data.datasets import Adopted, Dataset, Split, seed_for
+from uncertainty_suite.data.datasets import Adopted, Dataset, Split, have_same_inputs, seed_for
 from uncertainty_suite.data.files import read_splits, stored_files, white_level
 from uncertainty_suite.data.image_folders import Pixels
 from uncertainty_suite.data.images import ImageShape, extremes, image_shape_of, resize
 from uncertainty_suite.data.notes import note
 
 HELD_OUT = "UnseenObject/HeldOut"
-_FEWEST_PIXELS = 64
+_FEWEST_PIXELS = 64  # shorter rows of whole numbers are never taken for flattened images
+
+_Own = TypeVar("_Own", bound=Dataset)
 
 
+@overload
+def load_dataset(source: _Own) -> _Own: ...
+@overload
+def load_dataset(
+    source: PathLike | Mapping[str, Any] | tuple[Any, Any],
+    data_folder: PathLike | None = None,
+    read_as: ImageShape | None = None,
+    *,
+    pixel_range: Any = None,
+    ood: Mapping[str, Any] | None = None,
+    held_out: Collection[Any] = (),
+    image_shape: ImageShape | None = None,
+    tabular: bool = False,
+    validation_split: float = Dataset.validation_split,
+    max_rows: int | None = None,
+    seed: int = Dataset.seed,
+    white: int | None = None,
+    unscaled: bool = False,
+    name: str | None = None,
+) -> "ArrayDataset": ...
+@overload
+def load_dataset(source: object) -> Dataset: ...
 def load_dataset(
     source: Any,
     data_folder: PathLike | None = None,
     read_as: ImageShape | None = None,
-    **options: Any,
+    *,
+    pixel_range: Any = None,
+    ood: Mapping[str, Any] | None = None,
+    held_out: Collection[Any] = (),
+    image_shape: ImageShape | None = None,
+    tabular: bool = False,
+    validation_split: float = Dataset.validation_split,
+    max_rows: int | None = None,
+    seed: int = Dataset.seed,
+    white: int | None = None,
+    unscaled: bool = False,
+    name: str | None = None,
 ) -> Dataset:
-    """Open a file, folder or name (see `read_splits`), a dict with `x_train` and so on, or the
-    two pairs that `keras.datasets` gives.
-
-    `read_as` is the `(height, width, channels)` that image files are resized to; by default the
-    first one's. `options` are those of `ArrayDataset`. A `Dataset` is returned as it is, and
-    any other object with its methods is made one.
+    """Open a data set for tuning and benchmarks, with its splits and its OOD classes.
 
     >>> data = load_dataset("digits", held_out=[9])
     >>> len(data.get_ID_val()), data.ood_names()[-2:]
     (403, ['Perturbation/Light', 'UnseenObject/HeldOut'])
+
+    Args:
+        source: An `.npz` or `.h5` file, or a dict, with `x_train`, `y_train`, `x_test`, `y_test`
+            and perhaps `x_val`, `y_val`; a folder of images or IDX files; the two pairs that
+            `keras.datasets` gives; or a name. A name is `"digits"`, or is looked for in
+            `data_folder`, or else is downloaded by `keras.datasets`. It may also be a `Dataset`, or
+            any object with its methods, which takes no other argument.
+        data_folder: The folder that holds sets by name.
+        read_as: The `(height, width, channels)` that image files are resized to. By default it is
+            that of the first file.
+        pixel_range: `(black, white)`, the pixel values that the model was trained on. Each is a
+            number, or one for each channel. Image files and whole-numbered images are scaled to
+            it; with None to [0, 1], and tuning then checks that the model agrees.
+        ood: Further OOD classes by name. Each is some inputs, a file, a folder, or the name of a
+            set. Images are resized to fit. Each is divided into a validation and a test part.
+        held_out: Labels that the model was not trained on. Their rows form one more OOD class.
+        image_shape: `(height, width, channels)`, if images come as flat rows.
+        tabular: Whether rows that have the shape of images are something else, such as series.
+        validation_split: The share of the test data that becomes a missing validation set.
+        max_rows: The most rows to keep in each split. Each class keeps its share.
+        seed: Decides the splits, and the noise of the generated OOD classes.
+        white: The stored value of white in whole-numbered images: by default 255, or 16 for digits.
+        unscaled: Whether arrays of floats hold such values too, and are to be scaled.
+        name: What messages and reports call the set. By default it is `source`.
+
+    Returns:
+        An `ArrayDataset`, which is held in memory; or the `Dataset` that was given.
+
+    Raises:
+        FileNotFoundError: If there is no such file, folder or name.
+        ValueError: If the training or the test data are missing, or the pixels' scale is unclear.
+        TypeError: If `source` is none of the above.
     """
-    if hasattr(source, "get_ID_train"):
-        if isinstance(source, type):
-            raise TypeError(f"Expected a data set, got its class. Pass {source.__name__}().")
-        if options:
-            raise TypeError(f"A Dataset takes no further options, got {', '.join(options)}.")
-        return source if isinstance(source, Dataset) else Adopted(source)
+    options: dict[str, Any] = {
+        "pixel_range": pixel_range,
+        "ood": ood,
+        "held_out": held_out,
+        "image_shape": image_shape,
+        "tabular": tabular,
+        "validation_split": validation_split,
+        "max_rows": max_rows,
+        "seed": seed,
+        "white": white,
+        "unscaled": unscaled,
+        "name": name,
+    }
+    defaults = inspect.signature(load_dataset).parameters
+    given = {key: value for key, value in options.items() if value is not defaults[key].default}
+    if not hasattr(source, "get_ID_train"):
+        return _in_memory(source, data_folder, read_as, given)
+    if isinstance(source, type):
+        raise TypeError(f"Expected a data set, got its class. Pass {source.__name__}().")
+    if given:
+        raise TypeError(f"A Dataset takes no further options, got {', '.join(given)}.")
+    return source if isinstance(source, Dataset) else Adopted(source)
+
+
+def _in_memory(
+    source: Any, data_folder: PathLike | None, read_as: ImageShape | None, options: dict[str, Any]
+) -> "ArrayDataset":
+    """Read the splits, and add those of Monitizer's OOD classes that the data folder has."""
     if isinstance(source, tuple) and [type(part) for part in source] == [tuple, tuple]:
         return ArrayDataset(*source, data_folder=data_folder, **options)
     if isinstance(source, Mapping):
@@ -89,18 +174,35 @@ def _pair(arrays: Mapping[str, Any], split: str) -> tuple[Any, Any] | None:
 class ArrayDataset(Dataset):
     """A data set in memory. Each split is a pair `(x, y)` or any Keras input.
 
-    Floats reach the model as they are. Whole-numbered images are scaled to `pixel_range`. If that
-    is None, they are scaled to [0, 1], and tuning first checks that the model agrees.
+    Floats reach the model as they are. Whole-numbered images are scaled to `pixel_range`.
+
+    >>> x, y = np.random.default_rng(0).normal(size=(100, 3)), np.arange(100) % 2
+    >>> data = ArrayDataset((x[:60], y[:60]), (x[60:], y[60:]), ood={"Far": x + 9})
+    >>> data.get_ID_val(), data.ood_names()
+    (Split(20 labelled inputs), ['Noise/Gaussian', 'Perturbation/Shift', 'Far'])
 
     Args:
-        ood: Further OOD classes by name: inputs, or a file, folder or name as for `read_splits`.
-            Images are resized to fit. Each is divided into a validation and a test part.
+        train: The data that the model was trained on.
+        test: Normal data that the model has not seen. Results are reported on it.
+        validation: More such data, for parameters and thresholds. None splits it off `test`.
+        pixel_range: `(black, white)`, the pixel values that the model was trained on. Each is a
+            number, or one for each channel. Image files and whole-numbered images are scaled to
+            it; with None to [0, 1], and tuning then checks that the model agrees.
+        ood: Further OOD classes by name. Each is some inputs, a file, a folder, or the name of a
+            set. Images are resized to fit. Each is divided into a validation and a test part.
         held_out: Labels that the model was not trained on. Their rows form one more OOD class.
-        max_rows: The most rows to keep in each split, drawn by class.
+        image_shape: `(height, width, channels)`, if images come as flat rows.
+        tabular: Whether rows that have the shape of images are something else, such as series.
+        validation_split: The share of the test data that becomes a missing validation set.
+        max_rows: The most rows to keep in each split. Each class keeps its share.
+        seed: Decides the splits, and the noise of the generated OOD classes.
         white: The stored value of white in whole-numbered images.
         unscaled: Whether images of floats are to be scaled too, as resized ones must be.
+        data_folder: The folder in which the names in `ood` are looked for.
+        name: What messages and reports call the set.
 
-    The other arguments are the attributes of `Dataset`.
+    Attributes:
+        kept_labels: With `held_out`, the labels that remain; else None.
     """
 
     def __init__(
@@ -128,25 +230,31 @@ class ArrayDataset(Dataset):
         self.white, self.unscaled, self.data_folder = white, unscaled, data_folder
         self.max_rows = max_rows if max_rows is None else check_count("max_rows", max_rows)
         self._sources = _by_name(ood)
-        self._foreign: dict[str, dict[str, Split]] = {}
+        self._ood_splits: dict[str, dict[str, Split]] = {}
 
         splits = {"train": Split.read(train), "test": Split.read(test)}
         splits["val"] = splits["test"] if validation is None else Split.read(validation)
-        if validation is None or splits["val"].has_inputs_of(splits["test"]):
+        if validation is None or have_same_inputs(splits["val"], splits["test"]):
             splits["val"], splits["test"] = self._divide(splits["test"], "ID")
         self.image_dims = None if tabular else image_shape_of(splits["test"].x, image_shape)
-        self._kinds_agree(splits)
+        self._check_one_scale(splits)
         if not self.image_dims and not tabular:
             self._check_table(splits["test"].x)
-        self.scaling_assumed = pixel_range is None and self._is_stored(splits["test"].x)
+        self.scaling_assumed = pixel_range is None and self._needs_scaling(splits["test"].x)
         if self.scaling_assumed:
             self.pixel_range = (0, 1)
-        elif self.image_dims and pixel_range is not None and not self._is_stored(splits["val"].x):
+        elif (
+            self.image_dims and pixel_range is not None and not self._needs_scaling(splits["val"].x)
+        ):
             self._check_floats(self.as_images(splits["val"].x), name)
         self.kept_labels = self._hold_out(splits, list(held_out)) if len(held_out) else None
         self._splits = {key: self._prepare(split, key) for key, split in splits.items()}
-        for taken in self._sources.keys() & {*self.get_generated_ood_names(), *self._foreign}:
+        for taken in self._sources.keys() & {*self.get_generated_ood_names(), *self._ood_splits}:
             raise ValueError(f"There is an OOD class named {taken!r} already. Choose another name.")
+
+    def __repr__(self) -> str:
+        sizes = ", ".join(f"{len(self._splits[key]):,} {key}" for key in ("train", "val", "test"))
+        return f"<ArrayDataset {self.name!r}: {sizes} rows, {len(self.ood_names())} OOD classes>"
 
     def get_ID_train(self) -> Split:
         return self._splits["train"]
@@ -158,19 +266,19 @@ class ArrayDataset(Dataset):
         return self._splits["test"]
 
     def get_all_subset_names(self) -> list[str]:
-        return list(dict.fromkeys([*self._sources, *self._foreign]))
+        return list(dict.fromkeys([*self._sources, *self._ood_splits]))
 
     def get_OOD_data_specific(self, name: str, usecase: str) -> Split:
-        if name not in self._foreign:
-            rows, white = self._read_foreign(name, self._sources[name])
-            self._foreign[name] = {
-                key: Split(self._fit(self._thin(part, name, key).x, name, white))
+        if name not in self._ood_splits:
+            rows, white = self._read_ood(name, self._sources[name])
+            self._ood_splits[name] = {
+                key: Split(self._conform(self._limit_rows(part, name, key).x, name, white))
                 for key, part in zip(("val", "test"), self._divide(rows, name), strict=True)
             }
-        return self._foreign[name][usecase]
+        return self._ood_splits[name][usecase]
 
-    def _kinds_agree(self, splits: dict[str, Split]) -> None:
-        if self.image_dims and len({self._is_stored(split.x) for split in splits.values()}) > 1:
+    def _check_one_scale(self, splits: dict[str, Split]) -> None:
+        if self.image_dims and len({self._needs_scaling(split.x) for split in splits.values()}) > 1:
             found = ", ".join(f"{key} is {split.x.dtype}" for key, split in splits.items())
             raise ValueError(f"Expected pixels of one scale in all splits, but {found}.")
 
@@ -186,7 +294,7 @@ class ArrayDataset(Dataset):
                 "(--image-shape 28 28 1), or say tabular=True (--tabular)."
             )
 
-    def _is_stored(self, x: Any) -> bool:
+    def _needs_scaling(self, x: Any) -> bool:
         """Whether these are pixels of this data set that have yet to be scaled."""
         return bool(self.image_dims) and (self.unscaled or _is_eight_bit(x))
 
@@ -195,30 +303,31 @@ class ArrayDataset(Dataset):
         known = np.unique(splits["test"].y) if splits["test"].y is not None else np.array([])
         if not np.isin(labels, known).all() or np.isin(known, labels).all():
             raise ValueError(f"Expected to hold out some of the labels {known}, got {labels}.")
-        self._foreign[HELD_OUT] = {}
+        self._ood_splits[HELD_OUT] = {}
         for key, split in splits.items():
-            unseen = np.isin(split.y, labels)  # type: ignore[arg-type]
+            unseen = np.isin(split.y, labels)
             splits[key] = split.take(~unseen)
             if key != "train":
-                self._foreign[HELD_OUT][key] = Split(self._prepare(split.take(unseen), key).x)
+                self._ood_splits[HELD_OUT][key] = Split(self._prepare(split.take(unseen), key).x)
         return np.setdiff1d(known, labels)
 
-    def _thin(self, split: Split, *purpose: str) -> Split:
+    def _limit_rows(self, split: Split, *purpose: str) -> Split:
         if self.max_rows is None or len(split) <= self.max_rows:
             return split
         return split.divide(self.max_rows / len(split), seed_for(self.seed, *purpose))[0]
 
     def _prepare(self, split: Split, key: str) -> Split:
-        split = self._thin(split, key)
+        """A normal split as the model gets it: cut to `max_rows`, and with its pixels scaled."""
+        split = self._limit_rows(split, key)
         if not len(split):
             raise ValueError(f"Expected rows in the {key} split of {self.name}, but it is empty.")
-        if not self._is_stored(split.x):
+        if not self._needs_scaling(split.x):
             return split
         unit = self.as_images(split.x) / np.float32(self.white)
         scaled = self.pixel_scale.from_unit(unit.astype("float32", copy=False))
         return Split(scaled.reshape(split.x.shape), split.y)
 
-    def _read_foreign(self, name: str, source: Any) -> tuple[Split, int | None]:
+    def _read_ood(self, name: str, source: Any) -> tuple[Split, int | None]:
         """The rows, and their value of white if they are pixels that have yet to be scaled."""
         white, arrays = white_level(source), None
         if isinstance(source, str | os.PathLike):
@@ -227,11 +336,11 @@ class ArrayDataset(Dataset):
         split = Split(Split.read(source).x)
         if len(split) < 2:
             raise ValueError(f"{name} needs rows for validation and for test, got {len(split)}.")
-        is_stored = self.image_dims and (isinstance(arrays, Pixels) or _is_eight_bit(split.x))
-        return split, white if is_stored else None
+        needs_scaling = self.image_dims and (isinstance(arrays, Pixels) or _is_eight_bit(split.x))
+        return split, white if needs_scaling else None
 
-    def _fit(self, x: Any, name: str, white: int | None) -> Any:
-        """Give foreign images this data set's size, channels and scale."""
+    def _conform(self, x: Any, name: str, white: int | None) -> Any:
+        """Give an OOD class's images this data set's size, channels and scale."""
         if not self.image_dims:
             return x
         row = self.held_back("val").x.shape[1:]
@@ -252,6 +361,7 @@ class ArrayDataset(Dataset):
         return images.reshape(len(x), *row)
 
     def _check_floats(self, images: np.ndarray, name: str) -> None:
+        """Refuse images of floats that are plainly on another scale than `pixel_range`."""
         black, white = self.pixel_scale
         low, high = np.nanmin(images), np.nanmax(images)
         slack = float(np.max(white - black)) / 10

@@ -8,5 +8,5 @@ class FileNote(UserWarning):
 
 
 def note(text: str) -> None:
-    """Tell the user."""
+    """Issue a `FileNote` with this text."""
     warnings.warn(text, FileNote, stacklevel=3)

@@ -110,7 +110,7 @@ def _svhn(test: Path) -> Arrays:
         if (file := test.with_name(f"{split}_32x32.mat")).exists():
             content = loadmat(file)
             arrays[f"x_{split}"] = np.ascontiguousarray(np.moveaxis(content["X"], -1, 0))
-            arrays[f"y_{split}"] = content["y"].ravel().astype(int) % 10  # it calls the digit 0 ten
+            arrays[f"y_{split}"] = content["y"].ravel().astype(int) % 10  # it labels a 0 as 10
     return arrays
 
 
@@ -146,7 +146,7 @@ class Published(NamedTuple):
 
     Attributes:
         landmark: A file or folder that only this set has, below the folder that it was put in.
-        read: From the landmark to the set's arrays, or to the `Listing` of each split.
+        read: Takes the landmark's path, and gives the set's arrays or the `Listing` of each split.
     """
 
     landmark: str
@@ -169,7 +169,7 @@ PUBLISHED = {
 
 
 def published_at(path: Path) -> tuple[Published, Path] | None:
-    """The set whose landmark this is, or is the only one in this folder; and that landmark."""
+    """The one set that `path` holds or belongs to, and its landmark; None if there is not one."""
     places = [(each, path / each.landmark) for each in PUBLISHED.values()]
     places += [
         (each, path.parent / each.landmark)

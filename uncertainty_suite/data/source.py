@@ -32,11 +32,12 @@ class Source:
         steps: How many batches to read, as in Keras.
         shapes: The shape of one row of each model input, which tells a stream of single rows from
             a stream of batches. If it names them, a DataFrame's columns are taken by those names.
-        rows_per_step: What a step is for input that does not come in batches.
+        rows_per_step: How many rows make a step, for input that does not come in batches.
 
     Attributes:
         rows: How many rows there are, if that is known before reading.
-        example: A batch of the first row; of no row if there is none; None for an empty stream.
+        example: A batch that holds only the first row. It is an empty batch for empty arrays, and
+            None for an empty stream.
         first_labels: Returns the labels of a stream's first batch, or None.
     """
 
@@ -122,7 +123,7 @@ def _one_row(record: Mapping[Any, Any]) -> dict[Any, np.ndarray]:
 
 
 def _by_column(x: Any, shapes: Tree) -> Any:
-    """A DataFrame's columns, if the model has a named input for each number or text of a row."""
+    """A DataFrame as a dict of its columns, if the model has a named input for each; else `x`."""
     is_named = isinstance(shapes, Mapping) and all(
         shape in ((), (1,), (None,)) for shape in shapes.values()
     )

@@ -13,8 +13,8 @@ Row = list[str]
 
 _SEPARATORS = "\t;|,"
 _QUOTED = re.compile(rf'(?<![^\n{_SEPARATORS} ])"(?:[^"]|"")*"')
-_LONGEST_UNIT = 5  # characters; a longer word in every cell, such as "unknown", is none
-_FEWEST_FOR_A_RANGE = 10  # cells, before a value far outside theirs means anything
+_LONGEST_UNIT = 5  # characters; a longer word that fills a row, such as "unknown", is not a unit
+_FEWEST_FOR_A_RANGE = 10  # with fewer cells, a first row far from the others may well be data
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Layout:
 
 
 def find_layout(lines: list[str], header: bool | None, separator: str | None = None) -> Layout:
-    """Work it out. `header` says whether there is one, where the cells themselves do not."""
+    """The layout of a file that starts with these lines. `header` overrules what the cells show."""
     separator = separator or _find_separator(lines)
     rows = _split(lines, separator)
     filled = {line: row for line, row in rows.items() if any(row)}
@@ -85,6 +85,8 @@ def _heading(
     """How many rows come before the data, which of them has the names, and whether that is a guess.
 
     Args:
+        rows: The table's rows, from the first that is about as wide as the rest.
+        width: How many cells a row usually has.
         cells: How many of a row's cells are usually filled.
     """
     later = rows[len(rows) // 2 :]
@@ -94,12 +96,12 @@ def _heading(
         return 2 * sum(map(_is_value, present)) > len(present)
 
     def tally(row: Row) -> tuple[int, int]:
-        """Its values and its words, in the columns of values."""
+        """How many numbers or dates, and how many words, a row has in the columns of values."""
         present = [cell for column in valued if not is_missing(cell := _cell(row, column))]
         return (values := sum(map(_is_value, present))), len(present) - values
 
     def is_units(row: Row) -> bool:
-        """Whether words below the names say what the values are, and do not stand in for some."""
+        """Whether a row of words below the names holds units, and is not data such as `<0.1`."""
         words = [cell for column in valued if not is_missing(cell := _cell(row, column))]
         others = (cell for column, cell in enumerate(row) if column not in valued)
         is_repeated = len(set(words)) == 1 and len(words[0]) > _LONGEST_UNIT
@@ -113,7 +115,7 @@ def _heading(
     )
     worded = [i for i in range(clean) if tally(rows[i])[1]]
     if worded:
-        # Of titles, group names, names and units, the names are the row that tells most apart.
+        # Titles, names of groups and units repeat, so the names have the most distinct cells.
         best = max(
             worded[::-1] if width == 1 else worded,
             key=lambda i: (_distinct(rows[i]), not rows[i][0].startswith("#")),
@@ -126,7 +128,7 @@ def _heading(
         else:
             values, words = tally(rows[best])
             if header is None and best == 0 and values > words and _has_fraction(rows[0]):
-                raise _header_or_data(rows[0])  # as a first row with one word among its numbers
+                raise _header_or_data(rows[0])  # it may be data, with a word for one number
             return count, rows[best], header is None and values >= words
     else:
         count = 0
@@ -186,7 +188,7 @@ def _numbers(cells: Iterable[str]) -> list[float]:
 
 
 def _find_separator(lines: list[str]) -> str:
-    """The one that stands equally often, outside quotes, in the most lines."""
+    """The separator that the most lines have equally often, outside quotes."""
     if lines and (hint := re.fullmatch(r'"?sep=(.)"?\n', lines[0])):
         return hint[1]
     bare = [line for line in _QUOTED.sub("q", "".join(lines)).split("\n") if line.strip()]
@@ -224,6 +226,7 @@ def _split(lines: list[str], separator: str) -> dict[int, Row]:
 
 
 def _usual(counts: Iterable[int]) -> int:
+    """The most frequent count; of equally frequent ones, the highest."""
     tally = Counter(counts)
     return max(tally, key=lambda count: (tally[count], count))
 

@@ -8,10 +8,10 @@ import re
 import zipfile
 import zlib
 from collections import Counter, deque
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from uncertainty_suite.data.table_layout import Layout, find_layout
 _LINES_TO_INSPECT = 200
 _MIDNIGHT = " 00:00:00"
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
+_FORMULA_TAG = re.compile(rb"[<:]f[ >]")
 _FORMULA_START = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -132,12 +133,39 @@ def _read_workbook(path: Path, options: TableOptions) -> _Read:
     names = [name for name, sheet in sheets.items() if sheet.size] or [*sheets]
     if options.sheet is None and len(names) > 1:
         raise ValueError(f"It has several sheets: {', '.join(names)}. Give one with --key.")
-    sheet = sheets[spelling(options.sheet or names[0], names, "sheet")]
+    name = spelling(options.sheet or names[0], names, "sheet")
+    if cell := _formula_without_result(path, name):
+        raise ValueError(
+            f"The cell {cell} holds a formula, but the file does not hold its result, as happens "
+            "when a program wrote it. Open it in a spreadsheet and save it again, or write values."
+        )
+    sheet = sheets[name]
     sheet = sheet[(sheet != "").any(axis=1).cummax()]  # from the first row that is filled
     text = sheet.to_csv(header=False, index=False, lineterminator="\n")
     if set(re.findall(r" \d\d:\d\d:\d\d\b", text)) == {_MIDNIGHT}:  # a workbook has no plain dates
         text = text.replace(_MIDNIGHT, "")
     return _parse(text, replace(options, decimal=options.decimal or "."), separator=",")
+
+
+def _formula_without_result(path: Path, sheet: str) -> str | None:
+    """The first such cell, as in "B2". pandas would read it as empty."""
+    import openpyxl
+
+    with zipfile.ZipFile(path) as file:  # most files have no formula, and are not parsed again
+        parts = (file.read(name) for name in file.namelist() if name.endswith(".xml"))
+        if not any(map(_FORMULA_TAG.search, parts)):
+            return None
+
+    def cells(results: bool) -> Iterator[Any]:
+        with closing(openpyxl.load_workbook(path, read_only=True, data_only=results)) as book:
+            book[sheet].reset_dimensions()  # the size that a file states may be wrong
+            yield from chain.from_iterable(book[sheet].rows)
+
+    for typed, result in zip(cells(results=False), cells(results=True), strict=True):
+        is_empty_text = result.data_type == "str"  # which is a result, as of =IF(A1, 1, "")
+        if typed.data_type == "f" and result.value is None and not is_empty_text:
+            return typed.coordinate
+    return None
 
 
 def _read_parquet(path: Path, options: TableOptions) -> _Read:
@@ -161,6 +189,7 @@ _DAMAGE = (gzip.BadGzipFile, EOFError, zlib.error, zipfile.BadZipFile)
 
 
 def _parse(text: str, options: TableOptions, separator: str | None = None) -> _Read:
+    """Find the layout in the first lines, let pandas read the cells, and then type the columns."""
     lines = io.StringIO(text.rstrip("\r\n ").removesuffix("```").rstrip("\r\n "))
     layout = find_layout(list(islice(lines, _LINES_TO_INSPECT)), options.header, separator)
     notes = list(layout.notes)
