@@ -204,7 +204,7 @@ def _describe(study: Study, mistakes: np.ndarray | None) -> dict[str, str]:
 def _doubts(study: Study, mistakes: np.ndarray | None) -> list[str]:
     if mistakes is None:
         return []
-    guessing = np.bincount(study.split("test").y).max() / len(mistakes)  # type: ignore[arg-type]
+    guessing = np.bincount(study.split("test").y).max() / len(mistakes)
     if 1 - mistakes.mean() > guessing + (1 - guessing) / 4:
         return []
     return [
