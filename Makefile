@@ -7,7 +7,7 @@ INSIDE_KERAS := $(addprefix tests/,derived engine features packed/test_layers.py
 	ensemble/test_real_models.py laws/test_as_in_training.py laws/test_as_predict.py)
 HUB := .venv/keras-hub
 
-.PHONY: demo test test-torch lint docs
+.PHONY: demo test test-torch lint docs pictures
 
 demo: .venv/.package
 	$(BIN)/uncertainty-suite demo
@@ -31,6 +31,11 @@ lint: .venv/.tools
 docs: .venv/.tools
 	$(BIN)/mkdocs build --strict
 
+# Runs the tutorials, and keeps the pictures that they show. It needs Chromium.
+pictures: .venv/.tools $(HUB)
+	PYTHONPATH=$(CURDIR) $(BIN)/python docs/tutorials/make_pictures.py table forecasts
+	PYTHONPATH=$(CURDIR):$(CURDIR)/$(HUB) $(BIN)/python docs/tutorials/make_pictures.py pretrained-model
+
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
@@ -43,6 +48,7 @@ $(HUB): | .venv/.tools
 	$(BIN)/pip install -q --no-deps --target $@ keras==3.15.1 "keras-hub==0.32.*" \
 		"tensorflow-text==$$($(BIN)/pip show tensorflow | sed -n 's/^Version: \(.*\)\..*/\1/p').*" \
 		"tokenizers<0.23" regex sentencepiece
+	$(BIN)/pip install -q --target $@ huggingface_hub safetensors
 
 .venv/.package: setup.cfg | $(BIN)/pip
 	$(BIN)/pip install -q -e .

@@ -17,7 +17,7 @@ from tests.snippets import TUTORIALS, picture_sources, run_page
 def screenshot(report: Path) -> Path:
     """Photograph the top of a web page."""
     picture = report.with_suffix(".png")
-    flags = ["--headless", "--no-sandbox", "--hide-scrollbars", "--window-size=1000,1330"]
+    flags = ["--headless", "--no-sandbox", "--hide-scrollbars", "--window-size=1100,1340"]
     browser = os.environ.get("CHROMIUM", "chromium")
     command = [browser, *flags, f"--screenshot={picture}", report.as_uri()]
     subprocess.run(command, check=True, capture_output=True)
@@ -30,7 +30,7 @@ def make_pictures(page: Path) -> None:
         run_page(page, folder)
         for picture, source in picture_sources(page, folder).items():
             with Image.open(screenshot(source) if source.suffix == ".html" else source) as image:
-                small = image.convert("RGB").quantize(method=Image.Quantize.FASTOCTREE)
+                small = image.convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE, kmeans=1)
             picture.parent.mkdir(exist_ok=True)
             small.save(picture, optimize=True)
 
