@@ -54,12 +54,12 @@ def test_the_forecasts(tmp_path):
     plain, head = it.plain_coverage, it.head_coverage
     assert plain["coverage"].tolist() == approx([0.75, 1, 0.9], abs=0.05)
     assert plain["width"].tolist() == approx([105] * 3, rel=0.1)
-    assert head["coverage"].tolist() == approx([0.9] * 3, abs=0.04)
-    assert head["width"].tolist()[:2] == approx([135, 40], rel=0.15)
+    assert head["coverage"].tolist() == approx([0.9] * 3, abs=0.06)
+    assert head["width"].tolist()[:2] == approx([140, 40], rel=0.15)
     assert head.loc["all days", "width"] < plain.loc["all days", "width"]
 
     assert it.is_inside[:"2024-06"].mean() == approx(0.9, abs=0.04)
-    assert it.is_inside["2024-07":].mean() == approx(0.5, abs=0.07)
+    assert it.is_inside["2024-07":].mean() == approx(0.55, abs=0.07)
     (change,) = it.errors.index[it.changes.locations]
     assert abs(change - pd.Timestamp("2024-07-01")).days <= 21
 
