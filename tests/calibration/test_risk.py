@@ -130,3 +130,11 @@ def test_masks_of_0_and_255_get_the_remedy_that_keeps_the_foreground():
     probs, truth = masks(np.random.default_rng(0), 20)
     with pytest.raises(ValueError, match="foreground of a mask, pass labels == 255"):
         RiskController().fit(probs, truth * np.uint8(255))
+
+
+def test_it_warns_if_empty_inputs_leave_the_others_much_to_miss():
+    probs, truth = np.random.default_rng(0).random((2, 200, 50))
+    truth = (truth < probs) & (np.arange(200) < 25)[:, None]
+    with pytest.warns(UserWarning, match="Only 25 of the 200 inputs.*may miss 76%"):
+        masks = RiskController(0.1).fit(probs, truth).predict(probs)
+    assert missed_shares(truth, masks)[:25].mean() == pytest.approx(0.76, abs=0.01)

@@ -3,7 +3,7 @@
 import math
 import warnings
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,6 +14,7 @@ from uncertainty_suite.calibration.error_bounds import threshold_for_error
 from uncertainty_suite.calibration.ranks import share_rank
 from uncertainty_suite.calibration.reader import Classified, Reader
 from uncertainty_suite.core.checks import check_fraction
+from uncertainty_suite.core.display import as_html, frame_of
 from uncertainty_suite.core.trees import FLOAT32_MAX
 from uncertainty_suite.metrics.inputs import (
     as_column,
@@ -24,32 +25,67 @@ from uncertainty_suite.metrics.inputs import (
     one_each,
 )
 from uncertainty_suite.metrics.layout import IGNORED
-from uncertainty_suite.quantifiers.arrays import Array, namespace
+from uncertainty_suite.quantifiers.arrays import SameArray, namespace
 from uncertainty_suite.quantifiers.base import QuantifierLike
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Decisions(NamedTuple):
+    """What `Abstainer.predict` returns. It unpacks as a pair.
+
+    Args:
+        predictions: The predicted classes, or a regressor's values.
+        accepted: True where the prediction is sure enough to use.
+    """
+
+    predictions: np.ndarray
+    accepted: np.ndarray
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A table with the columns `prediction` and `accepted`, and a row for each prediction."""
+        predictions, accepted = self
+        of_each_value = np.broadcast_to(accepted.T, predictions.T.shape).T
+        return frame_of({"prediction": predictions, "accepted": of_each_value})
+
+    def _repr_html_(self) -> str:
+        return as_html(self.to_frame())
 
 
 @dataclass(eq=False, repr=False)
 class Abstainer(ClassCalibrator):
-    """Accepts an input when its score is at most `threshold_`.
+    """Accepts a prediction when its uncertainty is at most `threshold_`, and refuses the rest.
 
-    Give either `max_error` or `coverage`. A classifier's pixels, tokens and sigmoid units are
-    each accepted or not. Those of one input depend on each other, so `max_error` then bounds the
-    mean, over inputs, of the error among an input's accepted positions, and needs many inputs.
+    Give either `max_error` or `coverage`. The error is bounded over all accepted inputs together,
+    so check a rare class with `us.metrics.class_table`.
+
+    A classifier's pixels, tokens and sigmoid units are each accepted or not. Those of one input
+    depend on each other, so `max_error` then bounds the mean, over inputs, of the error among an
+    input's accepted positions. That needs many inputs, however large they are.
 
     >>> abstainer = Abstainer("pcs", coverage=0.6).fit([0.99, 0.9, 0.8, 0.6])
-    >>> abstainer.accept([0.95, 0.55])
-    array([ True, False])
+    >>> abstainer.predict([0.95, 0.45])
+    Decisions(predictions=array([1, 0]), accepted=array([ True, False]))
+
+    Args:
+        quantifier: What scores the inputs, by default `"max_softmax"`. Confidences are negated, so
+            that a higher score is always less sure.
+        max_error: The highest share of wrong predictions among accepted new inputs. It accepts as
+            many inputs as the held-out data can show to be safe.
+        confidence: The probability, over held-out sets, that the bound `max_error` holds.
+        coverage: The share of new inputs to accept.
+        tolerance: For regression, how far from the target a prediction may be and count as right.
+            If an input has several outputs, their worst score and their worst error count.
+        model: A model to run on `x`. Without one, `x` holds outputs that you already have.
+        num_samples, batch_size, seed, from_logits, handles_nan: See `Calibrator`.
+        ignore_class, multi_label, sampled, max_positions: For maps, sequences and multi-label
+            outputs. See `Calibrator`.
 
     Attributes:
-        quantifier: What scores the inputs, by default `"max_softmax"`. Confidences are negated, so
-            higher is always less sure.
-        max_error: Accept as much as can be shown to keep the share of wrong predictions, among
-            accepted new inputs, at or below this.
-        confidence: The share of validation sets for which that promise holds.
-        coverage: Accept this share of new inputs.
-        tolerance: For regression, how far from the target a prediction may be and count as right.
-            Of several output elements, the worst score and the worst error count.
-        coverage_, error_: The share of the validation data accepted, and the error among it.
+        threshold_: The highest score that is accepted.
+        coverage_: The share of the held-out data that is accepted.
+        error_: The share of wrong predictions among those; None if `fit` had no labels.
     """
 
     quantifier: QuantifierLike | None = None
@@ -75,9 +111,18 @@ class Abstainer(ClassCalibrator):
         return super().samples_model and self._quantifier.takes_samples
 
     def fit(self, x: Any, labels: ArrayLike | None = None) -> Self:
-        """Choose the threshold from held-out outputs, or the model's inputs.
+        """Choose the threshold on data that the model was not trained on.
 
-        `coverage` needs no labels.
+        Args:
+            x: Probabilities, samples or a regressor's `(mean, std)`; or the inputs of `model`.
+            labels: The true classes or targets, unless `x` is a data set of `(x, y)` batches.
+                With `coverage`, none are needed.
+
+        Returns:
+            This abstainer.
+
+        Raises:
+            ValueError: If no threshold can be shown to keep `max_error`, or a row has NaN.
         """
         with self._learning(x, labels) as (reader, truth):
             if self._reads_classes(reader):
@@ -89,17 +134,36 @@ class Abstainer(ClassCalibrator):
         return self
 
     def fit_scores(self, scores: ArrayLike, wrong: ArrayLike | None = None) -> Self:
-        """Choose it from any scores (higher is less sure), and whether each prediction is wrong."""
+        """Choose the threshold for scores of your own, such as a monitor's.
+
+        Args:
+            scores: One for each held-out input. Higher must mean less sure.
+            wrong: Whether each prediction is wrong. With `coverage`, it is not needed.
+
+        Returns:
+            This abstainer, for use with `accept_scores`.
+
+        Raises:
+            ValueError: If no threshold can be shown to keep `max_error`, or a score is NaN.
+        """
         with self.fitting():
             self._learn(scores, wrong)
             self.classes_ = self.layout_ = None
         return self
 
-    def predict(self, x: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Return the predictions, and for each input whether it is accepted.
+    def predict(self, x: Any) -> Decisions:
+        """Predict, and say which predictions are accepted.
 
-        A row with NaN or infinity is rejected, and gets the class -1 or the value NaN. For a
-        classifier's maps, sequences and sigmoid units, both have an entry for each decision.
+        Args:
+            x: New data, of the kind that `fit` was given.
+
+        Returns:
+            The pair `(predictions, accepted)`. For a classifier's maps, sequences and sigmoid
+            units, both have an entry for each position or unit. A row with NaN or infinity is
+            refused, and gets the class -1 or the value NaN.
+
+        Raises:
+            ValueError: If it was fitted by `fit_scores` and has no quantifier to compute them.
         """
         reader = self._reader_of_new_rows(x)
         if self.quantifier is None and self.classes_ is None:
@@ -110,33 +174,55 @@ class Abstainer(ClassCalibrator):
         if has_no_rows(x):
             units = [self.classes_ or 0] * self.layout.multi_label
             kind = int if self._quantifier.reads == "probabilities" else np.float32
-            return self._no_results(kind, *units), self._no_results(bool, *units)
+            return Decisions(self._no_results(kind, *units), self._no_results(bool, *units))
         if not self._reads_classes(reader):
             predictions, scores = self._values(reader)
-            return predictions, self.formula(scores)
+            return Decisions(predictions, self.formula(scores))
 
         def of_rows(found: list[Classified], inputs: Any) -> tuple[np.ndarray, np.ndarray]:
             predictions, scores, probs = found[0]
             check_classes(probs, self.classes_ or probs.shape[1])
             return predictions, self.formula(scores)
 
-        return reader.classes([self._quantifier], of_rows)
+        return Decisions(*reader.classes([self._quantifier], of_rows))
 
     def accept(self, x: Any) -> np.ndarray:
-        """Return True for each input that is accepted."""
-        return self.predict(x)[1]
+        """Say which predictions are accepted.
+
+        Args:
+            x: New data, of the kind that `fit` was given.
+
+        Returns:
+            The booleans `predict(x).accepted`.
+        """
+        return self.predict(x).accepted
 
     def accept_scores(self, scores: ArrayLike) -> np.ndarray:
-        """`accept`, for scores like those of `fit_scores`. NaN is rejected."""
+        """Say which scores of your own are accepted.
+
+        Args:
+            scores: One for each input, of the kind that `fit_scores` was given.
+
+        Returns:
+            Booleans of shape `(inputs,)`. NaN is refused.
+        """
         self.check_ready()
         if has_no_rows(scores):
             return np.empty(0, bool)
         return self.formula(one_each("scores", as_numbers("scores", scores)))
 
-    def formula(self, scores: Array) -> Array:
-        """`accept_scores` on an array or tensor of any shape, with no checks."""
+    def formula(self, scores: SameArray) -> SameArray:
+        """`accept_scores` without checks, for use inside a Keras layer or an exported graph.
+
+        Args:
+            scores: An array or a tensor of any shape.
+
+        Returns:
+            Booleans of the same shape.
+        """
         threshold = self.threshold_
-        if math.isfinite(threshold) and not (namespace(scores) is np and scores.itemsize > 4):
+        is_double = namespace(scores) is np and scores.itemsize > 4
+        if math.isfinite(threshold) and not is_double:  # it must not overflow in single precision
             threshold = min(max(threshold, -FLOAT32_MAX), FLOAT32_MAX)
         return scores <= threshold
 
@@ -147,12 +233,12 @@ class Abstainer(ClassCalibrator):
     def _learn_classes(self, reader: Reader, has_labels: bool) -> None:
         predictions, scores, probs = reader.classes([self._quantifier])[0]
         truth = reader.truth() if has_labels else predictions
-        counted, inputs = slice(None) if truth.ndim == 1 else truth != IGNORED, None
+        counted = slice(None) if truth.ndim == 1 else truth != IGNORED
+        inputs = None
         if reader.inputs is not None and not reader.layout.is_flat:
             inputs = np.broadcast_to(reader.inputs, truth.shape[::-1]).T[counted]
-        self._learn(
-            scores[counted], (predictions != truth)[counted] if has_labels else None, inputs
-        )
+        wrong = (predictions != truth)[counted] if has_labels else None
+        self._learn(scores[counted], wrong, inputs)
         self.classes_ = probs.shape[1]
 
     def _learn(
@@ -199,7 +285,11 @@ class Abstainer(ClassCalibrator):
 
 
 def _worst(elements: np.ndarray, predictions: np.ndarray, may_be_padded: bool) -> np.ndarray:
-    """Each row's highest element, but for padding, which has no prediction. NaN if unknown."""
+    """The highest element of each row, or NaN if the row's predictions are unknown.
+
+    A padded position has no prediction either. If there may be padding, such positions are
+    skipped, and a row is unknown only if it has no prediction at all.
+    """
     elements, absent = (
         each.reshape(len(each), -1) for each in (elements, ~np.isfinite(predictions))
     )

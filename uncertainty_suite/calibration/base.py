@@ -14,25 +14,44 @@ from uncertainty_suite.calibration.reader import Reader, check_position_options
 from uncertainty_suite.calibration.running import predictor_of
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_seed
-from uncertainty_suite.core.files import PathLike
 from uncertainty_suite.core.fingerprint import Fingerprint
 from uncertainty_suite.core.fitted import Fitted
 from uncertainty_suite.metrics.layout import Layout
-from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES, QuantifierLike
+from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class Calibrator(Fitted):
-    """Learns from held-out data. Parameters are fields, and what `fit` learns ends in `_`.
+    """The base of the scalers, the conformal predictors, `Abstainer` and `RiskController`.
 
-    A subclass fits inside `with self._learning(x, labels) as (reader, labels):`, and afterwards
-    reads new rows through `self._reader_of_new_rows(x)`.
+    Each learns from held-out data in `fit`, and then answers for new data in `predict`. What it
+    learned is in attributes that end in an underscore. Each has `save`, `get_params` and
+    `set_params`, and works with `sklearn.base.clone`.
+
+    The last four arguments exist only in the calibrators of classifiers.
+
+    Args:
+        model: With a model, `x` is always its inputs. Without one, `x` holds outputs that you
+            already have. A stochastic model or an ensemble is sampled; of any other model,
+            `predict` is used.
+        num_samples: How many samples a stochastic model draws for each input.
+        batch_size: How many rows the model gets at a time. By default it is chosen to fit the
+            model's size.
+        seed: Sets the dropout masks of a sampled model, which all rows share. Without a seed,
+            `fit` draws one and keeps it.
+        from_logits: Whether the outputs are logits. None asks the model's last layer and loss.
+        handles_nan: Pass True if the model fills in missing inputs itself. Otherwise a row with
+            NaN counts as unknown.
+        ignore_class: The label of what `fit` leaves out, such as void pixels. Positions that the
+            model masks as padding are left out without it.
+        multi_label: Whether each output unit is a sigmoid with a yes or no of its own. None finds
+            that out from the model and the labels.
+        sampled: Whether axis 1 of an array of outputs holds samples, and not pixels or tokens.
+            None finds that out from the shape of the labels.
+        max_positions: Of larger maps and sequences, `fit` keeps a random sample of this many
+            positions. By default it is half a million, and fewer with over 8 classes.
 
     Attributes:
-        model: With a model, `x` is always its inputs; without, `x` is outputs that you have. A
-            stochastic model or an ensemble is sampled, and any other needs only `predict`.
-        seed: Sets the masks of a sampled model, which all rows share. Without it, `fit` draws one.
-        num_samples, batch_size, from_logits, handles_nan: As in `predict_quantified`.
         from_logits_: Whether `fit` took the outputs for logits.
     """
 
@@ -53,13 +72,17 @@ class Calibrator(Fitted):
 
     @property
     def samples_model(self) -> bool:
+        """Whether it reads the model's samples, and not its plain prediction."""
         return self.model is not None and predictor_of(self.model).gives_samples
 
     @contextmanager
     def _learning(self, x: Any, labels: ArrayLike | None) -> Iterator[tuple[Reader, Labels]]:
-        """`fitting`, which yields a reader of `x` and its labels, and keeps what reading showed."""
+        """Surround a subclass's fit, and give it a reader of `x` and the labels.
+
+        Afterwards it notes how the outputs were read, so that new rows are read in the same way.
+        """
         with self.fitting(x):
-            self.from_logits_ = False
+            self.from_logits_ = False  # an earlier fit must not sway how this one reads
             reader = self._reader(x)
             yield reader, reader.with_labels(labels)
             self.from_logits_ = reader.head.are_logits
@@ -118,16 +141,8 @@ class Calibrator(Fitted):
 class ClassCalibrator(Calibrator):
     """A calibrator of a classifier, which may give a class to each pixel, token or sigmoid unit.
 
-    The labels of `fit` show which axes the outputs have, and `predict` expects the same.
-
-    Attributes:
-        ignore_class: The label of what `fit` leaves out, such as void pixels. Positions that the
-            model masks as padding are left out by themselves.
-        multi_label: Whether each unit is a problem of two classes. None asks the model and the
-            labels.
-        sampled: Whether axis 1 of an array of outputs holds samples. None asks the labels.
-        max_positions: Of larger maps and sequences, `fit` keeps a random sample of so many
-            positions. By default it is half a million, and fewer with over 8 classes.
+    The labels of `fit` show which axes the outputs have, and `predict` expects the same axes.
+    `Calibrator` describes the arguments.
     """
 
     layout_ = None
@@ -149,29 +164,18 @@ class ClassCalibrator(Calibrator):
     @contextmanager
     def _learning(self, x: Any, labels: ArrayLike | None) -> Iterator[tuple[Reader, Labels]]:
         with super()._learning(x, labels) as (reader, given):
-            reader.fitted = None
+            reader.fitted_layout = None  # the new labels decide, and not an earlier fit
             yield reader, given
             self.layout_ = tuple(reader.layout)
 
     def _no_results(self, dtype: Any, *row: int) -> np.ndarray:
-        """What `predict` gives for no inputs, if it has this `row` for each position."""
+        """What `predict` returns for no inputs. `row` is the shape of one position's result."""
         return np.empty((0, *self.layout.positions, *row), dtype)
 
     def _reader(self, x: Any, **options: Any) -> Reader:
         names = ("ignore_class", "multi_label", "sampled", "max_positions")
         options |= {name: getattr(self, name) for name in names}
-        return super()._reader(x, fitted=self.layout_ and self.layout, **options)
-
-
-def load(path: PathLike, model: Any = None, quantifier: QuantifierLike | None = None) -> Any:
-    """Open what a calibrator, conformal predictor or abstainer saved.
-
-    Args:
-        path: The file.
-        model: The model that it was fitted for. Without one, it takes that model's outputs.
-        quantifier: The quantifier that it was fitted with, if its name alone does not give it.
-    """
-    return Calibrator.load(path, model, quantifier=quantifier)
+        return super()._reader(x, fitted_layout=self.layout_ and self.layout, **options)
 
 
 def has_no_rows(x: Any) -> bool:
@@ -181,11 +185,11 @@ def has_no_rows(x: Any) -> bool:
 
 
 def check_classes(outputs: np.ndarray, fitted: int) -> np.ndarray:
-    """Return `(inputs, classes)` outputs, if they have as many classes as at `fit`."""
+    """Return `(inputs, classes)` outputs, after checking that `fit` saw as many classes."""
     if outputs.shape[1] != fitted:
         raise ValueError(
             f"Expected outputs for {fitted} classes, as at fit, got {outputs.shape[1]}. "
-            "Pass one input as a row, of shape (1, classes)."
+            "Pass outputs of the same model, and a single input with the shape (1, classes)."
         )
     return outputs
 

@@ -13,15 +13,15 @@ from uncertainty_suite.quantifiers.arrays import Array, namespace
 _STEEPNESS = 64
 
 SLACK = 1e-3
-"""More than rounding moves a smooth draw. New rows get it on top, so that ties stay covered."""
+"""Added to a new row's draw. Rounding moves a draw by less, so it cannot shut out a tie."""
 
 
 def smooth_draws(top: Array, second: Array, phase: float) -> Array:
     """A number in [0, 1] from each row's two highest probabilities. Higher gives larger sets.
 
-    It is a triangle wave of their log ratio: too fast to say anything of the class, and too slow
-    for a network's rounding, which differs with the batch, to move it much. Any fixed function of
-    the row keeps the guarantee, since held-out and new rows stay exchangeable.
+    It is a triangle wave of their log ratio. The wave is steep enough to be as good as random, but
+    continuous, so a network's rounding, which differs with the batch, barely moves it. Any fixed
+    function of the row keeps the guarantee, since held-out and new rows stay exchangeable.
 
     Rows that are wholly certain are common and all alike, so they get 1, and never an empty set.
     """

@@ -1,10 +1,12 @@
 """The highest threshold on a score under which the error can be shown to be low.
 
-Candidates are tested from the strictest up (Learn then Test; Angelopoulos et al., 2021,
-arXiv:2110.01052). Each has a part of the risk and, if it passes, hands all it has to the next,
-which bounds the chance of any false pass by that risk (the fallback procedure; Wiens, 2003).
-The first has a third of the risk, and so has the last, which accepts everything: if errors barely
-follow the score, it has the most evidence and inherits nothing. The others share the rest.
+Candidate thresholds are tested from the strictest to the loosest (Learn then Test; Angelopoulos et
+al., 2021, arXiv:2110.01052). The risk of a false pass is divided among them. A candidate that
+passes hands its part on to the next, which still bounds the chance of any false pass by the whole
+risk (the fallback procedure; Wiens, 2003).
+
+The first candidate gets a third of the risk. So does the last, which accepts everything: if errors
+barely follow the score, it has the most evidence but inherits nothing. The others share the rest.
 """
 
 import math
@@ -12,6 +14,7 @@ import math
 import numpy as np
 
 _CANDIDATES, _CANDIDATES_FOR_MAPS = 1000, 100
+# The test by betting averages the wealth of five gamblers, who stake these shares of it.
 _STAKES = 0.99 / 2.0 ** np.arange(5)
 _STAKE_WEIGHTS = np.array([8, 4, 2, 1, 1]) / 16
 
@@ -32,13 +35,15 @@ def threshold_for_error(
 
     Args:
         scores, wrong: For each decision, its score and whether it is wrong.
-        risk: The chance that the error does exceed it.
+        max_error: The error to stay under.
+        risk: The chance that is allowed for the error to exceed it after all.
         inputs: The input of each decision, if one has several. The error is then the mean, over
             the inputs with an accepted decision, of the share of those that are wrong.
     """
     from scipy.special import bdtr
 
     total, ordered = len(scores), np.sort(scores)
+    # `first` is how many decisions the strictest candidate accepts.
     least, first = (least_inputs_for_error(max_error, each) for each in (risk, risk / 3))
     promise = f"an error of at most {max_error:g} with confidence {1 - risk:g}"
     count, candidates = total, _CANDIDATES
@@ -53,8 +58,10 @@ def threshold_for_error(
             "Add data, raise max_error, or lower confidence."
         )
     ranks = np.unique(np.linspace(min(first, total), total, candidates).round().astype(int))
-    released = risk / 3 * np.interp(np.log(ranks), np.log([first, max(total, first + 1)]), [1, 2])
-    released[-1] = risk
+    risk_so_far = (
+        risk / 3 * np.interp(np.log(ranks), np.log([first, max(total, first + 1)]), [1, 2])
+    )
+    risk_so_far[-1] = risk
     thresholds = ordered[ranks - 1]
     accepted = ordered.searchsorted(thresholds, side="right")
     errors = np.sort(scores[wrong]).searchsorted(thresholds, side="right")
@@ -66,8 +73,13 @@ def threshold_for_error(
         p_values = p_values[thresholds.searchsorted(thresholds)]  # ties repeat a threshold
 
     best, level = None, 0.0
-    for threshold, p, part in zip(thresholds, p_values, np.diff(released, prepend=0), strict=True):
-        best, level = (threshold, level + part) if p <= level + part else (best, 0.0)
+    own_risks = np.diff(risk_so_far, prepend=0)
+    for threshold, p_value, own_risk in zip(thresholds, p_values, own_risks, strict=True):
+        level += own_risk
+        if p_value <= level:
+            best = threshold
+        else:
+            level = 0.0
     if best is None:
         nearest = np.lexsort((errors / accepted, p_values))[0]
         what = "inputs" if inputs is None else f"decisions in {count} inputs"

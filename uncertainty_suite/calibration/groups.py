@@ -1,10 +1,12 @@
 """A threshold for each group of rows (Mondrian conformal prediction; Vovk et al., 2003).
 
-Groups that are too small for one of their own share the last, with those that `fit` never saw.
+Groups with too few rows for a threshold of their own share one, which comes last in every array.
+A group that `fit` never saw gets that one too.
 """
 
 import warnings
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,13 +38,14 @@ def learn_groups(groups: ArrayLike | None, rows: int, alpha: float, everything: 
     [array([0, 2]), array([1, 3])]
 
     Args:
-        everything: What a row gets if there is no threshold for it, for the warning.
+        groups: A name or number for each of the `rows`, or None.
+        everything: For the warning: what a row gets if there is no threshold for it.
     """
     if groups is None:
         return Groups(None, [], [np.arange(rows)])
     names, numbers = _distinct(groups, rows)
     is_own, members = divide(numbers, len(names), least_inputs(alpha))
-    own, shared = ([n for n, has in zip(names, is_own, strict=True) if has == w] for w in (1, 0))
+    own, shared = list(compress(names, is_own)), list(compress(names, ~is_own))
     if shared:
         is_pooled = len(members[-1]) >= least_inputs(alpha)
         warn_of_small("groups", shared, alpha, None if is_pooled else f"get {everything}")
@@ -85,7 +88,12 @@ def check_groups(numbers: np.ndarray, rows: int) -> None:
 
 
 def divide(numbers: np.ndarray, count: int, least: int) -> tuple[np.ndarray, list[np.ndarray]]:
-    """Which of `count` numbers have `least` rows or more; the rows of each such, then the rest."""
+    """Divide rows by their `numbers`, which run from 0 to `count − 1`.
+
+    Returns:
+        For each number, whether at least `least` rows have it. And a list with the rows of each
+        such number, and lastly all other rows.
+    """
     sizes = np.bincount(numbers, minlength=count)
     is_own = sizes >= least
     places = np.where(is_own, is_own.cumsum() - 1, is_own.sum()).astype(np.min_scalar_type(count))
@@ -93,7 +101,10 @@ def divide(numbers: np.ndarray, count: int, least: int) -> tuple[np.ndarray, lis
 
 
 def warn_of_small(kind: str, names: list[Any], alpha: float, outcome: str | None) -> None:
-    """Name the classes or groups that share a threshold, or say what the `outcome` is instead."""
+    """Warn that these classes or groups have too few rows, with the `outcome` for them.
+
+    Without an `outcome`, it says that they share one threshold.
+    """
     warnings.warn(
         f"The {kind} {listed(names)} have fewer than the {least_inputs(alpha)} calibration rows "
         f"that alpha={alpha:g} needs, so they "

@@ -15,9 +15,10 @@ from uncertainty_suite.calibration.base import Calibrator, has_no_rows
 from uncertainty_suite.calibration.groups import find_groups, learn_groups
 from uncertainty_suite.calibration.ranks import covering_rank, least_inputs
 from uncertainty_suite.calibration.reader import Reader
+from uncertainty_suite.calibration.spreads import middle_and_half_width
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_fraction, check_number
-from uncertainty_suite.metrics.inputs import as_numbers, as_targets
+from uncertainty_suite.metrics.inputs import as_numbers, shaped_like
 from uncertainty_suite.quantifiers import Head, PredictionInterval, Quantifier, StandardDeviation
 from uncertainty_suite.quantifiers.arrays import Array, namespace
 from uncertainty_suite.quantifiers.base import QuantifierLike
@@ -34,29 +35,40 @@ class ConformalRegressor(Calibrator):
     They are `prediction ± factor_ · std` (Lei et al., 2018). A model with no spread of its own
     gets intervals of one width. A `QuantileHead`'s interval is moved out, or in, by `margin_` on
     each side (conformalised quantile regression; Romano et al., 2019). Each output element has a
-    guarantee of its own.
+    guarantee of its own, which is an average over inputs that are drawn like those of `fit`.
 
-    Without a model, `x` is samples of shape `(inputs, samples, ...)`, the tuple `(mean, std)` that
-    `predict_quantified(x, "std")` returns, or `Bounds` of predicted quantiles.
+    Without a model, `x` is one of these:
+
+    - the tuple `(mean, std)`, as `predict_quantified(x, "std")` returns it;
+    - the tuple `(predictions, 1)`, for intervals of one width;
+    - samples of shape `(inputs, samples, ...)`;
+    - `Bounds` of predicted quantiles.
 
     >>> conformal = ConformalRegressor(0.25).fit(([0, 0, 0], [1, 1, 2]), [1, -2, 3])
     >>> conformal.predict(([10.0], [3.0]))
     Bounds(lower=array([4.]), upper=array([16.]))
 
-    Attributes:
+    Args:
         alpha: The share of intervals that may miss the target.
-        quantifier: What reads the samples: `"std"`, one of a `MeanVariance`, or an interval.
+        quantifier: What turns samples into a spread: `"std"`, a quantifier of a `MeanVariance`,
+            or a `PredictionInterval`.
         min_std: Smaller deviations are raised to this. New inputs are also given at least the
             least positive deviation seen in `fit`, so that no interval shrinks to a point.
-        factor_, margin_: One of them is None. The other has a number for each output element;
-            with groups, for each of `groups_`, and last for all other groups.
-        groups_, shared_groups_: The groups that had enough rows in `fit`, and those that had not.
+        model: A model to run on `x`. Without one, `x` holds outputs that you already have.
+        num_samples, batch_size, seed, from_logits, handles_nan: See `Calibrator`.
+
+    Attributes:
+        factor_, margin_: One of them is None. The other has a number for each output element.
+            With groups, it has a row of those for each of `groups_`, and a last for all others.
+        groups_: The groups that had enough rows in `fit` for a threshold of their own.
+        shared_groups_: The groups that had too few, and share one.
     """
 
     alpha: float = 0.1
     quantifier: QuantifierLike = "std"
     min_std: float = 0.0
 
+    # An annotation would make these fields of the dataclass, so their types are in comments.
     factor_ = margin_ = groups_ = shared_groups_ = None  # type: Any
     head_ = None  # type: str | None
 
@@ -73,12 +85,15 @@ class ConformalRegressor(Calibrator):
     def fit(
         self, x: Any, targets: ArrayLike | None = None, groups: ArrayLike | None = None
     ) -> Self:
-        """Learn from outputs (or the model's inputs) that nothing else was fitted on.
+        """Learn how wide the intervals must be, from data that nothing else was fitted on.
 
         Args:
-            x: The model's inputs, or outputs in a form that the class describes.
+            x: The inputs of `model`; or without one, outputs in a form that the class describes.
             targets: In the shape of the predictions. A data set of `(x, y)` batches has its own.
             groups: A name or number for each row. Each group is then covered at `1 − alpha`.
+
+        Returns:
+            This object.
 
         Raises:
             ValueError: If there are fewer than `1 / alpha − 1` rows, or a row has NaN.
@@ -87,32 +102,40 @@ class ConformalRegressor(Calibrator):
             self.head_ = self._head_to_follow(reader)
             centre, scale, are_quantiles = self._read(reader)
             scale = np.maximum(scale, self.min_std) if self.min_std else scale
-            errors = as_targets("targets", given.all(), centre) - centre
+            errors = shaped_like("targets", given.all(), centre) - centre
             np.abs(errors, out=errors)
             covering_rank(len(errors), self.alpha)
-            self.groups_, self.shared_groups_, members = learn_groups(
-                groups, len(errors), self.alpha, "infinite intervals"
-            )
+            self.groups_, self.shared_groups_, members = None, [], None
+            if groups is not None:
+                self.groups_, self.shared_groups_, members = learn_groups(
+                    groups, len(errors), self.alpha, "infinite intervals"
+                )
             if are_quantiles:
-                self.factor_, self.margin_ = None, self._thresholds(errors - scale, members)
-                scale = scale + (self.margin_ if groups is None else self.margin_.min(axis=0))
+                errors -= scale
+                self.factor_, self.margin_ = None, self._thresholds(errors, members)
+                least_margin = self.margin_ if groups is None else self.margin_.min(axis=0)
+                scale = np.add(scale, least_margin, out=errors)
             else:
                 with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
                     errors /= scale  # 0 / 0 is NaN, which ranks last as infinity does
                 self.factor_, self.margin_ = self._thresholds(errors, members), None
-            least = scale.min(axis=0)
-            if (least <= 0).any():
-                least = np.where(scale > 0, scale, np.inf).min(axis=0)
-            self.floor_ = np.where(np.isfinite(least), least, 0)
+            self.floor_ = _least_positive(scale)
         return self
 
     def predict(self, x: Any, groups: ArrayLike | None = None) -> Bounds:
-        """Return the lower and the upper bounds, each in the shape of the predictions.
-
-        A row with NaN or infinity gets −∞ and +∞.
+        """Give an interval for each prediction.
 
         Args:
-            x, groups: Of the kind that `fit` was given.
+            x: New data, of the kind that `fit` was given.
+            groups: The group of each row, if `fit` had groups.
+
+        Returns:
+            The pair `(lower, upper)`, each in the shape of the predictions. A row with NaN or
+            infinity gets −∞ and +∞.
+
+        Raises:
+            TypeError: If only one of `fit` and `predict` is given `Bounds`.
+            ValueError: If the predictions have another shape than at `fit`, or the model changed.
         """
         self.check_fitted()
         if has_no_rows(x):
@@ -131,23 +154,27 @@ class ConformalRegressor(Calibrator):
                 f"Expected predictions of shape {self.floor_.shape} for each input, as at fit, "
                 f"got {tuple(shape)}."
             )
-        numbers = find_groups(groups, rows, self.groups_, self.shared_groups_)
+        group_numbers = find_groups(groups, rows, self.groups_, self.shared_groups_)
         with np.errstate(invalid="ignore"):
-            lower, upper = self._around(centre, scale, numbers)
-            if not upper.max(initial=0) - lower.min(initial=0) <= trees.FLOAT32_MAX:
-                unknown = ~trees.finite_rows((centre, scale))
+            lower, upper = self._around(centre, scale, group_numbers)
+            span = upper.max(initial=0) - lower.min(initial=0)
+            if not span <= trees.FLOAT32_MAX:  # only then can a row be unknown
+                unknown = ~(trees.finite_rows(centre) & trees.finite_rows(scale))
                 lower[unknown], upper[unknown] = -np.inf, np.inf
         return Bounds(lower, upper)
 
     def estimate(self, head: Head, samples: Array = None, point: Array = None) -> Estimate:
-        """What `fit` and `formula` take, from any regressor's outputs, as arrays or tensors.
+        """Turn a regressor's raw outputs into what `fit` and `formula` take.
 
-        It needs no fit, makes no checks, and reads the outputs as the default quantifier does.
+        It needs no fit and makes no checks, and it takes arrays or tensors.
 
         Args:
-            head: What the outputs mean.
-            samples: Of shape `(inputs, samples, ...)`, if the model has any.
+            head: What the outputs mean, such as `model.layers[-1].head`.
+            samples: Outputs of shape `(inputs, samples, ...)`, if the model is sampled.
             point: Otherwise, one output for each input.
+
+        Returns:
+            `Bounds` for a `QuantileHead`, and otherwise the pair `(mean, std)`.
         """
         if samples is None and not head.has_spread:
             return _OneWidth().calculate(point)
@@ -158,17 +185,23 @@ class ConformalRegressor(Calibrator):
         return found.mean, found.total**0.5
 
     def formula(self, estimate: Estimate, group_numbers: np.ndarray | None = None) -> Bounds:
-        """The intervals for `(mean, std)` or `Bounds`, as arrays or tensors, with no checks.
+        """`predict` without checks, for use inside a Keras layer or an exported graph.
 
         Args:
+            estimate: The pair `(mean, std)`, or `Bounds`, of arrays or tensors.
             group_numbers: If it was fitted with groups, each row's position in `groups_`.
+
+        Returns:
+            The intervals, as arrays or tensors likewise.
         """
-        first, second = (x.astype(float) if namespace(x) is np else x for x in estimate)
         if isinstance(estimate, Bounds):
-            first, second = (first + second) / 2, (second - first) / 2
-        return self._around(first, second, group_numbers)
+            centre, scale = middle_and_half_width(*estimate)
+        else:
+            centre, scale = (np.asarray(x, float) if namespace(x) is np else x for x in estimate)
+        return self._around(centre, scale, group_numbers)
 
     def _around(self, centre: Array, scale: Array, group_numbers: np.ndarray | None) -> Bounds:
+        """The intervals. Arrays are reused, since new ones cost more than the arithmetic."""
         xp, shape = namespace(centre), (-1, *centre.shape[1:])
 
         def constant(values: np.ndarray) -> Array:
@@ -176,37 +209,46 @@ class ConformalRegressor(Calibrator):
             return values if xp is np else xp.convert_to_tensor(values.astype("f"), centre.dtype)
 
         learned = self.factor_ if self.margin_ is None else self.margin_
-        learned, floor = (
-            constant(learned if group_numbers is None else learned[group_numbers]),
-            constant(self.floor_),
-        )
+        learned = constant(learned if group_numbers is None else learned[group_numbers])
+        floor = constant(self.floor_)
         slack = 1 + (1e-12 if xp is np else 1e-6)  # rounding must not shut out a tie
         if self.margin_ is None:  # `floor` is at least `min_std`
             reach = xp.maximum(scale, floor) * (learned * slack)
-        else:  # an interval that is moved in so far that it is empty would read as certainty
-            reach = (xp.maximum(scale, self.min_std) + learned) * slack
-            reach = xp.where(reach <= 0, floor, reach)
-        return Bounds(centre - reach, centre + reach)
+        else:
+            reach = xp.maximum(scale, self.min_std)
+            reach += learned
+            reach *= slack
+            # An interval that is moved in so far that it is empty would read as certainty.
+            if xp is not np or (reach <= 0).any():
+                reach = xp.where(reach <= 0, floor, reach)
+        lower = centre - reach
+        if xp is np and reach.shape == centre.shape:
+            return Bounds(lower, np.add(centre, reach, out=reach))
+        return Bounds(lower, centre + reach)
 
-    def _thresholds(self, scores: np.ndarray, members: list[np.ndarray]) -> np.ndarray:
-        """Each group's conformal quantile of the scores, which it reorders, for each element."""
-        found = np.full((len(members), *scores.shape[1:]), np.inf)
-        for number, rows in enumerate(members):
-            if len(rows) >= least_inputs(self.alpha):
-                own = scores if len(rows) == len(scores) else scores[rows]
-                rank = covering_rank(len(rows), self.alpha)
-                own.partition(rank - 1, axis=0)
-                found[number] = own[rank - 1]
-                if not np.isfinite(found[number]).all():
-                    raise ValueError(
-                        f"The standard deviation is 0 for {np.mean(~np.isfinite(own)):.0%} of the "
-                        "outputs, so no multiple of it covers enough. Set min_std; for intervals "
-                        "of one width, pass (predictions, 1)."
-                    )
-        return np.array(found[0]) if self.groups_ is None else found
+    def _thresholds(self, scores: np.ndarray, members: list[np.ndarray] | None) -> np.ndarray:
+        """The conformal quantile of the scores; or, given the rows of each group, one for each."""
+        if members is None:
+            return self._conformal_quantile(scores)
+        return np.stack([self._conformal_quantile(scores[rows]) for rows in members])
+
+    def _conformal_quantile(self, scores: np.ndarray) -> np.ndarray:
+        """One for each output element, or infinity for too few rows. It reorders the scores."""
+        if len(scores) < least_inputs(self.alpha):
+            return np.full(scores.shape[1:], np.inf)
+        rank = covering_rank(len(scores), self.alpha)
+        scores.partition(rank - 1, axis=0)
+        quantile = np.array(scores[rank - 1])
+        if not np.isfinite(quantile).all():
+            raise ValueError(
+                f"The standard deviation is 0 for {np.mean(~np.isfinite(scores)):.0%} of the "
+                "outputs, so no multiple of it covers enough. Set min_std; for intervals of one "
+                "width, pass (predictions, 1)."
+            )
+        return quantile
 
     def _head_to_follow(self, reader: Reader) -> str | None:
-        """The value of the model's head, if that and not the quantifier says how to read it."""
+        """The model's `Head` as text, if that says how to read it; None if the quantifier does."""
         if self.model is None or type(quantifiers.get(self.quantifier)) is not StandardDeviation:
             return None
         head = reader.declared_head()
@@ -220,23 +262,38 @@ class ConformalRegressor(Calibrator):
         return head.value
 
     def _read(self, reader: Reader) -> tuple[np.ndarray, np.ndarray, bool]:
-        """The centres and scales, and whether those are the middle and half width of quantiles."""
+        """The predictions, their spreads, and whether those stand for predicted quantiles.
+
+        Of quantiles, they are the middle and half the width. A spread that all rows share has
+        only one row.
+        """
         head = None if self.head_ is None else Head(self.head_)
         quantifier = quantifiers.get(self.quantifier)
         if head is not None and head.levels:
             quantifier = PredictionInterval(1 - self.alpha)
         elif head is not None and not head.has_spread:
             quantifier = _OneWidth()
-        centre, scale = (np.asarray(x, float) for x in reader.spreads([quantifier])[0][:2])
+        centre, scale, _ = reader.spreads([quantifier])[0]
+        if scale.strides[0] == 0:  # one spread was broadcast over all rows
+            scale = scale[:1]
+        centre, scale = np.asarray(centre, float), np.asarray(scale, float)
         of_head = self.model is not None and head is not None and bool(head.levels)
         return centre, scale, of_head or isinstance(reader.x, Bounds)
 
     def _of_outputs(self, outputs: np.ndarray) -> Estimate:
-        """The estimate from what the model of the fit predicted, or from its samples."""
+        """`estimate` of a model's outputs, after it was loaded without that model."""
         head = Head(self.head_)
         if head.has_spread and outputs.ndim > self.floor_.ndim + 1:
             return self.estimate(head, samples=outputs)
         return self.estimate(head, point=outputs)
+
+
+def _least_positive(values: np.ndarray) -> np.ndarray:
+    """The least positive, finite value of each output element; 0 if it has none."""
+    least = values.min(axis=0)
+    if (least <= 0).any():
+        least = np.where(values > 0, values, np.inf).min(axis=0)
+    return np.where(np.isfinite(least), least, 0)
 
 
 class _OneWidth(Quantifier):

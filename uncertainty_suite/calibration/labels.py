@@ -7,13 +7,14 @@ from numpy.typing import ArrayLike
 
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.trees import Tree
-from uncertainty_suite.metrics.inputs import as_array, as_floats, class_numbers
+from uncertainty_suite.metrics.inputs import as_array, as_floats, as_numbers, class_numbers
 
 
 class Labels:
     """The labels that are given beside the inputs, or that a stream yields as it is read.
 
-    A second pass over a stream may come in another order, so there is none.
+    A stream's labels are kept while the model reads it, since a second pass could shuffle them.
+    The object is false if there are no labels at all.
     """
 
     def __init__(self, given: ArrayLike | None) -> None:
@@ -21,14 +22,14 @@ class Labels:
         if self._given is not None and self._given.dtype.kind == "f":
             self._given = as_floats("labels", self._given)
         self._first = self._given
-        self._seen: list[np.ndarray] = []
+        self._streamed: list[np.ndarray] = []
         self._taken = 0
 
     def __bool__(self) -> bool:
         return self._first is not None
 
     def some(self) -> np.ndarray:
-        """Those that are known before the inputs are read."""
+        """Those that are known before the inputs are read: all given ones, or a stream's first."""
         if self._first is None:
             raise ValueError(
                 "Expected the true classes or targets, got none. Pass them after the inputs, or "
@@ -37,19 +38,21 @@ class Labels:
         return as_array("labels", self._first)
 
     def all(self) -> np.ndarray:
-        """All of them, as floats, once the inputs have been read."""
-        inside = np.concatenate(self._seen) if self._seen else None
-        return as_floats("labels", self._either(self._given, inside))
+        """All of them, as finite floats, once the inputs have been read."""
+        streamed = np.concatenate(self._streamed) if self._streamed else None
+        labels = self._either(self._given, streamed)
+        is_checked = labels is self._given
+        return as_numbers("labels", labels) if is_checked else as_floats("labels", labels)
 
     def take(self, rows: int) -> np.ndarray:
         """Those of the next `rows` inputs, which have been read. A stream's are then forgotten."""
         start, self._taken = self._taken, self._taken + rows
         parts, missing = [], rows
-        while missing and self._seen:
-            batch = self._seen.pop(0)
+        while missing and self._streamed:
+            batch = self._streamed.pop(0)
             parts.append(batch[:missing])
             if len(batch) > missing:
-                self._seen.insert(0, batch[missing:])
+                self._streamed.insert(0, batch[missing:])
             missing -= len(parts[-1])
         given = None if self._given is None else self._given[start : self._taken]
         if given is not None and len(given) < rows:
@@ -65,17 +68,18 @@ class Labels:
             )
 
     def note(self, x: Tree, y: Tree) -> tuple[Tree]:
-        """Keep the labels of a batch, and return it without them."""
+        """Keep the labels `y` of a stream's batch, and return the batch without them."""
         if y is not None and not isinstance(y, Mapping | tuple):
-            self._seen.append(np.atleast_1d(trees.to_numpy(y)))
-            self._first = self._seen[0] if self._first is None else self._first
+            self._streamed.append(np.atleast_1d(trees.to_numpy(y)))
+            self._first = self._streamed[0] if self._first is None else self._first
         return (x,)
 
-    def _either(self, given: np.ndarray | None, inside: np.ndarray | None) -> np.ndarray:
+    def _either(self, given: np.ndarray | None, streamed: np.ndarray | None) -> np.ndarray:
+        """The given labels if there are any, which must then agree with the stream's."""
         if given is None:
-            return self.some() if inside is None else inside
-        if inside is not None and inside.dtype.kind in "biuf":
-            first, second = (np.squeeze(class_numbers(each)) for each in (given, inside))
+            return self.some() if streamed is None else streamed
+        if streamed is not None and streamed.dtype.kind in "biuf":
+            first, second = (np.squeeze(class_numbers(each)) for each in (given, streamed))
             if first.shape == second.shape and not np.allclose(first, second):
                 raise ValueError(
                     "The labels differ from those inside the data set, which may shuffle on each "

@@ -1,11 +1,8 @@
-"""Treat each pixel or token as a row, a few at a time.
-
-The functions take the fields of a `reader.Batch`.
-"""
+"""Treat each pixel or token of a classifier's outputs as a row, a few rows at a time."""
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,21 +11,46 @@ from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.metrics.layout import IGNORED, nothing_counts
 from uncertainty_suite.quantifiers.output import CHUNK_ELEMENTS
 
-Compute = Callable[[Any, Any, np.ndarray | None, int], Tree]
-"""From samples, points, which of their rows are valid and the first's number, to results."""
+_MOST_VALUES = 2**22  # in a sample of the default size
+_LEAST_WIDTH = 8  # a narrower row still takes about this much memory, with its key and label
+_LEAST_POSITIONS = 1000
+
+
+class Batch(NamedTuple):
+    """A classifier's raw outputs for some inputs.
+
+    Attributes:
+        samples: Of shape `(inputs, samples, ...)`, or None.
+        point: The plain prediction, `(inputs, ...)`, or None.
+        valid: False for the inputs that held NaN or infinity. None if that is not known.
+        real: False for the positions that are padding. None if there is no padding.
+        first_row: The number of the first of these inputs, among all.
+    """
+
+    samples: Any
+    point: Any
+    valid: np.ndarray | None = None
+    real: np.ndarray | None = None
+    first_row: int = 0
+
+    @property
+    def example(self) -> np.ndarray:
+        """One output for each input."""
+        return self.samples[:, 0] if self.point is None else self.point
+
+
+Compute = Callable[[Batch], Tree]
+"""Gives results for a batch in which each row is one decision."""
 
 Then = Callable[[Tree, Any], Tree]
-"""From results, and an index that gives the input of each of their rows, to other results."""
-
-_MOST_VALUES = 2**22
-_LEAST_WIDTH = 8
-_LEAST_POSITIONS = 1000
+"""Turns results into others. Its second argument is an index: the input of each of their rows."""
 
 
 class _Rows:
     """Outputs of shape `(inputs, [samples], *positions, units)`, with a row for each position."""
 
-    def __init__(self, samples: Any, point: Any, valid: Any, real: Any, first_row: int) -> None:
+    def __init__(self, batch: Batch) -> None:
+        samples, point, valid, real, first_row = batch
         samples = samples if samples is None else np.moveaxis(samples, 1, -2)
         self._outputs = samples, point
         self.shape = samples.shape[:-2] if point is None else point.shape[:-1]
@@ -39,12 +61,15 @@ class _Rows:
         self.is_valid = np.ones(self.shape[0], bool) if valid is None else valid
 
     def inputs(self, rows: np.ndarray) -> np.ndarray:
+        """The number of the input that each of these rows belongs to."""
         return self._first_row + rows // math.prod(self.shape[1:])
 
     def usable(self, rows: np.ndarray) -> np.ndarray:
+        """Which of these rows are no padding, and belong to a valid input."""
         return self.is_real[rows] & self.is_valid[self.inputs(rows) - self._first_row]
 
     def finite(self) -> np.ndarray:
+        """Which rows have only finite outputs."""
         axes = len(self.shape)
         each = [
             np.isfinite(x).all(axis=tuple(range(axes, x.ndim))) for x in trees.leaves(self._outputs)
@@ -58,12 +83,15 @@ class _Rows:
 
     def computed(self, compute: Compute, rows: np.ndarray) -> Tree:
         samples, point = trees.take_rows(self._outputs, np.unravel_index(rows, self.shape))
-        return compute(samples, point, self.usable(rows), 0)
+        return compute(Batch(samples, point, self.usable(rows)))
 
 
-def each_position(compute: Compute, then: Then, *batch: Any) -> Tree:
-    """`then(compute(rows), their inputs)`, in the shape of the maps. Padding is not valid."""
-    outputs = _Rows(*batch)
+def each_position(compute: Compute, then: Then, batch: Batch) -> Tree:
+    """Apply `compute` and `then` to all positions, and give the results the shape of the maps.
+
+    Padding is passed to `compute` as rows that are not valid.
+    """
+    outputs = _Rows(batch)
     parts = outputs.parts(np.arange(outputs.count))
     found = (then(outputs.computed(compute, rows), outputs.inputs(rows)) for rows in parts)
     joined = trees.join_rows(found, outputs.count)
@@ -71,10 +99,11 @@ def each_position(compute: Compute, then: Then, *batch: Any) -> Tree:
 
 
 class PositionSample:
-    """The results of a uniform sample of the positions that count, whatever the batches.
+    """Keeps the results of a uniform random sample of the labelled positions, as batches come.
 
-    Each position draws a key, and those with the `most` lowest are kept, in their order. Outputs
-    that have no positions are all kept.
+    Each position draws a random key, and the `most` with the lowest keys are kept, in their order.
+    So the sample does not depend on the size of the batches. If the outputs have no positions,
+    every input is kept.
     """
 
     def __init__(self, most: int | None) -> None:
@@ -83,9 +112,9 @@ class PositionSample:
         self._parts: list[tuple[np.ndarray, Tree]] = []
         self._count = 0
 
-    def add(self, compute: Compute, truth: np.ndarray | None, *batch: Any) -> int | None:
-        """Offer a batch. If a position that counts is not finite, return its input instead."""
-        outputs = _Rows(*batch)
+    def add(self, compute: Compute, truth: np.ndarray | None, batch: Batch) -> int | None:
+        """Sample from a batch and return None; or, if a labelled position has NaN, its input."""
+        outputs = _Rows(batch)
         counts = outputs.is_real
         if truth is not None:
             truth = truth.reshape(outputs.count, *truth.shape[len(outputs.shape) :])
@@ -106,7 +135,7 @@ class PositionSample:
             self._parts.append((keys[part], (found, labels, outputs.inputs(part))))
             self._count += len(part)
             if self._count > 1.25 * self._most:
-                self._thin()
+                self._keep_lowest_keys()
         return None
 
     def rows(self) -> tuple[Tree, np.ndarray | None, np.ndarray]:
@@ -114,11 +143,11 @@ class PositionSample:
         if self._most is None or not self._count:
             raise nothing_counts()
         if self._count > self._most:
-            self._thin()
+            self._keep_lowest_keys()
         parts, self._parts = self._parts, []
         return trees.join_rows((parts.pop(0)[1] for _ in range(len(parts))), self._count)
 
-    def _thin(self) -> None:
+    def _keep_lowest_keys(self) -> None:
         most = int(self._most or 0)
         self._cutoff = np.partition(np.concatenate([keys for keys, _ in self._parts]), most)[most]
         for index, (keys, _) in enumerate(self._parts):

@@ -13,18 +13,15 @@ from uncertainty_suite.core import streams, trees
 from uncertainty_suite.core.conventions import CURRENT, Conventions
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
-from uncertainty_suite.metrics.inputs import (
-    as_floats,
-    as_numbers,
-)
+from uncertainty_suite.metrics.inputs import as_floats, as_numbers, is_all_finite
 from uncertainty_suite.quantifiers import Head, Scorer
 from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES, NoNoiseError
 
-_FOR_OWN_NAN = " If the model fills in missing values itself, pass handles_nan=True."
+_OF_A_MODEL = "The model's inputs and outputs"  # NaN in either makes a row's results NaN
 
 
 @dataclass(eq=False)
-class Runner:
+class BaseReader:
     """Reads `x` once: outputs that you have, or the inputs of a model.
 
     A row with NaN or infinity in its input or output gives NaN, and the class -1. After
@@ -34,7 +31,7 @@ class Runner:
         model: A stochastic model or an ensemble is sampled. Any other needs only `predict`.
         num_samples, batch_size, seed, from_logits, handles_nan, shared_masks, conventions: As in
             `predict_quantified`.
-        by_keras: Leave the passes of a plain model to Keras, for its very rounding.
+        by_keras: Run a plain model through Keras's own `predict`, to get the very same bits.
         takes_named_inputs: Whether the model's inputs were found by name, once they have been read.
     """
 
@@ -61,7 +58,10 @@ class Runner:
         return self._predictor is not None and self._predictor.gives_samples
 
     def with_labels(self, given: ArrayLike | None) -> Labels:
-        """Read for a fit or a judgement, with these labels or else those in a stream."""
+        """Prepare to read for a fit or a judgement, and return the labels.
+
+        They are the `given` ones, or else those that a stream of `(x, y)` batches yields.
+        """
         self._labels = labels = Labels(given)
         if self.model is not None and streams.is_stream(self.x):
             if streams.is_endless(self.x):
@@ -69,28 +69,37 @@ class Runner:
                     "This data set never ends. Pass a finite part, such as data.take(steps)."
                 )
             batches = itertools.starmap(labels.note, self._open(self._request()).labelled(None))
+            # Read one batch ahead, since its labels help to tell what the outputs mean.
             self.x = itertools.chain(list(itertools.islice(batches, 1)), batches)
         return labels
 
     def declared_head(self) -> Head:
-        """What the model says of its one output. It is `UNKNOWN` without one, or with several."""
+        """What the model says that its output means; `UNKNOWN` unless there is just one."""
         heads = [] if self.model is None else trees.leaves(self._ready(self._request()).heads)
         return heads[0] if len(heads) == 1 else Head.UNKNOWN
 
     def samples_differ(self) -> bool:
         """Whether there is a model with members, or with something random in it."""
         try:
-            return self.samples_model and bool(self._ready(self._request(False, True)))
+            return self.samples_model and bool(
+                self._ready(self._request(point=False, samples=True))
+            )
         except NoNoiseError:
             return False
 
     def refuse_unknown(self, row: int) -> NoReturn:
         """Raise the error for an input with NaN or infinity at a position that counts."""
+        name = "outputs" if self.model is None else _OF_A_MODEL
         raise ValueError(
-            f"outputs must hold no NaN or infinity, but row {row} does. Remove or repair that row, "
-            "or give those positions the label ignore_class."
-            + ("" if self.model is None or self.handles_nan else _FOR_OWN_NAN)
+            f"{name} must hold no NaN or infinity, but row {row} does. Remove or repair that row, "
+            "or give those positions the label ignore_class." + self._nan_hint
         )
+
+    @property
+    def _nan_hint(self) -> str:
+        if self.model is None or self.handles_nan:
+            return ""
+        return " If the model fills in missing values itself, pass handles_nan=True."
 
     def _request(self, point: bool = True, samples: bool = False) -> Any:
         from uncertainty_suite.models import Request
@@ -102,13 +111,13 @@ class Runner:
         source = self._predictor.open_inputs(self.x, request)
         if source.example is None or source.rows == 0:
             raise ValueError(
-                "The inputs must have at least one row. A generator is read only once."
+                "The inputs must have at least one row. A generator is empty once it was read."
             )
         self.takes_named_inputs = isinstance(source.example, Mapping)
         return source
 
     def _ready(self, request: Any) -> Any:
-        """The model's `Outputs`, of which no chunk has been read."""
+        """Prepare the model for this request. Its `Outputs` have not yet run on `x`."""
         self.x = self._open(request)
         return self._predictor.run(self.x, request)
 
@@ -123,9 +132,12 @@ class Runner:
         return gather(outputs, lambda *chunk: reduce(outputs.heads, *chunk), source, "auto")
 
     def _arrays(self, convert: Callable[..., np.ndarray] = as_numbers) -> np.ndarray:
+        """`x` as one array of outputs, with a helpful error for what users pass in its place."""
         x = self.x
         if hasattr(x, "predict") or hasattr(x, "predict_quantified"):
-            raise TypeError("Expected data, got a model. Pass its inputs here, and it as model=.")
+            raise TypeError(
+                "Expected data, got a model. Pass its inputs here, and the model as model=."
+            )
         if isinstance(x, tuple) and len(x) == 2 and streams.is_array(x[0]):
             raise TypeError(
                 "Expected a model's outputs, got a pair of arrays. Pass probabilities or samples "
@@ -137,14 +149,11 @@ class Runner:
         """Floats, with NaN all over a row that is not finite; in a fit, such a row is an error."""
         array = one_array(values)
         if self._labels is not None:
-            hint = "" if self.model is None or self.handles_nan else _FOR_OWN_NAN
-            return as_floats(name, array, hint=hint)
-        is_finite = np.isfinite(array.min()) and np.isfinite(array.max())
-        return (
-            array
-            if is_finite
-            else trees.blank_rows(array, ~np.isfinite(array).reshape(len(array), -1).all(axis=1))
-        )
+            name = name if self.model is None else _OF_A_MODEL
+            return as_floats(name, array, hint=self._nan_hint)
+        if is_all_finite(array):
+            return array
+        return trees.blank_rows(array, ~np.isfinite(array).reshape(len(array), -1).all(axis=1))
 
 
 def predictor_of(model: Any, by_keras: bool = False) -> Any:
@@ -171,7 +180,7 @@ def one_output(outputs: Tree) -> Any:
 
 
 def one_array(outputs: Any, convert: Callable[..., np.ndarray] = as_numbers) -> np.ndarray:
-    """`convert` the outputs, unless they are several arrays."""
+    """`convert` the outputs, after refusing a list or dict of several arrays."""
     if isinstance(outputs, dict) or (
         isinstance(outputs, list | tuple) and outputs and getattr(outputs[0], "ndim", 0) > 1
     ):

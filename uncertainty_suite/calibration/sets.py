@@ -17,16 +17,18 @@ from uncertainty_suite.calibration.base import (
     has_no_rows,
     row_chunks,
 )
-from uncertainty_suite.calibration.draws import SLACK, hashed_draws, smooth_draws
+from uncertainty_suite.calibration.conformity import AdaptiveConformity
+from uncertainty_suite.calibration.draws import SLACK, hashed_draws
 from uncertainty_suite.calibration.groups import (
     check_groups,
     find_groups,
     learn_groups,
     warn_of_small,
 )
+from uncertainty_suite.calibration.probabilities import unknown_rows
 from uncertainty_suite.calibration.ranks import covering_rank, least_inputs, tie_slack
-from uncertainty_suite.calibration.reader import Reader, unknown_rows
-from uncertainty_suite.calibration.thresholds import ALWAYS, Cut, Cutter
+from uncertainty_suite.calibration.reader import Reader
+from uncertainty_suite.calibration.thresholds import ALWAYS, Cut, CutFinder
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import (
     check_count,
@@ -36,11 +38,17 @@ from uncertainty_suite.core.checks import (
 )
 from uncertainty_suite.core.conventions import VERSION_1
 from uncertainty_suite.core.registry import lookup
-from uncertainty_suite.metrics.inputs import fast_order, pick
+from uncertainty_suite.metrics.inputs import pick
 from uncertainty_suite.metrics.layout import IGNORED
 from uncertainty_suite.quantifiers import Head
-from uncertainty_suite.quantifiers.arrays import Array, argmax, cast_like, is_top, namespace
-from uncertainty_suite.quantifiers.output import FEW_CLASSES
+from uncertainty_suite.quantifiers.arrays import (
+    Array,
+    SameArray,
+    argmax,
+    cast_like,
+    is_top,
+    namespace,
+)
 
 _METHODS = {"thr": "thr", "lac": "thr", "aps": "aps", "raps": "raps"}
 
@@ -49,32 +57,45 @@ _METHODS = {"thr": "thr", "lac": "thr", "aps": "aps", "raps": "raps"}
 class ConformalClassifier(ClassCalibrator):
     """Sets of classes that hold the true one with probability `1 − alpha`.
 
+    The guarantee is an average over inputs that are drawn like those of `fit`. If a rare class
+    matters, pass `by_class=True`.
+
     >>> probs = [[0.6, 0.3, 0.1]] * 9
     >>> conformal = ConformalClassifier(0.2, "thr").fit(probs, [0] * 7 + [1, 2])
     >>> conformal.predict([[0.5, 0.4, 0.1]])
     array([[ True,  True, False]])
 
-    Attributes:
+    Args:
         alpha: The share of sets that may miss the truth.
-        method: `"thr"` keeps the classes above a probability, and gives the smallest sets
-            (Sadinle et al., 2019). `"aps"` adds classes, the likeliest first, up to a total, and
-            covers hard inputs better (Romano et al., 2020). `"raps"` is that with a `penalty` on
-            each class after the first `free_classes` (Angelopoulos et al., 2021).
+        method: `"thr"` (or `"lac"`) keeps the classes above a probability, and gives the smallest
+            sets (Sadinle et al., 2019). `"aps"` adds classes, the likeliest first, up to a total,
+            and covers hard inputs better (Romano et al., 2020). `"raps"` is `"aps"` with a
+            penalty on long sets (Angelopoulos et al., 2021).
+        penalty: What `"raps"` charges for each class after the first `free_classes`.
+        free_classes: How many classes `"raps"` admits without a penalty.
         allow_empty: If False, every set holds the likeliest class, which raises the coverage.
-        by_class: True covers each class at `1 − alpha`, and False only all inputs together. None
-            does the latter, and also covers each class with 5 calibration rows at half that level.
-        randomized: Whether `aps` and `raps` admit the class at the boundary by a draw, which
-            follows from the row's probabilities and `seed`. If not, they always admit it.
-        threshold_: The least conformity that covers all inputs together.
+        by_class: True covers each class at `1 − alpha`. False covers only all inputs together.
+            None covers all inputs together, and each class with at least 5 calibration rows at
+            half that level.
+        randomized: Whether `"aps"` and `"raps"` admit the class at the boundary by a random draw,
+            which follows from the row's probabilities and `seed`. If not, they always admit it.
+        model: A model to run on `x`. Without one, `x` holds outputs that you already have.
+        num_samples, batch_size, seed, from_logits, handles_nan: See `Calibrator`.
+        ignore_class, multi_label, sampled, max_positions: For maps, sequences and multi-label
+            outputs. See `Calibrator`.
+
+    Attributes:
+        threshold_: The threshold that would cover all inputs together. For `"thr"` it is a
+            probability, and for the others the total probability that a set may leave out.
         thresholds_: Those in use: `(groups, classes)`, or `(groups, units, 2)` if multi-label.
-        groups_, shared_groups_: The groups with thresholds of their own, and those that have too
-            few rows and share the last.
+        groups_: The groups that have thresholds of their own.
+        shared_groups_: The groups that have too few rows, and share the last thresholds.
         shared_classes_: With `by_class=True`, the classes that have too few rows for a threshold
             of their own, in some group. If multi-label, the units with such a class.
     """
 
-    # A version-1 file has one threshold, and none of these.
-    groups_ = thresholds_ = None
+    # Files of version 1 have one threshold, and none of these.
+    groups_ = thresholds_ = phase_ = None
     shared_groups_ = shared_classes_ = cast(Sequence[Any], ())
 
     alpha: float = 0.1
@@ -94,27 +115,29 @@ class ConformalClassifier(ClassCalibrator):
         check_optional_flag("by_class", self.by_class)
 
     def fit(self, x: Any, labels: ArrayLike | None = None, groups: ArrayLike | None = None) -> Self:
-        """Learn from probabilities (or the model's inputs) that nothing else was fitted on.
+        """Find the thresholds, on data that nothing else was fitted on.
+
+        Classes and groups with too few rows for a threshold of their own are named in a warning.
 
         Args:
-            x: Outputs, or the inputs of `model`.
-            labels: The true classes, unless `x` is a data set that holds them.
+            x: Probabilities or samples of them, or the inputs of `model`.
+            labels: The true classes, unless `x` is a data set of `(x, y)` batches.
             groups: A name or number for each input. Each group then has the guarantee by itself.
 
+        Returns:
+            This object.
+
         Raises:
-            ValueError: With fewer than `1 / alpha − 1` rows. Classes and groups that have too few
-                are named in a warning.
+            ValueError: If there are fewer than `1 / alpha − 1` rows, or a row has NaN.
         """
         with self._learning(x, labels) as (reader, _):
             probs, truth = reader.probabilities(), reader.truth()
             covering_rank(len(probs), self.alpha)
-            self.classes_, self.phase_ = (
-                probs.shape[1],
-                np.random.default_rng(self.seed or 0).random(),
-            )
+            self.classes_ = probs.shape[1]
+            self.phase_ = np.random.default_rng(self.seed or 0).random()
             found = learn_groups(groups, reader.count, self.alpha, "all classes")
             self.groups_, self.shared_groups_, members = found
-            if reader.inputs is not None:
+            if reader.inputs is not None:  # the rows are positions, and a group's size is in inputs
                 members = [np.flatnonzero(np.isin(reader.inputs, each)) for each in members]
                 if groups is not None and len(found.members[-1]) < least_inputs(self.alpha):
                     members[-1] = members[-1][:0]
@@ -122,14 +145,19 @@ class ConformalClassifier(ClassCalibrator):
         return self
 
     def predict(self, x: Any, groups: ArrayLike | None = None) -> np.ndarray:
-        """Return booleans of shape `(inputs, ..., classes)`: True for the classes in each set.
-
-        Several sigmoid units give `(inputs, ..., units, 2)`, for absent and present. A row or
-        position with NaN or infinity gets all classes, and so does padding.
+        """Give a set of classes for each input.
 
         Args:
-            x: Outputs, or the inputs of `model`.
+            x: New data, of the kind that `fit` was given.
             groups: The group of each input, if `fit` had groups.
+
+        Returns:
+            Booleans of shape `(inputs, ..., classes)`, True for the classes in each set. Several
+            sigmoid units give `(inputs, ..., units, 2)`, for absent and present. A row or position
+            with NaN or infinity gets all classes, and so does padding.
+
+        Raises:
+            ValueError: If the number of classes differs from that of `fit`, or the model changed.
         """
         reader = self._reader_of_new_rows(x)
         if has_no_rows(x):
@@ -149,24 +177,41 @@ class ConformalClassifier(ClassCalibrator):
             check_groups(numbers, len(sets))
         return sets
 
-    def formula(self, probs: Array, groups: Array = None) -> Array:
-        """`predict` on an array or tensor of probabilities, with no samples and no checks.
+    def formula(self, probs: SameArray, groups: Array = None) -> SameArray:
+        """`predict` without checks, for use inside a Keras layer or an exported graph.
 
         Args:
-            probs: `(inputs, ..., units)`, as at `fit`.
-            groups: Each input's position in `groups_`, or their number for any other group.
+            probs: An array or a tensor `(inputs, ..., units)`, with no axis of samples.
+            groups: Each input's position in `groups_`, or `len(groups_)` for any other group.
+
+        Returns:
+            The sets, as an array or a tensor likewise.
+
+        Raises:
+            ValueError: For `"aps"` and `"raps"` from a file of version 0.1.0.
         """
-        if self.conventions == VERSION_1 and self.method != "thr":
+        if self._hashes_outputs:
             raise ValueError(
-                "The draws of a file of version 0.1.0 follow from the bits of the outputs, which "
-                "no formula can repeat. Fit it again."
+                "This was saved by version 0.1.0, whose random draws hash the bits of the "
+                "outputs. No formula can repeat those, so fit it again."
             )
         head = Head.SIGMOID if self.layout.multi_label else Head.UNKNOWN
         return self._sets(head.probabilities(probs), self._cuts(), groups)
 
+    @property
+    def _hashes_outputs(self) -> bool:
+        """Whether it comes from a file of version 1, and so needs `hashed_draws`."""
+        return self.conventions == VERSION_1 and self.method != "thr"
+
+    @property
+    def _conformity(self) -> AdaptiveConformity:
+        """That of `aps` and `raps`. For `thr`, a class's conformity is its probability."""
+        penalty = self.penalty if self.method == "raps" else 0.0
+        phase = self.phase_ if self.randomized else None
+        return AdaptiveConformity(penalty, self.free_classes, phase)
+
     def _reader(self, x: Any, **options: Any) -> Reader:
-        hashes_outputs = self.conventions == VERSION_1 and self.method != "thr"
-        return super()._reader(x, by_keras=hashes_outputs)
+        return super()._reader(x, by_keras=self._hashes_outputs, **options)
 
     def _learn(self, probs: np.ndarray, truth: np.ndarray, members: list[np.ndarray]) -> None:
         """Find the cuts of each group and unit. `members` holds the rows of each group."""
@@ -175,13 +220,14 @@ class ConformalClassifier(ClassCalibrator):
         if self.method == "thr":
             conformity = pick(truth, probs)
         else:
-            parts = [self._of_truth(probs[rows], truth[rows]) for rows in row_chunks(probs)]
+            of_truth = self._conformity.of_truth
+            parts = [of_truth(probs[rows], truth[rows]) for rows in row_chunks(probs)]
             conformity = np.concatenate(parts)
 
         def place(rows: np.ndarray) -> np.ndarray:
             return (truth[rows] - probs[rows].argmax(axis=1)) % classes
 
-        cutter = Cutter(conformity, truth, classes, self.alpha, place, self._slack)
+        finder = CutFinder(conformity, truth, classes, self.alpha, place, self._slack)
         cuts: list[Cut] = []
         is_shared = np.zeros((len(members), units, classes), bool)
         for group, unit in np.ndindex(len(members), units):
@@ -189,14 +235,14 @@ class ConformalClassifier(ClassCalibrator):
             if units > 1:
                 rows = (rows * units + unit)[truth[rows * units + unit] != IGNORED]
             if self.by_class is None:
-                cuts += cutter.for_all_and_half_of_each(rows)
+                cuts += finder.for_all_and_half_of_each(rows)
             elif not self.by_class or not len(rows):
-                cuts += cutter.for_all(rows)
+                cuts += finder.for_all(rows)
             else:
-                found, is_shared[group, unit] = cutter.for_each(rows)
-                void = self.ignore_class  # which needs no coverage
+                found, is_shared[group, unit] = finder.for_each(rows)
+                void = self.ignore_class  # it never has rows, and need not be in every set
                 if units == 1 and void is not None and 0 <= void < classes:
-                    found[void] = cutter.cut(rows, 1 - self.alpha)
+                    found[void] = finder.cut(rows, 1 - self.alpha)
                     is_shared[group, unit, void] = False
                 cuts += found
         self.thresholds_, self.last_tied_ = (
@@ -205,10 +251,11 @@ class ConformalClassifier(ClassCalibrator):
         if len(members) == units == 1 and not self.by_class:
             self.threshold_ = float(self.thresholds_.max())
         else:
-            self.threshold_ = cutter.cut(np.flatnonzero(truth != IGNORED), 1 - self.alpha).threshold
-        self._name_shared(is_shared.reshape(self.thresholds_.shape))
+            self.threshold_ = finder.cut(np.flatnonzero(truth != IGNORED), 1 - self.alpha).threshold
+        self._report_shared(is_shared.reshape(self.thresholds_.shape))
 
-    def _name_shared(self, is_shared: np.ndarray) -> None:
+    def _report_shared(self, is_shared: np.ndarray) -> None:
+        """Keep and warn of the classes that had too few rows for a threshold of their own."""
         self.shared_classes_ = np.unique(is_shared.nonzero()[1]).tolist()
         kind = "classes" if is_shared.ndim == 2 else "classes of the units"
         is_always = is_shared & (self.thresholds_ == ALWAYS)
@@ -217,15 +264,16 @@ class ConformalClassifier(ClassCalibrator):
                 warn_of_small(kind, np.unique(which.nonzero()[1]).tolist(), self.alpha, outcome)
 
     def _slack(self, threshold: Any) -> Any:
-        """Rounding must not shut out a tie with the threshold."""
+        """How far from a threshold a conformity still ties with it, to allow for rounding."""
         if self.conventions == VERSION_1:
             return 0
         return tie_slack(threshold) if self.method == "thr" else 1e-5 * abs(threshold)
 
     def _cuts(self) -> tuple[np.ndarray, ...]:
-        """For each group and class: the least conformity and, if ties are limited, their limits.
+        """Arrays with an entry for each group and class, by which `_sets` admits a class.
 
-        Those are the highest conformity that still ties, and the last place that is admitted.
+        The first is the least conformity. If not all ties are admitted, two more follow: the
+        highest conformity that still ties, and the last place that is admitted (see `Cut`).
         """
         thresholds = self.thresholds_
         if thresholds is None:
@@ -236,10 +284,11 @@ class ConformalClassifier(ClassCalibrator):
         return thresholds - slack, thresholds + slack, self.last_tied_
 
     def _sets_in_parts(self, probs: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
-        cuts, is_old = self._cuts(), self.conventions == VERSION_1 and self.method != "thr"
-        if self.method == "thr" and groups is None and len(cuts) == 1:  # one comparison
+        """`_sets` for an array, in parts that stay in the processor's cache."""
+        cuts = self._cuts()
+        if self.method == "thr" and groups is None and len(cuts) == 1:  # a single comparison
             return self._sets(probs, cuts, None)
-        hashed = hashed_draws(probs, self.get_learned()) if is_old else None
+        hashed = hashed_draws(probs, self.get_learned()) if self._hashes_outputs else None
         sets = np.empty(probs.shape, bool)
         for rows in row_chunks(probs):
             sets[rows] = self._sets(probs[rows], cuts, *trees.take_rows((groups, hashed), rows))
@@ -248,7 +297,9 @@ class ConformalClassifier(ClassCalibrator):
     def _sets(
         self, probs: Array, cuts: tuple[np.ndarray, ...], groups: Array, hashed: Array = None
     ) -> Array:
+        """The sets of an array or a tensor. `hashed` holds the draws of a file of version 1."""
         xp, classes = namespace(probs), probs.shape[-1]
+        # The thresholds get the conformity's type, which for arrays of `aps` and `raps` is float64.
         like = probs if xp is not np or self.method == "thr" else np.empty((0,) * probs.ndim)
         least, *ties = (_of_groups(each, groups, like) for each in cuts)
         is_one_cut = xp is np and not ties and cuts[0].min() == cuts[0].max()
@@ -257,60 +308,20 @@ class ConformalClassifier(ClassCalibrator):
             sets = probs >= (least.flat[0] if is_one_cut else least)
         else:
             ascending = xp.sort(probs, axis=-1)
-            draws = self._draws(ascending) if hashed is None else hashed
+            draws = self._conformity.draws(ascending) if hashed is None else hashed
             spare = SLACK if self.randomized and hashed is None else 0.0
             if is_one_cut and probs.ndim == 2:
-                is_in = self._by_rank(ascending, draws + spare) >= least.flat[0]
-                sets = _likeliest(probs, ascending, _count(is_in))
+                sets = self._conformity.at_least(least.flat[0], probs, ascending, draws + spare)
             else:
-                conformity = xp.take_along_axis(self._by_rank(ascending, draws), _ranks(probs), -1)
+                conformity = self._conformity.by_class(probs, ascending, draws)
                 sets = conformity + spare * probs >= least
-        if ties:
+        if ties:  # see `Cut`
             highest, last = ties
             top = cast_like(xp.expand_dims(argmax(probs), -1), probs)
             after = cast_like(np.arange(classes), probs) - top
             place = xp.where(after < 0, after + classes, after)
             sets = xp.logical_and(sets, xp.logical_or(conformity > highest, place <= last))
         return sets if self.allow_empty else xp.logical_or(sets, is_top(probs))
-
-    def _draws(self, ascending: Array) -> Array:
-        if not self.randomized:
-            return namespace(ascending).ones_like(ascending[..., 0])
-        return smooth_draws(ascending[..., -1], ascending[..., -2], self.phase_)
-
-    def _by_rank(self, ascending: Array, draws: Array) -> Array:
-        """The conformity of each class: the mass of the less likely ones, and a part of its own.
-
-        That is 1 less the published score. Summed from the small end, it keeps the digits that
-        tell an overconfident network's unlikely classes apart.
-        """
-        xp, classes = namespace(ascending), ascending.shape[-1]
-        if xp is not np:
-            conformity = xp.cumsum(ascending, axis=-1) - ascending * xp.expand_dims(1 - draws, -1)
-        else:
-            conformity = np.multiply(
-                ascending, draws[..., None], order=fast_order(ascending), dtype=float
-            )
-            if classes > FEW_CLASSES:
-                conformity[..., 1:] += ascending[..., :-1].cumsum(axis=-1, dtype=np.float64)
-            else:  # the same sums, without cumsum's cost for each row
-                behind = np.zeros(draws.shape)
-                for rank in range(1, classes):
-                    behind += ascending[..., rank - 1]
-                    conformity[..., rank] += behind
-        if self.method == "raps":
-            penalties = self.penalty * np.maximum(np.arange(classes, 0, -1) - self.free_classes, 0)
-            conformity -= cast_like(penalties, conformity)
-        return conformity
-
-    def _of_truth(self, probs: np.ndarray, truth: np.ndarray) -> np.ndarray:
-        own = pick(truth, probs)[:, None]
-        columns = np.asarray(probs, order=fast_order(probs))
-        behind = _count(columns < own)
-        if np.count_nonzero(equal := columns == own) > len(probs):
-            behind += _count(equal & (np.arange(probs.shape[1]) > truth[:, None] % probs.shape[1]))
-        ascending = np.sort(probs)
-        return pick(behind, self._by_rank(ascending, self._draws(ascending)))
 
 
 def _of_groups(values: np.ndarray, groups: Array, like: Array) -> Array:
@@ -322,24 +333,3 @@ def _of_groups(values: np.ndarray, groups: Array, like: Array) -> Array:
     for _ in range(len(like.shape) - values.ndim):
         found = xp.expand_dims(found, 1)
     return found
-
-
-def _ranks(probs: Array) -> Array:
-    """How many classes are less likely than each. Of equals, the lowest is the likeliest."""
-    xp = namespace(probs)
-    order = np.argsort(-probs, kind="stable") if xp is np else xp.argsort(-probs, axis=-1)
-    return probs.shape[-1] - 1 - xp.argsort(order, axis=-1)
-
-
-def _likeliest(probs: np.ndarray, ascending: np.ndarray, size: np.ndarray) -> np.ndarray:
-    """The first `size` classes of each row, with no `_ranks`, which are several times slower."""
-    least = np.where(size > 0, pick(-size, ascending), np.inf)[:, None]
-    sets = probs >= least
-    if np.count_nonzero(sets) > size.sum():
-        above, equal = probs > least, probs == least
-        sets = above | (equal & (equal.cumsum(axis=1) <= (size - _count(above))[:, None]))
-    return sets
-
-
-def _count(flags: np.ndarray) -> np.ndarray:
-    return np.einsum("nc->n", flags, dtype=np.int32)

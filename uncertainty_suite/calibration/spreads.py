@@ -6,19 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from uncertainty_suite.calibration.running import Runner, one_array
+from uncertainty_suite.calibration.running import BaseReader, one_array
 from uncertainty_suite.core import streams, trees
 from uncertainty_suite.core.conventions import VERSION_1, Conventions
 from uncertainty_suite.core.trees import Tree
-from uncertainty_suite.metrics.inputs import (
-    as_numbers,
-    as_spread,
-    shaped_like,
-)
+from uncertainty_suite.metrics.inputs import as_numbers, as_spread, shaped_like
 from uncertainty_suite.quantifiers import Head, Quantifier, Scorer, quantify
+from uncertainty_suite.quantifiers.arrays import Array, namespace
 from uncertainty_suite.quantifiers.distributions import Bounds
 
-FOR_HEADS = (
+IF_HEAD_OUTPUTS = (
     "For the outputs of a GaussianHead, pass the tuple (mean, std); for those of a QuantileHead, "
     "Bounds(lower, upper)."
 )
@@ -32,31 +29,34 @@ class Spread(NamedTuple):
     is_interval: bool = False
 
 
-class SpreadReader(Runner):
+class SpreadReader(BaseReader):
     """Reads the outputs as a regressor's."""
 
     def is_regressor(self) -> bool:
-        """Whether the outputs are values by their form, or by the model's last layer or loss."""
+        """Whether `x` is a pair of arrays, or the model's last layer or loss is a regressor's."""
         if self.model is None:
             return isinstance(self.x, tuple) and len(self.x) == 2
         return self.declared_head().decide(self.from_logits).is_regression
 
     def spreads(self, quantifiers: Sequence[Quantifier], padding: bool = False) -> list[Spread]:
-        """From samples or a model; or `Bounds` or a pair `(mean, std)`, which need no quantifier.
+        """A `Spread` for each quantifier, from samples or a model.
+
+        `Bounds` and a pair `(mean, std)` are a spread already, and no quantifier changes them.
 
         Args:
-            padding: Give padded positions NaN, which the caller then tells from an unknown row.
+            quantifiers: What turns samples into a prediction and a spread.
+            padding: Give padded positions NaN. The caller must then tell them from unknown rows.
         """
         if self.model is None and isinstance(self.x, Bounds):
-            lower = self._checked(as_numbers("lower", self.x.lower), "lower").astype(float)
+            lower = self._checked(as_numbers("lower", self.x.lower), "lower")
             upper = self._checked(as_numbers("upper", self.x.upper), "upper")
             upper = shaped_like("upper", upper, lower)
-            return [Spread((lower + upper) / 2, (upper - lower) / 2, True) for _ in quantifiers]
+            return [Spread(*middle_and_half_width(lower, upper), True)] * len(quantifiers)
         if self.model is None and self.is_regressor():
             mean = self._checked(as_numbers("mean", self.x[0]), "mean")
             like = mean if np.ndim(self.x[1]) else mean.flat[:1]  # one number is checked once
             std = as_spread(self.x[1], like, finite=self._labels is not None)
-            return [Spread(mean, np.broadcast_to(std, mean.shape)) for _ in quantifiers]
+            return [Spread(mean, np.broadcast_to(std, mean.shape))] * len(quantifiers)
         if self.model is None:
             outputs = self._values(quantifiers[0])
             pairs = quantify(outputs, list(quantifiers), sampled=True, as_confidence=False)
@@ -71,14 +71,14 @@ class SpreadReader(Runner):
         return spreads
 
     def _sample_values(self, scorer: Scorer, padding: bool) -> Tree:
-        """A plain model's prediction is one sample, which is enough if it has its own spread."""
+        """Score the model. A plain model's prediction counts as one sample, which suits a head."""
 
         def score(heads: Tree, chunk: Any, first_row: int) -> Tree:
             real = chunk.padding if padding and self.conventions.skips_padding else None
             samples = chunk.samples
             if not self.samples_model:
                 samples = trees.take_rows(chunk.point, np.s_[:, None])
-                if heads is Head.UNKNOWN:  # of however many outputs
+                if heads is Head.UNKNOWN:  # stands for each output, if there are several
                     heads = trees.map_leaves(lambda _: Head.UNKNOWN, samples)
             return scorer.score(heads, samples, chunk.point, chunk.valid, first_row, real)
 
@@ -110,19 +110,32 @@ class SpreadReader(Runner):
         return outputs
 
 
+def middle_and_half_width(lower: Array, upper: Array) -> tuple[Array, Array]:
+    """Those of some intervals: as tensors of tensors, and as new float64 arrays of arrays."""
+    if namespace(lower) is not np:
+        return (lower + upper) / 2, (upper - lower) / 2
+    middle, half_width = np.add(lower, upper, dtype=float), np.subtract(upper, lower, dtype=float)
+    middle *= 0.5
+    half_width *= 0.5
+    return middle, half_width
+
+
 def _check_are_samples(outputs: np.ndarray, targets: np.ndarray) -> None:
-    """Tell a few samples of each target from the columns of a head, which have the same shape."""
+    """Refuse, or warn of, an array that looks like a head's columns and not like samples.
+
+    Both have the shape `(inputs, few)`, so only the values can tell them apart.
+    """
     rows, count = outputs.shape[:2]
     if not (rows >= 5 and 1 < count < 10 and outputs.size == count * targets.size):
         return
     if len(targets) != rows or not np.isfinite(outputs).all():
         return
     columns, targets = np.moveaxis(outputs, 1, 0).reshape(count, -1), targets.ravel()
-    remedy = f"{FOR_HEADS} Or pass the model's inputs, and model=."
+    remedy = f"{IF_HEAD_OUTPUTS} Or pass the model's inputs, and model=."
     if count <= 3 and _spoils_the_mean(columns, targets):
         raise ValueError(
             f"Expected {count} samples of each target on axis 1, but one column does not predict "
-            f"the targets, and their mean is far worse than another. {remedy}"
+            f"the targets, and their mean is far worse than the best column. {remedy}"
         )
     inside = np.mean((columns[0] < targets) & (targets < columns[-1]))
     if rows >= 20 and inside > 1 / 3 and (columns[:-1] < columns[1:]).all():
@@ -145,7 +158,7 @@ def _spoils_the_mean(columns: np.ndarray, targets: np.ndarray) -> bool:
 
 def _is_variance(quantifier: Quantifier, conventions: Conventions) -> bool:
     if quantifier.is_variance is None and quantifier.name.endswith("variance"):
-        if conventions == VERSION_1:  # whose thresholds were set on the root of such a score
+        if conventions == VERSION_1:  # it set its thresholds on the root of such a score
             return True
         warnings.warn(
             f"The score of {quantifier.name!r} is read as a standard deviation. If it is a "
@@ -156,6 +169,7 @@ def _is_variance(quantifier: Quantifier, conventions: Conventions) -> bool:
 
 
 def _as_spread(predictions: Any, scores: Any, is_variance: bool) -> Spread:
+    """A quantifier's results as a `Spread`. Predictions that are pairs of bounds stay intervals."""
     scores = one_array(scores)
     if predictions.shape == (*scores.shape, 2):
         lower, upper = predictions[..., 0], predictions[..., 1]

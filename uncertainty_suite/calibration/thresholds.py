@@ -12,21 +12,23 @@ ALWAYS = -1e30
 """The threshold of a class that is in every set."""
 
 _ENOUGH_FOR_HALF = 5  # with fewer rows, chance often puts a class's median among the misses
-_FEW_TIES = 500
+_FEW_TIES = 500  # up to one tie in so many rows, all ties are admitted
 
 
 class Cut(NamedTuple):
-    """Admit a class above `threshold`; or at it, up to `last_tied` places after the likeliest.
+    """The rule by which a class enters a set: a threshold, and a way to break ties.
 
-    Places count on from the likeliest class, past the last to the first. Unlike the classes' own
-    numbers, that order also tells the rows of one class apart.
+    A class is admitted if its conformity is above `threshold`. If it is equal, the class is
+    admitted if its *place* is at most `last_tied`. The place is `(class − likeliest class) modulo
+    classes`. Unlike the class's own number, it differs among the rows of one true class, so it can
+    break their ties too.
     """
 
     threshold: float
     last_tied: int
 
 
-class Cutter:
+class CutFinder:
     """Finds cuts for the rows of one fit.
 
     Args:
@@ -44,16 +46,12 @@ class Cutter:
         place: Callable[[np.ndarray], np.ndarray],
         slack: Callable[[float], float],
     ) -> None:
-        self._conformity, self._truth, self._classes, self._alpha = (
-            conformity,
-            truth,
-            classes,
-            alpha,
-        )
+        self._conformity, self._truth = conformity, truth
+        self._classes, self._alpha = classes, alpha
         self._place, self._slack = place, slack
 
     def cut(self, rows: np.ndarray, share: float) -> Cut:
-        """The strictest that admits the truth of a new row like these with chance `share`."""
+        """The strictest cut that admits the truth of a new row like these with chance `share`."""
         values = self._conformity if len(rows) == len(self._truth) else self._conformity[rows]
         if (rank := share_rank(len(values), share)) > len(values):
             return Cut(ALWAYS, self._classes)
@@ -66,18 +64,18 @@ class Cutter:
         return Cut(threshold, int(np.sort(self._place(tied))[-1 - spare]))
 
     def for_all(self, rows: np.ndarray) -> list[Cut]:
-        """One cut, for every class."""
+        """The same cut for every class, which covers these rows together at `1 − alpha`."""
         return [self.cut(rows, 1 - self._alpha)] * self._classes
 
     def for_all_and_half_of_each(self, rows: np.ndarray) -> list[Cut]:
-        """`for_all`, loosened for the classes that it covers less than half as often."""
+        """`for_all`, loosened for each class that it covers at less than half of `1 − alpha`."""
         cuts, half = self.for_all(rows), (1 - self._alpha) / 2
         rows_or_all = slice(None) if len(rows) == len(self._truth) else rows
-        truth, is_in_doubt = self._truth[rows_or_all], self._conformity[rows_or_all] <= cuts[0][0]
-        sizes, doubtful = (
-            np.bincount(x, minlength=self._classes) for x in (truth, truth[is_in_doubt])
-        )
-        is_short = (sizes >= _ENOUGH_FOR_HALF) & (sizes - doubtful < (sizes + 1) * half)
+        truth = self._truth[rows_or_all]
+        may_be_missed = self._conformity[rows_or_all] <= cuts[0].threshold
+        sizes = np.bincount(truth, minlength=self._classes)
+        covered = sizes - np.bincount(truth[may_be_missed], minlength=self._classes)
+        is_short = (sizes >= _ENOUGH_FOR_HALF) & (covered < (sizes + 1) * half)
         for number in np.flatnonzero(is_short):
             own = self.cut(rows[truth == number], half)
             cuts[number] = min(cuts[number], own, key=lambda cut: (cut.threshold, -cut.last_tied))

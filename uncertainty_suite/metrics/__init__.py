@@ -1,6 +1,6 @@
 """Metrics of uncertainty, which work on arrays and take the truth first.
 
-`judge`, which tabulates them for arrays or a model, is found here too, and imported on first use.
+Start with `judge`, which tabulates them for arrays or for a model.
 """
 
 from typing import TYPE_CHECKING
@@ -19,6 +19,8 @@ from uncertainty_suite.metrics.classification import (
 )
 from uncertainty_suite.metrics.masks import missed_shares
 from uncertainty_suite.metrics.ranking import (
+    RiskCoverageCurve,
+    RocCurve,
     aupr,
     aurc,
     auroc,
@@ -41,6 +43,8 @@ __all__ = [
     "Evidence",
     "Judgement",
     "Reliability",
+    "RiskCoverageCurve",
+    "RocCurve",
     "accuracy",
     "aupr",
     "aurc",
@@ -64,6 +68,7 @@ __all__ = [
     "set_coverage",
     "set_size",
 ]
+# `judge` can run a model, so it lives above this package and is imported on first use.
 _HOMES = dict.fromkeys(("Evidence", "Judgement", "judge"), ".judgement")
 __getattr__ = lazy_attributes(__name__, _HOMES, _HOMES)
 

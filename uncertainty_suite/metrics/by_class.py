@@ -7,13 +7,14 @@ from numpy.typing import ArrayLike
 
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_fraction
-from uncertainty_suite.metrics.classification import Piece, as_sets, pieces
+from uncertainty_suite.metrics.classification import as_sets
 from uncertainty_suite.metrics.inputs import pick
+from uncertainty_suite.metrics.pieces import Piece, pieces
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_FALSE_ALARMS = 0.01
+_FALSE_ALARMS = 0.01  # the chance that any class is wrongly said to fail
 _MOST_NAMED = 5
 
 
@@ -25,20 +26,27 @@ def class_table(
     *,
     ignore_class: int | None = None,
 ) -> "pd.DataFrame":
-    """Measure predictions, sets and abstention for each class that occurs in `labels`.
+    """Measure predictions, sets and abstention for each class, since a mean hides a rare one.
 
     >>> class_table([0, 0, 1], [0.1, 0.2, 0.3], accepted=[True, False, True]).loc[1].to_dict()
     {'inputs': 1.0, 'error': 1.0, 'accepted': 1.0, 'accepted_error': 1.0}
 
     Args:
-        labels, probs, ignore_class: As for the other metrics.
+        labels: The true classes, as numbers or one-hot rows; or a 0 or 1 for each sigmoid unit.
+        probs: Probabilities `(inputs, ..., classes)`, or one for each sigmoid unit. Samples on
+            axis 1 are averaged.
         sets: What `ConformalClassifier.predict` gave.
-        accepted: Booleans for each input, or for each of its positions or units.
+        accepted: What `Abstainer.accept` gave: a boolean for each input, position or unit.
+        ignore_class: A label that marks what to leave out, such as void pixels.
 
     Returns:
-        A row for each class; of several sigmoid units, two for each, such as `"3 present"`. The
-        columns are the number of `inputs` (or positions) and their `error`; with sets, `coverage`;
-        and with `accepted`, that share and the `accepted_error` among it.
+        A DataFrame with a row for each class that occurs in `labels`. Each of several sigmoid units
+        has two rows, such as `"3 absent"` and `"3 present"`. The columns are the number of `inputs`
+        (or positions) and their `error`. With `sets` there is also their `coverage`; and with
+        `accepted`, the share `accepted` and the `accepted_error` among it.
+
+    Raises:
+        ValueError: If `sets` or `accepted` are no booleans, or the shapes disagree.
     """
     members = None if sets is None else as_sets(sets)
     kept = None if accepted is None else trees.to_numpy(accepted)
@@ -65,8 +73,8 @@ def class_failures(
 ) -> list[str]:
     """Say in words for which classes of a `class_table` a promise is far from true.
 
-    A class fails if it is missed, or wrong when accepted, over three times as often as promised or
-    over half the time, and its number of inputs leaves no doubt of that.
+    A class fails if sets miss it, or its accepted predictions are wrong, over three times as often
+    as promised or over half the time. It must have enough inputs for a binomial test to show that.
 
     Args:
         table: What `class_table` gave.
@@ -88,9 +96,15 @@ def class_failures(
         mean = np.average(errors, weights=taken)
         promised = max(mean, alpha) if max_error is None else check_fraction("max_error", max_error)
         if len(worst := _failing(errors, taken, promised)):
+            advice = (
+                "For such a class, decide by its probability or by the sets, and not by which "
+                "class is the likeliest."
+                if max_error is None
+                else "A bound on the error holds only on average."
+            )
             found.append(
                 f"Accepted predictions are wrong for {mean:.1%} of all inputs, but for "
-                f"{named_shares(errors[worst])}. A bound on the error holds only on average."
+                f"{named_shares(errors[worst])}. {advice}"
             )
     return found
 
@@ -128,7 +142,10 @@ def tabulate(counts: np.ndarray, multi_label: bool) -> "pd.DataFrame":
 
 
 def _counted(name: str, values: np.ndarray, piece: Piece, inputs: int, *row: int) -> np.ndarray:
-    """The `row` of each decision of a piece. Without one, a value may stand for a whole input."""
+    """The entries of `values` for the decisions of a piece. Each has the shape `row`.
+
+    With no `row`, one value may also stand for all decisions of an input.
+    """
     shape = (inputs, *piece.counted.shape[1:], *row)
     if values.shape != (shape if row else shape[: max(values.ndim, 1)]):
         raise ValueError(f"{name} must have shape {shape}, like the labels, got {values.shape}.")
@@ -140,8 +157,8 @@ def _failing(rates: "pd.Series", trials: "pd.Series", promised: float) -> "pd.In
     """The classes whose rate is far too high by a binomial test, the worst first."""
     from scipy.special import bdtrc
 
-    limit = max(promised, min(3 * promised, 0.5))
-    chance = bdtrc(np.rint(rates * trials) - 1, np.rint(trials).astype(int), limit)
+    far_too_high = max(promised, min(3 * promised, 0.5))
+    chance = bdtrc(np.rint(rates * trials) - 1, np.rint(trials).astype(int), far_too_high)
     return rates[chance < _FALSE_ALARMS / len(rates)].sort_values(ascending=False).index
 
 

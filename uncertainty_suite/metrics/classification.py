@@ -1,54 +1,31 @@
 """How good a classifier's probabilities and prediction sets are.
 
-`probs` is `(inputs, classes)`; `(inputs, samples, classes)`, which is averaged; or one probability
-of class 1 for each input. `labels` holds class indices or one-hot rows. For maps and sequences,
-both have further axes after the inputs and samples, and every position counts alike. So does each
-of several sigmoid units, with a 0 or 1 for each as `labels`. What has the label `ignore_class`
-is left out.
+In maps and sequences, every position counts as an input. So does each of several sigmoid units.
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_count
-from uncertainty_suite.metrics.inputs import as_array, as_labels, as_probabilities, check_rows, pick
-from uncertainty_suite.metrics.layout import (
-    IGNORED,
-    check_ignored,
-    layout_of,
-    nothing_counts,
-    position_labels,
-)
-from uncertainty_suite.quantifiers.output import CHUNK_ELEMENTS
+from uncertainty_suite.core.display import as_html, frame_of
+from uncertainty_suite.metrics.inputs import as_array, as_labels, pick
+from uncertainty_suite.metrics.pieces import labelled_positions, pieces
 
-_REMEDY = "Pass the labels first, and apply a softmax to logits."
-
-
-class Piece(NamedTuple):
-    """The decisions that count among some `inputs`, one in each row of `truth` and `probs`.
-
-    Attributes:
-        counted: Which of their positions or units those are.
-        of_units: Whether the probabilities came from sigmoid units, one for each decision.
-        multi_label: Whether the last axis of `counted` is that of several units.
-    """
-
-    truth: np.ndarray
-    probs: np.ndarray
-    inputs: slice
-    counted: np.ndarray
-    of_units: bool
-    multi_label: bool = False
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class Reliability(NamedTuple):
-    """The mean top probability, the accuracy and the size of each bin that holds an input.
+    """What `reliability_curve` returns: three arrays with an entry for each bin that is not empty.
 
-    For sigmoid units, they are the mean probability of class 1 and the share that is of class 1.
+    Args:
+        confidence: The mean top probability. For sigmoid units, the mean probability of class 1.
+        accuracy: The share of right predictions. For sigmoid units, the share of class 1.
+        inputs: How many inputs the bin holds.
     """
 
     confidence: np.ndarray
@@ -57,22 +34,57 @@ class Reliability(NamedTuple):
 
     @property
     def error(self) -> float:
-        """The gap between confidence and accuracy, averaged over the inputs."""
+        """The calibration error: the gap between confidence and accuracy, averaged over inputs."""
         return float(np.average(abs(self.confidence - self.accuracy), weights=self.inputs))
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A table with a row for each bin."""
+        return frame_of(self._asdict(), row_name="bin")
+
+    def _repr_html_(self) -> str:
+        return as_html(self.to_frame())
 
 
 def accuracy(labels: ArrayLike, probs: ArrayLike, *, ignore_class: int | None = None) -> float:
-    """The share of inputs whose most probable class is the true one."""
+    """The share of inputs whose most probable class is the true one.
+
+    >>> accuracy([0, 1], [[0.9, 0.1], [0.6, 0.4]])
+    0.5
+
+    Args:
+        labels: The true classes, as numbers or one-hot rows; or a 0 or 1 for each sigmoid unit.
+        probs: Probabilities `(inputs, ..., classes)`, or one for each sigmoid unit. Samples on
+            axis 1 are averaged.
+        ignore_class: A label that marks what to leave out, such as void pixels.
+
+    Returns:
+        A share from 0 to 1.
+
+    Raises:
+        ValueError: If the shapes disagree, a value is NaN, or `probs` are no probabilities.
+    """
     return _mean(lambda truth, p: p.argmax(axis=1) == truth, labels, probs, ignore_class)
 
 
 def nll(labels: ArrayLike, probs: ArrayLike, *, ignore_class: int | None = None) -> float:
-    """The mean of −ln p(true class), in nats.
+    """The negative log-likelihood: the mean of −ln p(true class).
 
     A probability below float32's smallest normal number, 0 included, costs 87.3.
 
     >>> round(nll([0, 1], [[0.5, 0.5], [0.5, 0.5]]), 3)
     0.693
+
+    Args:
+        labels: The true classes, as numbers or one-hot rows; or a 0 or 1 for each sigmoid unit.
+        probs: Probabilities `(inputs, ..., classes)`, or one for each sigmoid unit. Samples on
+            axis 1 are averaged.
+        ignore_class: A label that marks what to leave out, such as void pixels.
+
+    Returns:
+        The loss in nats. Lower is better.
+
+    Raises:
+        ValueError: If the shapes disagree, a value is NaN, or `probs` are no probabilities.
     """
 
     def loss(truth: np.ndarray, p: np.ndarray) -> np.ndarray:
@@ -82,10 +94,22 @@ def nll(labels: ArrayLike, probs: ArrayLike, *, ignore_class: int | None = None)
 
 
 def brier_score(labels: ArrayLike, probs: ArrayLike, *, ignore_class: int | None = None) -> float:
-    """The mean of Σ (p − one-hot label)², from 0 to 2 whatever the number of classes.
+    """The mean squared error of the probabilities: Σ (p − one-hot label)², over all classes.
 
     >>> brier_score([0], [[0.5, 0.5]])
     0.5
+
+    Args:
+        labels: The true classes, as numbers or one-hot rows; or a 0 or 1 for each sigmoid unit.
+        probs: Probabilities `(inputs, ..., classes)`, or one for each sigmoid unit. Samples on
+            axis 1 are averaged.
+        ignore_class: A label that marks what to leave out, such as void pixels.
+
+    Returns:
+        A number from 0 to 2, also for two classes, where scikit-learn gives half. Lower is better.
+
+    Raises:
+        ValueError: If the shapes disagree, a value is NaN, or `probs` are no probabilities.
     """
 
     def loss(truth: np.ndarray, p: np.ndarray) -> np.ndarray:
@@ -104,9 +128,26 @@ def reliability_curve(
 ) -> Reliability:
     """Bin the inputs by their top probability, and measure the accuracy in each bin.
 
-    With one probability for each decision, it is that probability and how often class 1 is true.
-    Bins split [0, 1] evenly or, if `adaptive`, hold equal numbers of inputs. Equal probabilities
-    always share a bin, so the order of the rows does not matter.
+    With one probability for each input or sigmoid unit, it bins by that probability, and measures
+    how often class 1 is true. Equal probabilities always share a bin, so the order of the rows
+    does not matter.
+
+    >>> reliability_curve([0, 1, 1, 1], [0.25, 0.25, 0.75, 0.75], bins=2).accuracy
+    array([0.5, 1. ])
+
+    Args:
+        labels: The true classes, as numbers or one-hot rows; or a 0 or 1 for each sigmoid unit.
+        probs: Probabilities `(inputs, ..., classes)`, or one for each sigmoid unit. Samples on
+            axis 1 are averaged.
+        bins: The number of bins.
+        adaptive: Make bins that hold equal numbers of inputs, and do not split [0, 1] evenly.
+        ignore_class: A label that marks what to leave out, such as void pixels.
+
+    Returns:
+        The triple `(confidence, accuracy, inputs)`, with an entry for each bin that is not empty.
+
+    Raises:
+        ValueError: If the shapes disagree, a value is NaN, or `probs` are no probabilities.
     """
     bins = check_count("bins", bins)
 
@@ -115,7 +156,8 @@ def reliability_curve(
             claimed = np.ones_like(piece.truth) if piece.of_units else piece.probs.argmax(axis=1)
             yield pick(claimed, piece.probs), claimed == piece.truth
 
-    edges, found = np.arange(1, bins) / bins, list(claims()) if adaptive else claims()
+    edges = np.arange(1, bins) / bins
+    found = list(claims()) if adaptive else claims()  # adaptive bins need a second pass
     if adaptive:
         ordered = np.concatenate([confidence for confidence, _ in found])
         ordered.sort()
@@ -138,20 +180,52 @@ def calibration_error(
 ) -> float:
     """The expected calibration error: the mean |confidence − accuracy| of `reliability_curve`.
 
-    One probability for each input is judged as it is. Of several classes, the highest is.
+    Of several classes, it judges the highest probability. To judge that of one class, such as a
+    rare one, pass `labels == c` and `probs[:, c]`.
 
     >>> round(calibration_error([0, 1], [[0.9, 0.1], [0.9, 0.1]]), 3)
     0.4
+
+    Args:
+        labels: The true classes, as numbers or one-hot rows; or a 0 or 1 for each sigmoid unit.
+        probs: Probabilities `(inputs, ..., classes)`, or one for each sigmoid unit. Samples on
+            axis 1 are averaged.
+        bins: The number of bins.
+        adaptive: Make bins that hold equal numbers of inputs, and do not split [0, 1] evenly.
+        ignore_class: A label that marks what to leave out, such as void pixels.
+
+    Returns:
+        A number from 0 to 1. Lower is better.
+
+    Raises:
+        ValueError: If the shapes disagree, a value is NaN, or `probs` are no probabilities.
     """
     return reliability_curve(labels, probs, bins, adaptive, ignore_class=ignore_class).error
 
 
 def set_coverage(labels: ArrayLike, sets: ArrayLike, *, ignore_class: int | None = None) -> float:
-    """The share of boolean `(inputs, ..., classes)` prediction sets that hold the true class."""
+    """The share of prediction sets that hold the true class.
+
+    >>> set_coverage([0, 1], [[True, False], [True, False]])
+    0.5
+
+    Args:
+        labels: The true classes, as numbers or one-hot rows.
+        sets: Booleans `(inputs, ..., classes)`, as `ConformalClassifier.predict` returns.
+        ignore_class: A label that marks what to leave out, such as void pixels.
+
+    Returns:
+        A share from 0 to 1.
+
+    Raises:
+        ValueError: If `sets` are no booleans, or the shapes disagree.
+    """
     members = as_sets(sets)
     if members.ndim == 2 and ignore_class is None:
         return float(pick(as_labels(labels, members), members).mean())
-    found = _counted(as_array("labels", labels), members, members.shape, False, ignore_class)
+    found = labelled_positions(
+        as_array("labels", labels), members, members.shape, False, ignore_class
+    )
     counts = [
         (pick(truth, members[rows][counted]).sum(), len(truth)) for truth, rows, counted in found
     ]
@@ -159,28 +233,22 @@ def set_coverage(labels: ArrayLike, sets: ArrayLike, *, ignore_class: int | None
 
 
 def set_size(sets: ArrayLike) -> float:
-    """The mean number of classes in boolean `(inputs, ..., classes)` prediction sets."""
+    """The mean number of classes in a prediction set.
+
+    >>> set_size([[True, False], [True, True]])
+    1.5
+
+    Args:
+        sets: Booleans `(inputs, ..., classes)`, as `ConformalClassifier.predict` returns.
+
+    Returns:
+        The mean size. At the same coverage, lower is better.
+
+    Raises:
+        ValueError: If `sets` are no booleans.
+    """
     members = as_sets(sets)
     return float(np.count_nonzero(members) * members.shape[-1] / members.size)
-
-
-def pieces(labels: ArrayLike, probs: ArrayLike, ignore_class: int | None) -> Iterator[Piece]:
-    """Checked labels and probabilities, in pieces that bound the memory that maps take."""
-    outputs, given = as_array("outputs", probs), as_array("labels", labels)
-    outputs = outputs[:, None] if outputs.ndim == 1 else outputs
-    layout = layout_of(outputs, given)
-    of_units = layout.multi_label or outputs.shape[-1] == 1
-    if layout.is_flat and ignore_class is None:
-        p = as_probabilities(outputs, _REMEDY)
-        yield Piece(as_labels(given, p), p, slice(None), np.ones(len(p), bool), of_units)
-        return
-    shape = (len(outputs), *layout.positions, outputs.shape[-1])
-    for truth, rows, counted in _counted(given, outputs, shape, layout.multi_label, ignore_class):
-        part = outputs[rows][..., None] if layout.multi_label else outputs[rows]
-        p = as_probabilities(
-            (np.moveaxis(part, 1, -2) if layout.sampled else part)[counted], _REMEDY
-        )
-        yield Piece(truth, p, rows, counted, of_units, layout.multi_label)
 
 
 def as_sets(sets: ArrayLike) -> np.ndarray:
@@ -194,35 +262,13 @@ def as_sets(sets: ArrayLike) -> np.ndarray:
     return members
 
 
-def _counted(
-    labels: np.ndarray,
-    outputs: np.ndarray,
-    shape: tuple[int, ...],
-    multi_label: bool,
-    ignore_class: int | None,
-) -> Iterator[tuple[np.ndarray, slice, np.ndarray]]:
-    """The classes that count among some inputs, those inputs, and where the classes are."""
-    check_ignored(ignore_class)
-    check_rows(labels=labels, outputs=outputs)
-    is_empty = True
-    for rows in trees.slices_within(outputs, CHUNK_ELEMENTS):
-        part = labels[rows]
-        truth = position_labels(
-            part, (len(part), *shape[1:]), multi_label, ignore_class, rows.start
-        )
-        if (counted := truth != IGNORED).any():
-            is_empty = False
-            yield truth[counted], rows, counted
-    if is_empty:
-        raise nothing_counts()
-
-
 def _mean(
     loss: Callable[[np.ndarray, np.ndarray], Any],
     labels: ArrayLike,
     probs: ArrayLike,
     ignore_class: int | None,
 ) -> float:
+    """The mean of `loss(classes, probabilities)` over all decisions."""
     found = pieces(labels, probs, ignore_class)
     totals = [(loss(piece.truth, piece.probs).sum(), len(piece.truth)) for piece in found]
     return float(np.divide(*np.sum(totals, axis=0)))

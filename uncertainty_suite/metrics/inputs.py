@@ -9,6 +9,8 @@ from uncertainty_suite.core.trees import to_numpy
 from uncertainty_suite.quantifiers.heads import SUM_TOLERANCE
 from uncertainty_suite.quantifiers.output import FEW_CLASSES
 
+_MOST_FLAGS = 2**22  # a flag for each element is the faster check, but takes memory
+
 
 def as_array(name: str, values: ArrayLike) -> np.ndarray:
     """Return a non-empty array of numbers or booleans, with no copy if `values` is one."""
@@ -36,10 +38,17 @@ def as_numbers(name: str, values: ArrayLike) -> np.ndarray:
     return array.astype(np.float64 if array.dtype.kind in "iub" else np.float32)
 
 
+def is_all_finite(array: np.ndarray) -> bool:
+    """Whether a non-empty array is free of NaN and infinity, found with little memory."""
+    if array.size <= _MOST_FLAGS:
+        return bool(np.isfinite(array).all())
+    return bool(np.isfinite(array.min()) and np.isfinite(array.max()))
+
+
 def as_floats(name: str, values: ArrayLike, infinite: bool = False, hint: str = "") -> np.ndarray:
     """`as_numbers`, with no NaN and, by default, no infinity. A `hint` adds to the error."""
     array = as_numbers(name, values)
-    if not (np.isfinite(array.min()) and np.isfinite(array.max())):
+    if not is_all_finite(array):
         bad = np.isnan(array) if infinite else ~np.isfinite(array)
         if bad.any():
             rows = np.flatnonzero(bad.reshape(len(array), -1).any(axis=1))
@@ -101,7 +110,7 @@ def class_numbers(labels: ArrayLike) -> np.ndarray:
 
 
 def as_labels(labels: ArrayLike, outputs: np.ndarray) -> np.ndarray:
-    """Return `class_numbers`, if there is one of the classes of `outputs` for each of its rows."""
+    """Return `class_numbers`, after checking that each row of `outputs` has a valid one."""
     array, classes = as_floats("labels", labels), outputs.shape[-1]
     check_rows(labels=array, outputs=outputs)
     if array.size != len(array) and array.shape[1:] != (classes,):
@@ -158,12 +167,12 @@ def check_probabilities(array: np.ndarray, remedy: str) -> None:
 
 
 def as_targets(name: str, values: ArrayLike, like: np.ndarray) -> np.ndarray:
-    """Return finite `values`, `shaped_like` the outputs."""
+    """Return `values` in the shape of the outputs `like`, after checking that they are finite."""
     return shaped_like(name, as_floats(name, values), like)
 
 
 def shaped_like(name: str, array: np.ndarray, like: np.ndarray) -> np.ndarray:
-    """Return `array` in the shape of `like`, from which only axes of size 1 may set it apart."""
+    """Return `array` in the shape of `like`. The shapes may differ only in axes of size 1."""
     check_rows(**{name: array, "outputs": like})
     if np.squeeze(array[0]).shape != np.squeeze(like[0]).shape:
         raise ValueError(

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from scipy.special import bdtrik, betaincinv, expit, logit
 
-_Z = 1.96
+_Z = 1.96  # 95% of a normal distribution lies within so many deviations
 _ENOUGH = 10  # inputs on each side of a rate, for the normal approximation
 
 
@@ -85,8 +85,8 @@ def fpr95_interval(rate: float, normal: np.ndarray, ood: np.ndarray) -> tuple[fl
 def _around(area: float, variance: float, count: int) -> tuple[float, float]:
     """The normal interval of an area, widened where it is too narrow: near 0 and 1.
 
-    There the error is skewed, as on the logit scale. And `count` draws may miss a share of
-    3/`count` that ranks the other way.
+    There the error is skewed, so the interval also holds the one on the logit scale. It also allows
+    for a share of 3/`count` of inputs that rank the other way, which `count` draws may well miss.
     """
     half, unseen = _Z * math.sqrt(max(variance, 0)), 3 / count
     ends = [area - half, area + half, area - unseen * area, area + unseen * (1 - area)]

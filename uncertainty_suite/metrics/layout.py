@@ -11,7 +11,7 @@ from uncertainty_suite.quantifiers.heads import SUM_TOLERANCE
 IGNORED = -1
 """The class number of a position that does not count."""
 
-_GLANCE = 2**16
+_FIRST_ELEMENTS = 2**16
 
 
 class Layout(NamedTuple):
@@ -39,7 +39,9 @@ def layout_of(
     sampled: bool | None = None,
     multi_label: bool | None = None,
 ) -> Layout:
-    """Find what was not told from the labels, of which a few rows are enough.
+    """The layout of these outputs. Labels decide `sampled` and `multi_label` if those are None.
+
+    A few rows of labels are enough.
 
     >>> layout_of(np.zeros((5, 8, 3)), labels=np.zeros(5))
     Layout(positions=(), sampled=True, multi_label=False)
@@ -60,7 +62,7 @@ def layout_of(
 
 
 def unknown_axis(shape: tuple[int, ...]) -> ValueError:
-    """The error for outputs whose axis 1 nothing explains."""
+    """The error for outputs whose axis 1 could be samples or positions."""
     return ValueError(
         f"Axis 1 of shape {shape} could be samples, or tokens or pixels. Set sampled=True or "
         "sampled=False. Give one map or sequence an axis for the inputs, as outputs[None]."
@@ -78,8 +80,8 @@ def sum_to_one(outputs: np.ndarray) -> bool:
 
 
 def first_rows(array: np.ndarray) -> np.ndarray:
-    """Enough of an array to see what it holds."""
-    return array[trees.slices_within(array, _GLANCE)[0]]
+    """The first rows of an array: enough to see what it holds, and few enough to be quick."""
+    return array[trees.slices_within(array, _FIRST_ELEMENTS)[0]]
 
 
 def check_ignored(ignore_class: int | None) -> None:
@@ -96,11 +98,16 @@ def position_labels(
     first_row: int = 0,
     real: np.ndarray | None = None,
 ) -> np.ndarray:
-    """The class of each position, or of each unit if `multi_label`; else `IGNORED`.
+    """The checked class of each position, or of each unit if `multi_label`.
+
+    What is void or padding gets `IGNORED`.
 
     Args:
         labels: Class numbers, or one-hot rows. With `ignore_class`, a row of zeros is ignored too.
         shape: That of the outputs, `(inputs, *positions, units)`.
+        multi_label: Whether `labels` has a 0 or 1 for each unit.
+        ignore_class: The label of what is void.
+        first_row: The number of the first of these inputs, for error messages.
         real: False for the positions that are padding.
     """
     places, classes = shape[:-1], 2 if multi_label else max(shape[-1], 2)
@@ -116,8 +123,8 @@ def position_labels(
     elif labels.shape == (*places, classes):
         ones = np.count_nonzero(labels, axis=-1)
         ignored = ones == 0
-        is_short = ignore_class is None and (ignored if real is None else ignored & real).any()
-        if is_short or ones.max() > 1 or not _are_flags(labels):
+        is_empty = (ignored if real is None else ignored & real).any()
+        if (is_empty and ignore_class is None) or ones.max() > 1 or not _are_flags(labels):
             raise ValueError(
                 f"labels of shape {labels.shape[1:]} for each input must be one-hot. If each unit "
                 "is a sigmoid of its own, pass multi_label=True; if rows of zeros are void, "
@@ -153,10 +160,12 @@ def nothing_counts() -> ValueError:
 
 
 def _are_samples(outputs: np.ndarray, labels: np.ndarray) -> bool:
-    def fit(row: tuple[int, ...]) -> bool:
+    """Whether the labels suit the outputs better if axis 1 holds samples than positions."""
+
+    def labels_suit(row: tuple[int, ...]) -> bool:
         return labels.shape[1:] in (row[:-1], (*row[:-1], 1), (*row[:-1], max(row[-1], 2)))
 
-    as_samples, as_positions = fit(outputs.shape[2:]), fit(outputs.shape[1:])
+    as_samples, as_positions = labels_suit(outputs.shape[2:]), labels_suit(outputs.shape[1:])
     if not (as_samples and as_positions):
         return as_samples or (not as_positions and labels.ndim == 1)
     if outputs.shape[1] == 1:
@@ -169,6 +178,7 @@ def _are_samples(outputs: np.ndarray, labels: np.ndarray) -> bool:
 
 
 def _are_units(outputs: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether the outputs are separate sigmoids: labels are not one-hot, nor do rows sum to 1."""
     if outputs.ndim < 2 or labels.shape[1:] != outputs.shape[1:] or outputs.shape[-1] < 2:
         return False
     first = first_rows(labels)

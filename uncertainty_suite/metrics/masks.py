@@ -23,6 +23,12 @@ def missed_shares(
         truth: A 0 or 1 for each element of `masks`, or the true class of each of their positions.
         masks: Booleans of shape `(inputs, ...)`.
         ignore_class: The value in `truth` of what does not count.
+
+    Returns:
+        An array of shape `(inputs,)`.
+
+    Raises:
+        ValueError: If `masks` are no booleans, or the shapes disagree.
     """
     check_ignored(ignore_class)
     labels, kept = as_array("truth", truth), as_array("masks", masks)
@@ -44,7 +50,7 @@ def true_elements(
     first_row: int = 0,
     real: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Booleans of this `shape`, from checked labels. See `position_labels`."""
+    """Which elements of outputs of this `shape` are true. `position_labels` has the arguments."""
     if np.squeeze(truth[0]).shape == tuple(size for size in shape[1:] if size > 1):
         flags = truth.reshape(shape)
         if flags.dtype == bool and ignore_class is None and real is None:

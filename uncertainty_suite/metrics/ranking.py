@@ -1,24 +1,79 @@
 """How well a score tells two groups apart, and what is gained by refusing the highest scores.
 
-Label 1 is the positive class (out of distribution, or misclassified), and a higher score is more
-suspicious. Every distinct score is a threshold, so results are exact. Scores may be infinite.
-`losses` holds a loss for each input: True for a wrong class, say, or an absolute error.
-In maps of one shape, each element counts as an input, unless its label is `ignore_class`.
+Every distinct score is a threshold, so results are exact. Scores may be infinite. If labels and
+scores are maps of one shape, each element counts as an input.
 """
+
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from uncertainty_suite.core.checks import check_fraction
+from uncertainty_suite.core.display import as_html, frame_of
 from uncertainty_suite.metrics.inputs import as_array, as_column, as_flags, check_rows
 from uncertainty_suite.metrics.layout import check_ignored
 
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class RocCurve(NamedTuple):
+    """What `roc_curve` returns. It unpacks as a pair.
+
+    Args:
+        fpr: At each threshold, the share of the negatives that are flagged.
+        tpr: At each threshold, the share of the positives that are flagged.
+    """
+
+    fpr: np.ndarray
+    tpr: np.ndarray
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A table with a row for each point of the curve."""
+        return frame_of(self._asdict(), row_name="point")
+
+    def _repr_html_(self) -> str:
+        return as_html(self.to_frame())
+
+
+class RiskCoverageCurve(NamedTuple):
+    """What `risk_coverage_curve` returns. It unpacks as a pair.
+
+    Args:
+        coverage: The share of the inputs that are accepted, from 1/n to 1.
+        risk: The mean loss among them.
+    """
+
+    coverage: np.ndarray
+    risk: np.ndarray
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A table with a row for each point of the curve."""
+        return frame_of(self._asdict(), row_name="point")
+
+    def _repr_html_(self) -> str:
+        return as_html(self.to_frame())
+
 
 def auroc(labels: ArrayLike, scores: ArrayLike, *, ignore_class: int | None = None) -> float:
-    """The chance that a positive outscores a negative, a tie counting half.
+    """The area under the ROC curve: the chance that a positive outscores a negative.
+
+    A tie counts half.
 
     >>> auroc([0, 0, 1, 1], [0.1, 0.4, 0.35, 0.8])
     0.75
+
+    Args:
+        labels: 1 or True for a positive, such as an OOD input or a wrong prediction, and else 0.
+        scores: One for each label. Higher means more likely positive.
+        ignore_class: A label that marks what to leave out, such as void pixels.
+
+    Returns:
+        A number from 0 to 1. Higher is better, and guessing gives 0.5.
+
+    Raises:
+        ValueError: If the labels are all alike, the shapes disagree, or a score is NaN.
     """
     negative, positive = _groups(labels, scores, ignore_class)
     beaten = sum(int(negative.searchsorted(positive, side).sum()) for side in ("left", "right"))
@@ -28,8 +83,21 @@ def auroc(labels: ArrayLike, scores: ArrayLike, *, ignore_class: int | None = No
 def aupr(labels: ArrayLike, scores: ArrayLike, *, ignore_class: int | None = None) -> float:
     """Average precision: the mean, over the positives, of the precision at their scores.
 
+    Unlike `auroc`, it shows how many false alarms a rare positive class comes with.
+
     >>> round(aupr([0, 0, 1, 1], [0.1, 0.4, 0.35, 0.8]), 3)
     0.833
+
+    Args:
+        labels: 1 or True for a positive, such as an OOD input or a wrong prediction, and else 0.
+        scores: One for each label. Higher means more likely positive.
+        ignore_class: A label that marks what to leave out, such as void pixels.
+
+    Returns:
+        A number from 0 to 1. Higher is better, and guessing gives the share of positives.
+
+    Raises:
+        ValueError: If the labels are all alike, the shapes disagree, or a score is NaN.
     """
     negative, positive = _groups(labels, scores, ignore_class)
     true, false = _at_least(positive, positive), _at_least(negative, positive)
@@ -39,10 +107,22 @@ def aupr(labels: ArrayLike, scores: ArrayLike, *, ignore_class: int | None = Non
 def fpr_at_tpr(
     labels: ArrayLike, scores: ArrayLike, tpr: float = 0.95, *, ignore_class: int | None = None
 ) -> float:
-    """The lowest share of false alarms at which `tpr` of the positives are caught.
+    """The lowest share of false alarms at which a share `tpr` of the positives is caught.
 
     >>> fpr_at_tpr([0, 0, 1, 1], [0.1, 0.4, 0.35, 0.8])
     0.5
+
+    Args:
+        labels: 1 or True for a positive, such as an OOD input or a wrong prediction, and else 0.
+        scores: One for each label. Higher means more likely positive.
+        tpr: The share of the positives to catch.
+        ignore_class: A label that marks what to leave out, such as void pixels.
+
+    Returns:
+        A share of the negatives. Lower is better.
+
+    Raises:
+        ValueError: If the labels are all alike, the shapes disagree, or a score is NaN.
     """
     if tpr != 1:
         check_fraction("tpr", tpr)
@@ -51,20 +131,46 @@ def fpr_at_tpr(
     return float(_at_least(negative, positive[-needed]) / len(negative))
 
 
-def roc_curve(
-    labels: ArrayLike, scores: ArrayLike, *, ignore_class: int | None = None
-) -> tuple[np.ndarray, np.ndarray]:
-    """The false and true positive rates at every threshold, from (0, 0) to (1, 1)."""
+def roc_curve(labels: ArrayLike, scores: ArrayLike, *, ignore_class: int | None = None) -> RocCurve:
+    """The false and true positive rates at every threshold.
+
+    >>> roc_curve([0, 1], [0.2, 0.9])
+    RocCurve(fpr=array([0., 0., 1.]), tpr=array([0., 1., 1.]))
+
+    Args:
+        labels: 1 or True for a positive, such as an OOD input or a wrong prediction, and else 0.
+        scores: One for each label. Higher means more likely positive.
+        ignore_class: A label that marks what to leave out, such as void pixels.
+
+    Returns:
+        The pair `(fpr, tpr)`, which runs from (0, 0) to (1, 1).
+
+    Raises:
+        ValueError: If the labels are all alike, the shapes disagree, or a score is NaN.
+    """
     groups = _groups(labels, scores, ignore_class)
     thresholds = np.unique(np.concatenate(groups))
     fpr, tpr = (np.append(_at_least(group, thresholds) / len(group), 0)[::-1] for group in groups)
-    return fpr, tpr
+    return RocCurve(fpr, tpr)
 
 
-def risk_coverage_curve(losses: ArrayLike, scores: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-    """Return the share of inputs accepted, 1/n to 1, and the mean loss among them.
+def risk_coverage_curve(losses: ArrayLike, scores: ArrayLike) -> RiskCoverageCurve:
+    """The mean loss among accepted inputs, as ever less certain ones are accepted.
 
     Where equal scores straddle the cut, the risk is the mean over all the ways to order them.
+
+    >>> risk_coverage_curve([0, 1], [0.2, 0.9])
+    RiskCoverageCurve(coverage=array([0.5, 1. ]), risk=array([0. , 0.5]))
+
+    Args:
+        losses: One for each input: True for a wrong class, say, or an absolute error.
+        scores: One for each input. Those with the highest are refused first.
+
+    Returns:
+        The pair `(coverage, risk)`, with a point for each input.
+
+    Raises:
+        ValueError: If the shapes disagree, or a value is NaN.
     """
     losses, scores = _elements("losses", losses, scores, None)
     cost, values = as_column("losses", losses), as_column("scores", scores, infinite=True)
@@ -76,18 +182,28 @@ def risk_coverage_curve(losses: ArrayLike, scores: ArrayLike) -> tuple[np.ndarra
     totals = cost[order].cumsum(dtype=np.float64)
     if len(ends) < len(order):
         totals = np.interp(accepted, np.append(0, ends + 1), np.append(0, totals[ends]))
-    return accepted / len(order), totals / accepted
+    return RiskCoverageCurve(accepted / len(order), totals / accepted)
 
 
 def aurc(losses: ArrayLike, scores: ArrayLike) -> float:
-    """The area under the risk–coverage curve: the mean risk over all coverages. Lower is better.
+    """The area under `risk_coverage_curve`: the mean risk over all shares accepted.
 
     Geifman et al. (2019), arXiv:1805.08206.
 
     >>> aurc([0, 1], [0.2, 0.9])
     0.25
+
+    Args:
+        losses: One for each input: True for a wrong class, say, or an absolute error.
+        scores: One for each input. Those with the highest are refused first.
+
+    Returns:
+        The area, in the unit of the losses. Lower is better.
+
+    Raises:
+        ValueError: If the shapes disagree, or a value is NaN.
     """
-    return float(risk_coverage_curve(losses, scores)[1].mean())
+    return float(risk_coverage_curve(losses, scores).risk.mean())
 
 
 def _groups(
@@ -117,4 +233,5 @@ def _elements(
 
 
 def _at_least(ordered: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+    """How many of the `ordered` values reach each threshold."""
     return len(ordered) - ordered.searchsorted(thresholds)

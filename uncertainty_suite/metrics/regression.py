@@ -8,10 +8,21 @@ from uncertainty_suite.metrics.inputs import as_floats, as_spread, as_targets, s
 
 
 def gaussian_nll(targets: ArrayLike, mean: ArrayLike, std: ArrayLike) -> float:
-    """The mean of −ln N(target; mean, std²), in nats. It is infinite if any `std` is 0.
+    """The negative log-likelihood of Gaussian predictions: the mean of −ln N(target; mean, std²).
 
     >>> round(gaussian_nll([1.0], [1.0], [1.0]), 3)
     0.919
+
+    Args:
+        targets: The true values.
+        mean: The predictions, in the same shape.
+        std: Their standard deviations, or one number for all.
+
+    Returns:
+        The loss in nats. Lower is better. It is infinite if any `std` is 0.
+
+    Raises:
+        ValueError: If the shapes disagree, a value is NaN, or a `std` is negative.
     """
     errors, spread = _as_gaussian(targets, mean, std)
     if spread.min() == 0:
@@ -20,14 +31,25 @@ def gaussian_nll(targets: ArrayLike, mean: ArrayLike, std: ArrayLike) -> float:
 
 
 def gaussian_crps(targets: ArrayLike, mean: ArrayLike, std: ArrayLike) -> float:
-    """The mean continuous ranked probability score of N(mean, std²), in the targets' units.
+    """The mean continuous ranked probability score of N(mean, std²).
 
     That is the integral of the squared gap between the predicted distribution function and a step
-    at the target. Lower is better, and with a `std` of 0 it is the absolute error. One bad row
-    sways it far less than it does the NLL. Gneiting and Raftery (2007).
+    at the target. With a `std` of 0 it is the absolute error. One bad row sways it far less than
+    it sways the NLL. Gneiting and Raftery (2007).
 
     >>> round(gaussian_crps([1.0], [1.0], [1.0]), 3)
     0.234
+
+    Args:
+        targets: The true values.
+        mean: The predictions, in the same shape.
+        std: Their standard deviations, or one number for all.
+
+    Returns:
+        The score, in the targets' units. Lower is better.
+
+    Raises:
+        ValueError: If the shapes disagree, a value is NaN, or a `std` is negative.
     """
     from scipy.special import erf
 
@@ -39,14 +61,38 @@ def gaussian_crps(targets: ArrayLike, mean: ArrayLike, std: ArrayLike) -> float:
 
 
 def interval_coverage(targets: ArrayLike, lower: ArrayLike, upper: ArrayLike) -> float:
-    """The share of targets with `lower <= target <= upper`."""
+    """The share of targets with `lower <= target <= upper`.
+
+    >>> interval_coverage([1.0, 3.0], [0.0, 0.0], [2.0, 2.0])
+    0.5
+
+    Args:
+        targets: The true values.
+        lower, upper: The ends of the intervals, which may be infinite.
+
+    Returns:
+        A share from 0 to 1.
+
+    Raises:
+        ValueError: If the shapes disagree, a value is NaN, or `lower` exceeds `upper`.
+    """
     low, high = _as_interval(lower, upper)
     truth = as_targets("targets", targets, low)
     return float(np.mean((low <= truth) & (truth <= high)))
 
 
 def interval_width(lower: ArrayLike, upper: ArrayLike) -> float:
-    """The mean of `upper − lower`."""
+    """The mean of `upper − lower`.
+
+    Args:
+        lower, upper: The ends of the intervals, which may be infinite.
+
+    Returns:
+        The mean width. At the same coverage, lower is better.
+
+    Raises:
+        ValueError: If the shapes disagree, a value is NaN, or `lower` exceeds `upper`.
+    """
     low, high = _as_interval(lower, upper)
     return float(np.mean(high - low, dtype=np.float64))
 
@@ -56,10 +102,21 @@ def interval_score(
 ) -> float:
     """The mean width, plus `2 / alpha` times the mean distance by which targets lie outside.
 
-    Lower is better, and the true central `1 − alpha` intervals are best. Winkler (1972).
+    The true central `1 − alpha` intervals have the best score. Winkler (1972).
 
     >>> interval_score([1.0, 3.0], [0.0, 0.0], [2.0, 2.0], alpha=0.1)
     12.0
+
+    Args:
+        targets: The true values.
+        lower, upper: The ends of the intervals, which may be infinite.
+        alpha: The share of targets that the intervals are meant to miss.
+
+    Returns:
+        The score, in the targets' units. Lower is better.
+
+    Raises:
+        ValueError: If the shapes disagree, a value is NaN, or `lower` exceeds `upper`.
     """
     low, high = _as_interval(lower, upper)
     truth = as_targets("targets", targets, low)

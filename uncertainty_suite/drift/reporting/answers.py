@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from uncertainty_suite.calibration.reader import to_probabilities
+from uncertainty_suite.calibration.probabilities import to_probabilities
 from uncertainty_suite.core import trees
 from uncertainty_suite.data import cells
 from uncertainty_suite.drift.performance.estimates import (
