@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from uncertainty_suite.calibration.reader import Reader
 from uncertainty_suite.calibration.spreads import Spread
 from uncertainty_suite.core.checks import check_count, check_fraction
-from uncertainty_suite.core.display import as_html, as_text
+from uncertainty_suite.core.display import as_html, as_text, frame_of
 from uncertainty_suite.metrics import classification, regression
 from uncertainty_suite.metrics.by_class import class_failures, count_by_class, tabulate
 from uncertainty_suite.metrics.inputs import as_targets, pick
@@ -28,10 +28,12 @@ _SAMPLING = ("mean_softmax", "var_ratio", "pred_entropy", "mutual_information")
 
 
 class Evidence(NamedTuple):
-    """What lies behind one row of a judgement.
+    """The arrays behind one row of a `Judgement`.
 
-    Attributes:
-        scores: Higher is less sure, so confidences are negated.
+    Args:
+        predictions: The quantifier's classes or values.
+        scores: Higher is less sure, so confidences are negated. For regression, the standard
+            deviation, or half the width of an interval.
         losses: Whether the class is wrong; for regression, the absolute error.
         reliability: For classes, the bins of the calibration error.
         interval: For regression, the lower and upper bounds.
@@ -45,26 +47,34 @@ class Evidence(NamedTuple):
     interval: Bounds | None = None
     of_units: bool = False
 
+    def to_frame(self) -> "pd.DataFrame":
+        """A table of each input's `prediction`, `score` and `loss`, and any `lower` and `upper`."""
+        columns = {"prediction": self.predictions, "score": self.scores, "loss": self.losses}
+        return frame_of(columns | (self.interval._asdict() if self.interval else {}))
 
-@dataclass(frozen=True, eq=False)
+    def _repr_html_(self) -> str:
+        return as_html(self.to_frame())
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Judgement:
-    """The result of `judge`. `us.plots.judgement` draws it.
+    """What `judge` returns. It shows as its table, and `us.plots.judgement` draws it.
 
-    Attributes:
+    Args:
         table: A row of metrics for each quantifier.
         evidence: The arrays behind each row, by the row's name.
         labels: The true classes or targets. For maps, these and the evidence hold the positions
             that were judged, in one axis.
-        by_class: For classes, each quantifier's `us.metrics.class_table`, with the smallest sets
-            that cover `coverage` of all inputs, and with that share of the surest accepted.
-        failures: For each quantifier that fails some class there, sentences that say how.
+        by_class: For classes, each quantifier's `us.metrics.class_table`. Its sets are the smallest
+            that cover a share `coverage` of all inputs, and it accepts that share of the surest.
+        failures: For each quantifier that fails some class in `by_class`, sentences that say how.
     """
 
     table: "pd.DataFrame"
-    evidence: dict[str, Evidence] = field(repr=False)
-    labels: np.ndarray = field(repr=False)
-    by_class: "pd.DataFrame | None" = field(default=None, repr=False)
-    failures: dict[str, list[str]] = field(default_factory=dict, repr=False)
+    evidence: dict[str, Evidence]
+    labels: np.ndarray
+    by_class: "pd.DataFrame | None" = None
+    failures: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def is_regression(self) -> bool:
@@ -76,6 +86,10 @@ class Judgement:
         """The `failures` of the first quantifier that has any, which are shown under the table."""
         first = list(self.failures.items())[:1]
         return [f"{name}: {sentence}" for name, sentences in first for sentence in sentences]
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A copy of `table`."""
+        return self.table.copy()
 
     def __repr__(self) -> str:
         return as_text(self.table, self.notes)
@@ -111,23 +125,36 @@ def judge(
     Args:
         x: The inputs of `model`. Without a model: `(inputs, classes)` probabilities, samples of
             shape `(inputs, samples, ...)`, or a regressor's `Bounds` or `(mean, std)`.
-        labels: Class indices, one-hot rows, or real targets, in the order of `x`. Leave them
+        labels: Class numbers, one-hot rows, or real targets, in the order of `x`. Leave them
             out if `x` is a data set of `(x, y)` batches.
-        quantifiers: By default `"std"` if some label is not a whole number or the model has
-            a head or loss of regression, and otherwise every quantifier of classes that applies.
-            A `QuantileHead` is also judged by its interval.
+        quantifiers: One or several, as names or objects. For classes, the default is every
+            built-in quantifier that applies. It is `"std"` if some label is not a whole number
+            or the model has a head or loss of regression. A `QuantileHead` is also judged by its
+            interval.
+        model: A model to run on `x`. A stochastic model or an ensemble is sampled.
         bins: The number of bins of the calibration errors.
-        coverage: The level of the Gaussian intervals that standard deviations are turned into,
-            and that `Bounds` are meant to have. For classes, that of the sets in `by_class`.
+        coverage: For regression, the share of targets that intervals are meant to hold. A standard
+            deviation becomes the Gaussian interval of that level. For classes, the level of the
+            sets in `by_class`.
+        num_samples: How many samples a stochastic model draws for each input.
+        batch_size: How many rows the model gets at a time.
+        seed: Makes the samples repeatable.
+        from_logits: Whether the outputs are logits. None asks the model's last layer and loss.
+        handles_nan: Pass True if the model fills in missing inputs itself.
         ignore_class, multi_label, sampled, max_positions: For a classifier's maps, sequences and
-            sigmoid units, as for the calibrators. Each position or unit counts as an input.
-        model, num_samples, batch_size, seed, from_logits, handles_nan: As in `predict_quantified`.
+            sigmoid units; see `us.calibration.Calibrator`. Each position or unit counts as
+            an input.
 
     Returns:
         A `Judgement`. For classes its table has `accuracy`, `nll`, `brier`, `ece`,
         `adaptive_ece`, `error_auroc` (NaN unless some inputs are right and some wrong) and
         `aurc`. For regression it has `rmse`, `nll`, `crps`, `coverage`, `width`,
         `interval_score` and `aurc`. An interval has no `nll`, and the `crps` of its Gaussian.
+
+    Raises:
+        ValueError: If a row has NaN, the labels do not suit the outputs, or quantifiers of classes
+            are mixed with those of regression.
+        TypeError: If a quantifier needs samples that the model cannot give.
     """
     import pandas as pd
 
@@ -147,14 +174,19 @@ def judge(
         max_positions=max_positions,
     )
     given = reader.with_labels(labels)
-    some = given.some()
-    named = _by_name(_usual(some, reader, coverage) if quantifiers is None else quantifiers)
+    first_labels = given.some()
+    if quantifiers is None:
+        quantifiers = _default_quantifiers(first_labels, reader, coverage)
+    named = _by_name(quantifiers)
     chosen = list(named.values())
     if chosen[0].reads == "probabilities":
         truth, rows, tables = _judge_classes(reader, chosen, bins, coverage)
         by_class = pd.concat(dict(zip(named, tables, strict=True)), names=["quantifier"])
-        said = zip(named, (class_failures(each, coverage) for each in tables), strict=True)
-        failures = {name: sentences for name, sentences in said if sentences}
+        failures = {
+            name: sentences
+            for name, each in zip(named, tables, strict=True)
+            if (sentences := class_failures(each, coverage))
+        }
     else:
         by_class, failures = None, {}
         spreads = reader.spreads(chosen)
@@ -166,7 +198,9 @@ def judge(
     return Judgement(table, evidence, truth, by_class, failures)
 
 
-def _usual(labels: np.ndarray, reader: Reader, coverage: float) -> tuple[QuantifierLike, ...]:
+def _default_quantifiers(
+    labels: np.ndarray, reader: Reader, coverage: float
+) -> tuple[QuantifierLike, ...]:
     if isinstance(reader.x, Bounds) and reader.model is None:
         return (PredictionInterval(coverage),)
     if reader.declared_head().levels:
@@ -177,6 +211,7 @@ def _usual(labels: np.ndarray, reader: Reader, coverage: float) -> tuple[Quantif
 
 
 def _by_name(wanted: Any) -> dict[str, Quantifier]:
+    """The quantifiers by the names of their rows. A name that repeats gets its position added."""
     chosen = [get(each) for each in (wanted if isinstance(wanted, list | tuple) else [wanted])]
     if len({each.reads == "probabilities" for each in chosen}) != 1:
         raise ValueError(f"Expected quantifiers all of classes or all of regression, got {chosen}.")
@@ -193,13 +228,13 @@ def _judge_classes(
     classified, labels = reader.classes(quantifiers), reader.truth()
     counted: Any = slice(None)
     classes, count, multi_label = labels, max(reader.units, 2), reader.layout.multi_label
-    if multi_label:
+    if multi_label:  # unit u has the classes 2u and 2u + 1
         counted, count = labels != IGNORED, 2 * reader.units
         classes, labels = (labels + 2 * np.arange(reader.units))[counted], labels[counted]
     of_units = multi_label or reader.units == 1
     rows, tables, shared = [], [], {}
     for predictions, scores, probs in classified:
-        if id(probs) not in shared:
+        if id(probs) not in shared:  # quantifiers that read the same array share its metrics
             shared[id(probs)] = _judge_probabilities(
                 labels, probs[counted], of_units, bins, coverage
             )
@@ -234,13 +269,14 @@ def _judge_probabilities(
 
 
 def _lowest(scores: np.ndarray, share: float) -> np.ndarray:
-    """Mark that share of the scores, and those that tie with them."""
+    """Which scores are among the lowest `share`, or tie with those."""
     return scores <= np.quantile(scores, share, method="inverted_cdf")
 
 
 def _judge_spread(
     labels: np.ndarray, spread: Spread, coverage: float
 ) -> tuple[dict[str, float], Evidence]:
+    """A regression quantifier's row of metrics, and its evidence."""
     centre, scale, is_interval = spread
     targets = as_targets("labels", labels, centre)
     z = normal_score((1 + coverage) / 2)

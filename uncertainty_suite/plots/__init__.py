@@ -1,23 +1,17 @@
-"""Plots. Each function returns a Matplotlib figure, and saves it when given `path=`."""
+"""Plots. Each returns a Matplotlib figure, which a notebook shows, and saves it to any `path=`."""
 
 from uncertainty_suite.plots.decisions import (
-    certainty_gallery,
     judgement,
     regression_bands,
     reliability_diagram,
     risk_coverage,
     score_histograms,
 )
+from uncertainty_suite.plots.drift import concept_drift, drift_roc
+from uncertainty_suite.plots.gallery import certainty_gallery
 from uncertainty_suite.plots.masks import mask_misses
-from uncertainty_suite.plots.monitoring import (
-    concept_drift,
-    drift_roc,
-    parallel_lines,
-    pareto_front,
-    score_ranges,
-    spider,
-    tuning_history,
-)
+from uncertainty_suite.plots.monitoring import parallel_lines, score_ranges, spider
+from uncertainty_suite.plots.tuning import pareto_front, tuning_history
 
 __all__ = [
     "certainty_gallery",

@@ -1,5 +1,6 @@
 """Figures that leave Matplotlib's global state alone."""
 
+import io
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -7,9 +8,18 @@ from matplotlib.figure import Figure
 from uncertainty_suite.core.files import PathLike, atomic_write
 
 
+class NotebookFigure(Figure):
+    """A figure that a notebook can show. A plain one shows as text until pyplot has been used."""
+
+    def _repr_png_(self) -> bytes:
+        picture = io.BytesIO()
+        self.savefig(picture, format="png")
+        return picture.getvalue()
+
+
 def new_figure(width: float = 6.4, height: float = 4.0) -> Figure:
     """Return an empty figure, sized in inches, that pyplot does not know of."""
-    return Figure(figsize=(width, height), dpi=120, layout="constrained")
+    return NotebookFigure(figsize=(width, height), dpi=120, layout="constrained")
 
 
 def finish(figure: Figure, path: PathLike | None) -> Figure:

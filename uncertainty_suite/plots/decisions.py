@@ -1,7 +1,4 @@
-"""Plots of right and wrong predictions.
-
-Those of `us.metrics.judge` take one judgement, or a dict of them by name to set side by side.
-"""
+"""Plots of what `us.metrics.judge` returns. A dict of judgements is drawn side by side."""
 
 from collections.abc import Callable, Mapping
 from math import ceil
@@ -10,23 +7,40 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, FigureBase
 from matplotlib.ticker import MaxNLocator, PercentFormatter
-from numpy.typing import ArrayLike
 
 from uncertainty_suite import metrics
-from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.core.files import PathLike
 from uncertainty_suite.metrics import Evidence, Judgement
 from uncertainty_suite.plots.canvas import finish, literal, new_figure
 
 Judged = Judgement | Mapping[str, Judgement]
-_Rows = dict[str, tuple[Evidence, np.ndarray]]
+_Rows = dict[str, tuple[Evidence, np.ndarray]]  # by the name in the legend: evidence, and labels
 _MOST_POINTS = 1000
 _COLUMNS = 4
 _GOOD, _BAD = "tab:blue", "tab:orange"
 
 
 def judgement(judged: Judged, path: PathLike | None = None) -> Figure:
-    """All the plots that apply, in one figure."""
+    """Draw all the plots that apply to a judgement, in one figure.
+
+    For classes those are `reliability_diagram`, `risk_coverage` and `score_histograms`. For
+    regression they are `regression_bands` and `risk_coverage`.
+
+    >>> import uncertainty_suite as us
+    >>> judged = us.metrics.judge([0.9, 0.6, 0.2], [1, 0, 0], "pcs")
+    >>> [axes.get_title() for axes in judgement(judged).axes]
+    ['Reliability', 'Risk and coverage', 'pcs']
+
+    Args:
+        judged: What `us.metrics.judge` returns, or a dict of such results by name.
+        path: Where to save it, if anywhere. The suffix gives the format.
+
+    Returns:
+        The Matplotlib figure.
+
+    Raises:
+        ValueError: If judgements of classes are mixed with those of regression.
+    """
     rows = _rows(judged)
     if _is_regression(rows):
         figure = new_figure(11, 3.8 * len(rows))
@@ -46,21 +60,51 @@ def judgement(judged: Judged, path: PathLike | None = None) -> Figure:
 
 
 def reliability_diagram(judged: Judged, path: PathLike | None = None) -> Figure:
-    """Accuracy against confidence. Points below the diagonal are overconfident."""
+    """Draw accuracy against confidence. Points below the diagonal are overconfident.
+
+    Args:
+        judged: What `us.metrics.judge` returns, or a dict of such results by name.
+        path: Where to save it, if anywhere. The suffix gives the format.
+
+    Returns:
+        The Matplotlib figure.
+
+    Raises:
+        ValueError: If a judgement is of regression.
+    """
     figure = new_figure(5.2, 4.8)
     _draw_reliability(figure.subplots(), _rows(judged, regression=False))
     return finish(figure, path)
 
 
 def risk_coverage(judged: Judged, path: PathLike | None = None) -> Figure:
-    """The error among accepted inputs, as ever less certain ones are accepted."""
+    """Draw the error among accepted inputs, as ever less certain ones are accepted.
+
+    Args:
+        judged: What `us.metrics.judge` returns, or a dict of such results by name.
+        path: Where to save it, if anywhere. The suffix gives the format.
+
+    Returns:
+        The Matplotlib figure.
+    """
     figure = new_figure()
     _draw_risk(figure.subplots(), _rows(judged))
     return finish(figure, path)
 
 
 def score_histograms(judged: Judged, path: PathLike | None = None) -> Figure:
-    """Each quantifier's scores for the right and for the wrong predictions."""
+    """Draw each quantifier's scores for the right and for the wrong predictions.
+
+    Args:
+        judged: What `us.metrics.judge` returns, or a dict of such results by name.
+        path: Where to save it, if anywhere. The suffix gives the format.
+
+    Returns:
+        The Matplotlib figure.
+
+    Raises:
+        ValueError: If a judgement is of regression.
+    """
     rows = _rows(judged, regression=False)
     figure = new_figure(2 + 2.3 * min(len(rows), _COLUMNS), 2.8 * ceil(len(rows) / _COLUMNS))
     _panels(figure, rows, _draw_histogram, _COLUMNS)
@@ -68,7 +112,18 @@ def score_histograms(judged: Judged, path: PathLike | None = None) -> Figure:
 
 
 def regression_bands(judged: Judged, path: PathLike | None = None) -> Figure:
-    """Intervals and true values, in the order of the predictions; an even 1,000 if more."""
+    """Draw intervals and true values, sorted by the prediction. Of many, 1,000 are shown.
+
+    Args:
+        judged: What `us.metrics.judge` returns, or a dict of such results by name.
+        path: Where to save it, if anywhere. The suffix gives the format.
+
+    Returns:
+        The Matplotlib figure.
+
+    Raises:
+        ValueError: If a judgement is of classes.
+    """
     rows = _rows(judged, regression=True)
     figure = new_figure(7, 3.6 * len(rows))
     _panels(figure, rows, _draw_band, columns=1)
@@ -76,6 +131,7 @@ def regression_bands(judged: Judged, path: PathLike | None = None) -> Figure:
 
 
 def _rows(judged: Judged, regression: bool | None = None) -> _Rows:
+    """What to draw for each quantifier of each judgement. `regression` requires one kind."""
     named = judged if isinstance(judged, Mapping) else {"": judged}
     if not named or not all(isinstance(each, Judgement) for each in named.values()):
         raise TypeError(
@@ -105,6 +161,7 @@ def _panels(
     draw: Callable[[Axes, Evidence, np.ndarray], None],
     columns: int,
 ) -> None:
+    """Give each row a panel of its own, and the first of them the legend."""
     columns = min(columns, len(rows))
     for position, (name, row) in enumerate(rows.items()):
         axes = figure.add_subplot(ceil(len(rows) / columns), columns, position + 1)
@@ -141,7 +198,7 @@ def _draw_risk(axes: Axes, rows: _Rows) -> None:
     lines, labels = [], []
     for name, (evidence, _) in rows.items():
         share, risk = metrics.risk_coverage_curve(evidence.losses.ravel(), evidence.scores.ravel())
-        shown = _thin(len(share))
+        shown = _evenly_spaced(len(share))
         shown = shown[share[shown] >= 0.02]  # the risk of the first few inputs is mostly noise
         lines += axes.plot(share[shown], risk[shown], linewidth=1.2)
         labels.append(f"{name}: AURC {risk.mean():.3g}")
@@ -171,7 +228,7 @@ def _draw_band(axes: Axes, evidence: Evidence, labels: np.ndarray) -> None:
     assert evidence.interval is not None
     columns = np.stack([x.ravel() for x in (evidence.predictions, labels, *evidence.interval)])
     share = metrics.interval_coverage(*columns[1:])
-    rank = _thin(columns.shape[1])
+    rank = _evenly_spaced(columns.shape[1])
     centre, truth, lower, upper = columns[:, columns[0].argsort()[rank]]
     inside = (lower <= truth) & (truth <= upper)
     axes.fill_between(rank, lower, upper, step="mid", alpha=0.25, linewidth=0, label="interval")
@@ -181,44 +238,6 @@ def _draw_band(axes: Axes, evidence: Evidence, labels: np.ndarray) -> None:
     axes.set(xlabel=f"Inputs, by prediction ({share:.1%} inside)", ylabel="Target")
 
 
-def _thin(count: int) -> np.ndarray:
+def _evenly_spaced(count: int) -> np.ndarray:
+    """The positions of the points to draw, out of so many."""
     return np.linspace(0, count - 1, min(count, _MOST_POINTS)).round().astype(int)
-
-
-def certainty_gallery(
-    images: ArrayLike,
-    predictions: ArrayLike,
-    uncertainties: ArrayLike,
-    labels: ArrayLike | None = None,
-    count: int = 10,
-    path: PathLike | None = None,
-) -> Figure:
-    """Show the `count` most certain images above the `count` least certain. NaN is least certain.
-
-    Given `labels`, a wrong prediction is red and has the true label beside it.
-    """
-    images, predictions, scores = map(np.asarray, (images, predictions, uncertainties))
-    truth = predictions if labels is None else np.ravel(labels)
-    if images.ndim not in (3, 4) or {predictions.shape, scores.shape, truth.shape} != {
-        images.shape[:1]
-    }:
-        raise ValueError(
-            "Expected images (inputs, height, width[, channels]) and one prediction, score and "
-            f"label for each; got shapes {images.shape}, {predictions.shape}, {scores.shape} and "
-            f"{truth.shape}."
-        )
-    count = min(check_count("count", count), len(images))
-    order = np.argsort(scores, kind="stable")
-    figure = new_figure(max(0.9 * count, 3), 3.3)
-    groups = {"Most certain": order[:count], "Least certain": order[::-1][:count]}
-    panels = figure.subfigures(2, squeeze=False)[:, 0]
-    for panel, (title, chosen) in zip(panels, groups.items(), strict=True):
-        panel.suptitle(title, x=0.005, ha="left", fontweight="bold")
-        for axes, i in zip(panel.subplots(1, count, squeeze=False)[0], chosen, strict=True):
-            image = np.nan_to_num(images[i].astype(float))
-            axes.imshow((image - image.min()) / (np.ptp(image) or 1), cmap="gray_r")
-            wrong = predictions[i] != truth[i]
-            said = f"{predictions[i]} (is {truth[i]})" if wrong else predictions[i]
-            axes.set_title(literal(said), color="tab:red" if wrong else "black", fontsize=10)
-            axes.set(xticks=[], yticks=[], xlabel=f"{scores[i]:.2f}")
-    return finish(figure, path)

@@ -25,15 +25,22 @@ def mask_misses(
     *,
     ignore_class: int | None = None,
 ) -> Figure:
-    """How much of the truth each mask misses, above `count` images from the best to the worst.
+    """Draw how much of the truth the masks miss, and some images from the best to the worst.
 
     Args:
-        images: `(inputs, height, width[, channels])`.
-        truth, masks: A 0 or 1 for each pixel, and what `RiskController.predict` gave for it.
-        alpha: The promise, to be drawn beside the mean.
+        images: Of shape `(inputs, height, width[, channels])`.
+        truth: A 0 or 1 for each pixel.
+        masks: What `RiskController.predict` gave for each pixel.
+        alpha: The share that was promised, to be drawn beside the mean.
         count: How many of the images that have true pixels are shown.
-        path: Where to save it.
+        path: Where to save it, if anywhere. The suffix gives the format.
         ignore_class: The value in `truth` of what does not count.
+
+    Returns:
+        The Matplotlib figure.
+
+    Raises:
+        ValueError: If there is not one truth and one mask for each pixel.
     """
     images, truth, masks = map(np.asarray, (images, truth, masks))
     pixels = images.shape[:3]
@@ -45,8 +52,9 @@ def mask_misses(
         )
     truth, masks = truth.reshape(pixels), masks.reshape(pixels)
     shares = missed_shares(truth, masks, ignore_class=ignore_class)
-    order = np.lexsort((shares, (truth == 1).any(axis=(1, 2))))
-    order = order[-(truth == 1).any(axis=(1, 2)).sum() :]
+    has_truth = (truth == 1).any(axis=(1, 2))
+    order = shares.argsort(kind="stable")
+    order = order[has_truth[order]] if has_truth.any() else order
     count = min(check_count("count", count), len(order))
     figure = new_figure(max(2.4 * count, 6), 3.2 + 2.4 * min(pixels[1] / pixels[2], 1.5))
     top, bottom = figure.subfigures(2, squeeze=False)[:, 0]

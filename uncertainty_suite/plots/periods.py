@@ -33,12 +33,8 @@ def performance(table: pd.DataFrame, metric: str, reference: float | None) -> Fi
     if reference is not None:
         axes.axhline(reference, color="grey", linestyle="--", linewidth=1, label="reference")
     for number, place in enumerate(np.flatnonzero(table.get("is_worse", []))):
-        style: dict[str, Any] = {
-            "alpha": 0.12,
-            "linewidth": 0,
-            "label": None if number else "worse",
-        }
-        axes.axvspan(place - 0.5, place + 0.5, color=_WORSE, **style)
+        label = None if number else "worse"
+        axes.axvspan(place - 0.5, place + 0.5, color=_WORSE, alpha=0.12, linewidth=0, label=label)
     if metric == "accuracy":
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(loc="outside upper center", ncols=4, frameon=False)
@@ -46,7 +42,7 @@ def performance(table: pd.DataFrame, metric: str, reference: float | None) -> Fi
 
 
 def shares(table: pd.DataFrame, reference: Mapping[str, float]) -> Figure:
-    """Draw each column, and dash its value in the reference."""
+    """Draw each column of shares over time, and its value in the reference as a dashed line."""
     figure, axes = _over_time(table.index, "Share of rows")
     for (name, column), colour in zip(table.items(), (_NEW, _OLD), strict=False):
         marker = "." if len(table) <= _MOST_MARKED else ""
