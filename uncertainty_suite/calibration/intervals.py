@@ -137,8 +137,8 @@ class ConformalRegressor(Calibrator):
             TypeError: If only one of `fit` and `predict` is given `Bounds`.
             ValueError: If the predictions have another shape than at `fit`, or the model changed.
         """
-        self.check_fitted()
         if has_no_rows(x):
+            self.check_fitted()
             return Bounds(*np.empty((2, 0, *self.floor_.shape)))
         if self.model is None and self.head_ is not None and not isinstance(x, tuple):
             x = self._of_outputs(as_numbers("outputs", x))

@@ -51,7 +51,8 @@ class _Rows:
 
     def __init__(self, batch: Batch) -> None:
         samples, point, valid, real, first_row = batch
-        samples = samples if samples is None else np.moveaxis(samples, 1, -2)
+        if samples is not None:
+            samples = np.moveaxis(samples, 1, -2)
         self._outputs = samples, point
         self.shape = samples.shape[:-2] if point is None else point.shape[:-1]
         self.count, self._first_row = math.prod(self.shape), first_row

@@ -148,11 +148,11 @@ class BaseReader:
     def _checked(self, values: Any, name: str = "outputs") -> np.ndarray:
         """Floats, with NaN all over a row that is not finite; in a fit, such a row is an error."""
         array = one_array(values)
-        if self._labels is not None:
-            name = name if self.model is None else _OF_A_MODEL
-            return as_floats(name, array, hint=self._nan_hint)
         if is_all_finite(array):
             return array
+        if self._labels is not None:
+            name = name if self.model is None else _OF_A_MODEL
+            as_floats(name, array, hint=self._nan_hint)  # raises, and names the rows
         return trees.blank_rows(array, ~np.isfinite(array).reshape(len(array), -1).all(axis=1))
 
 

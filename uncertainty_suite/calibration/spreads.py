@@ -1,5 +1,6 @@
 """A regressor's predictions and their spreads, from arrays or from a model."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -54,8 +55,11 @@ class SpreadReader(BaseReader):
             return [Spread(*middle_and_half_width(lower, upper), True)] * len(quantifiers)
         if self.model is None and self.is_regressor():
             mean = self._checked(as_numbers("mean", self.x[0]), "mean")
-            like = mean if np.ndim(self.x[1]) else mean.flat[:1]  # one number is checked once
-            std = as_spread(self.x[1], like, finite=self._labels is not None)
+            std = self.x[1]
+            if isinstance(std, int | float) and 0 <= std < math.inf:  # one width for all rows
+                std = float(std)
+            else:
+                std = as_spread(std, mean, finite=self._labels is not None)
             return [Spread(mean, np.broadcast_to(std, mean.shape))] * len(quantifiers)
         if self.model is None:
             outputs = self._values(quantifiers[0])
