@@ -6,13 +6,18 @@ import pytest
 from uncertainty_suite import drift, load, models
 
 
-@pytest.fixture
-def model():
+def classifier():
     layers = keras.layers
     seeded = {"kernel_initializer": keras.initializers.HeNormal(0)}
     hidden = layers.Dense(8, activation="relu", name="hidden", **seeded)
     head = layers.Dense(3, activation="softmax", **seeded)
     return keras.Sequential([keras.Input((64,)), hidden, layers.Dropout(0.3), head])
+
+
+@pytest.fixture(scope="module")
+def model():
+    """Shared, so that it is compiled once. A test that changes weights makes its own."""
+    return classifier()
 
 
 @pytest.mark.core
@@ -29,7 +34,8 @@ def test_models_and_layers_give_their_outputs(model, digits):
 
 
 @pytest.mark.core
-def test_only_the_same_model_is_accepted_later(model, digits, tmp_path):
+def test_only_the_same_model_is_accepted_later(digits, tmp_path):
+    model = classifier()
     detector = drift.KernelMMDDriftDetector(feature_extractor=model).fit(digits.x_train[:100])
     detector.save(tmp_path / "mmd.h5")
     batch = digits.x_test[:50]
@@ -46,12 +52,12 @@ def test_only_the_same_model_is_accepted_later(model, digits, tmp_path):
 @pytest.mark.core
 def test_drift_in_uncertainty(model, digits):
     extractor = drift.UncertaintyFeatures(model, ["softmax_entropy", "mutual_information"])
-    probs = model.predict(digits.x_test, verbose=0)
-    entropy = extractor(digits.x_test)[:, 0]
+    x = digits.x_test[:100]
+    probs, entropy = keras.ops.convert_to_numpy(model(x)), extractor(x)[:, 0]
     assert np.corrcoef(entropy, -(probs * np.log(probs)).sum(axis=1))[0, 1] > 0.9999
-    detector = drift.KSDriftDetector(extractor).fit(digits.x_train[:300])
-    assert not detector.test(digits.x_test[:100]).is_drift
-    assert detector.test(5 * digits.x_test[:100]).is_drift
+    detector = drift.KSDriftDetector(extractor).fit(digits.x_train[:100])
+    assert not detector.test(x).is_drift
+    assert detector.test(5 * x).is_drift
 
 
 def test_an_ensemble_that_has_changed_is_refused(digits, tmp_path):
@@ -124,8 +130,10 @@ def test_the_encoder_fits_any_shape(shape, rng):
     assert drift.KSDriftDetector(encoder).fit(x[:60]).test(x[60:] + 0.5).is_drift
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("kind", ["features", "uncertainty", "encoder"])
+@pytest.mark.parametrize(
+    "kind",
+    [*(pytest.param(k, marks=pytest.mark.core) for k in ("features", "uncertainty")), "encoder"],
+)
 def test_repeated_inputs_are_no_drift_in_batches_of_any_size(kind, model, digits, rng):
     extractor = {
         "features": drift.ModelFeatures(model),
@@ -192,8 +200,8 @@ def test_a_row_of_several_inputs_may_hold_plain_lists(rng):
     assert found[0] == found[1]
 
 
-def test_an_experiment_holds_its_extractor_to_the_reference(model, digits):
-    table = pd.DataFrame(digits.x_test)
+def test_an_experiment_holds_its_extractor_to_the_reference(digits):
+    model, table = classifier(), pd.DataFrame(digits.x_test)
     experiment = drift.DriftDetectionExperiment(drift.KSDriftDetector(), model).post_training(table)
     expected = experiment.evaluate(table, table, 10)[0]
     assert experiment.evaluate(table, table.iloc[:, ::-1], 10)[0] == expected

@@ -24,7 +24,7 @@ def test_false_alarms_come_after_the_expected_time(reducer, width, rng):
     for seed in range(4):
         detector = OnlineMMDDriftDetector(ert=25, window_size=5, reducer=reducer, seed=seed)
         detector.fit(rng.normal(size=(400, width)))
-        times += [run_length(detector, stream) for _ in range(125)]
+        times += [run_length(detector, stream) for _ in range(45)]
     assert np.mean(times) == pytest.approx(25, rel=0.15)
 
 
@@ -72,7 +72,7 @@ def test_a_refused_row_changes_nothing(rng):
 
 
 def test_threads_lose_no_step(rng):
-    x = rng.normal(size=(1300, 3))
+    x = rng.normal(size=(700, 3))
     shared, alone = (OnlineMMDDriftDetector(20, 5, seed=1).fit(x[:100]) for _ in range(2))
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-6)

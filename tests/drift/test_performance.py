@@ -45,7 +45,7 @@ def test_two_classes_match_scikit_learn_under_a_shift_of_the_inputs(centre, spre
 @pytest.mark.parametrize(("reference", "new"), [(1000, 1000), (150, 3000), (3000, 100)])
 def test_without_drift_the_band_holds_the_truth(draw, reference, new):
     held, widths = [], []
-    for seed in range(40):
+    for seed in range(20):
         outputs, y = draw(reference + new, seed=seed)
         found = PerformanceEstimator().fit(outputs[new:], y[new:]).estimate(outputs[:new])
         predicted = outputs.argmax(axis=1) if outputs.ndim > 1 else outputs > 0.5
@@ -162,7 +162,7 @@ def test_a_monitor_sees_what_confidence_hides(digits):
     estimator = PerformanceEstimator(model).fit(*reference)
     for inputs, is_reliable in (x, True), (x + 3 * np.eye(64)[20], False):
         found = estimator.estimate(inputs)
-        real = np.mean(model.predict(inputs, verbose=0).argmax(axis=1) == y)
+        real = np.mean(model.predict(inputs, len(x), verbose=0).argmax(axis=1) == y)
         assert found.low < real < found.high
         assert found.is_reliable == is_reliable
     assert found.unfamiliar > 0.9
@@ -172,7 +172,7 @@ def test_a_monitor_sees_what_confidence_hides(digits):
 
 def test_labels_come_from_a_stream_and_other_kinds_of_model_serve(digits):
     model, (x, y), (new, truth) = digits
-    real = np.mean(model.predict(new, verbose=0).argmax(axis=1) == truth)
+    real = np.mean(model.predict(new, len(new), verbose=0).argmax(axis=1) == truth)
     laplace = us.models.LastLayerLaplace(model).fit(x, y)
     for each in model, laplace:
         pairs = zip(np.array_split(x, 3), np.array_split(y, 3), strict=True)

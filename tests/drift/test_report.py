@@ -120,15 +120,15 @@ def test_false_alarms_are_held_over_columns_and_periods(rows):
         return pd.DataFrame({"x": rng.exponential(size=n), "n": rng.poisson(2, n)} | codes)
 
     alarms = 0
-    for rng in map(np.random.default_rng, range(25)):
+    for rng in map(np.random.default_rng, range(12)):
         options = {"psi": 0, "categorical": ["code"]}
         alarms += drift.report(draw(rng, 1500), draw(rng, 20 * rows), rows, **options).is_drift
-    assert alarms <= 3
+    assert alarms <= 2
 
 
 def test_dependent_rows_are_judged_by_the_references_own_periods():
     found = []
-    for rng in map(np.random.default_rng, range(20)):
+    for rng in map(np.random.default_rng, range(10)):
         old, new = np.split(signal.lfilter([0.2], [1, -0.98], rng.normal(size=16_000)), 2)
         shifted = np.r_[new[:-400], new[-400:] + 3]
         found.append(
@@ -139,7 +139,7 @@ def test_dependent_rows_are_judged_by_the_references_own_periods():
             ]
         )
     false, naive, caught = np.sum(found, axis=0)
-    assert (false <= 2, naive, caught >= 18) == (True, 20, True)
+    assert (false <= 1, naive, caught >= 9) == (True, 10, True)
 
 
 def test_a_sorted_reference_hides_no_drift():

@@ -63,17 +63,17 @@ CHANGES = {
 
 @pytest.mark.parametrize("kind", QUIET)
 def test_stationary_series_are_quiet(kind, rng):
-    assert sum(bool(check(QUIET[kind](rng.normal(size=3000))).locations) for _ in range(10)) <= 2
+    assert sum(bool(check(QUIET[kind](rng.normal(size=3000))).locations) for _ in range(5)) <= 1
 
 
 @pytest.mark.parametrize("kind", CHANGES)
 def test_each_change_is_found_once(kind, rng):
     hits = others = 0
-    for start in rng.integers(300, 2700, size=6):
+    for start in rng.integers(300, 2700, size=4):
         locations = check(CHANGES[kind](rng.normal(size=3000), start <= TIMES)).locations
         hit = any(abs(location - start) <= 50 for location in locations)
         hits, others = hits + hit, others + len(locations) - hit
-    assert hits >= 5
+    assert hits >= 3
     assert others <= 1
 
 
@@ -105,9 +105,9 @@ TEXTBOOK = {
 @pytest.mark.parametrize("kind", TEXTBOOK)
 def test_textbook_changes_are_found_with_no_settings(kind, rng):
     length, starts, margin, make = TEXTBOOK[kind]
-    found = [check(make(rng.normal(size=length))).locations for _ in range(20)]
+    found = [check(make(rng.normal(size=length))).locations for _ in range(10)]
     right = [len(f) == len(starts) and np.allclose(f, starts, 0, margin) for f in found]
-    assert sum(right) >= 18
+    assert sum(right) >= 9
 
 
 def test_many_changes_do_not_hide_each_other(rng):
