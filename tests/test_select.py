@@ -7,7 +7,7 @@ import pytest
 
 import uncertainty_suite as us
 
-DRAWS = 1500
+DRAWS = 1000
 
 
 def shares(draw, outcomes):

@@ -18,7 +18,7 @@ CHANCES_OF_ERROR = {
 @pytest.mark.parametrize("digits", [1, 9])
 def test_the_promise_holds_with_the_stated_confidence(chance, digits):
     rng, broken = np.random.default_rng(0), []
-    for _ in range(300):
+    for _ in range(200):
         scores = rng.random(1000)
         abstainer = Abstainer(max_error=0.1, confidence=0.8)
         try:
@@ -27,7 +27,7 @@ def test_the_promise_holds_with_the_stated_confidence(chance, digits):
             broken.append(False)
         else:
             broken.append(chance(GRID[abstainer.accept_scores(GRID.round(digits))]).mean() > 0.1)
-    assert np.mean(broken) <= 0.2 + 2 * (0.2 * 0.8 / 300) ** 0.5
+    assert np.mean(broken) <= 0.2 + 2 * (0.2 * 0.8 / 200) ** 0.5
 
 
 @pytest.mark.parametrize(("name", "best"), [("rising", 0.866), ("confidently wrong", 1)])

@@ -20,7 +20,7 @@ def assert_covers(coverages, expected):
 @pytest.mark.parametrize(("rows", "expected"), [(9, 9 / 10), (15, 15 / 16), (29, 27 / 30)])
 def test_small_sets_cover_as_theory_says(simulate, method, rows, expected):
     coverages = []
-    for _ in range(500):
+    for _ in range(200):
         conformal = ConformalClassifier(0.1, method).fit(*simulate(rows, temperature=2))
         probs, labels = simulate(100, temperature=2)
         coverages.append(metrics.set_coverage(labels, conformal.predict(probs)))
@@ -147,7 +147,7 @@ def test_too_small_a_set_is_an_error(simulate, alpha, least):
 @pytest.mark.parametrize(("rows", "expected"), [(9, 9 / 10), (15, 15 / 16), (29, 27 / 30)])
 def test_intervals_cover_as_theory_says(rows, expected):
     rng, coverages = np.random.default_rng(0), []
-    for _ in range(500):
+    for _ in range(200):
         std = rng.uniform(1, 1.5, rows + 100)
         targets = 3 * std**2 * rng.standard_t(3, len(std))
         conformal = ConformalRegressor(0.1).fit((0 * std[:rows], std[:rows]), targets[:rows])

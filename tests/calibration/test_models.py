@@ -20,6 +20,16 @@ def network(units=10, activation="softmax", seed=0):
     return keras.Sequential([keras.Input((64,)), *hidden, layers.Dense(units, activation)])
 
 
+@pytest.fixture(scope="module")
+def plain():
+    return network()
+
+
+@pytest.fixture(scope="module")
+def another_model():
+    return us.models.stochastic_from_keras(network(seed=7))
+
+
 @pytest.fixture(scope="module", params=["stochastic", "packed", "lazy"])
 def model(request, tmp_path_factory):
     if request.param == "stochastic":
@@ -40,7 +50,7 @@ def model(request, tmp_path_factory):
     ],
     ids=["scaler", "conformal", "abstainer"],
 )
-def test_a_model_stands_for_its_samples(model, make, digits, tmp_path):
+def test_a_model_stands_for_its_samples(model, another_model, make, digits, tmp_path):
     x, y = digits.x_test, digits.y_test
     samples = model.predict_samples(x, **OPTIONS, shared_masks=True)
     expected = make().fit(samples, y).predict(samples)
@@ -49,7 +59,7 @@ def test_a_model_stands_for_its_samples(model, make, digits, tmp_path):
         found = calibration.load(tmp_path / "saved.h5", loaded_with).predict(given)
         assert np.isclose(found, expected, atol=1e-3).mean() > 0.998  # rounding may tip a tie
     with pytest.raises(ValueError, match="another model"):
-        calibration.load(tmp_path / "saved.h5", us.models.stochastic_from_keras(network(seed=7)))
+        calibration.load(tmp_path / "saved.h5", another_model)
 
 
 def test_the_judge_reads_a_model_as_its_samples(model, digits):
@@ -85,9 +95,9 @@ def test_labels_are_read_from_a_stream_in_its_own_order(model, digits):
     ],
     ids=["scaler", "conformal", "abstainer"],
 )
-def test_a_shuffling_data_set_fits_as_its_arrays_do(make, digits):
+def test_a_shuffling_data_set_fits_as_its_arrays_do(plain, make, digits):
     tf = pytest.importorskip("tensorflow")
-    model, x, y = network(), digits.x_test, digits.y_test
+    model, x, y = plain, digits.x_test, digits.y_test
     data = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(len(x), seed=0).batch(64)
     expected = make(model=model).fit(x, y).predict(x)
     found = make(model=model).fit(data).predict(x)
@@ -104,7 +114,7 @@ def test_a_plain_model_reads_batches_of_changing_length():
     stack = [layers.GlobalMaxPooling1D(), layers.Dense(2, "softmax")]
     model, rng = keras.Sequential([keras.Input((None, 1)), *stack]), np.random.default_rng(0)
     batches = [(rng.normal(size=(8, n, 1)), rng.integers(2, size=8)) for n in (3, 3, 5)]
-    probs = np.concatenate([model.predict_on_batch(x) for x, _ in batches])
+    probs = np.concatenate([keras.ops.convert_to_numpy(model(x)) for x, _ in batches])
     expected = us.metrics.judge(probs, np.concatenate([y for _, y in batches])).table
     np.testing.assert_allclose(us.metrics.judge(iter(batches), model=model).table, expected)
 
@@ -126,7 +136,7 @@ def test_further_training_is_noticed(digits, tmp_path):
     loaded = calibration.load(tmp_path / "saved.h5", model)
     plain.layers[0].trainable = False
     assert loaded.predict(x).shape == (64, 10)  # freezing alone changes nothing
-    plain.compile("sgd", "sparse_categorical_crossentropy")
+    plain.compile("sgd", "sparse_categorical_crossentropy", run_eagerly=True)
     plain.train_on_batch(x, y)
     for each in (fitted, loaded):
         with pytest.raises(ValueError, match="weights have changed"):
@@ -157,7 +167,7 @@ def test_a_regressor_gets_intervals(digits):
 
 def test_a_plain_model_gives_its_predictions(digits):
     model, x, y = network(activation=None), digits.x_test, digits.y_test
-    expected = calibration.fit_temperature(model.predict(x, verbose=0), y)
+    expected = calibration.fit_temperature(keras.ops.convert_to_numpy(model(x)), y)
     found = calibration.TemperatureScaler(model=model).fit(x, y).temperature_
     assert found == pytest.approx(expected, rel=1e-3)
     with pytest.raises(TypeError, match="stochastic_from_keras"):
@@ -175,9 +185,9 @@ def test_several_sigmoid_units_are_not_taken_for_samples(digits):
 def test_the_examples_run(digits, tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
     cifar, uci = map(importlib.import_module, ("cifar10_decisions", "uci_intervals"))
-    model = network()
-    model.compile(keras.optimizers.Adam(0.02), "sparse_categorical_crossentropy")
-    model.fit(digits.x_train, digits.y_train, epochs=5, verbose=0)
+    model = keras.Sequential([keras.Input((64,)), layers.Dropout(0.1), layers.Dense(10, "softmax")])
+    centres = np.stack([digits.x_train[digits.y_train == c].mean(axis=0) for c in range(10)], 1)
+    model.set_weights([2 * centres, -np.square(centres).sum(axis=0)])  # the nearest centre wins
     cifar.study(us.models.stochastic_from_keras(model), digits.x_test, digits.y_test, tmp_path, 1)
     assert "error at most 10%" in capsys.readouterr().out
     assert "error_auroc" in (tmp_path / "report.html").read_text()

@@ -67,18 +67,22 @@ class OwnPredict(keras.Sequential):
         return super().predict(2 * x, **options)
 
 
+@pytest.fixture(scope="module", params=["built_in", "custom"])
+def swallows_nan(request):
+    if request.param == "built_in":
+        return linear(layers.Discretization([0.0]))
+    return linear(layers.Lambda(lambda x: ops.where(x >= 0, 1.0, 0.0)))
+
+
+@pytest.fixture(scope="module", params=[OwnStep, OwnPredict])
+def doubles_its_inputs(request):
+    return linear(kind=request.param)
+
+
 @pytest.mark.core
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize(
-    "swallow",
-    [
-        lambda: layers.Discretization([0.0]),
-        lambda: layers.Lambda(lambda x: ops.where(x >= 0, 1.0, 0.0)),
-    ],
-    ids=["built_in", "custom"],
-)
-def test_any_input_gives_the_outputs_and_a_nan_in_it_is_noticed(swallow, form):
-    model = linear(swallow())
+def test_any_input_gives_the_outputs_and_a_nan_in_it_is_noticed(swallows_nan, form):
+    model = swallows_nan
     np.testing.assert_allclose(outputs(model, FORMS[form](X)), by_hand(1.0 * (X >= 0)), atol=1e-6)
     conformal = ConformalClassifier(model=model).fit(X, X.argmax(axis=1))
     holed = X.copy()
@@ -91,9 +95,8 @@ def test_any_input_gives_the_outputs_and_a_nan_in_it_is_noticed(swallow, form):
 
 @pytest.mark.core
 @pytest.mark.parametrize("form", ["array", "py_dataset", "generator"])
-@pytest.mark.parametrize("kind", [OwnStep, OwnPredict])
-def test_a_model_predicts_in_its_own_way(kind, form):
-    found = outputs(linear(kind=kind), FORMS[form](X))
+def test_a_model_predicts_in_its_own_way(doubles_its_inputs, form):
+    found = outputs(doubles_its_inputs, FORMS[form](X))
     np.testing.assert_allclose(found, by_hand(2 * X), atol=1e-6)
 
 
@@ -145,12 +148,14 @@ def test_new_weights_and_settings_are_seen():
     np.testing.assert_allclose(outputs(model, X), by_hand(-3 * X), atol=1e-6)
 
 
-def test_a_calibrator_can_be_copied_and_does_not_outlive_its_use():
+def test_a_calibrator_can_be_copied_and_does_not_outlive_its_use(request):
+    gc.disable()  # so all that the test makes stays in generation 0, which is quick to search
+    request.addfinalizer(gc.enable)
     conformal = ConformalClassifier(method="thr", model=linear()).fit(X, X.argmax(axis=1))
     np.testing.assert_array_equal(copy.deepcopy(conformal).predict(X), conformal.predict(X))
     model = weakref.ref(conformal.model)
     del conformal
-    gc.collect()
+    gc.collect(0)
     assert model() is None
 
 
@@ -161,14 +166,14 @@ def test_no_rows_are_refused():
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("method", ["aps", "raps"])
-def test_randomised_sets_are_those_of_the_outputs_of_predict(method):
+def test_randomised_sets_are_those_of_the_outputs_of_predict():
     model = keras.Sequential([keras.Input((3,)), layers.Dense(64), layers.Dense(10, "softmax")])
     x, labels = X[:256], np.arange(256) % 10
     probs = model.predict(x, batch_size=256, verbose=0)
-    expected = ConformalClassifier(0.3, method).fit(probs, labels).predict(probs)
-    found = ConformalClassifier(0.3, method, model=model).fit(x, labels).predict(x)
-    assert (found != expected).any(axis=1).sum() <= 1  # rounding tips one row in thousands
+    for method in ("aps", "raps"):
+        expected = ConformalClassifier(0.3, method).fit(probs, labels).predict(probs)
+        found = ConformalClassifier(0.3, method, model=model).fit(x, labels).predict(x)
+        assert (found != expected).any(axis=1).sum() <= 1  # rounding tips one row in thousands
 
 
 def test_ragged_inputs_go_to_predict():

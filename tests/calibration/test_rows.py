@@ -1,6 +1,6 @@
 """A row's result depends on that row alone, and every kind of model and input is read alike."""
 
-from functools import partial
+from functools import cache, partial
 
 import keras
 import numpy as np
@@ -27,7 +27,6 @@ MAKERS = {
     "abstainer": partial(calibration.Abstainer, coverage=0.7),
 }
 FEW = {name: MAKERS[name] for name in ("temperature", "aps", "abstainer")}
-few = pytest.mark.parametrize("make", FEW.values(), ids=FEW)
 
 
 def identity(*first, activation="softmax"):
@@ -41,6 +40,12 @@ def stochastic(*first, rate=0.3, activation="softmax"):
     return us.models.stochastic_from_keras(
         identity(*first, layers.Dropout(rate), activation=activation)
     )
+
+
+@cache
+def shared_model(kind):
+    """One that is compiled once for all the tests that leave it unchanged."""
+    return {"plain": identity, "stochastic": stochastic}[kind](layers.ReLU(negative_slope=0.5))
 
 
 def answers(fitted, x):
@@ -60,7 +65,7 @@ def assert_alike(found, expected):
     ids=FEW,
 )
 def test_a_sampled_row_gets_one_answer_in_any_request_and_after_loading(make, tmp_path):
-    model, new = stochastic(), X[::-1] + 0.1
+    model, new = shared_model("stochastic"), X[::-1] + 0.1
     fitted = make(model=model, num_samples=8, seed=0).fit(X, Y)
     expected = answers(fitted, new)
     np.testing.assert_allclose(answers(fitted, new[::-1])[::-1], expected, atol=1e-5)
@@ -78,8 +83,8 @@ SOURCES = {
     "probabilities": lambda: (PROBS, {}),
     "logits": lambda: (X, {"from_logits": True}),
     "samples": lambda: (np.stack([PROBS, PROBS[::-1]], axis=1), {}),
-    "plain": lambda: (X, {"model": identity(layers.ReLU())}),
-    "stochastic": lambda: (X, {"model": stochastic(layers.ReLU()), "num_samples": 4}),
+    "plain": lambda: (X, {"model": shared_model("plain")}),
+    "stochastic": lambda: (X, {"model": shared_model("stochastic"), "num_samples": 8}),
 }
 
 
@@ -139,17 +144,17 @@ def test_a_model_may_fill_in_its_own_nan(sampled):
     np.testing.assert_array_equal(judged.table, us.metrics.judge(filled, Y, **options).table)
 
 
-@few
 @pytest.mark.parametrize("sampled", [False, True])
 @pytest.mark.parametrize("compiled", [False, True])
-def test_the_loss_or_the_labels_say_that_outputs_are_logits(make, sampled, compiled, tmp_path):
+def test_the_loss_or_the_labels_say_that_outputs_are_logits(sampled, compiled, tmp_path):
     model = stochastic(rate=1e-9, activation=None) if sampled else identity(activation=None)
     if compiled:
         model.compile(loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    expected = answers(make().fit(PROBS, Y), PROBS)
-    make(model=model, num_samples=2).fit(X, Y).save(tmp_path / "saved.h5")
-    for loaded_with in (model, None):  # the model's outputs equal its inputs
-        assert_alike(answers(us.load(tmp_path / "saved.h5", loaded_with), X), expected)
+    for make in FEW.values():
+        expected = answers(make().fit(PROBS, Y), PROBS)
+        make(model=model, num_samples=2).fit(X, Y).save(tmp_path / "saved.h5")
+        for loaded_with in (model, None):  # the model's outputs equal its inputs
+            assert_alike(answers(us.load(tmp_path / "saved.h5", loaded_with), X), expected)
     judged = us.metrics.judge(X, Y, "pcs", model=model).table
     np.testing.assert_allclose(judged, us.metrics.judge(PROBS, Y, "pcs").table, atol=1e-5)
 
@@ -180,21 +185,21 @@ def test_a_regressor_of_whole_numbers_is_judged_as_one():
     assert us.metrics.judge(X, X.round(), model=model).is_regression
 
 
-@few
-def test_named_inputs_pick_their_columns_from_any_table(make):
+def test_named_inputs_pick_their_columns_from_any_table():
     inputs = {name: keras.Input((1,), name=name) for name in "abc"}
     model = keras.Model(inputs, layers.Softmax()(layers.Concatenate()(list(inputs.values()))))
-    table, expected = pd.DataFrame(X, columns=list("abc")), answers(make().fit(PROBS, Y), PROBS)
-    fitted = make(model=model).fit(table.assign(label=Y), Y)
-    assert_alike(answers(fitted, table[list("cab")].assign(id="x")), expected)
-    assert_alike(answers(fitted, table.iloc[0].to_dict()), expected[:1])
-    with pytest.raises(ValueError, match=r"\['b'\]"):
-        fitted.predict(table[list("ac")])
+    table = pd.DataFrame(X, columns=list("abc"))
+    for make in FEW.values():
+        expected = answers(make().fit(PROBS, Y), PROBS)
+        fitted = make(model=model).fit(table.assign(label=Y), Y)
+        assert_alike(answers(fitted, table[list("cab")].assign(id="x")), expected)
+        assert_alike(answers(fitted, table.iloc[0].to_dict()), expected[:1])
+        with pytest.raises(ValueError, match=r"\['b'\]"):
+            fitted.predict(table[list("ac")])
 
 
-@few
 @pytest.mark.parametrize("sampled", [False, True])
-def test_raw_strings_are_inputs_too(make, sampled):
+def test_raw_strings_are_inputs_too(sampled):
     tf = pytest.importorskip("tensorflow")
     words = layers.TextVectorization(vocabulary=["a", "b"], output_mode="count")
     stack = [words, layers.Rescaling(1.0), layers.Dropout(1e-9), layers.Softmax()]
@@ -203,6 +208,7 @@ def test_raw_strings_are_inputs_too(make, sampled):
     counts = np.random.default_rng(0).integers(1, 20, (200, 3))
     texts = ["c " * c + "a " * a + "b " * b for c, a, b in counts]
     probs = softmax(counts.astype("f"), axis=1)
-    expected = answers(make().fit(probs, Y), probs)
-    for data in ((texts, Y), (tf.data.Dataset.from_tensor_slices((texts, Y)).batch(32),)):
-        assert_alike(answers(make(model=model, num_samples=2).fit(*data), texts), expected)
+    for make in FEW.values():
+        expected = answers(make().fit(probs, Y), probs)
+        for data in ((texts, Y), (tf.data.Dataset.from_tensor_slices((texts, Y)).batch(32),)):
+            assert_alike(answers(make(model=model, num_samples=2).fit(*data), texts), expected)

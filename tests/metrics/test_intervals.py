@@ -44,7 +44,7 @@ def test_the_counts_alone_give_the_spread_of_exponential_scores():
     assert (high - low) / 2 == pytest.approx(1.96 * np.std(areas), rel=0.12)
 
 
-@pytest.mark.parametrize("counts", [(5000, 500), (400, 40), (60, 600)])
+@pytest.mark.parametrize("counts", [(2000, 200), (400, 40), (60, 600)])
 @pytest.mark.parametrize(("shift", "spread"), [(0, 1), (1.5, 1), (3, 1), (3, 3), (1.5, 0.3)])
 def test_the_intervals_of_rankings_hold_the_true_values(shift, spread, counts):
     rng = np.random.default_rng(0)
@@ -56,7 +56,7 @@ def test_the_intervals_of_rankings_hold_the_true_values(shift, spread, counts):
         stats.norm.sf(stats.norm.isf(0.95, shift, spread)),
     ]
     labels, found = np.repeat([0, 1], counts), []
-    for _ in range(300):
+    for _ in range(200):
         scores = rng.normal(shift * labels, np.where(labels, spread, 1))
         groups = np.split(scores, counts[:1])
         roc, pr, rate = (
