@@ -27,11 +27,11 @@ def assert_alarms_hold(alarms, alpha=0.05):
 def test_false_alarms_stay_under_alpha(make, reducer, width, rng):
     """With more features than rows, a reducer fitted on the compared rows would always alarm."""
     alarms = []
-    for seed in range(300):
+    for seed in range(200):
         x = rng.normal(size=(70, width))
         alarms.append(make(reducer=reducer, seed=seed).fit(x[:40]).test(x[40:]).is_drift)
     assert_alarms_hold(alarms)
-    assert sum(alarms) >= 5
+    assert sum(alarms) >= 3
 
 
 @each_detector

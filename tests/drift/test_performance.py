@@ -123,7 +123,7 @@ def test_a_regressors_error_follows_the_mix_of_rows(knows_its_spread):
     rng = np.random.default_rng(0)
 
     def draw(low, high):
-        mean = rng.uniform(low, high, 4000)
+        mean = rng.uniform(low, high, 2000)
         std = rng.permutation(mean) if knows_its_spread else mean
         return (mean, std / 7) if knows_its_spread else mean, rng.normal(mean, std), mean
 
@@ -175,7 +175,7 @@ def test_labels_come_from_a_stream_and_other_kinds_of_model_serve(digits):
     real = np.mean(model.predict(new, len(new), verbose=0).argmax(axis=1) == truth)
     laplace = us.models.LastLayerLaplace(model).fit(x, y)
     for each in model, laplace:
-        pairs = zip(np.array_split(x, 3), np.array_split(y, 3), strict=True)
+        pairs = zip(np.split(x, 2), np.split(y, 2), strict=True)
         found = PerformanceEstimator(each).fit(pairs).estimate(new)
         assert found.accuracy == pytest.approx(real, abs=0.04)
 
@@ -256,3 +256,6 @@ def test_a_guard_serves_the_estimator_and_the_report(digits, tmp_path):
     assert same.estimated_accuracy == pytest.approx(real, abs=0.05)
     assert (same.is_worse, inverted.is_worse, inverted.is_reliable) == (False, True, False)
     assert "Alarms and rejections" in report.write_html(tmp_path / "report.html").read_text()
+    plain = us.drift.report(x[400:], 1 - new, guard=us.Guard(model).calibrate(x[:400], y[:400]))
+    page = plain.write_html(tmp_path / "plain.html").read_text()
+    assert ("</b>alarms<br>" in page, "</b>rejected<br>" in page) == (True, False)

@@ -78,6 +78,16 @@ def test_accuracy_is_estimated_and_measured_where_labels_have_come(current, week
     assert weekly.verdict.startswith("The model seems worse in 1 of 8 periods. Accuracy is an est")
 
 
+def test_a_rare_class_that_the_model_stops_finding_is_named(rng):
+    old, same, blind = (expit(rng.normal(-3.5, spread, 3000)) for spread in (2.5, 2.5, 1.2))
+    labelled = pd.DataFrame({"score": old, "churned": rng.random(3000) < old})
+    found = drift.report(labelled, pd.DataFrame({"score": np.r_[same, blind]}), 3000, **ANSWERS)
+    assert found.table["estimated_accuracy"].is_monotonic_increasing
+    assert re.search(r"recall of class 1 is an estimated \d% in 3000–5999", found.verdict)
+    assert "no sign" not in found.verdict
+    assert "recall" not in drift.report(labelled, pd.DataFrame({"score": same}), **ANSWERS).verdict
+
+
 def test_labels_show_what_no_estimate_can(reference):
     current = customers(2000, 1).assign(churned=lambda t: t["churned"].to_numpy()[::-1])
     found = drift.report(reference, current, **ANSWERS)
@@ -236,6 +246,7 @@ def test_the_page_is_one_file_and_the_json_is_strict(weekly, tmp_path):
     page = weekly.write_html(tmp_path / "report.html").read_text()
     assert "<h1>The model seems worse in 1 of 8 periods</h1>" in page
     assert "<b>$x" not in page
+    assert "</b>estimated recall<br>" in page
     assert "&lt;b&gt;$x_1$ &amp; 50%" in page
     assert all(link.startswith("data:") for link in re.findall('(?:src|href)="(.*?)"', page))
     weekly.to_json(tmp_path / "report.json")

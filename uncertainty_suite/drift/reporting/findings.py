@@ -170,6 +170,7 @@ class Findings:
             )
             whole = answers.estimates(trees.map_leaves(lambda x: x.sum(0, keepdims=True), usual))[0]
             self.reference[metric] = whole.metrics[metric]
+            self.reference |= {f"estimated_{k}": v for k, v in whole.metrics.items() if k != metric}
             is_worse = self._is_worse(metric, self.reference[metric], now, then)
             is_worse &= new["real"]["rows"] < _MOSTLY_LABELLED * self._rows
         real, before = new["real"], _total(usual["real"])

@@ -53,6 +53,7 @@ def values_for(
 
     rates = table.filter(SHARES)
     return {
+        "table": table,
         "metric": metric,
         "has_metric": has_metric,
         "latest": table.iloc[-1],

@@ -14,10 +14,11 @@ from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.core.display import as_html
 from uncertainty_suite.core.files import PathLike, atomic_write
 from uncertainty_suite.drift.reporting.findings import Criteria, Findings
-from uncertainty_suite.drift.reporting.tracking import COLUMN
+from uncertainty_suite.drift.reporting.tracking import COLUMN, MODEL
 
 _MOST_NAMED = 5
 _FEW_ROWS = 100
+_CLEARLY_LOWER = 0.8  # the share of the reference's recall or precision under which it is named
 _REASONS = {"id": "an ID", "time": "a time"}
 _SIGNALS = {
     "predictions": "the predictions",
@@ -72,6 +73,11 @@ class DriftReport:
             part.drop(columns="source").set_index("column")
             for part in (ranked[is_column], ranked[~is_column])
         )
+        self._shown = self.table
+        if "rejected" in self.table and self.table["rejected"].equals(self.table.get("alarms")):
+            # A guard with no limit on errors rejects just its alarms, so saying both adds nothing.
+            self._shown = self.table.drop(columns="rejected")
+            ranked = ranked[is_column | (ranked["column"] != "rejected")]
         self._ranked, self._shares = ranked, findings.shares
         self._criteria, self._split, self._pictures = criteria, split, pictures
         self._is_in_order = is_in_order
@@ -157,7 +163,7 @@ class DriftReport:
             split=self._split,
             pictures=self._pictures,
             reasons=_REASONS,
-            **values_for(self.table, self.changes, self.reference, self._ranked, self._shares),
+            **values_for(self._shown, self.changes, self.reference, self._ranked, self._shares),
         )
 
     def __repr__(self) -> str:
@@ -196,7 +202,9 @@ class DriftReport:
                 f"Large changes in {listed(list(usual['column']))} do not stand out from how the "
                 "reference itself varies."
             )
-        if "is_worse" in table and not worse.any() and table.filter(regex="accuracy|mae").size:
+        if losses := self._losses_in_class_one():
+            details += losses
+        elif "is_worse" in table and not worse.any() and table.filter(regex="accuracy|mae").size:
             is_sure = "is_reliable" not in table or table["is_reliable"].all()
             is_known = "labelled" in table and (2 * table["labelled"] >= table["rows"]).all()
             details.append(
@@ -229,6 +237,28 @@ class DriftReport:
             f"{name} is {'' if is_real.iloc[worst] else 'an estimated '}{values.iloc[worst]:{form}}"
             f"{when}, against {self.reference[metric]:{form}} in the reference."
         )
+
+    def _losses_in_class_one(self) -> list[str]:
+        """Sentences on a fall of recall or precision, which accuracy hides if class 1 is rare.
+
+        Only periods whose predictions drifted count, so that chance alone adds no sentence.
+        """
+        is_predictions = (self.changes["source"] == MODEL) & (
+            self.changes["column"] == "predictions"
+        )
+        drifted = self.changes.loc[is_predictions & self.changes["is_drift"], "period"]
+        sentences = []
+        for name in ("recall", "precision"):
+            if (usual := self.reference.get(f"estimated_{name}")) is None:
+                continue
+            values = self.table.loc[drifted, f"estimated_{name}"]
+            if values.min() < _CLEARLY_LOWER * usual:
+                when = f" in {values.idxmin()}" if len(self.table) > 1 else ""
+                sentences.append(
+                    f"The {name} of class 1 is an estimated {values.min():.0%}{when}, against "
+                    f"{usual:.0%} in the reference."
+                )
+        return sentences
 
     def _when(self, flags: pd.Series) -> str:
         return f" in {flags.sum():,} of {len(flags):,} periods" if len(flags) > 1 else ""
