@@ -1,9 +1,11 @@
 """The losses of `GaussianHead` and `QuantileHead`.
 
-Their value is a proper score in the targets' units, so it suits early stopping. Their gradient is
-taken in the head's standard units, so learning rates and penalties need not know those units.
+Their value is a proper score in the targets' own units, so it suits early stopping. Their gradient
+is that of the same loss on standardised targets, so a learning rate or a weight penalty works
+alike whatever the units are.
 """
 
+import inspect
 import math
 import warnings
 from collections.abc import Iterable
@@ -40,7 +42,7 @@ class _HeadLoss(keras.Loss):
 
     def __call__(self, y_true: Array, y_pred: Array, sample_weight: Array = None) -> Array:
         reduced, found = super().__call__, TrainingPass.behind(y_pred)
-        model = internals.model_in_training()
+        model = _model_in_training()
         if model is not None and model.loss is self:
             self._check_model(model)
         if found is None and model is not None:
@@ -56,21 +58,19 @@ class _HeadLoss(keras.Loss):
             )
         targets = ops.convert_to_tensor(y_true, layer.variable_dtype)
         targets, mask = self._columns(targets, y_pred)[0], internals.get_mask(y_pred)
-        for each in found.layers:
-            if each.trainable:
-                each.observe(targets, _counted(targets, mask, sample_weight))
-        outputs = layer.to_target_units(standard)  # `y_pred` has the scale before this batch
+        found.observe(targets, _counted(targets, mask, sample_weight))
+        outputs = found.outputs()  # `y_pred` still has the scale from before this batch
         internals.set_mask(standard, mask)
         internals.set_mask(outputs, mask)
         return _with_gradient_of(
             reduced(targets, outputs, sample_weight),
-            reduced(layer.to_standard_units(targets), standard, sample_weight),
+            reduced(found.to_standard_units(targets), standard, sample_weight),
         )
 
     def _check_model(self, model: keras.Model) -> None:
         """Refuse what cannot work in a model that is trained with this loss alone."""
         for metric in internals.compiled_metrics(model) if len(self.head.levels) != 1 else ():
-            if isinstance(metric, str) or _is_fixed_by_keras(metric):
+            if isinstance(metric, str) or _is_built_into_keras(metric):
                 raise ValueError(
                     f"The metric {getattr(metric, 'name', metric)!r} would compare the targets "
                     "with every column of the head. Leave it out and use us.metrics.judge, or pass "
@@ -79,6 +79,7 @@ class _HeadLoss(keras.Loss):
                 )
 
     def _warn_of_unreached(self, model: keras.Model) -> None:
+        """Warn of a head that this loss cannot show the targets to."""
         for layer in all_layers(model):
             is_ours = isinstance(layer, RegressionHead) and layer.head is self.head
             if is_ours and layer.trainable and not layer.is_adapted:
@@ -117,7 +118,7 @@ class GaussianNLL(_HeadLoss):
 
     Args:
         beta: From 0, the plain likelihood, to 1, where the mean learns as by squared error.
-        kwargs: Those of a Keras loss: `name`, `reduction` and `dtype`.
+        **kwargs: Those of a Keras loss: `name`, `reduction` and `dtype`.
     """
 
     head = Head.GAUSSIAN
@@ -140,7 +141,7 @@ class GaussianNLL(_HeadLoss):
         last = model.layers[-1] if isinstance(model, keras.Sequential | keras.Function) else None
         activation = getattr(last, "activation", None)
         name = getattr(activation, "__name__", type(activation).__name__)
-        if _is_fixed_by_keras(activation) and name not in _POSITIVE_ACTIVATIONS:
+        if _is_built_into_keras(activation) and name not in _POSITIVE_ACTIVATIONS:
             raise ValueError(
                 "GaussianNLL expects means and then positive standard deviations, but the last "
                 f"layer's activation is {name!r}, so the loss would become NaN. "
@@ -159,7 +160,7 @@ class Pinball(_HeadLoss):
 
     Args:
         quantiles: The levels of the head.
-        kwargs: Those of a Keras loss: `name`, `reduction` and `dtype`.
+        **kwargs: Those of a Keras loss: `name`, `reduction` and `dtype`.
 
     Raises:
         ValueError: If the levels do not rise, or in training, if the head has other levels.
@@ -182,13 +183,30 @@ class Pinball(_HeadLoss):
         return super().get_config() | {"quantiles": list(self.quantiles)}
 
 
-def _is_fixed_by_keras(given: Any) -> bool:
+def _model_in_training() -> keras.Model | None:
+    """The model whose `train_step` has called the loss, if any.
+
+    Keras tells a loss nothing of its caller, and gives no `training` flag to a subclassed model
+    whose `call` does not name it. So the call stack is searched for that public method, which a
+    model with a training step of its own has too.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        is_step = frame.f_code.co_name == "train_step"
+        if is_step and isinstance(model := frame.f_locals.get("self"), keras.Model):
+            return model
+        frame = frame.f_back
+    return None
+
+
+def _is_built_into_keras(given: Any) -> bool:
     """Whether it is a function or object of Keras's own, which wraps no function of the user's."""
     is_wrapper = type(given) is keras.metrics.MeanMetricWrapper
     return getattr(given, "__module__", "").startswith("keras.") and not is_wrapper
 
 
 def _with_gradient_of(value: Array, other: Array) -> Array:
+    """A tensor that equals `value`, and has the gradient of `other`."""
     return ops.stop_gradient(value) + (other - ops.stop_gradient(other))
 
 

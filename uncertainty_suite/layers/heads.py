@@ -1,7 +1,9 @@
 """Last layers of a regressor that also predict how far the target may be.
 
-Each works in standard units, and converts to those of the targets. A layer never sees targets, so
-in training it marks its output, and the loss then shows them to the layer that it finds there.
+A head learns in *standard units*, in which the targets have the mean 0 and the deviation 1, and
+converts its outputs to the targets' own units. For that it needs their mean and variance, but Keras
+never shows targets to a layer. So the head attaches a `TrainingPass` to its output tensor. Our
+losses find it there, and hand the targets back to the head.
 """
 
 from collections.abc import Iterable
@@ -24,7 +26,7 @@ DEFAULT_QUANTILES = (0.05, 0.5, 0.95)
 
 _TRAINING_PASS = "_uncertainty_suite_training_pass"
 _LEAST_VARIANCE = 1e-6  # in standard units
-_RESOLUTION = 1e-6  # of single precision: a smaller relative spread is rounding
+_RESOLUTION = 1e-6  # in single precision, a smaller spread relative to the mean is only rounding
 
 
 class RegressionHead(keras.Layer):
@@ -60,9 +62,9 @@ class RegressionHead(keras.Layer):
     def call(self, inputs: Array, training: bool | None = None) -> Array:
         linear = ops.matmul(inputs, self.kernel) + self.bias
         standard = ops.concatenate(self._constrain(self.head.split(linear)), axis=-1)
-        outputs = self.to_target_units(standard)
+        outputs = self._to_target_units(standard)
         if training is not False:
-            TrainingPass([self], standard, bool(training)).mark(outputs)
+            TrainingPass([self], standard, bool(training)).attach_to(outputs)
         return outputs
 
     def adapt(self, targets: ArrayLike) -> None:
@@ -91,7 +93,7 @@ class RegressionHead(keras.Layer):
         self.targets_seen.assign([float(len(values))] * self.units)
         self.is_adapted = True
 
-    def observe(self, targets: Array, counted: Array) -> None:
+    def _observe(self, targets: Array, counted: Array) -> None:
         """Add a batch to the running moments. `counted` is 1 or 0 for each of its elements."""
         axes = tuple(range(len(targets.shape) - 1))
         count = ops.sum(counted, axes)
@@ -104,11 +106,7 @@ class RegressionHead(keras.Layer):
         self.target_mean.assign(self.target_mean + share * shift)
         self.targets_seen.assign(self.targets_seen + count)
 
-    def to_standard_units(self, targets: Array) -> Array:
-        """Targets of shape `(..., units)`, less their mean and over their deviation."""
-        return (targets - self.target_mean) / self._scale()
-
-    def to_target_units(self, standard: Array) -> Array:
+    def _to_target_units(self, standard: Array) -> Array:
         """Outputs in standard units, on the scale of the targets."""
         scales = ops.concatenate([self._scale()] * self._columns)
         return standard * scales + ops.concatenate(self._shifts())
@@ -120,9 +118,11 @@ class RegressionHead(keras.Layer):
         return super().get_config() | {"units": self.units}
 
     def _constrain(self, columns: list[Array]) -> list[Array]:
+        """Turn the linear map's columns into valid ones: a positive spread, or rising quantiles."""
         raise NotImplementedError
 
     def _shifts(self) -> list[Array]:
+        """What is added to each column on the way to the targets' units."""
         return [ops.convert_to_tensor(self.target_mean)] * self._columns
 
     def _scale(self) -> Array:
@@ -131,33 +131,48 @@ class RegressionHead(keras.Layer):
 
 
 class TrainingPass(NamedTuple):
-    """What lies behind outputs that may have been made for training.
+    """What a head attaches to its output tensor, unless it is called with `training=False`.
 
     Attributes:
         layers: The head; or in a packed ensemble each member's, which all have one scale.
         standard: The outputs in standard units.
-        is_certain: Whether the head was told so. If not, it was told nothing.
+        is_certain: Whether the head was called with `training=True`. Keras passes no such flag to a
+            subclassed model whose `call` does not name it, so that the head cannot tell.
     """
 
     layers: list[RegressionHead]
     standard: Array
     is_certain: bool
 
-    def mark(self, outputs: Array) -> None:
+    def observe(self, targets: Array, counted: Array) -> None:
+        """Let the heads learn their scale from a batch. `counted` is 1 or 0 for each element."""
+        for layer in self.layers:
+            if layer.trainable:
+                layer._observe(targets, counted)
+
+    def outputs(self) -> Array:
+        """The outputs in the targets' units, by the scale as it is now."""
+        return self.layers[0]._to_target_units(self.standard)
+
+    def to_standard_units(self, targets: Array) -> Array:
+        """Targets of shape `(..., units)`, less their mean and divided by their deviation."""
+        return (targets - self.layers[0].target_mean) / self.layers[0]._scale()
+
+    def attach_to(self, outputs: Array) -> None:
         internals.set_tensor_attr(outputs, _TRAINING_PASS, self)
 
     @staticmethod
-    def mark_joined(members: list[Array], joined: Array) -> None:
-        """Carry the marks of the members' outputs, if they have any, over to their joined rows."""
+    def attach_to_joined(members: list[Array], joined: Array) -> None:
+        """If each member's outputs have a pass, attach one for all of them to their joined rows."""
         passes = [*filter(None, map(TrainingPass.behind, members))]
         if len(passes) == len(members):
             standard = ops.concatenate([each.standard for each in passes])
             layers = [layer for each in passes for layer in each.layers]
-            TrainingPass(layers, standard, passes[0].is_certain).mark(joined)
+            TrainingPass(layers, standard, passes[0].is_certain).attach_to(joined)
 
     @staticmethod
     def behind(outputs: Array) -> "TrainingPass | None":
-        """None unless this very tensor came from a head, and not in inference mode."""
+        """The pass that is attached to this very tensor, if any."""
         return internals.get_tensor_attr(outputs, _TRAINING_PASS)
 
 
@@ -173,7 +188,7 @@ class GaussianHead(RegressionHead):
 
     Args:
         units: The number of targets for each input.
-        kwargs: Those of a Keras layer, such as `name`.
+        **kwargs: Those of a Keras layer, such as `name`.
     """
 
     head = Head.GAUSSIAN
@@ -203,7 +218,7 @@ class QuantileHead(RegressionHead):
     Args:
         quantiles: Rising levels between 0 and 1.
         units: The number of targets for each input.
-        kwargs: Those of a Keras layer, such as `name`.
+        **kwargs: Those of a Keras layer, such as `name`.
 
     Raises:
         ValueError: If the levels do not rise, or are not between 0 and 1.

@@ -11,9 +11,9 @@ from uncertainty_suite.models.stochastic import (
     StochasticFunctional,
     StochasticModel,
     StochasticSequential,
-    as_predictor,
     stochastic_from_keras,
 )
+from uncertainty_suite.models.stochastic import as_predictor as as_predictor
 
 __all__ = [
     "AugmentedModel",
@@ -29,7 +29,6 @@ __all__ = [
     "StochasticMode",
     "StochasticModel",
     "StochasticSequential",
-    "as_predictor",
     "load_model",
     "pack",
     "stochastic_from_keras",

@@ -25,10 +25,16 @@ _PASSES_IN_A_CHUNK = 4
 
 
 class AugmentedModel(Derived):
-    """Averages a model over views of each input. Sample 0 is that of the unchanged input.
+    """Test-time augmentation: samples a model on changed copies, or *views*, of each input.
 
-    `predict` and point quantifiers read the mean. The samples' spread shows how steady the model is
-    under the views, and is not its doubt about its weights. It needs no `fit`.
+    Sample 0 is that of the unchanged input. `predict` and point quantifiers read the samples' mean.
+    Their spread shows how steady the model is under the views, and is not its doubt about its
+    weights. It needs no `fit`.
+
+    >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, "softmax")])
+    >>> scaled = AugmentedModel(model, [lambda x: 0.9 * x, lambda x: 1.1 * x])
+    >>> scaled.predict_samples(np.ones((5, 4))).shape
+    (5, 3, 3)
 
     Args:
         model: A Keras model. It is never changed.
@@ -37,9 +43,14 @@ class AugmentedModel(Derived):
             or a function from a batch of inputs to another. If the model gives maps or sequences,
             flips are undone on them, and a view that moves things in another way must be a pair
             `(function, inverse)`, whose inverse takes the outputs.
+
+    Raises:
+        TypeError: If `augmentation` is neither a layer nor a list of such views.
+        ValueError: If the list is empty, or holds a random layer or an unknown name.
     """
 
-    can_stop_early = True  # though it never does: the first views are no fair sample of the rest
+    # It accepts a tolerance, but runs all views, since the first may say nothing of the others.
+    can_stop_early = True
 
     def __init__(self, model: keras.Model, augmentation: keras.Layer | Sequence[Any]) -> None:
         super().__init__(model)
@@ -97,7 +108,11 @@ class AugmentedModel(Derived):
         return trace
 
     def model_change(self, now: Fingerprint | None = None) -> None:
-        """It learns nothing that further training could make stale."""
+        """Report no change: it learns nothing that further training of the model could spoil.
+
+        Args:
+            now: Not used.
+        """
 
     def _for_call(self, network: Network, request: Request) -> list[View]:
         """The views, each with what undoes it."""
@@ -107,6 +122,7 @@ class AugmentedModel(Derived):
         return [UNCHANGED, *self._views.drawn(example, checked, request.num_samples)]
 
     def _checked(self, network: Network, example: Tree) -> list[View]:
+        """Try each view on the example, and find the flips that put its outputs back in place."""
         views = []
         for view in self._views.examples(example):
             _require_usable(network, view, example)
@@ -144,7 +160,7 @@ class AugmentedModel(Derived):
         saved, now = (Fingerprint(settings=x) for x in (learned["views_"], self._views.settings))
         if change := saved.change_to(now):
             raise ValueError(f"These are not the views that were saved: their {change}.")
-        self._loaded_for = None  # the next file is for the model as it is then
+        self._loaded_for = None  # so that a later save records the model's weights at that time
 
     @classmethod
     def _from_parameters(cls, parameters: dict[str, Any], model: Any, **given: Any) -> Self:

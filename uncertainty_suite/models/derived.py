@@ -1,4 +1,4 @@
-"""What the predictors share that get samples from a trained Keras model with no noise in it."""
+"""The base of `LastLayerLaplace` and `AugmentedModel`, which sample a model that has no noise."""
 
 from dataclasses import replace
 from typing import Any, Self
@@ -81,7 +81,16 @@ class Derived(Predictor, Fitted):
         return fingerprint(self.model, quick)
 
     def whole_fingerprint(self, quick: bool = False) -> Fingerprint:
-        """That of the model and this predictor together, for what is fitted on top of both."""
+        """The fingerprint of the model and this predictor together.
+
+        A monitor or calibrator that is fitted on the predictor uses it to notice any change.
+
+        Args:
+            quick: Compare a few values of each weight, and not a hash of all.
+
+        Returns:
+            The model's fingerprint, with what the predictor has learned and its settings added.
+        """
         self.check_fitted()
         inner, (learned, settings) = self.model_fingerprint(quick), self._own_fingerprint()
         assert inner is not None

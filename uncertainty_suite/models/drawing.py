@@ -19,11 +19,19 @@ from uncertainty_suite.quantifiers.reduction import Reduction
 from uncertainty_suite.quantifiers.scoring import Pair
 from uncertainty_suite.quantifiers.stopping import StoppingRule
 
-_FEWEST_ROWS_TO_SCORE = 64  # in a later round, as each further size takes a compilation
+# Later rounds are padded to at least this many rows, since each new size has to be compiled.
+_FEWEST_ROWS_TO_SCORE = 64
 
 
 class Drawing:
-    """The drawing for one request, on inputs like `example`, a prepared batch."""
+    """Draws the samples of one request, batch by batch.
+
+    There are three routes. Samples come to the host whole; or one program draws and scores them on
+    the device; or, with a `tolerance`, they are drawn in rounds until each row's scores settle.
+
+    Args:
+        example: A batch like the source's, prepared for a program.
+    """
 
     def __init__(
         self, network: Network, sampler: Sampler, example: Tree, source: Source, request: Request
@@ -70,7 +78,8 @@ class Drawing:
             self._sampler.rarest_event(),
         )
         first = len(next(rule.rounds()))
-        is_mostly_shared = plan.once_work > first * plan.sample_work  # which each round repeats
+        # Each round repeats the work that samples share, so rounds do not pay if that is the most.
+        is_mostly_shared = plan.once_work > first * plan.sample_work
         return None if first == self._count or is_mostly_shared else rule
 
     def _reduced(self, size: int, reduction: Reduction) -> Iterator[Chunk]:
@@ -127,14 +136,14 @@ class Drawing:
     def _arguments(
         self, batch: Batch, at: Any, samples: range
     ) -> tuple[Tree, np.ndarray, Any, range, bool, int | None]:
-        """Those of `Sampler.draw`, for some rows of a batch. The point comes with sample 0."""
+        """The arguments of `Sampler.draw` for the rows `at`. Only the first round has the point."""
         request, is_first = self._request, not samples.start
         rows = None if request.shared_masks else np.arange(batch.rows.start, batch.rows.stop)[at]
         inputs, pad_to = trees.take_rows(batch.inputs, at), batch.pad_to if is_first else None
         return inputs, self._key, rows, samples, request.point and is_first, pad_to
 
     def _draw(self, batch: Batch, at: Any, samples: range) -> Drawn:
-        """Samples on the host, where the model's own `predict` can finish them."""
+        """Bring samples to the host, and apply whatever the model's own `predict` adds to them."""
         network = self._network
         drawn = self._sampler.draw(*self._arguments(batch, at, samples))
         if network.route.finish is None and network.route.pinned:
@@ -150,7 +159,7 @@ class Drawing:
 
 
 def _rows_to_score(active: int, batch: Batch) -> int:
-    """One of a few sizes, which has room for the active rows."""
+    """The size to pad the active rows to. Sizes fall by quarters, so that few are compiled."""
     rows = batch.pad_to or 1 << (max(len(batch.valid), 1) - 1).bit_length()
     while rows // 4 >= max(active, _FEWEST_ROWS_TO_SCORE):
         rows //= 4

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
@@ -16,6 +17,7 @@ from uncertainty_suite.engine import Network, backend, internals, programs
 from uncertainty_suite.engine.network import Batch
 from uncertainty_suite.engine.programs import Started
 from uncertainty_suite.models.predictor import Chunk, Outputs, Predictor, Request
+from uncertainty_suite.models.signatures import passes_on_to
 from uncertainty_suite.quantifiers import Head
 from uncertainty_suite.quantifiers.reduction import Reduction
 from uncertainty_suite.quantifiers.scoring import Padding, as_outputs
@@ -23,21 +25,14 @@ from uncertainty_suite.quantifiers.scoring import Padding, as_outputs
 _ROWS_FOR_PREDICT = 256
 
 
-def holding_the_weights(name: str) -> Callable[..., Any]:
-    """Keras's method of that name, during which other threads' programs wait if they must."""
-
-    @functools.wraps(getattr(keras.Model, name), assigned=("__name__", "__doc__"))
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with backend.weights_lock(Network.of(self).model):
-            return getattr(super(KerasPredictor, self), name)(*args, **kwargs)
-
-    return method
-
-
 def save_whole(
     model: keras.Model, filepath: Any, overwrite: bool = True, zipped: Any = None, **kwargs: Any
 ) -> None:
-    """As in Keras. A local file is replaced only once the new one is whole."""
+    """Save the model as Keras does, but replace a local file only once the new one is whole.
+
+    Args:
+        filepath, overwrite, zipped, **kwargs: As in `keras.Model.save`.
+    """
     name = str(filepath)
     if overwrite and zipped is not False and name.endswith((".keras", ".h5")) and not is_url(name):
         with atomic_write(name) as partial:
@@ -47,11 +42,25 @@ def save_whole(
 
 
 class KerasPredictor(Predictor):
-    """A mixin for Keras models that are predictors. Their `save` cannot destroy an older file."""
+    """A mixin for the Keras models that also answer `predict_quantified`."""
 
-    fit = holding_the_weights("fit")
-    evaluate = holding_the_weights("evaluate")
-    predict = holding_the_weights("predict")
+    # On JAX, Keras takes the weights out of the model while these run. The lock makes other threads
+    # wait to sample until the weights are back.
+    @passes_on_to(keras.Model.fit)
+    def fit(self, *args: Any, **kwargs: Any) -> Any:
+        with self._holding_the_weights():
+            return super().fit(*args, **kwargs)  # type: ignore[misc]
+
+    @passes_on_to(keras.Model.evaluate)
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with self._holding_the_weights():
+            return super().evaluate(*args, **kwargs)  # type: ignore[misc]
+
+    @passes_on_to(keras.Model.predict)
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        with self._holding_the_weights():
+            return super().predict(*args, **kwargs)  # type: ignore[misc]
+
     save = save_whole
 
     def open_inputs(self, x: Any, request: Request, steps: int | None = None) -> Source:
@@ -61,6 +70,9 @@ class KerasPredictor(Predictor):
             internals.reclaim_weights(self)  # a callback may be asking during `fit`
         return network.open(x, steps, request.batch_size)
 
+    def _holding_the_weights(self) -> AbstractContextManager[Any]:
+        return backend.weights_lock(Network.of(self).model)
+
     def _network(self, request: Request) -> Network:
         return Network.of(self, request.conventions.follows_predict)
 
@@ -69,7 +81,8 @@ class Plain(Predictor):
     """A Keras model that is not sampled, and gives what its `predict` gives.
 
     Args:
-        by_keras: Leave each pass to Keras, whose rounding differs from that of our programs.
+        by_keras: Run each batch through Keras's own `predict`, to get exactly its rounding. Our
+            compiled programs are faster, and differ in the last digits.
     """
 
     gives_samples = False
@@ -117,11 +130,12 @@ def traced_outputs(
     """`Predictor.run` for a kind of model that gives all samples of a batch in one program.
 
     Args:
-        name: Tells this program from the network's others.
-        build: Returns the function from the `arguments`, as tensors, to the `samples`, `point` and
-            `padding` of a chunk.
+        name: The key under which the network caches the program.
+        build: Returns the function to compile. It takes the `arguments`, as tensors, and gives the
+            `samples`, `point` and `padding` of a chunk.
         batch_size: Used if the request has none.
-        arguments: Arrays with one row for each input, in one tree; then any other arrays.
+        arguments: Gives the program's arguments for a batch. The first is a tree of arrays with one
+            row for each input, and is padded. Any others are passed as they are.
     """
 
     def build_with_reduction() -> Callable[..., Tree]:

@@ -1,7 +1,7 @@
 """A model's own doubt, from a Gaussian over the weights of its last layer."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Any, NamedTuple, Self
 
@@ -12,49 +12,60 @@ from keras import ops
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_number
 from uncertainty_suite.core.fingerprint import Settings
-from uncertainty_suite.core.progress import Verbosity, progress
+from uncertainty_suite.core.progress import Verbosity
 from uncertainty_suite.core.registry import spelling
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.engine import Network, backend, key_of, noise, sizes
 from uncertainty_suite.engine.linear_head import LinearHead
 from uncertainty_suite.engine.network import Batch
-from uncertainty_suite.metrics.inputs import as_floats, as_labels, as_targets
+from uncertainty_suite.metrics.inputs import as_labels, as_targets
 from uncertainty_suite.models.derived import Derived
 from uncertainty_suite.models.keras_models import traced_outputs
+from uncertainty_suite.models.labelled_rows import LabelledRows
 from uncertainty_suite.models.posterior import Curvature, Posterior, Spread, tuned
 from uncertainty_suite.models.predictor import Outputs, Request, Tracer
 from uncertainty_suite.quantifiers import Head
 from uncertainty_suite.quantifiers.arrays import Array, softmax
 
-_FULL_UP_TO, _FULL_AT_MOST = 1024, 8192  # weights; the full form takes their number squared
-_FEWEST_ROWS = 10
+# Numbers of weights. The memory of the full form grows with their square.
+_FULL_BY_DEFAULT_UP_TO, _FULL_AT_MOST = 1024, 8192
 _LINKS = {"softmax": softmax, "sigmoid": ops.sigmoid, "log_softmax": ops.log_softmax}
-
-_Rows = tuple[np.ndarray, np.ndarray, Any]  # features, logits or outputs, and labels or None
 
 
 class LastLayerLaplace(Derived):
     """Samples a trained model that has no dropout (Daxberger et al., 2021).
 
-    The model ends in a `Dense` layer, with a softmax, sigmoids or nothing after it. `fit` puts a
-    Gaussian around that layer's weights. The network then runs once for all samples.
-    `predict` and point quantifiers read a closed form: the probit approximation, or the mean.
-    A regressor's `std` and samples hold its targets' noise too, and `model_variance` does not.
+    The model must end in a `Dense` layer, with a softmax, sigmoids or nothing after it. `fit` puts
+    a Gaussian around that layer's weights, and samples are drawn from it, so the rest of the
+    network runs only once for each input.
+
+    `predict` and point quantifiers need no samples. For a classifier they read MacKay's probit
+    approximation of the mean probabilities, and for a regressor the model's own outputs. A
+    regressor's `std` and samples include the noise in its targets; `model_variance` does not.
+
+    >>> x = np.random.default_rng(0).normal(size=(20, 4))
+    >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, "softmax")])
+    >>> LastLayerLaplace(model).fit(x).predict_samples(x[:2], num_samples=8).shape
+    (2, 8, 3)
 
     Args:
         model: A Keras model with one output. It is never changed.
-        form: "full" or "kronecker". "auto" is full for up to 1,024 weights. For a regressor, the
-            two are the same.
+        form: The covariance of the weights: "full", or the far smaller "kronecker" approximation.
+            "auto" is full for up to 1,024 weights. For a regressor, the two are the same.
         prior_precision: δ, the inverse variance of each weight before any data. None takes the
-            value of the greatest evidence.
+            value that makes the training data likeliest (the greatest evidence).
         from_logits: Whether linear outputs are logits, or else a regressor's values. None asks the
             model's loss, and then the targets that `fit` gets.
         multi_label: Whether each logit is a two-class problem of its own. None asks the same.
+
+    Attributes:
+        posterior_: The Gaussian that `fit` found.
+        head_: What `fit` took the outputs to mean: the value of a `Head`.
     """
 
     fit_call = "fit(x_train, y_train)"
-    can_stop_early = True  # though it never does: the samples cost little beside the network
+    can_stop_early = True  # it accepts a tolerance, but draws all samples, since they cost little
     posterior_: Posterior
     head_: str
 
@@ -96,31 +107,34 @@ class LastLayerLaplace(Derived):
         verbose: Verbosity = "auto",
         handles_nan: bool = False,
     ) -> Self:
-        """Read the model's training rows, without augmentation, in one pass.
+        """Find the Gaussian, in one pass over the rows that the model was trained on.
 
         Args:
+            x: The training inputs, without augmentation: anything that `predict_quantified` takes.
             y: The targets, unless `x` is a data set that holds them. A classifier needs none.
-            x, batch_size, steps, verbose, handles_nan: As in `predict_quantified`.
+            batch_size, steps, verbose, handles_nan: As in `predict_quantified`.
+
+        Returns:
+            This object.
 
         Raises:
-            ValueError: If the head is not linear, or the rows are under ten or hold NaN.
+            ValueError: If the model does not end in a `Dense` layer, if there are fewer than ten
+                rows, or if a row holds NaN.
         """
         with self.fitting(x):
-            source, y = self._open_labelled(x, y, steps, batch_size)
-            if isinstance(source.example, Mapping) and isinstance(self.columns_, list):
+            rows = LabelledRows(self.model, x, y, steps, batch_size, handles_nan)
+            if isinstance(rows.source.example, Mapping) and isinstance(self.columns_, list):
                 self.columns_ = None  # the model picks its own columns, and ignores the others
-            linear = LinearHead.of(Network.of(self.model))
-            targets = source.first_labels() if y is None else y
+            linear, targets = LinearHead.of(Network.of(self.model)), rows.first_labels()
             head = linear.meaning(self.model, self.from_logits, self.multi_label, targets)
             is_unitwise = head in (Head.SIGMOID, Head.SIGMOID_LOGITS) or linear.units == 1
             likelihood = "sigmoid" if is_unitwise else "softmax"
             likelihood = "gaussian" if head is Head.VALUES else likelihood
             is_full = likelihood != "gaussian" and self._is_full(linear.width * linear.units)
             sums = Curvature(likelihood, linear.width, linear.units, is_full)
-            for features, outputs, given in self._read(source, y, batch_size, verbose, handles_nan):
+            for features, outputs, given in rows.read(f"Fitting {self.name}", verbose):
                 wanted = _targets(likelihood, given, outputs) if head is Head.VALUES else None
                 sums.add(features, outputs, wanted)
-            _check_enough(sums.rows)
             self.posterior_ = sums.posterior(linear.squared_weights(), self.prior_precision)
             self.head_ = head.value
         return self
@@ -138,25 +152,33 @@ class LastLayerLaplace(Derived):
     ) -> Self:
         """After `fit`, set the prior, and a regressor's noise, by the likelihood of held-out rows.
 
+        A regressor that overfits needs this, since `fit` takes its noise from the training errors.
+
         Args:
-            sampled: For a classifier: suit the samples, which calibrators and sampling quantifiers
-                read, in place of the closed form of `predict`.
-            x, y, batch_size, steps, verbose, handles_nan: As in `fit`. Labels are needed.
+            x, y: Inputs and targets that the model was not trained on.
+            sampled: For a classifier: tune for the samples, which calibrators and sampling
+                quantifiers read. By default it tunes for the approximation that `predict` gives.
+            batch_size, steps, verbose, handles_nan: As in `predict_quantified`.
+
+        Returns:
+            This object.
+
+        Raises:
+            ValueError: Before `fit`, without targets, or with fewer than ten rows.
         """
         self.check_ready()
-        source, y = self._open_labelled(self.match_columns(x), y, steps, batch_size)
-        rows = trees.join_rows(
+        rows = LabelledRows(self.model, self.match_columns(x), y, steps, batch_size, handles_nan)
+        features, outputs, targets = trees.join_rows(
             (features, outputs, _targets(self.posterior_.likelihood, given, outputs))
-            for features, outputs, given in self._read(source, y, batch_size, verbose, handles_nan)
+            for features, outputs, given in rows.read(f"Tuning {self.name}", verbose)
         )
-        _check_enough(trees.count_rows(rows))
-        self.posterior_ = tuned(self.posterior_, *rows, sampled)  # type: ignore[call-arg]
+        self.posterior_ = tuned(self.posterior_, features, outputs, targets, sampled)
         return self
 
     def run(self, source: Source, request: Request) -> Outputs:
         network, key = Network.of(self.model), key_of(request.seed)
-        linear, drawing = LinearHead.of(network), self._drawing(request)
-        width = max(drawing.samples * linear.units, self.posterior_.basis[0].size)
+        linear, sampling = LinearHead.of(network), self._sampling(request)
+        width = max(sampling.samples * linear.units, self.posterior_.basis[0].size)
 
         factors = backend.to_tensors(self.posterior_.spread.factors)
 
@@ -164,14 +186,14 @@ class LastLayerLaplace(Derived):
             rows = np.arange(batch.rows.start, batch.rows.stop, dtype=np.int32)
             return (batch.inputs, rows), key, factors
 
-        head = Head.GAUSSIAN if drawing.as_gaussians else Head(self.head_)
+        head = Head.GAUSSIAN if sampling.as_gaussians else Head(self.head_)
         size = min(network.batch_size(source), sizes.rows_for_a_pass(width))
-        build = functools.partial(drawing.function, linear)
-        return traced_outputs(network, drawing, build, source, request, head, size, numbered)
+        build = functools.partial(sampling.function, linear)
+        return traced_outputs(network, sampling, build, source, request, head, size, numbered)
 
     def tracer(self, example: Tree, request: Request) -> Tracer:
         self.open_inputs(example, request)
-        network, drawing = Network.of(self.model), self._drawing(request)
+        network, sampling = Network.of(self.model), self._sampling(request)
         linear, route = LinearHead.of(network), network.route
         factors = self.posterior_.spread.factors
 
@@ -179,15 +201,15 @@ class LastLayerLaplace(Derived):
             rows = ops.arange(ops.shape(trees.leaves(inputs)[0])[0], dtype="int32")
             key = ops.convert_to_tensor(key, "int32")
             numbered = route.exported(inputs), rows
-            return drawing.function(linear)(numbered, key, backend.to_tensors(factors))
+            return sampling.function(linear)(numbered, key, backend.to_tensors(factors))
 
         return trace
 
-    def _drawing(self, request: Request) -> "_Drawing":
+    def _sampling(self, request: Request) -> "_Sampling":
         count = request.num_samples if request.samples else 0
         likelihood = self.posterior_.likelihood
         as_gaussians = request.scoring and likelihood == "gaussian"
-        return _Drawing(likelihood, count, request.point, request.shared_masks, as_gaussians)
+        return _Sampling(likelihood, count, request.point, request.shared_masks, as_gaussians)
 
     def _is_full(self, weights: int) -> bool:
         if self.form == "full" and weights > _FULL_AT_MOST:
@@ -195,44 +217,7 @@ class LastLayerLaplace(Derived):
                 f"The full form takes up to {_FULL_AT_MOST:,} weights in the last layer, and this "
                 f"one has {weights:,}. Pass form='kronecker'."
             )
-        return self.form == "full" or (self.form == "auto" and weights <= _FULL_UP_TO)
-
-    def _open_labelled(
-        self, x: Any, y: Any, steps: int | None, batch_size: int | None
-    ) -> tuple[Source, np.ndarray | None]:
-        source = Network.of(self.model).open(x, steps, batch_size)
-        if source.example is None or source.rows is not None:
-            _check_enough(source.rows or 0)
-        if y is None:
-            return source, None
-        if source.rows is None:
-            raise ValueError(
-                "A data set may shuffle its rows, so y cannot be matched to them. Pass a data set "
-                "of (x, y) batches, and leave y out."
-            )
-        y = as_floats("y", y)
-        if len(y) < source.rows or (len(y) > source.rows and steps is None):
-            raise ValueError(f"Expected a target for each of the {source.rows} rows, got {len(y)}.")
-        return source, y
-
-    def _read(
-        self, source: Source, y: Any, batch_size: int | None, verbose: Verbosity, handles_nan: bool
-    ) -> Iterator[_Rows]:
-        network, done = Network.of(self.model), 0
-        program = network.program("linear head's pass", LinearHead.of(network).reader)
-        size = batch_size or network.batch_size(source)
-        with progress("Reading the model", source.rows, verbose) as advance:
-            for inputs, labels in source.labelled(size):
-                ((found, batch),) = network.map(program, Source(inputs), size, handles_nan)
-                if not (valid := batch.valid & trees.finite_rows(found)).all():
-                    raise ValueError(
-                        f"Expected finite rows, but row {done + valid.argmin()} holds or gives NaN "
-                        "or infinity. Remove or repair it. If the model fills in missing values "
-                        "itself, pass handles_nan=True."
-                    )
-                yield *found, labels if y is None else y[done : done + len(valid)]
-                done += len(valid)
-                advance(len(valid))
+        return self.form == "full" or (self.form == "auto" and weights <= _FULL_BY_DEFAULT_UP_TO)
 
     def _own_fingerprint(self) -> tuple[str, Settings]:
         return self.posterior_.checksum, {}
@@ -245,10 +230,14 @@ class LastLayerLaplace(Derived):
         super()._restore(learned | {"posterior_": Posterior(**learned["posterior_"])})
 
 
-class _Drawing(NamedTuple):
-    """What a program gives: so many `samples`, and perhaps the `point` prediction.
+class _Sampling(NamedTuple):
+    """What one program computes. It is also the key under which the program is cached.
 
     Attributes:
+        likelihood: That of the `Posterior`.
+        samples: How many samples of each input it draws, if any.
+        point: Whether it also gives one output for each input.
+        shared: Whether all rows get the same draws.
         as_gaussians: Whether a regressor's outputs are followed by their deviations, as those of a
             `GaussianHead` are. Otherwise each sample holds a draw of the targets' noise.
     """
@@ -260,7 +249,10 @@ class _Drawing(NamedTuple):
     as_gaussians: bool
 
     def function(self, linear: LinearHead) -> Callable[..., tuple[Array, Array, None]]:
-        """From numbered inputs, a key and a `Spread`'s factors, to a chunk's parts."""
+        """The function to compile, which gives the `samples`, `point` and `padding` of a chunk.
+
+        It takes the inputs with their row numbers, a random key, and the factors of a `Spread`.
+        """
         read, link = linear.reader(), _LINKS.get(linear.link, lambda outputs: outputs)
 
         def shaped(outputs: Array, std: Any, *axes: int) -> Array:
@@ -304,11 +296,3 @@ def _targets(likelihood: str, labels: Any, outputs: np.ndarray) -> np.ndarray:
     if likelihood == "sigmoid" and not np.isin(targets, (0, 1)).all():
         raise ValueError("Expected a label of 0 or 1 for each sigmoid unit, got other values.")
     return targets
-
-
-def _check_enough(rows: int) -> None:
-    if rows < _FEWEST_ROWS:
-        raise ValueError(
-            f"Expected at least {_FEWEST_ROWS} rows, got {rows}. Pass all the rows that you have. "
-            "Note that a generator can be read only once."
-        )

@@ -7,25 +7,50 @@ import keras
 
 from uncertainty_suite.core.files import PathLike, local_path
 from uncertainty_suite.core.forks import check_not_forked
-from uncertainty_suite.models import quantify  # noqa: F401  files name its layer
+from uncertainty_suite.models import quantify  # noqa: F401  registers a layer that files hold
+from uncertainty_suite.models.ensemble import LazyEnsemble
+from uncertainty_suite.models.packed import PackedEnsemble
 from uncertainty_suite.models.portability import portable_optimizers
 from uncertainty_suite.models.predictor import Predictor
-from uncertainty_suite.models.stochastic import stochastic_from_keras
+from uncertainty_suite.models.stochastic import (
+    StochasticFunctional,
+    StochasticModel,
+    StochasticSequential,
+    stochastic_from_keras,
+)
 from uncertainty_suite.models.traced import layer_of
 
 
 def load_model(
     path: PathLike, custom_objects: dict[str, Any] | None = None, **keras_arguments: Any
-) -> Any:
-    """Load one of our models, or an ensemble's folder. A plain Keras model becomes stochastic.
+) -> (
+    StochasticSequential
+    | StochasticFunctional
+    | StochasticModel
+    | PackedEnsemble
+    | LazyEnsemble
+    | keras.Model
+):
+    """Load a Keras file or an ensemble's folder, as a model that answers `predict_quantified`.
 
-    What `deploy.to_keras` made comes back as it is. The other arguments are those of
-    `keras.saving.load_model`.
+    Args:
+        path: A local `.keras` or `.h5` file, or the folder of a `LazyEnsemble`.
+        custom_objects: Your own classes and functions by name, as in Keras.
+        **keras_arguments: For a file, `compile` and `safe_mode` of `keras.saving.load_model`. For a
+            folder, the further arguments of `LazyEnsemble.load`.
+
+    Returns:
+        Our models come back as the class that was saved. A plain Keras model goes through
+        `stochastic_from_keras`. Only a model that `deploy.to_keras` made stays a `keras.Model`,
+        since it has its quantifiers built in.
+
+    Raises:
+        FileNotFoundError: If nothing is at `path`.
+        ValueError: If the file is cut short, or of another format.
     """
     path = local_path(path)
-    if path.is_dir() and not (path / "config.json").exists():  # Keras's own unzipped format
-        from uncertainty_suite.models.ensemble import LazyEnsemble
-
+    is_unzipped_keras_file = (path / "config.json").exists()
+    if path.is_dir() and not is_unzipped_keras_file:
         keras_arguments.pop("compile", None)  # opening a folder loads no member
         return LazyEnsemble.load(path, custom_objects=custom_objects, **keras_arguments)
     if not path.exists():

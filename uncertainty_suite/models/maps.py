@@ -1,6 +1,7 @@
 """Put a map that was predicted for a changed input back where the unchanged input has it.
 
-What a view does to positions is found by numbers: a few spots are lit, to see where they end up.
+A view is any function, so how it moves positions is found by trying it: it gets blank inputs with
+one bright spot each, and the spots are looked for in what it returns.
 """
 
 import itertools
@@ -16,7 +17,7 @@ from uncertainty_suite.core.trees import Tree
 Axes = tuple[int, ...]
 
 _SPOTS = ((0.15, 0.3, 0.8), (0.8, 0.1, 0.4), (0.4, 0.9, 0.1))  # as shares of each axis
-_LEAST_PIXELS = 16  # a number of classes may well be a multiple of fewer
+_LEAST_PIXELS = 16  # with fewer, a number of classes could be a multiple of the pixels by chance
 
 
 def axes_to_flip(
@@ -35,14 +36,15 @@ def axes_to_flip(
     if x.ndim < 2 or x.dtype == object:
         return ()
     channels_first = any(getattr(each, "data_format", "") == "channels_first" for each in layers)
-    first = 2 if channels_first and x.ndim > 2 else 1
-    is_row = math.prod(output.shape[1:-1]) == 1
+    first = 2 if channels_first and x.ndim > 2 else 1  # the input's first axis of positions
+    is_flat = math.prod(output.shape[1:-1]) == 1
     grid = tuple(range(first, x.ndim - (first == 1)) if x.ndim > 3 else range(1, x.ndim))
     if _joins_pixels(output, [x.shape[axis] for axis in grid]) or (
-        is_row and _ends_by_flattening(layers, output[0].size)
+        is_flat and _ends_by_flattening(layers, output[0].size)
     ):
+        # A flattened map cannot be flipped back, so the view must move nothing.
         return () if _flipped(view, example, index, grid) == () else None
-    if is_row:
+    if is_flat:  # one result for the whole input, such as its class
         return ()
     has_channels = x.ndim > 3 or (x.ndim == 3 and output.shape[1:3] != x.shape[1:])
     positions = tuple(range(first, x.ndim - (has_channels and first == 1)))
@@ -56,7 +58,7 @@ def axes_to_flip(
 
 
 def _joins_pixels(output: np.ndarray, lengths: list[int]) -> bool:
-    """Whether one axis has some numbers for each pixel, which are not a softmax over classes."""
+    """Whether the output looks like a flattened map: a few numbers for each pixel, on one axis."""
     pixels = math.prod(lengths)
     if pixels < _LEAST_PIXELS or pixels in lengths or output.ndim not in (2, 3):
         return False
@@ -65,7 +67,7 @@ def _joins_pixels(output: np.ndarray, lengths: list[int]) -> bool:
 
 
 def _ends_by_flattening(layers: Sequence[keras.Layer], width: int) -> bool:
-    """Whether a row of outputs is the last layer's units at several positions."""
+    """Whether the model ends by flattening a map, so that a row holds several positions."""
     is_flattened = False
     for layer in reversed(layers):
         if units := getattr(layer, "filters", None) or getattr(layer, "units", None):

@@ -19,10 +19,11 @@ from uncertainty_suite.core.fingerprint import digest, join
 from uncertainty_suite.quantifiers.arrays import Array, namespace
 
 _TINY = 1e-30
-_PIVOT_SHARE = 1e-5  # of each variance is added to it, which rounding then cannot make negative
+_PIVOT_SHARE = 1e-5  # each variance grows by this share, so that rounding cannot make it negative
 _TUNING_SAMPLES = 32
 _TUNING_ELEMENTS = 2**22
-_TUNING_REACH = 3.0  # the standard deviation of a weak belief about the logarithm of the prior
+# Tuning weakly expects the logarithm of the prior to stay where it is, with this deviation.
+_TUNING_REACH = 3.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +37,7 @@ class Posterior:
         basis: The eigenvectors: `(D, D)` of the features' factor, or `(D, C, D·C)` of the whole.
         output_basis: The eigenvectors `(C, C)` of the outputs' factor. The full form has none.
         noise: The variance of each of a regressor's targets around its output.
-        prior: δ.
+        prior: The prior's precision, δ.
     """
 
     likelihood: str
@@ -57,7 +58,7 @@ class Posterior:
 
     @cached_property
     def spread(self) -> "Spread":
-        """Its formulas, on arrays."""
+        """The spread that it gives to the outputs, with all that depends on δ worked out."""
         variances, mixing = (
             (1 / (self.curvatures + self.prior)).astype("float32"),
             self.output_basis,
@@ -78,7 +79,13 @@ class Posterior:
 
 
 class Spread(NamedTuple):
-    """What a posterior says of rows with these features. Both are arrays, or both are tensors."""
+    """The spread that a posterior gives to the outputs of rows with known features.
+
+    Attributes:
+        likelihood: That of the `Posterior`.
+        factors: The arrays that `Posterior.spread` prepared. For features that are tensors, these
+            must be tensors too.
+    """
 
     likelihood: str
     factors: dict[str, Array]
@@ -166,8 +173,9 @@ class Curvature:
     def posterior(self, squared_weights: float, prior: float | None) -> Posterior:
         """The posterior with this prior, or with that of the greatest evidence (MacKay, 1992).
 
-        There δ = γ / ‖θ‖², where γ counts the directions that the data have settled. A regressor's
-        noise follows in the same way: its squared errors, over the rows less γ.
+        The evidence is greatest at δ = γ / ‖θ‖², where θ are the weights and γ counts the
+        directions that the data have settled. A regressor's noise is then its sum of squared errors
+        divided by the number of rows less γ. Since γ depends on both, they are found by iteration.
         """
         found = replace(self._decomposed(), prior=prior or 1.0)
         for _ in range(100):
@@ -229,7 +237,7 @@ def tuned(
 
 
 def _log_likelihood(spread: Spread, normal: np.ndarray | None) -> Callable[..., np.ndarray]:
-    """The function that gives it for rows: from these draws, or else from the closed form."""
+    """The function that gives each row's log likelihood: by these draws, or by the closed form."""
 
     def of_rows(features: np.ndarray, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
         if spread.likelihood == "gaussian":
@@ -265,6 +273,10 @@ def _cholesky(covariances: Array) -> Array:
 
 
 def _without_shift(likelihood: str, roots: Array) -> Array:
-    """A softmax ignores what all its logits share. That part is large, and drowns the rest."""
+    """Remove the part of the noise that moves all logits alike.
+
+    A softmax ignores that part. No data narrow it, so it is large, and in single precision its
+    rounding would swamp the rest.
+    """
     mean = namespace(roots).mean(roots, axis=1, keepdims=True)
     return roots - mean if likelihood == "softmax" else roots

@@ -26,15 +26,15 @@ MOST_SAMPLES = 1_000_000
 
 @dataclass(frozen=True)
 class Request:
-    """What one call needs of a model.
+    """What one call needs of a model. A `Predictor`'s `run` gets it.
 
-    Attributes:
-        point: Whether a point quantifier is among those asked for.
-        samples: Whether samples are needed for themselves.
-        scoring: Whether quantifiers will read the outputs.
-        options: The keywords that only this kind of model knows.
+    Args:
+        point: Whether one output for each input is needed, for a point quantifier.
+        samples: Whether samples are needed.
+        scoring: Whether quantifiers will read the outputs, so that their meaning must be known.
         num_samples, batch_size, seed, shared_masks, handles_nan, conventions, tolerance: As in
             `predict_quantified`.
+        options: The keywords that only this kind of model knows.
     """
 
     point: bool
@@ -66,12 +66,12 @@ class Request:
 class Chunk(NamedTuple):
     """A model's raw outputs for some consecutive inputs, in the structure of its outputs.
 
-    Attributes:
+    Args:
         valid: For each input, whether it is free of NaN and infinity, or the model handles them.
         samples: Arrays of shape `(inputs, samples, ...)`.
         point: Arrays of shape `(inputs, ...)`. If None, point quantifiers read the samples' mean.
-        padding: Which positions of each output are real, if some may not be.
-        results: Those of a `Reduction`, in the place of all outputs.
+        padding: For sequences: a list with a mask for each output, which is False at padding.
+        results: Predictions and scores in place of the outputs, from a model that `reduces`.
     """
 
     valid: np.ndarray
@@ -82,15 +82,18 @@ class Chunk(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """What a model has ready for one call.
+    """What a `Predictor`'s `run` returns: what its outputs mean, and how to get them.
 
-    Attributes:
-        heads: A `Head` for each output, in their structure. It may be None unless `scoring`.
-        chunks: Yields the outputs for all rows, in order, and moves the progress bar that it is
-            given. No rows give one empty chunk.
+    Args:
+        heads: A `Head` for each output, in their structure. It may be None unless the request is
+            for `scoring`.
+        chunks: A generator function, `chunks(advance)`, that yields a `Chunk` for each batch, in
+            order. It calls `advance(rows)` to move the progress bar. With no rows, it yields one
+            empty chunk.
         fixed: The positions, among the flattened outputs, of those whose samples cannot differ.
-        steps_per_row: How far each row moves the bar.
-        reduces: Whether `chunks` also takes `reduction=`, and may then yield its `results`.
+        steps_per_row: How far each row moves the progress bar in all.
+        reduces: Whether the model can score its outputs on the device. `chunks` is then also given
+            `reduction=`, and may yield its `results`.
     """
 
     heads: Tree
@@ -107,30 +110,61 @@ Tracer = Callable[[Tree, Any], tuple[Tree, Tree, Padding]]
 class Predictor:
     """The base of every kind of model. Quantifiers, calibrators and monitors need no more.
 
-    A new kind writes `run`. It writes `open_inputs` if it knows the shapes of its inputs, and
-    `tracer` to be exported.
+    A new kind of model writes `run`, and inherits `predict_quantified` and `predict_samples`. It
+    may also write `open_inputs` to check its inputs, and `tracer` to be exported.
 
     Attributes:
         gives_samples: False for a model that has only one output for each input.
-        can_stop_early: Whether it heeds a request's `tolerance`.
+        can_stop_early: Whether it accepts a `tolerance`.
     """
 
     gives_samples = True
     can_stop_early = False
 
     def run(self, source: Source, request: Request) -> Outputs:
-        """Return what the outputs mean, and the chunks of them for all rows of `source`."""
+        """For subclasses: prepare to run the model on all rows.
+
+        Args:
+            source: The inputs. Its `batches(size)` yields them as NumPy arrays.
+            request: What is needed, and the user's settings.
+
+        Returns:
+            What the outputs mean, and a function that yields them in chunks.
+
+        Raises:
+            ValueError: If the model cannot give what is needed.
+        """
         raise NotImplementedError
 
     def open_inputs(self, x: Any, request: Request, steps: int | None = None) -> Source:
-        """Open `x`, which may be open already, for `run`."""
+        """For subclasses: check the inputs, and make them readable in batches.
+
+        Args:
+            x, steps: As in `predict_quantified`. `x` may be a `Source` already.
+            request: What is needed, and the user's settings.
+
+        Returns:
+            The `source` for `run`.
+        """
         self._refuse_options(request)
         if isinstance(x, Source):
             return x
         return Source(x, steps, rows_per_step=request.batch_size or KERAS_BATCH_SIZE)
 
     def tracer(self, example: Tree, request: Request) -> Tracer:
-        """`run` for one batch of tensors like the arrays `example`, in `keras.ops` alone."""
+        """For subclasses: the model as a function of tensors, which `us.deploy` can export.
+
+        Args:
+            example: Some inputs, as NumPy arrays.
+            request: What is needed, and the user's settings.
+
+        Returns:
+            A function in `keras.ops` alone, from a batch of inputs and a random key to the
+            `samples`, `point` and `padding` of a `Chunk`.
+
+        Raises:
+            TypeError: If this kind of model cannot be exported.
+        """
         raise TypeError(f"A {type(self).__name__} cannot be turned into one Keras model.")
 
     # The result has the form of `quantifier`. A name is a sequence too, so it comes first.
@@ -204,14 +238,22 @@ class Predictor:
     ) -> Results:
         """Predict, and say how far to trust each prediction.
 
+        >>> import keras, uncertainty_suite as us
+        >>> model = us.models.StochasticSequential(
+        ...     [keras.Input((4,)), keras.layers.Dropout(0.2), keras.layers.Dense(3, "softmax")]
+        ... )
+        >>> classes, doubt = model.predict_quantified(np.ones((5, 4)), "var_ratio")
+        >>> classes.shape, doubt.shape
+        ((5,), (5,))
+
         Args:
             x: Whatever `predict` takes, unbatched `tf.data`, or HDF5 or memory-mapped arrays.
                 It is read once, and labels in it are ignored.
             quantifier: A name or a `Quantifier`; a list of them; or a dict that gives one to each
-                output that it names by key or position.
+                output that it names by key or position. `quantifiers.names()` lists the names.
             num_samples: Samples for each input, 64 by default. An ensemble has one for each member.
             batch_size: Inputs in each pass. None picks it from a memory budget.
-            as_confidence: True negates uncertainties, False negates confidences.
+            as_confidence: True negates uncertainties, False negates confidences, and None neither.
             seed: Makes the samples repeatable.
             from_logits: Whether the outputs are logits. None asks the last layer and the loss.
             steps: How many batches to read, as in Keras.
@@ -224,20 +266,28 @@ class Predictor:
             handles_nan: Trust the model with NaN and infinity in its inputs.
             shared_masks: Give sample s the same masks in every row. With a `seed`, a row's result
                 then depends on that row alone, but all rows share their sampling error.
-            conventions: Those of a stored monitor or calibrator, to get the scores that it knows.
+            conventions: The `conventions` of a monitor or calibrator from an older file, to get
+                scores that are computed as they were when its threshold was set.
             sample_size: Another name for `num_samples`.
-            options: For a `LazyEnsemble`: `models`, `num_processes`, `context` and `executor`.
+            **options: For a `LazyEnsemble`: `models`, `num_processes`, `context` and `executor`.
 
         Returns:
-            `(predictions, scores)`, each in the structure of the model's outputs; a list or dict
-            of such pairs for a list or dict of quantifiers. A row with NaN or infinity in its
+            `Quantified(predictions, scores)`, each in the structure of the model's outputs; a list
+            or dict of them for a list or dict of quantifiers. A row with NaN or infinity in its
             input or output has the score NaN, and the prediction -1 (a class) or NaN (a value).
             So has a padded position of a sequence.
+
+        Raises:
+            ValueError: If `x` does not fit the model; if a quantifier of classes gets outputs that
+                are neither probabilities nor logits; or if the samples of an output cannot differ.
         """
         scorer = Scorer(quantifier, as_confidence, getattr(self, "output_names", ()))
         count = _sample_count(num_samples, sample_size)
         if tolerance is not None and not self.can_stop_early:
-            raise ValueError("An ensemble always asks all its members. Leave tolerance out.")
+            raise ValueError(
+                f"A {type(self).__name__} cannot stop early: it always gives all its samples, as "
+                "an ensemble asks all its members. Leave tolerance out."
+            )
         request = Request(
             point=scorer.needs_point,
             samples=scorer.needs_samples,
@@ -283,9 +333,19 @@ class Predictor:
         sample_size: int | None = None,
         **options: Any,
     ) -> Arrays:
-        """Return the raw outputs, of shape `(inputs, samples, ...)`, in the outputs' structure.
+        """Return the samples themselves, for a formula of your own or for `us.quantify`.
 
-        The arguments are those of `predict_quantified`. An input with NaN or infinity gives NaN.
+        Args:
+            x, num_samples, batch_size, seed, steps, verbose, handles_nan: As in
+                `predict_quantified`.
+            shared_masks, conventions, sample_size, **options: The same.
+
+        Returns:
+            The model's raw outputs, of shape `(inputs, samples, ...)`; a list or dict of such
+            arrays if it has several outputs. An input with NaN or infinity gives NaN.
+
+        Raises:
+            ValueError: If `x` does not fit the model, or nothing in the model is random.
         """
         count = _sample_count(num_samples, sample_size)
         request = Request(
@@ -317,7 +377,7 @@ class Predictor:
 def gather(
     outputs: Outputs, reduce: Callable[[Chunk, int], Tree], source: Source, verbose: Verbosity
 ) -> Tree:
-    """Join `reduce(chunk, its first row)` over the chunks."""
+    """Call `reduce(chunk, number of its first row)` on each chunk, and join the results by row."""
 
     def results(advance: Advance) -> Iterator[Tree]:
         done = 0

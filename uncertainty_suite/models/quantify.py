@@ -25,6 +25,8 @@ class Quantify(traced.Traced):
     """Samples a model, and returns a prediction and a score for each quantifier.
 
     Args:
+        subject: The model, of any kind.
+        quantifier, num_samples, seed, as_confidence: As in `predict_quantified`.
         heads: The value of each output's `Head`.
         conventions: The fields of `Conventions`. Files of the first release have none.
     """

@@ -52,12 +52,12 @@ class Stochastic(KerasPredictor, Wrapper):
     def wrapped_model(self) -> keras.Model:
         return self
 
-    def chooses_among(self) -> keras.Model:
-        """The model to whose layers the positions of the `selection` refer."""
+    def _selection_root(self) -> keras.Model:
+        """The model whose layers the `selection` counts: this one, or the one that it wraps."""
         return self
 
     def choice(self) -> Choice:
-        return Choice.of(self.chooses_among(), self.selection)
+        return Choice.of(self._selection_root(), self.selection)
 
     def run(self, source: Source, request: Request) -> Outputs:
         network = self._network(request)
@@ -73,7 +73,8 @@ class Stochastic(KerasPredictor, Wrapper):
             except NoNoiseError:
                 if not any(head.has_spread for head in trees.leaves(heads)):
                     raise
-                fixed = set(range(len(trees.leaves(heads))))  # one pass gives the head's own spread
+                # A regression head needs no noise: one pass gives the spread that it predicts.
+                fixed = set(range(len(trees.leaves(heads))))
                 request = replace(request, num_samples=1)
         drawing = Drawing(network, sampler, example, source, request)
         return Outputs(heads, drawing.chunks, fixed, reduces=True)
@@ -87,7 +88,11 @@ class Stochastic(KerasPredictor, Wrapper):
         return Sampler.of(self._network(request), self.choice(), request.conventions.finds_noise)
 
     def _noise_sources(self) -> NoiseSources:
-        """Custom layers show their noise only when run: on the last input, or on a made-up one."""
+        """Find the random layers.
+
+        A custom layer shows its noise only when it is run. So the model is run on the last input
+        that it saw, or on a made-up row. If neither works, only the known kinds of layer are found.
+        """
         network = Network.of(self)
         if network.example is not None:
             network.open(network.example)

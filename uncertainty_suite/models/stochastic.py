@@ -9,36 +9,68 @@ from typing import Any
 import keras
 
 from uncertainty_suite.core.trees import Tree
-from uncertainty_suite.engine import Network, Selection, backend, internals, override, selection
+from uncertainty_suite.engine import Selection, internals, override, selection
 from uncertainty_suite.engine.selection import StochasticMode, as_mode
 from uncertainty_suite.layers.noise import register
 from uncertainty_suite.models.keras_models import Foreign, Plain
 from uncertainty_suite.models.predictor import Predictor
 from uncertainty_suite.models.sampled import Stochastic
+from uncertainty_suite.models.signatures import passes_on_to, saved_with_its_graph
 
 Layers = Iterable[keras.Layer | str]
 
 
 @register
 class StochasticSequential(Stochastic, keras.Sequential):
-    """A `keras.Sequential` that also answers `predict_quantified` and `predict_samples`."""
+    """A `keras.Sequential` that also answers `predict_quantified` and `predict_samples`.
+
+    Those two run it with its dropout and noise layers on (Monte Carlo dropout; Gal and Ghahramani,
+    2016). Everything else, `predict` included, is as in Keras.
+
+    >>> model = StochasticSequential([keras.Input((4,)), keras.layers.Dropout(0.2, name="drop")])
+    >>> model.add(keras.layers.Dense(3, "softmax"))
+    >>> list(model.sampled_layers())
+    ['drop']
+
+    Args:
+        layers: The layers in order, usually starting with a `keras.Input`.
+        name: The model's name.
+        trainable: Whether `fit` changes its weights.
+    """
 
     def __init__(
-        self, layers: Any = None, name: str | None = None, *, trainable: bool = True
+        self,
+        layers: Iterable[Any] | None = None,
+        name: str | None = None,
+        *,
+        trainable: bool = True,
     ) -> None:
         super().__init__(layers, trainable=trainable, name=name)
 
     def add(
         self, layer: keras.Layer, prevent_use_for_sampling: bool = False, *, rebuild: bool = True
     ) -> None:
-        """Add a layer. With `prevent_use_for_sampling`, nothing in it is ever sampled."""
+        """Add a layer at the end.
+
+        Args:
+            layer: The layer.
+            prevent_use_for_sampling: Keep it, and every layer inside it, off while sampling.
+            rebuild: Whether to build the model again at once, as in Keras.
+        """
         super().add(layer, rebuild=rebuild)
         if prevent_use_for_sampling:
             exclude = self.selection.exclude + selection.positions(self, layer)
             self.selection = replace(self.selection, exclude=exclude)
 
     def pop(self, rebuild: bool = True) -> keras.Layer:
-        """Remove the last layer, and return it."""
+        """Remove the last layer.
+
+        Args:
+            rebuild: Whether to build the model again at once, as in Keras.
+
+        Returns:
+            The removed layer.
+        """
         layer = super().pop(rebuild)
         exclude = tuple(at for at in self.selection.exclude if at[0] < len(self.layers))
         self.selection = replace(self.selection, exclude=exclude)
@@ -49,15 +81,23 @@ class StochasticSequential(Stochastic, keras.Sequential):
 class StochasticFunctional(Stochastic, internals.Functional):
     """A `keras.Model(inputs, outputs)` that also answers `predict_quantified`.
 
-    Its arguments are `(inputs, outputs, stochastic_mode=None, name=None)`. Given a mode, it samples
-    only the layers that are bound to it.
+    That method and `predict_samples` run it with its dropout and noise layers on (Monte Carlo
+    dropout; Gal and Ghahramani, 2016). Everything else, `predict` included, is as in Keras.
+
+    >>> inputs = keras.Input((4,))
+    >>> outputs = keras.layers.Dense(1)(keras.layers.Dropout(0.2)(inputs))
+    >>> StochasticFunctional(inputs, outputs).output_shape
+    (None, 1)
+
+    Args:
+        inputs, outputs: Keras tensors, or lists or dicts of them, as for `keras.Model`.
+        stochastic_mode: If given, only the layers that are bound to this mode are sampled.
+        name: The model's name.
+        **kwargs: Those of `keras.Model`, such as `trainable`.
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        # Every supported Keras saves the graph of a model that has exactly this signature.
-        self._initialise(*args, **kwargs)
-
-    def _initialise(
+    @saved_with_its_graph
+    def __init__(
         self,
         inputs: Tree,
         outputs: Tree,
@@ -79,17 +119,21 @@ class StochasticFunctional(Stochastic, internals.Functional):
         return origin.model
 
     def _run_through_graph(self, *args: Any, **kwargs: Any) -> Tree:
-        """`clone_model` calls this and then the constructor, and would forget the selection."""
+        """Carry the choice of sampled layers over to a clone.
+
+        `keras.models.clone_model` calls this, and then passes only tensors to the constructor.
+        """
         choose = functools.partial(selection.for_clone, self, self.selection)
         return internals.run_noting_clones(super()._run_through_graph, choose, *args, **kwargs)
 
 
 @register
 class StochasticModel(Stochastic, keras.Model):
-    """Wraps a subclassed model. `stochastic_from_keras` makes it.
+    """Gives `predict_quantified` to a subclassed model. `stochastic_from_keras` makes it.
 
-    Attributes:
-        inner: The user's model.
+    Args:
+        inner: The user's model, which is kept in the attribute of this name and is not changed.
+        **kwargs: Those of `keras.Model`, such as `name`.
     """
 
     def __init__(self, inner: keras.Model, **kwargs: Any) -> None:
@@ -100,23 +144,28 @@ class StochasticModel(Stochastic, keras.Model):
     def call(self, inputs: Tree) -> Tree:
         return self.inner(inputs)
 
+    @passes_on_to(keras.Model.fit)
     def fit(self, *args: Any, **kwargs: Any) -> Any:
-        """As in Keras. Until the wrapper is compiled, the inner model trains in its own way."""
+        """Until the wrapper is compiled, the inner model trains in its own way."""
         return (super().fit if self.compiled else self.inner.fit)(*args, **kwargs)
 
+    @passes_on_to(keras.Model.evaluate)
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        """As in Keras. Until the wrapper is compiled, the inner model is evaluated."""
+        """Until the wrapper is compiled, the inner model is evaluated."""
         return (super().evaluate if self.compiled else self.inner.evaluate)(*args, **kwargs)
 
+    @passes_on_to(keras.Model.predict)
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         """The inner model's `predict`."""
-        with backend.weights_lock(Network.of(self).model):
+        with self._holding_the_weights():
             return self.inner.predict(*args, **kwargs)
 
+    @passes_on_to(keras.Model.save_weights)
     def save_weights(self, *args: Any, **kwargs: Any) -> None:
         """Write the inner model's weights, in a file that the inner model can read too."""
         self.inner.save_weights(*args, **kwargs)
 
+    @passes_on_to(keras.Model.load_weights)
     def load_weights(self, *args: Any, **kwargs: Any) -> None:
         """Read the inner model's weights."""
         self.inner.load_weights(*args, **kwargs)
@@ -133,7 +182,7 @@ class StochasticModel(Stochastic, keras.Model):
     def wrapped_model(self) -> keras.Model:
         return self.inner
 
-    def chooses_among(self) -> keras.Model:
+    def _selection_root(self) -> keras.Model:
         return self.inner
 
 
@@ -146,12 +195,23 @@ keras.saving.get_custom_objects().update(
 def stochastic_from_keras(
     keras_model: keras.Model, *, include: Layers = (), exclude: Layers = ()
 ) -> StochasticFunctional | StochasticModel:
-    """Return a stochastic model that shares the weights of a built model, and leaves it as it is.
+    """Give `predict_quantified` to a trained Keras model that has dropout or other noise.
+
+    >>> plain = keras.Sequential([keras.Input((4,)), keras.layers.Dropout(0.2, name="drop")])
+    >>> stochastic_from_keras(plain, exclude=["drop"]).skipped_layers()
+    {'drop': 'it is excluded'}
 
     Args:
-        keras_model: Sequential, Functional or subclassed. The result trains and evaluates alike.
+        keras_model: A built Sequential, Functional or subclassed model. It is not changed.
         include: Further layers to sample, in training mode: objects, names or paths.
         exclude: Layers not to sample, with everything inside them.
+
+    Returns:
+        A model that shares the weights, and trains, evaluates and predicts as the original does.
+
+    Raises:
+        TypeError: If it is not a Keras model.
+        ValueError: If it is not built, or has no such layer.
     """
     if not isinstance(keras_model, keras.Model):
         raise TypeError(
@@ -174,7 +234,7 @@ def stochastic_from_keras(
         override(model, _origin=SimpleNamespace(model=keras_model, graph=graph))
     else:
         model = StochasticModel(keras_model, name=keras_model.name)
-    find = functools.partial(selection.positions, model.chooses_among())
+    find = functools.partial(selection.positions, model._selection_root())
     model.selection = Selection(None, find(include), find(exclude))
     return model
 
@@ -182,7 +242,8 @@ def stochastic_from_keras(
 def as_predictor(model: Any, sampled: bool = False) -> Predictor:
     """The `Predictor` for one of our models, a Keras model, or any object with `predict`.
 
-    A plain Keras model is `sampled` through its random layers, or else gives what `predict` gives.
+    With `sampled`, a plain Keras model is sampled through its random layers. Otherwise it gives one
+    output for each input, as its `predict` does.
     """
     if isinstance(model, Predictor):
         return model

@@ -22,13 +22,16 @@ _STATES_KIND, _STATES_FILE = "converted model", "fitted.h5"
 
 
 class Traced(keras.Layer):
-    """Owns the weights behind a subject, and runs the function that a subclass's `tracer` gives.
+    """The base of the layer in what `deploy.to_keras` returns.
+
+    It holds the Keras model behind its subject, so that Keras saves and exports those weights, and
+    runs the function that a subclass's `tracer` gives.
 
     Args:
-        subject: A model of any kind, or something that was fitted for one.
+        subject: A model of any kind, or a monitor, calibrator or guard that was fitted for one.
         row_shapes: The shape of one row of each input, with a usable length for every axis.
-        results: From a file whose subject can be made only once the weights are loaded: the row
-            shape and the type of each result.
+        results: Given only when loading: the row shape and the type of each result. Keras needs
+            them to build the graph, but a fitted subject is restored later, after the weights.
 
     Attributes:
         model: The Keras model, or the ensemble's members, that the subject runs; or None.
@@ -50,7 +53,11 @@ class Traced(keras.Layer):
         raise NotImplementedError
 
     def compute_output_spec(self, inputs: Tree) -> Any:
-        """Keras calls this when it builds the graph, while the model can still be run on values."""
+        """Make the traced function, and describe its results.
+
+        Keras calls this when it builds the graph. That is the last moment at which the model can be
+        run on real values, which `tracer` needs for its checks.
+        """
         own = self._own
         if own.example is None:
             types = [x.dtype for x in trees.leaves(inputs)]
@@ -100,7 +107,8 @@ class Traced(keras.Layer):
 class _States(keras.Layer):
     """Keeps what was fitted in the model's file.
 
-    Keras loads a layer's attributes in the order of their names, so `states` finds `model` loaded.
+    Restoring needs the model's weights. Keras loads a layer's attributes in the order of their
+    names, so the attribute `states` is loaded after `model`.
     """
 
     def __init__(self, get: Callable[[], list[Any]], restore: Callable[[list[Any]], None]) -> None:

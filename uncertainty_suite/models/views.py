@@ -26,7 +26,9 @@ class View(NamedTuple):
     """One view, of arrays or of tensors.
 
     Attributes:
-        apply: `apply(inputs, rows, key, shared)`, where `rows` are the inputs' numbers.
+        name: What error messages call it.
+        apply: `apply(inputs, rows, key, shared)`. A random view draws from the `key` and the row
+            numbers `rows`; if `shared`, it draws the same for all rows.
         undo: The user's function that puts the outputs back in place, if there is one.
     """
 
@@ -35,7 +37,7 @@ class View(NamedTuple):
     undo: Change | None = None
 
     def alike(self, inputs: Tree) -> Tree:
-        """The view of some arrays, with the same choices for all their rows."""
+        """Apply the view to NumPy arrays, with the same random choices in every row."""
         rows = np.zeros(trees.count_rows(inputs), np.int32)
         return self.apply(inputs, rows, key_of(0), True)
 
@@ -92,10 +94,11 @@ class RandomViews:
 
     @property
     def settings(self) -> Settings:
-        """Those of the layer as it is now."""
+        """The layer's settings as they are now, by which a change to it is noticed."""
         found = fingerprint(self._layer)
         assert found is not None
-        merged = {  # but for what a Sequential gains when it is built
+        # Building a Sequential adds its wiring and an InputLayer, which must not count as a change.
+        merged = {
             label: {k: v for k, v in own.items() if k not in _WIRING} | found.noise.get(label, {})
             for label, own in found.settings.items()
             if "InputLayer" not in label
@@ -179,12 +182,15 @@ def _call(function: Change, inputs: Tree, rows: Array, *_: Any) -> Tree:
 
 
 def _scrambled(x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Rows like these that are not blank or symmetric."""
+    """Add noise to an example, since a flip would not change a blank or symmetric one."""
     return x + rng.integers(3, size=x.shape).astype(x.dtype) if x.dtype.kind in "fiu" else x
 
 
 def _is_identity(function: Change, probe: Tree, rng: np.random.Generator) -> bool:
-    """Whether it changes no input at all. It may change only some tokens, words or values."""
+    """Whether a view that left the probe unchanged would leave every input unchanged.
+
+    It may change only large values, or certain tokens or words, which the probe lacked.
+    """
     if all(x.dtype.kind == "f" for x in trees.leaves(probe)):
         wide = trees.map_leaves(lambda x: rng.normal(0, 1000, x.shape).astype(x.dtype), probe)
         return routes.agree(_call(function, wide, np.zeros(0)), wide, 0)

@@ -1,6 +1,7 @@
 """Formulas that turn a model's outputs into a prediction and a score. They need no Keras."""
 
-from uncertainty_suite.quantifiers.base import Quantifier, get, is_named, names, register
+from uncertainty_suite.quantifiers.base import Quantifier, get, names, register
+from uncertainty_suite.quantifiers.base import is_named as is_named
 from uncertainty_suite.quantifiers.classification import (
     DeepGini,
     MaxSoftmax,
@@ -21,7 +22,8 @@ from uncertainty_suite.quantifiers.regression import (
     TotalVariance,
 )
 from uncertainty_suite.quantifiers.result import Quantified
-from uncertainty_suite.quantifiers.scoring import Scorer, quantify
+from uncertainty_suite.quantifiers.scoring import Scorer as Scorer
+from uncertainty_suite.quantifiers.scoring import quantify
 
 __all__ = [
     "DeepGini",
@@ -37,13 +39,11 @@ __all__ = [
     "PredictiveEntropy",
     "Quantified",
     "Quantifier",
-    "Scorer",
     "SoftmaxEntropy",
     "StandardDeviation",
     "TotalVariance",
     "VariationRatio",
     "get",
-    "is_named",
     "names",
     "quantify",
     "register",

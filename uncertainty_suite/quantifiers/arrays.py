@@ -52,7 +52,7 @@ def argmax(values: Array) -> Array:
 def is_top(values: Array) -> Array:
     """Mark the largest entry on the last axis; of equal entries, the first."""
     xp = namespace(values)
-    if xp is np:  # its argmax is slow along a short axis, and only ties need it
+    if xp is np:  # NumPy's argmax is slow along a short axis, and is needed only to break ties
         top = ~(values < values.max(axis=-1, keepdims=True))
         if np.count_nonzero(top) * values.shape[-1] == values.size:
             return top
@@ -60,7 +60,11 @@ def is_top(values: Array) -> Array:
 
 
 def mean_and_variance(samples: Array) -> tuple[Array, Array]:
-    """Over axis 1. Sums of the samples themselves would round away a spread far from 0."""
+    """The mean and the variance over axis 1.
+
+    The first sample is subtracted beforehand. Otherwise rounding would swallow a small spread
+    around a large mean.
+    """
     xp = namespace(samples)
     deviations = samples - samples[:, :1]
     shift = xp.mean(deviations, axis=1, keepdims=True)
@@ -85,7 +89,10 @@ def at_least_single(x: Array) -> Array:
 
 
 def finite_rows(tensors: trees.Tree, known: Array = None) -> Array:
-    """Narrow `known` to the rows of tensors that are free of NaN and infinity. None is all rows."""
+    """For each row, whether it is `known` and free of NaN and infinity in all the tensors.
+
+    None, as `known` or as the result, stands for all rows.
+    """
     for x in filter(is_float, trees.leaves(tensors)):
         xp = namespace(x)
         finite = xp.less_equal(xp.abs(at_least_single(x)), trees.FLOAT32_MAX)
@@ -95,7 +102,10 @@ def finite_rows(tensors: trees.Tree, known: Array = None) -> Array:
 
 
 def only(rows: Array, x: Array, otherwise: float) -> Array:
-    """`x` where `rows`, which has its leading axes, is true. None stands for everywhere."""
+    """Keep `x` where the mask `rows` is true, and put `otherwise` elsewhere.
+
+    The mask has the leading axes of `x`. None keeps everything.
+    """
     if rows is None:
         return x
     xp = namespace(x)

@@ -33,13 +33,16 @@ class Quantifier(ABC):
 
     Attributes:
         names: What it is called once registered. The class name is a name too.
-        takes_samples: Whether it reads `(inputs, samples, ...)` or one output for each input.
+        takes_samples: Whether it reads samples `(inputs, samples, ...)`. If not, it is a *point
+            quantifier*, which reads one output for each input.
         min_samples: The fewest samples from which the score means anything.
-        needs_noise: Whether its samples must differ, since it has no other source of doubt.
+        needs_noise: Whether it finds doubt only where the samples differ. If so, an output that no
+            noise reaches is refused, because it would look certain.
         is_confidence: Whether a higher score means more certain.
         is_variance: Whether a regression score is a variance, and not a standard deviation.
-        reads: `"probabilities"` gets a distribution on the last axis, whatever the model's head.
-            `"values"` gets one output as it is, and `"outputs"` all of them in their structure.
+        reads: What `calculate` gets. With `"probabilities"`, one output as a distribution on the
+            last axis, even if the model gives logits or sigmoids. With `"values"`, one output as
+            it is. With `"outputs"`, all of a model's outputs, in their list or dict.
     """
 
     names: Sequence[str] = ()
@@ -52,10 +55,24 @@ class Quantifier(ABC):
 
     @abstractmethod
     def calculate(self, outputs: Array, /) -> tuple[Array, Array]:
-        """Return predictions and scores, each with the inputs on the first axis."""
+        """Apply the formula to a chunk of inputs. Users call `quantify`, which checks them first.
+
+        Args:
+            outputs: Of shape `(inputs, samples, ...)` if `takes_samples`, or else `(inputs, ...)`.
+
+        Returns:
+            Predictions and scores, each with the inputs on the first axis.
+        """
 
     def for_head(self, head: Head) -> "Quantifier":
-        """The quantifier that reads outputs with this meaning. Most read all alike."""
+        """Adapt the formula to what an output means. Most formulas need not.
+
+        Args:
+            head: The meaning of the output that `calculate` is about to get.
+
+        Returns:
+            The quantifier to use for that output: this one, or a changed copy.
+        """
         return self
 
     @property
@@ -69,8 +86,11 @@ class Quantifier(ABC):
         """Its usual name."""
         return self.aliases[0]
 
-    def _is_per_position(self) -> bool:
-        """Whether it is known to treat each pixel or token by itself, as our own formulas do."""
+    def _has_our_formula(self) -> bool:
+        """Whether `calculate` is the library's own.
+
+        Only then is it known to run on tensors, and to treat each pixel or token by itself.
+        """
         return type(self).calculate.__module__.startswith(__package__)
 
     def __repr__(self) -> str:
@@ -85,7 +105,16 @@ _REGISTRY = Registry[Quantifier]("quantifier")
 def register(quantifier: _Q) -> _Q:
     """Make a quantifier available by its names. It works as a class decorator.
 
-    Defining a class again, as notebooks do, replaces it. The names of other classes are refused.
+    Defining a class again, as notebooks do, replaces it.
+
+    Args:
+        quantifier: A subclass of `Quantifier` that needs no arguments, or an instance.
+
+    Returns:
+        What it was given.
+
+    Raises:
+        ValueError: If one of its names belongs to another class.
     """
     new = get(quantifier)
     _REGISTRY.add(new, *new.aliases)
@@ -93,7 +122,21 @@ def register(quantifier: _Q) -> _Q:
 
 
 def get(quantifier: QuantifierLike) -> Quantifier:
-    """Return the quantifier for a name (in any letter case), a class or an instance."""
+    """Find a quantifier.
+
+    >>> get("MI")
+    MutualInformation()
+
+    Args:
+        quantifier: A name in any letter case, a subclass of `Quantifier`, or an instance.
+
+    Returns:
+        An instance.
+
+    Raises:
+        ValueError: If the name is unknown.
+        TypeError: If it is none of those three.
+    """
     if isinstance(quantifier, Quantifier):
         return quantifier
     if inspect.isclass(quantifier) and issubclass(quantifier, Quantifier):

@@ -1,9 +1,4 @@
-"""Quantifiers of class probabilities.
-
-`p` is `(inputs, ..., classes)`. `P` is `(inputs, samples, ..., classes)`, and `m` is its mean over
-the samples. The vote is the class that most samples rank first. Ties go to the lowest class, and
-entropies `H` are in bits.
-"""
+"""Quantifiers of class probabilities. Ties go to the lowest class."""
 
 from uncertainty_suite.quantifiers.arrays import (
     Array,
@@ -18,7 +13,10 @@ from uncertainty_suite.quantifiers.base import Quantifier, register
 
 @register
 class MaxSoftmax(Quantifier):
-    """Confidence `max p` (Hendrycks and Gimpel, 2017)."""
+    """Confidence: the largest probability (Hendrycks and Gimpel, 2017).
+
+    It reads one output for each input, and predicts the likeliest class. Its name is "max_softmax".
+    """
 
     names = ("max_softmax", "softmax", "sm")
     is_confidence = True
@@ -30,7 +28,10 @@ class MaxSoftmax(Quantifier):
 
 @register
 class PredictionConfidenceScore(Quantifier):
-    """Confidence: the largest probability less the second largest (Zhang et al., 2020)."""
+    """Confidence: the largest probability less the second largest (Zhang et al., 2020).
+
+    It reads one output for each input, and predicts the likeliest class. Its name is "pcs".
+    """
 
     names = ("pcs", "prediction_confidence_score")
     is_confidence = True
@@ -43,7 +44,11 @@ class PredictionConfidenceScore(Quantifier):
 
 @register
 class SoftmaxEntropy(Quantifier):
-    """Uncertainty `H(p)`."""
+    """Uncertainty: the entropy `−Σ p log₂ p` of the probabilities, in bits.
+
+    It reads one output for each input, and predicts the likeliest class. Its name is
+    "softmax_entropy".
+    """
 
     names = ("softmax_entropy", "se")
 
@@ -53,7 +58,10 @@ class SoftmaxEntropy(Quantifier):
 
 @register
 class DeepGini(Quantifier):
-    """Uncertainty `1 − Σp²`: the chance that two draws from `p` differ (Feng et al., 2020)."""
+    """Uncertainty `1 − Σp²`: the chance that two classes drawn from `p` differ (Feng et al., 2020).
+
+    It reads one output for each input, and predicts the likeliest class. Its name is "deep_gini".
+    """
 
     names = ("deep_gini",)
 
@@ -64,7 +72,10 @@ class DeepGini(Quantifier):
 
 @register
 class VariationRatio(Quantifier):
-    """Uncertainty: the share of samples that disagree with the vote (Gal, 2016)."""
+    """Uncertainty: the share of samples that disagree with the vote (Gal, 2016).
+
+    It predicts the vote, which is the class that most samples rank first. Its name is "var_ratio".
+    """
 
     names = ("var_ratio", "variation_ratio", "vr")
     takes_samples = True
@@ -77,7 +88,11 @@ class VariationRatio(Quantifier):
 
 @register
 class PredictiveEntropy(Quantifier):
-    """Uncertainty `H(m)`, of the data and the model together. Predicts the vote (Gal, 2016)."""
+    """Uncertainty: the entropy of the samples' mean probabilities, in bits (Gal, 2016).
+
+    It is high for an ambiguous input, and also where the samples disagree. It predicts the class
+    that most samples rank first. Its name is "pred_entropy".
+    """
 
     names = ("pred_entropy", "predictive_entropy", "pe", "entropy")
     takes_samples = True
@@ -90,7 +105,11 @@ class PredictiveEntropy(Quantifier):
 
 @register
 class MutualInformation(Quantifier):
-    """Uncertainty `H(m) − mean H(P)`, of the model alone. Predicts the vote (Gal, 2016)."""
+    """Uncertainty: the entropy of the samples' mean less the mean of their entropies (Gal, 2016).
+
+    It is in bits, and is high only where the samples disagree, so it shows the model's own doubt.
+    It predicts the class that most samples rank first. Its name is "mutual_information".
+    """
 
     names = ("mutual_information", "mutu_info", "mi")
     takes_samples = True
@@ -103,7 +122,10 @@ class MutualInformation(Quantifier):
 
 @register
 class MeanSoftmax(Quantifier):
-    """Confidence `max m`. Predicts `argmax m` (Lakshminarayanan et al., 2017)."""
+    """Confidence: the largest of the samples' mean probabilities (Lakshminarayanan et al., 2017).
+
+    It predicts the class of that probability. Its name is "mean_softmax".
+    """
 
     names = ("mean_softmax", "ensembling", "ms")
     takes_samples = True

@@ -1,6 +1,7 @@
 """What the samples of a regressor say of its target, on arrays or tensors.
 
-Samples have the shape `(inputs, samples, ...)`. One pass of a head with a spread is one sample.
+Samples have the shape `(inputs, samples, ...)`. One pass through a `GaussianHead` or a
+`QuantileHead` counts as one sample.
 """
 
 import bisect
@@ -58,7 +59,7 @@ class Moments(NamedTuple):
 
     @property
     def total(self) -> Array:
-        """The variance from all that is known."""
+        """The model's variance, plus that of the noise if the samples predict one."""
         return self.model if self.noise is None else self.noise + self.model
 
     def bounds(self, coverage: float) -> Bounds:
@@ -103,12 +104,15 @@ def central_bounds(head: Head, samples: Array, coverage: float) -> Bounds:
 
 
 def not_negative(spreads: Array) -> Array:
-    """NaN for a negative spread, which is none at all and must not pass for a small one."""
+    """Turn negative spreads into NaN. Squared, they would pass for valid variances."""
     return namespace(spreads).where(spreads < 0, math.nan, spreads)
 
 
 def _quantile(head: Head, parts: list[Array], level: float) -> Array:
-    """Between and beyond the head's levels it is linear in the normal score, as a Gaussian's is."""
+    """The quantile at any level, interpolated or extrapolated from those that the head predicts.
+
+    It is linear in the level's normal score, which is exact for a Gaussian.
+    """
     level, levels = round(level, 12), head.levels
     if level in levels:
         return parts[levels.index(level)]

@@ -21,13 +21,19 @@ _REMEDY = (
 class Head(Enum):
     """The meaning of one output's last axis.
 
-    Besides these members there is one for each set of quantiles: see `of_quantiles`.
+    The library reads it from a model's last layer and loss. You need one only for `quantify` on
+    the outputs of a regression head, and to write a `Predictor`. Besides the members below there is
+    one for each set of quantiles: see `of_quantiles`.
     """
 
     SOFTMAX = "softmax"
+    """Probabilities of classes that exclude each other."""
     SIGMOID = "sigmoid"
+    """A probability for each unit, which is a two-class problem of its own."""
     LOGITS = "logits"
+    """What a softmax would turn into probabilities."""
     SIGMOID_LOGITS = "sigmoid_logits"
+    """What a sigmoid would turn into probabilities."""
     LINEAR = "linear"
     """Neither probabilities nor declared to be logits."""
     VALUES = "values"
@@ -37,16 +43,20 @@ class Head(Enum):
     OTHER_AXIS = "other_axis"
     """Logits whose classes are not on the last axis."""
     UNKNOWN = "unknown"
-    """Taken for probabilities, which the values must then bear out."""
+    """Nothing is known. The values are read as probabilities, and refused if they are not."""
 
     @classmethod
     def of_quantiles(cls, levels: Iterable[float]) -> "Head":
-        """All units at the lowest of these rising levels, then all at the next, and so on.
-
-        One level has no spread, and gives `VALUES`.
+        """The head whose last axis holds all units at the lowest level, then all at the next.
 
         >>> Head.of_quantiles([0.1, 0.9]).levels
         (0.1, 0.9)
+
+        Args:
+            levels: Rising levels between 0 and 1.
+
+        Returns:
+            The member for these levels. One level has no spread, and gives `VALUES`.
         """
         words = [str(float(level)) for level in levels]
         return cls(" ".join(["quantiles", *words])) if len(words) > 1 else cls.VALUES
@@ -79,7 +89,18 @@ class Head(Enum):
         return self is Head.VALUES or self.has_spread
 
     def split(self, outputs: Array) -> list[Array]:
-        """The mean and the deviation, or each quantile, as `(..., units)`; else the outputs."""
+        """Cut the last axis of a regression head into its parts.
+
+        Args:
+            outputs: An array or tensor with this meaning.
+
+        Returns:
+            The means and the deviations, or each quantile, each of shape `(..., units)`. For any
+            other head, a list of just the outputs.
+
+        Raises:
+            ValueError: If the last axis does not divide into those parts.
+        """
         count = 2 if self is Head.GAUSSIAN else len(self.levels)
         if not count:
             return [outputs]
@@ -104,15 +125,22 @@ class Head(Enum):
         targets: np.ndarray | None = None,
         outputs: np.ndarray | None = None,
     ) -> "Head":
-        """What the outputs mean, given all that is known. This is decided nowhere else.
+        """Settle what the outputs mean, given all that is known. This is decided nowhere else.
 
         A softmax or sigmoid in the model counts first, and is never applied twice. Then come the
-        user's arguments, the model's loss, and last the `targets` of a fit. Those need some rows
-        of `outputs`, which may be other rows. `LINEAR` is left if nothing decides.
+        user's arguments, the model's loss, and last the targets.
+
+        Args:
+            from_logits, multi_label: What the user said, as in `predict_quantified`.
+            targets: Those of a fit, which tell logits from a regressor's values.
+            outputs: Some of the model's outputs, of any rows. They are needed with `targets`.
+
+        Returns:
+            The settled meaning. `LINEAR` is left if nothing decides.
         """
         if from_logits is None and targets is not None and outputs is not None:
-            is_open = self is Head.UNKNOWN and bool(_outside_unit_range(outputs).any())
-            if is_open or self is Head.LINEAR:
+            is_undecided = self is Head.UNKNOWN and bool(_outside_unit_range(outputs).any())
+            if is_undecided or self is Head.LINEAR:
                 found = _by_targets(np.asarray(targets), outputs.shape[1:])
                 return found.decide(None, multi_label)
         if self in (Head.SOFTMAX, Head.SIGMOID):
@@ -130,10 +158,17 @@ class Head(Enum):
         return Head.SIGMOID if multi_label else Head.UNKNOWN
 
     def probabilities(self, outputs: Array) -> Array:
-        """Return a distribution on the last axis.
+        """Turn outputs with this meaning into a distribution on the last axis.
 
-        A sigmoid unit becomes the two classes `(1 − p, p)`: k units give `(..., k, 2)`, and one
-        gives `(..., 2)`.
+        Args:
+            outputs: An array or tensor.
+
+        Returns:
+            Probabilities. A sigmoid unit becomes the two classes `(1 − p, p)`, so k units give
+            `(..., k, 2)`, and one gives `(..., 2)`.
+
+        Raises:
+            ValueError: If the outputs are not known to be about classes on the last axis.
         """
         xp = namespace(outputs)
         one_unit = outputs.shape[-1] == 1
@@ -162,19 +197,31 @@ class Head(Enum):
         return softmax(outputs) if logits else outputs
 
     def check(self, outputs: np.ndarray, first_row: int = 0) -> None:
-        """Refuse outputs that should be probabilities and are not. NaN passes."""
+        """Refuse outputs that should be probabilities and are not. NaN passes.
+
+        Args:
+            outputs: An array with this meaning.
+            first_row: The number of its first row in the whole input, for the message.
+
+        Raises:
+            ValueError: If a value is outside [0, 1], or a distribution does not sum to 1.
+        """
         if self in _PROBABILITIES:
             self._check(outputs, self._totals(outputs), first_row)
 
-    def extremes(self, outputs: Array) -> Array:
-        """All that `check` needs of each row, in four numbers; None if it checks nothing."""
+    def _extremes(self, outputs: Array) -> Array:
+        """For each row, the least and greatest value and the least and greatest sum.
+
+        A compiled program returns these four numbers, so that the outputs can be checked without
+        leaving the device. It is None for a head that `check` lets pass.
+        """
         if self not in _PROBABILITIES:
             return None
         xp, parts = namespace(outputs), (outputs, self._totals(outputs))
         return xp.stack([f(x, axis=other_axes(x)) for x in parts for f in (xp.min, xp.max)], axis=1)
 
-    def check_extremes(self, extremes: np.ndarray, first_row: int = 0) -> None:
-        """`check`, given the `extremes` of the outputs."""
+    def _check_extremes(self, extremes: np.ndarray, first_row: int = 0) -> None:
+        """`check`, given the `_extremes` of the outputs."""
         self._check(extremes[:, :2], extremes[:, 2:], first_row)
 
     def _totals(self, outputs: Array) -> Array:
@@ -200,6 +247,7 @@ class Head(Enum):
             )
 
     def _is_unitwise(self, outputs: Array) -> bool:
+        """Whether each unit is a two-class problem of its own."""
         return self in (Head.SIGMOID, Head.SIGMOID_LOGITS) or outputs.shape[-1] == 1
 
 

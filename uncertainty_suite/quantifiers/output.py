@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from uncertainty_suite.core import trees
-from uncertainty_suite.quantifiers.arrays import Array, namespace
+from uncertainty_suite.quantifiers.arrays import Array, is_float, namespace, only
 from uncertainty_suite.quantifiers.base import Quantifier
 from uncertainty_suite.quantifiers.heads import Head
 
 CHUNK_ELEMENTS = 2**18
-"""So many values at a time keep the temporaries of a formula in the processor's cache."""
+"""How many values a formula gets at a time, so that its temporaries fit the processor's cache."""
 
 FEW_CLASSES = 32
-"""Up to so many, NumPy is faster when the classes are not next to each other in memory."""
+"""Up to this many classes, NumPy is faster if a row's classes lie apart in memory."""
 
 
 def calculate(
@@ -57,7 +57,7 @@ def score(
     unknown: np.ndarray,
     first_row: int,
 ) -> list[tuple[Array, Array]]:
-    """`calculate` on NumPy arrays, with the values checked but for the `unknown` rows.
+    """`calculate` on NumPy arrays. The values are checked, except in the `unknown` rows.
 
     Our own formulas treat each pixel or token by itself, so large maps are scored in stripes.
     """
@@ -68,7 +68,7 @@ def score(
 
     largest, axis = (point, 1) if samples is None else (samples, 2)
     assert largest is not None
-    ours = all(q._is_per_position() for q in quantifiers)
+    ours = all(q._has_our_formula() for q in quantifiers)
     if not ours or largest.ndim < axis + 2 or largest.size <= CHUNK_ELEMENTS:
         return whole(samples, point)
     step = math.ceil(largest.shape[axis] * CHUNK_ELEMENTS / largest.size)
@@ -90,28 +90,27 @@ def without_padding(
         return apply(samples, point)
     xp, rank = namespace(real), len(real.shape)
 
-    def filled(x: Array, mask: Array, value: float) -> Array:
-        for _ in range(len(x.shape) - len(mask.shape)):
-            mask = xp.expand_dims(mask, -1)
-        return xp.where(mask, x, xp.full((), value, x.dtype))
-
     def uniform(x: Array, mask: Array) -> Array:
         """Padded outputs may be anything, which would fail the check for probabilities."""
-        return None if x is None else filled(x, mask, 1 / x.shape[-1])
+        return None if x is None else only(mask, x, 1 / x.shape[-1])
 
     def blanked(x: Array) -> Array:
         has_positions = tuple(x.shape[1:rank]) == tuple(real.shape[1:])
-        return filled(x, real, math.nan if "float" in str(x.dtype) else -1) if has_positions else x
+        return only(real, x, math.nan if is_float(x) else -1) if has_positions else x
 
     pairs = apply(uniform(samples, xp.expand_dims(real, 1)), uniform(point, real))
     return trees.map_leaves(blanked, pairs)
 
 
 def for_arithmetic(outputs: trees.Tree, unknown: np.ndarray, any_order: bool = False) -> trees.Tree:
-    """At least single precision, NaN in the `unknown` rows, and fast along a short last axis.
+    """Prepare outputs for formulas: at least single precision, and NaN in the `unknown` rows.
 
-    With `any_order`, the rounding of a row's sums may depend on the number of rows. That is no use
-    to conformal sets, whose draws are a hash of the mean probabilities.
+    Arrays with few classes also get a layout in memory in which NumPy reduces over them quickly.
+
+    Args:
+        any_order: Allow a still faster layout, in which the rounding of a row's sums may depend on
+            the number of rows. Conformal sets cannot allow it: their random draws are a hash of the
+            mean probabilities, and so would depend on the batch.
     """
 
     def convert(array: np.ndarray) -> np.ndarray:

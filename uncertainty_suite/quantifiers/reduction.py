@@ -24,8 +24,10 @@ class Reduced(NamedTuple):
     """What a program returns for each row. Its size does not depend on the number of samples.
 
     Attributes:
+        pairs: The predictions and scores of each quantifier.
         finite: Whether the outputs were free of NaN and infinity.
-        extremes: `Head.extremes` of each output that was checked, under "its number, its head".
+        extremes: What the host needs to check each output that was read as probabilities. A program
+            can return only tensors, so each key holds a serial number and the head: "0, softmax".
     """
 
     pairs: list[Pair]
@@ -34,21 +36,28 @@ class Reduced(NamedTuple):
 
 
 class Reduction:
-    """A call's quantifiers, for outputs whose heads are decided.
+    """The quantifiers of one call, in a form that a compiled program can end in.
 
-    A program ends in `reduction(samples, point, padding)`, and the host does `finish`. Equal
-    reductions share their programs.
+    The program calls `reduction(samples, point, padding)` on tensors, and the host then calls
+    `finish` on what comes back. Reductions that compute the same are equal, so that a later call
+    finds the compiled program again.
+
+    Args:
+        scorer: The quantifiers.
+        heads: What each output means, after `Head.decide`.
+        skips_padding: Whether padded positions get the score NaN.
 
     Attributes:
         is_ours: Whether all formulas are the library's own, and so are known to take tensors.
-        is_traceable: Whether they may all take tensors. If not, there is only `on_host`.
+        is_traceable: Whether they may all take tensors. If not, only `on_host` can be used.
     """
 
     def __init__(self, scorer: Scorer, heads: Tree, skips_padding: bool = True) -> None:
         keys = [*map(formula_key, scorer.quantifiers)]
-        self.is_ours = all(each._is_per_position() for each in scorer.quantifiers)
+        self.is_ours = all(each._has_our_formula() for each in scorer.quantifiers)
         self.is_traceable = None not in keys
-        if self.is_traceable and not self.is_ours:  # a program may be traced again at any time
+        if self.is_traceable and not self.is_ours:
+            # The user may change their quantifier before the program is traced again.
             scorer = scorer.replacing(lambda each: [copy.copy(each)])
         self.scorer, self.heads, self.skips_padding = scorer, heads, skips_padding
         self._key = (*keys, scorer.settings, *trees.leaves(heads), skips_padding)
@@ -61,14 +70,14 @@ class Reduction:
         return isinstance(other, Reduction) and self._key == other._key
 
     def __call__(self, samples: Tree, point: Tree, padding: Padding) -> Reduced:
-        """The part on tensors."""
+        """Apply the formulas to tensors, inside a program."""
         samples, point = outputs = trees.map_leaves(arrays.at_least_single, (samples, point))
         if samples is not None:
             self.scorer.check_sample_count(trees.leaves(samples)[0].shape[1], self.heads)
         extremes: dict[str, Array] = {}
 
         def note(head: Head, values: Array) -> None:
-            if (found := head.extremes(values)) is not None:
+            if (found := head._extremes(values)) is not None:
                 extremes[f"{len(extremes)}, {head.value}"] = found
 
         real = padding if self.skips_padding else None
@@ -76,17 +85,17 @@ class Reduction:
         return Reduced(pairs, arrays.finite_rows(outputs), extremes)
 
     def finish(self, reduced: Reduced, valid: np.ndarray, first_row: int) -> list[Pair]:
-        """The part on arrays: refuse what are no probabilities, and blank the unknown rows."""
+        """On the host: refuse outputs that were not probabilities, and blank the unknown rows."""
         unknown = ~(reduced.finite & valid)
         for name, extremes in trees.blank_rows(reduced.extremes, unknown).items():
-            Head(name.partition(", ")[2]).check_extremes(extremes, first_row)
+            Head(name.partition(", ")[2])._check_extremes(extremes, first_row)
         pairs = trees.map_leaves(lambda x: x.astype(int) if x.dtype == "i4" else x, reduced.pairs)
         return self.scorer.finish(pairs, unknown)
 
     def on_host(
         self, samples: Tree, point: Tree, padding: Padding, valid: np.ndarray, first_row: int
     ) -> list[Pair]:
-        """Both parts, on arrays."""
+        """Apply the formulas and the checks to NumPy arrays, with no program."""
         real = padding if self.skips_padding else None
         return self.scorer.score(self.heads, samples, point, valid, first_row, real)
 
@@ -94,7 +103,7 @@ class Reduction:
 def formula_key(quantifier: Quantifier) -> Hashable:
     """A value, equal for quantifiers that compute the same; None if it must not be traced."""
     kind = type(quantifier)
-    if quantifier._is_per_position():
+    if quantifier._has_our_formula():
         parts = [formula_key(x) for x in vars(quantifier).values() if isinstance(x, Quantifier)]
         own = [x for x in vars(quantifier).values() if isinstance(x, _SETTING)]
         return None if None in parts else (kind, repr(quantifier), *own, *parts)
@@ -107,8 +116,9 @@ def formula_key(quantifier: Quantifier) -> Hashable:
 def attributes_read(formula: Any, owner: Any) -> dict[str, Any] | None:
     """The attributes of `owner` that a user's formula names; None if it must not be traced.
 
-    It is promised NumPy arrays, unless it asks for their `namespace`. A program would also freeze
-    whatever it reads, so that must be no more than libraries and its owner's attributes.
+    Users are promised NumPy arrays, unless their formula calls `namespace`. A compiled program also
+    freezes every value that the formula reads. So the formula may read only libraries, which do not
+    change, and its owner's attributes, whose values become part of the program's key.
     """
     code = getattr(formula, "__code__", None)
     if code is None or "namespace" not in (names := _names(code)):
@@ -122,7 +132,7 @@ def attributes_read(formula: Any, owner: Any) -> dict[str, Any] | None:
 
 
 def _names(code: CodeType) -> list[str]:
-    """Those of the code, and of the comprehensions and functions in it."""
+    """The globals and attributes that code names, also in its inner functions."""
     inner = (each for each in code.co_consts if isinstance(each, CodeType))
     return [*code.co_names, *(name for each in inner for name in _names(each))]
 

@@ -26,22 +26,23 @@ class _OfValues(Quantifier):
 
     takes_samples = True
     reads: Literal["probabilities", "values", "outputs"] = "values"
-    _counts_noise = True
+    _counts_noise = True  # whether the score includes the noise that a head predicts
     _source: "Head | MeanVariance" = Head.VALUES
 
     def for_head(self, head: Head) -> Quantifier:
         return self._reading(head) if head.has_spread and self.reads == "values" else self
 
     def _reading(self, source: "Head | MeanVariance") -> Self:
+        """A copy that finds the mean and the spread where `source` says that they are."""
         reader = copy.copy(self)
         reader._source, reader.reads = source, "values" if isinstance(source, Head) else "outputs"
-        if self._counts_noise and self._is_per_position():  # a subclass's formula may not
+        if self._counts_noise and self._has_our_formula():  # a user's may ignore that noise
             reader.needs_noise, reader.min_samples = False, 1
         return reader
 
     def _moments(self, outputs: Any, with_noise: bool = False) -> Moments:
         source = self._source
-        found = moments(source, outputs) if isinstance(source, Head) else source.moments(outputs)
+        found = moments(source, outputs) if isinstance(source, Head) else source._moments(outputs)
         if with_noise and found.noise is None:
             raise ValueError(
                 f"{self.name!r} needs a model that predicts its own noise, and these outputs are "
@@ -65,7 +66,7 @@ class StandardDeviation(_OfValues):
     """Uncertainty: the standard deviation (ddof 0) of each output element. Predicts the mean.
 
     On a `GaussianHead` or a `QuantileHead` it includes the noise that the head predicts, so the
-    model needs no dropout.
+    model needs no dropout. Its name is "std".
     """
 
     names = ("std", "std_dev", "stddev", "standard_deviation")
@@ -78,14 +79,17 @@ class StandardDeviation(_OfValues):
 class PredictionInterval(_OfValues):
     """Predicts `(lower, upper)` on a new last axis; the uncertainty is the interval's width.
 
-    On a `GaussianHead` or a `QuantileHead`, it is where the model expects that share of targets.
-    On plain values, the k-th smallest of n samples stands at the quantile `k / (n + 1)`, so a
-    further sample falls inside with probability `coverage`: that leaves out the noise in the data.
-    A guarantee needs `ConformalRegressor`.
+    On a `GaussianHead` or a `QuantileHead`, the model expects the share `coverage` of the targets
+    inside. On plain values it is only a further *sample* that falls inside with that probability,
+    so the interval leaves out the noise in the data. (The k-th smallest of n samples stands at the
+    quantile `k / (n + 1)`.) For a guarantee, use `ConformalRegressor`. Its name is "interval".
 
     >>> import numpy as np, uncertainty_suite as us
     >>> us.quantify(np.arange(1.0, 20.0)[None], PredictionInterval(0.8))
     Quantified(predictions=array([[ 2., 18.]]), scores=array([16.]))
+
+    Args:
+        coverage: Between 0 and 1. Plain values need at least `2 / (1 − coverage) − 1` samples.
     """
 
     names = ("interval",)
@@ -100,10 +104,10 @@ class PredictionInterval(_OfValues):
         elif self._source.has_spread:
             lower, upper = central_bounds(self._source, samples, self.coverage)
         else:
-            lower, upper = self._among(samples)
+            lower, upper = self._between_samples(samples)
         return namespace(lower).stack([lower, upper], axis=-1), upper - lower
 
-    def _among(self, samples: Array) -> Bounds:
+    def _between_samples(self, samples: Array) -> Bounds:
         ordered, count = namespace(samples).sort(samples, axis=1), samples.shape[1]
         index, part = divmod(max(round((1 - self.coverage) / 2 * (count + 1) - 1, 9), 0), 1)
         k = int(index)
@@ -120,7 +124,10 @@ register(PredictionInterval)
 
 
 class NoiseVariance(_OfValues):
-    """Uncertainty: the mean of the variances that a head predicts. More data would not lower it."""
+    """Uncertainty: the mean of the variances that a regression head predicts. Predicts the mean.
+
+    It is the noise in the targets, which more data would not lower. Plain values are refused.
+    """
 
     names = ("noise_variance",)
     is_variance = True
@@ -132,7 +139,11 @@ class NoiseVariance(_OfValues):
 
 @register
 class ModelVariance(_OfValues):
-    """Uncertainty: the variance of the sampled means, which grows away from the training data."""
+    """Uncertainty: the variance of the sampled means. Predicts the mean.
+
+    It is the model's own doubt, and tends to grow away from the training data. Its name is
+    "model_variance".
+    """
 
     names = ("model_variance",)
     is_variance = True
@@ -144,7 +155,7 @@ class ModelVariance(_OfValues):
 
 
 class TotalVariance(_OfValues):
-    """Uncertainty: `noise_variance` plus `model_variance`."""
+    """Uncertainty: `NoiseVariance` plus `ModelVariance`. Plain values are refused."""
 
     names = ("total_variance",)
     is_variance = True
@@ -174,8 +185,18 @@ class MeanVariance:
     >>> us.quantify([[[0.0, 2.0]]], head.total_std)
     Quantified(predictions=array([0.]), scores=array([2.]))
 
+    Args:
+        mean: An index or a slice of the last axis. For a model with several outputs, the position
+            or key of an output.
+        variance, log_variance, std: The same for the spread, under the name of its form.
+
     Attributes:
-        noise_variance, model_variance, total_variance, total_std: The quantifiers of those names.
+        noise_variance, model_variance, total_variance: `NoiseVariance`, `ModelVariance` and
+            `TotalVariance` for this head. Pass them as quantifiers.
+        total_std: The root of the total variance, likewise.
+
+    Raises:
+        ValueError: Unless exactly one spread is given, in another place than the mean.
     """
 
     def __init__(
@@ -202,13 +223,20 @@ class MeanVariance:
         self.total_std = TotalStd()._reading(self)
 
     def interval(self, coverage: float = 0.9) -> Quantifier:
-        """A `PredictionInterval`, from a Gaussian with the mean and the total variance."""
+        """The quantifier of the central interval of a Gaussian with the mean and total variance.
+
+        Args:
+            coverage: The share of the Gaussian that is inside.
+
+        Returns:
+            A `PredictionInterval` for this head.
+        """
         return PredictionInterval(coverage)._reading(self)
 
     def __repr__(self) -> str:
         return f"MeanVariance({self._mean!r}, {self._kind}={self._spread!r})"
 
-    def moments(self, outputs: Any) -> Moments:
+    def _moments(self, outputs: Any) -> Moments:
         """Return the mean, the noise variance and the model variance of sampled outputs."""
         means, spreads = _pick(outputs, self._mean), _pick(outputs, self._spread)
         if tuple(means.shape[1:]) != tuple(spreads.shape[1:]):

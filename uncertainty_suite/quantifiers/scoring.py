@@ -20,7 +20,7 @@ OutputKey = TypeVar("OutputKey", bound=str | int)
 Wanted = QuantifierLike | Sequence[QuantifierLike] | Mapping[Any, QuantifierLike]
 """One quantifier, several, or one for each of the outputs that a dict names."""
 Padding = list[Any] | None
-"""For each flattened output, None or booleans for all its axes but the last: False is padding."""
+"""A mask, or None, for each flattened output. It lacks the last axis, and is False at padding."""
 
 
 class _Task(NamedTuple):
@@ -68,7 +68,10 @@ class Scorer:
     def replacing(
         self, change: Callable[[Quantifier], Sequence[Quantifier]], *more: Quantifier
     ) -> "Scorer":
-        """A scorer with other quantifiers in the place of each, and then `more` for all outputs."""
+        """A copy in which each quantifier is replaced by those that `change` gives for it.
+
+        The quantifiers in `more` are added at the end, and read all outputs.
+        """
         scorer = copy.copy(self)
         scorer._tasks = [_Task(new, key) for old, key in self._tasks for new in change(old)]
         scorer._tasks += map(_Task, more)
@@ -77,7 +80,7 @@ class Scorer:
 
     @property
     def settings(self) -> Hashable:
-        """All that decides its results, besides its quantifiers."""
+        """All besides the quantifiers that decides the results, as part of a program's key."""
         return (*(task.output for task in self._tasks), self._as_confidence, *self._output_names)
 
     def check_sample_count(self, count: int, heads: Tree) -> None:
@@ -92,7 +95,7 @@ class Scorer:
                 )
 
     def refuse_fixed(self, heads: Tree, fixed: set[int]) -> None:
-        """Refuse to read the samples of outputs, given by position, that no noise reaches."""
+        """Refuse to compare the samples of outputs that no noise reaches, given by position."""
         flat = trees.leaves(heads)
         numbers = trees.shaped_like(heads, range(len(flat)))
         for quantifier, key in self._tasks:
@@ -119,7 +122,7 @@ class Scorer:
 
         `heads`, `samples` and `point` have the structure of the model's outputs. Without `point`,
         point quantifiers read the mean of the samples. Padded positions get the score NaN. `check`
-        is shown each output that is read as probabilities.
+        is called with each output that is read as probabilities.
         """
 
         def one_output(readers: list[Quantifier], head: Head, *outputs: Array) -> list[Pair]:
@@ -196,6 +199,11 @@ class Scorer:
         one_output: Callable[..., list[Pair]],
         convert: Callable[[Tree], Tree],
     ) -> list[Pair]:
+        """Apply each quantifier to its outputs, and give the results those outputs' structure.
+
+        `one_output` applies all the quantifiers that read one output, so that they share its
+        probabilities. `convert` prepares the outputs for those that read all of them at once.
+        """
         flat_heads = trees.leaves(heads)
         numbers = trees.shaped_like(point if samples is None else samples, range(len(flat_heads)))
         chosen = [self._select(numbers, task.output) for task in self._tasks]
@@ -248,32 +256,32 @@ class Scorer:
 @overload
 def quantify(  # type: ignore[overload-overlap]
     outputs: Any, quantifier: QuantifierLike, *,
-    sampled: bool | None = None, as_confidence: bool | None = None, from_logits: bool = False,
-    multi_label: bool = False, return_alias_dict: Literal[False] = False, head: Head = ...,
+    sampled: bool | None = None, as_confidence: bool | None = None, from_logits: bool | None = None,
+    multi_label: bool | None = None, return_alias_dict: Literal[False] = False, head: Head = ...,
 ) -> Quantified: ...
 @overload
 def quantify(
     outputs: Any, quantifier: QuantifierLike | Sequence[QuantifierLike], *,
-    sampled: bool | None = None, as_confidence: bool | None = None, from_logits: bool = False,
-    multi_label: bool = False, return_alias_dict: Literal[True], head: Head = ...,
+    sampled: bool | None = None, as_confidence: bool | None = None, from_logits: bool | None = None,
+    multi_label: bool | None = None, return_alias_dict: Literal[True], head: Head = ...,
 ) -> dict[str, Quantified]: ...
 @overload
 def quantify(
     outputs: Any, quantifier: Sequence[QuantifierLike], *,
-    sampled: bool | None = None, as_confidence: bool | None = None, from_logits: bool = False,
-    multi_label: bool = False, return_alias_dict: Literal[False] = False, head: Head = ...,
+    sampled: bool | None = None, as_confidence: bool | None = None, from_logits: bool | None = None,
+    multi_label: bool | None = None, return_alias_dict: Literal[False] = False, head: Head = ...,
 ) -> list[Quantified]: ...
 @overload
 def quantify(
     outputs: Any, quantifier: Mapping[OutputKey, QuantifierLike], *,
-    sampled: bool | None = None, as_confidence: bool | None = None, from_logits: bool = False,
-    multi_label: bool = False, return_alias_dict: bool = False, head: Head = ...,
+    sampled: bool | None = None, as_confidence: bool | None = None, from_logits: bool | None = None,
+    multi_label: bool | None = None, return_alias_dict: bool = False, head: Head = ...,
 ) -> dict[OutputKey, Quantified]: ...
 @overload
 def quantify(
     outputs: Any, quantifier: Wanted, *,
-    sampled: bool | None = None, as_confidence: bool | None = None, from_logits: bool = False,
-    multi_label: bool = False, return_alias_dict: bool = False, head: Head = ...,
+    sampled: bool | None = None, as_confidence: bool | None = None, from_logits: bool | None = None,
+    multi_label: bool | None = None, return_alias_dict: bool = False, head: Head = ...,
 ) -> Results: ...
 # fmt: on
 def quantify(
@@ -282,8 +290,8 @@ def quantify(
     *,
     sampled: bool | None = None,
     as_confidence: bool | None = None,
-    from_logits: bool = False,
-    multi_label: bool = False,
+    from_logits: bool | None = None,
+    multi_label: bool | None = None,
     return_alias_dict: bool = False,
     head: Head = Head.UNKNOWN,
 ) -> Results:
@@ -295,13 +303,23 @@ def quantify(
     Args:
         outputs: `(inputs, ..., classes)` or `(inputs, samples, ...)`; or a dict or list of such
             arrays, one for each output of a model.
-        quantifier: As in `predict_quantified`, like the arguments not described here.
+        quantifier: A name or a `Quantifier`; a list of them; or a dict that gives one to each
+            output that it names by key or position. `quantifiers.names()` lists the names.
         sampled: Whether axis 1 holds samples. It does for a sampling quantifier. A point
             quantifier must be told when there are over two axes, and reads the samples' mean.
+        as_confidence: True negates uncertainties, False negates confidences, and None neither.
+        from_logits: Say True if the outputs are logits.
+        multi_label: Say True if each unit is a two-class problem of its own.
+        return_alias_dict: Return a dict with an entry for every name of each quantifier.
         head: For the outputs of a `GaussianHead` or a `QuantileHead`, that layer's `head`.
 
     Returns:
-        `(predictions, scores)`, or a list or dict of such pairs.
+        `Quantified(predictions, scores)`, or a list or dict of them for a list or dict of
+        quantifiers. A row with NaN or infinity has the score NaN, and the class -1.
+
+    Raises:
+        ValueError: If the outputs have too few axes or samples, or should be probabilities and are
+            not.
     """
     scorer = Scorer(quantifier, as_confidence)
     outputs = as_outputs(outputs)

@@ -1,6 +1,7 @@
 """Adaptive sampling: stop for each input once its scores have settled.
 
-The errors are quantifiers themselves, so they run wherever the scores do.
+The error of each score is computed by a further quantifier, so it runs wherever the score does: on
+the host, or inside a compiled program.
 """
 
 import functools
@@ -25,8 +26,8 @@ from uncertainty_suite.quantifiers.classification import VariationRatio
 from uncertainty_suite.quantifiers.heads import Head
 from uncertainty_suite.quantifiers.scoring import Pair, Scorer
 
-_GROUPS = 8  # of the jackknife; every round draws a multiple of it
-_MISSED = 0.02  # the chance that the first round lacks any one event
+_GROUPS = 8  # the jackknife splits the samples into so many; each round draws a multiple of it
+_MISSED = 0.02  # the accepted chance that a regressor's first round never drops a given unit
 _WIDENING, _WIDENED_ERRORS = 16, 3  # chosen on perceptrons for digits; see `_error_of_rare_doubt`
 
 
@@ -43,6 +44,8 @@ class StoppingRule:
     """Says how many samples to draw in each round, and which inputs need a further one.
 
     Args:
+        scorer: The user's quantifiers.
+        tolerance: The error at which an input stops.
         most: The most samples that any input gets.
         fixed: The positions of the outputs that no noise reaches.
         rarest: The chance of the rarest event in the noise, such as a unit's being dropped.
@@ -69,7 +72,8 @@ class StoppingRule:
         sampling = [each for each in self.scorer.quantifiers if each.takes_samples]
         self._least = max(each.min_samples for each in sampling)
         if any(each.takes_samples and each.reads != "probabilities" for each in scorer.quantifiers):
-            # One unit may decide a value, which gives no sign of that until the unit is dropped.
+            # A regressor's value may rest on one unit. Nothing shows that until it is dropped,
+            # so the first round must be long enough to drop almost any unit.
             self._least = max(self._least, math.ceil(math.log(_MISSED) / math.log1p(-rarest)))
 
     def rounds(self) -> Iterator[range]:
@@ -80,7 +84,7 @@ class StoppingRule:
             start, stop = stop, stop + _GROUPS * max(1, stop // (2 * _GROUPS))
 
     def split(self, pairs: list[Pair]) -> tuple[list[Pair], np.ndarray]:
-        """Of its scorer's results, those that the user asked for, and which rows are unsettled."""
+        """Split the results of `self.scorer` into the user's, and which rows need more samples."""
         results, unsettled = [], np.zeros(trees.count_rows(pairs), bool)
         for quantifier, pair in zip(self.scorer.quantifiers, pairs, strict=True):
             if not isinstance(quantifier, _Error | _NoNoiseYet):
@@ -92,7 +96,7 @@ class StoppingRule:
 
 
 class _NoNoiseYet(Quantifier):
-    """An infinite error if some output has been the same in every sample: its noise is rare."""
+    """An infinite error while a noisy output has been equal in all samples, so more are drawn."""
 
     takes_samples = True
     reads = "outputs"
@@ -124,8 +128,8 @@ class _Error(Quantifier):
     def for_head(self, head: Head) -> Quantifier:
         return _Error(self._quantifier.for_head(head))
 
-    def _is_per_position(self) -> bool:
-        return self._quantifier._is_per_position()
+    def _has_our_formula(self) -> bool:
+        return self._quantifier._has_our_formula()
 
     def calculate(self, samples: Tree) -> Pair:
         if _counts_votes(self._quantifier):
@@ -150,7 +154,7 @@ class _Error(Quantifier):
             by_group = xp.moveaxis(xp.reshape(scores, (_GROUPS, -1, *scores.shape[1:])), 0, 1)
             return xp.sqrt((_GROUPS - 1) * mean_and_variance(by_group)[1])
 
-        rest = trees.map_leaves(without_each, samples)  # as further rows
+        rest = trees.map_leaves(without_each, samples)  # the groups become further rows
         return trees.map_leaves(error, self._quantifier.calculate(rest)[1])
 
     def _error_of_rare_doubt(self, probs: Array) -> Tree:
@@ -182,17 +186,20 @@ class _ExpectedVotes(VariationRatio):
 
     def calculate(self, probs: Array) -> tuple[Array, Array]:
         xp, (vote, seen) = namespace(probs), super().calculate(probs)
-        winner, undrawn = _mark(vote, probs), 1 - probs.shape[1] / self._most
-        bound = 2 * xp.mean(xp.sum(xp.where(winner, 0.0, probs), axis=-1), axis=1)  # Markov's
+        winner, undrawn = _winning_entries(vote, probs), 1 - probs.shape[1] / self._most
+        # Markov's inequality: a sample that dissents gives the other classes at least one half.
+        bound = 2 * xp.mean(xp.sum(xp.where(winner, 0.0, probs), axis=-1), axis=1)
         chance = xp.minimum(_chance_of_dissent(probs, winner), bound)
         expected = xp.minimum(seen + undrawn * (chance - seen), 1 - 1 / probs.shape[-1])
         return vote, cast_like(expected, seen)
 
 
 def _vote_error(probs: Array) -> Array:
-    """The binomial error of a share of votes, which is above 0 if all were won narrowly."""
+    """The binomial error of a share of votes. It is above 0 for unanimous but narrow votes."""
     xp, (vote, seen) = namespace(probs), VariationRatio().calculate(probs)
-    dissent = xp.minimum(xp.maximum(_chance_of_dissent(probs, _mark(vote, probs)), seen), 0.5)
+    dissent = xp.minimum(
+        xp.maximum(_chance_of_dissent(probs, _winning_entries(vote, probs)), seen), 0.5
+    )
     return xp.sqrt(dissent * (1 - dissent) / probs.shape[1])
 
 
@@ -201,14 +208,17 @@ def _logits(probs: Array) -> Array:
     return xp.log(xp.maximum(probs, 1e-37))
 
 
-def _mark(vote: Array, probs: Array) -> Array:
+def _winning_entries(vote: Array, probs: Array) -> Array:
     """Which of the entries of `probs` belong to the class that won the vote."""
     xp = namespace(probs)
     return xp.equal(xp.expand_dims(xp.expand_dims(vote, 1), -1), xp.arange(probs.shape[-1]))
 
 
 def _chance_of_dissent(probs: Array, winner: Array) -> Array:
-    """That the next sample votes otherwise, by Student's distribution of the winning log-odds."""
+    """The chance that the next sample votes for another class.
+
+    The winner's lead in logits is taken to follow Student's distribution.
+    """
     xp, count, logits = namespace(probs), probs.shape[1], _logits(probs)
     own, other = (xp.where(each, logits, -1e3) for each in (winner, xp.logical_not(winner)))
     mean, variance = mean_and_variance(xp.max(own, axis=-1) - xp.max(other, axis=-1))

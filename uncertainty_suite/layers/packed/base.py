@@ -40,7 +40,7 @@ def block_seed(seed: int, index: int) -> int:
 
 
 def _reseeded(initializer: Any, index: int) -> Any:
-    """The initializer for one of several blocks. Keras's give the same values at every call."""
+    """The initializer for one of several blocks. Keras's own would repeat their values."""
     seed = getattr(initializer, "seed", None)
     if not isinstance(seed, int):
         return initializer
@@ -60,7 +60,13 @@ def _in_blocks(initializer: Any, blocks: int) -> Any:
 
 
 class PackedLayer(keras.layers.Layer):
-    """A layer whose channels, on `axis`, belong to `num_estimators` members."""
+    """A layer whose channels, on `axis`, belong to `num_estimators` members.
+
+    Args:
+        num_estimators: The number of members.
+        axis: The axis of the channels.
+        **kwargs: Those of a Keras layer, such as `name`.
+    """
 
     def __init__(self, num_estimators: int, axis: int = -1, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -68,7 +74,7 @@ class PackedLayer(keras.layers.Layer):
         self.axis = axis
         self.supports_masking = True
 
-    def share(self, shape: Shape, groups: int | None = None) -> int:
+    def _channels_each(self, shape: Shape, groups: int | None = None) -> int:
         """The channels of each member, or of each of `groups` groups, in an input."""
         groups = groups or self.num_estimators
         channels = shape[self.axis]
@@ -98,16 +104,20 @@ class MovingLayer(PackedLayer):
 
 
 class WeightedLayer(PackedLayer):
-    """A packed layer with weights, which takes the `options` of its plain counterpart."""
+    """A packed layer with weights.
+
+    Attributes:
+        options: The names of the arguments that it has in common with the plain Keras layer.
+    """
 
     options: ClassVar[tuple[str, ...]]
 
-    def adopt(self, plain: keras.layers.Layer) -> None:
+    def _copy_options(self, plain: keras.layers.Layer) -> None:
         """Take the options, checked and with their defaults, from an unbuilt plain layer."""
         for key in self.options:
             setattr(self, key, getattr(plain, key))
 
-    def weight(
+    def _add_packed_weight(
         self, name: str, shape: tuple[int, ...], blocks: int | None = None, **kwargs: Any
     ) -> keras.Variable:
         """Add a weight whose last axis is initialised in `blocks`, by default one a member."""

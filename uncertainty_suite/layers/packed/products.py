@@ -3,13 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, ClassVar
 
 import keras
 from keras import ops
 
-from uncertainty_suite.core.checks import check_count
+from uncertainty_suite.core.checks import check_count, check_number
 from uncertainty_suite.engine import backend
 from uncertainty_suite.layers.noise import register
 from uncertainty_suite.layers.packed.base import (
@@ -20,10 +19,10 @@ from uncertainty_suite.layers.packed.base import (
     weight_options,
 )
 
-_NAMES = """celu elu exponential gelu hard_shrink hard_sigmoid hard_silu hard_tanh leaky_relu
-    linear log_sigmoid mish relu relu6 selu sigmoid silu soft_shrink softplus softsign sparse_plus
-    sparse_sigmoid squareplus tanh tanh_shrink"""
-_ELEMENTWISE = [getattr(keras.activations, name) for name in _NAMES.split()]
+_ELEMENTWISE_NAMES = """celu elu exponential gelu hard_shrink hard_sigmoid hard_silu hard_tanh
+    leaky_relu linear log_sigmoid mish relu relu6 selu sigmoid silu soft_shrink softplus softsign
+    sparse_plus sparse_sigmoid squareplus tanh tanh_shrink"""
+_ELEMENTWISE = [getattr(keras.activations, name) for name in _ELEMENTWISE_NAMES.split()]
 _ELEMENTWISE_LAYERS = (keras.layers.ELU, keras.layers.LeakyReLU, keras.layers.ReLU)
 
 
@@ -34,8 +33,9 @@ class Grouped:
     `multiply` is a matrix product or a convolution, and `finish` treats each channel alone.
     A kernel has Keras's grouped layout, `(..., inputs of one group, all outputs)`.
 
-    No form has a block-diagonal kernel: its zeros, times one member's infinity, would give all
-    members NaN, which a fused ReLU turns into zeros on which they then agree.
+    One product with a block-diagonal kernel would be simpler, but is unsafe. If one member
+    overflows, the kernel's zeros times its infinity give every member NaN. A fused ReLU turns that
+    into zeros, on which the members then agree, so the input would look certain.
     """
 
     multiply: Callable[[Any, Any], Any]
@@ -82,11 +82,7 @@ def is_opaque_layer(activation: Any) -> bool:
 
 def check_alpha(alpha: object) -> float:
     """Return `alpha` as a float, if it is a positive number."""
-    if isinstance(alpha, bool) or not isinstance(alpha, Real):
-        raise TypeError(f"alpha must be a positive number, such as 2, got {alpha!r}.")
-    if not 0 < float(alpha) < math.inf:
-        raise ValueError(f"alpha must be a positive number, such as 2, got {alpha}.")
-    return float(alpha)
+    return float(check_number("alpha", alpha, 0, above=True))
 
 
 def widened(width: int, alpha: float) -> int:
@@ -122,17 +118,18 @@ class PackedProduct(WeightedLayer):
         self.alpha, self.gamma = check_alpha(alpha), check_count("gamma", gamma)
         self.first, self.last = bool(first), bool(last)
         self.width = size * self.num_estimators if last else widened(size, self.alpha)
-        parts = self.num_estimators * self.gamma * check_count("groups", options.get("groups", 1))
+        groups = check_count("groups", options.get("groups", 1))
+        parts = self.num_estimators * self.gamma * groups
         if self.width % parts or not self.width:
             factor = f"num_estimators={num_estimators}" if last else f"alpha={self.alpha:g}"
             raise ValueError(
                 f"Layer {self.name!r} has {self.width} outputs ({self.size_name}={size} × "
                 f"{factor}), which do not divide into {parts} groups (num_estimators="
-                f"{num_estimators} × gamma={gamma}{' × groups' * ('groups' in options)}). "
+                f"{num_estimators} × gamma={gamma}{' × groups' * (groups > 1)}). "
                 f"Choose sizes that give a multiple of {parts}, or use us.models.pack, which "
                 "rounds widths up."
             )
-        self.adopt(self.plain(self.width, name=self.name, **options))
+        self._copy_options(self.plain(self.width, name=self.name, **options))
         setattr(self, self.size_name, size)
         if is_opaque_layer(self.activation):
             raise ValueError(
@@ -146,33 +143,34 @@ class PackedProduct(WeightedLayer):
             )
         self._groups = 1 if first else parts
 
-    def window(self) -> tuple[int, ...]:
+    def _window(self) -> tuple[int, ...]:
         """The kernel's spatial sizes."""
         return ()
 
-    def multiply(self, x: Any, kernel: Any) -> Any:
+    def _multiply(self, x: Any, kernel: Any) -> Any:
         """The plain layer's product."""
         raise NotImplementedError
 
     def build(self, input_shape: Shape) -> None:
-        inputs = self.share(input_shape, self._groups)
+        inputs = self._channels_each(input_shape, self._groups)
         channels = {self.axis: inputs * self._groups}
-        self.input_spec = keras.InputSpec(min_ndim=len(self.window()) + 2, axes=channels)
-        shape = (*self.window(), inputs, self.width)
-        self.kernel = self.weight("kernel", shape, None if self.first else self._groups)
-        self.bias = self.weight("bias", (self.width,)) if self.use_bias else None
+        self.input_spec = keras.InputSpec(min_ndim=len(self._window()) + 2, axes=channels)
+        shape = (*self._window(), inputs, self.width)
+        self.kernel = self._add_packed_weight("kernel", shape, None if self.first else self._groups)
+        self.bias = self._add_packed_weight("bias", (self.width,)) if self.use_bias else None
 
     def call(self, inputs: Any) -> Any:
+        # Any other activation, such as a softmax, must see one member at a time.
         at_once = is_elementwise(self.activation) and not self.last
 
         def finish(x: Any, bias: Any) -> Any:
             if bias is not None:
-                space = len(self.window()) if self.axis == 1 else 0
+                space = len(self._window()) if self.axis == 1 else 0
                 # Keras 3.14's `add` puts a bias on the last axis whenever that has its length.
                 x = x + ops.reshape(bias, (1, -1, *[1] * space)) if space else ops.add(x, bias)
             return self.activation(x) if at_once else x
 
-        product = Grouped(self.multiply, finish, self._groups, self.axis)
+        product = Grouped(self._multiply, finish, self._groups, self.axis)
         bias = None if self.bias is None else ops.convert_to_tensor(self.bias)
         x = product(inputs, ops.convert_to_tensor(self.kernel), bias)
         if at_once:
@@ -202,23 +200,26 @@ class PackedProduct(WeightedLayer):
 class PackedDense(PackedProduct):
     """`num_estimators` independent dense layers, side by side on the last axis.
 
+    >>> hidden = PackedDense(16, alpha=2, num_estimators=4, first=True)(ops.ones((5, 3)))
+    >>> tuple(hidden.shape)
+    (5, 32)
+    >>> tuple(PackedDense(10, alpha=2, num_estimators=4, last=True)(hidden).shape)
+    (20, 10)
+
     Args:
-        units: The width of the plain layer. This one has ⌊units · alpha⌋ outputs, which must
-            divide by num_estimators · gamma.
+        units: The width of the plain layer. This one has ⌊units · alpha⌋ outputs.
         alpha: Multiplies the total width, so a member has alpha / num_estimators of `units`.
         num_estimators: The number of members.
         gamma: Splits each member into this many groups, which divides its weights by as much.
         first: Every member reads the whole input. For a layer that reads the network's input.
         last: Every member has `units` outputs, and the members move to the batch axis: with B
             inputs, row m·B + b is member m on input b.
-        activation: Applied to each member alone.
-        **kwargs: `use_bias`, initializers, regularizers and constraints, as in Keras's `Dense`.
+        activation: A name or a function, which is applied to each member alone.
+        use_bias: Whether a bias is added.
+        **kwargs: Initializers, regularizers and constraints as in Keras's `Dense`; `name`; `dtype`.
 
-    >>> hidden = PackedDense(16, alpha=2, num_estimators=4, first=True)(ops.ones((5, 3)))
-    >>> tuple(hidden.shape)
-    (5, 32)
-    >>> tuple(PackedDense(10, alpha=2, num_estimators=4, last=True)(hidden).shape)
-    (20, 10)
+    Raises:
+        ValueError: If the outputs do not divide by num_estimators · gamma.
     """
 
     plain = keras.layers.Dense
@@ -233,13 +234,14 @@ class PackedDense(PackedProduct):
         first: bool = False,
         last: bool = False,
         activation: Any = None,
+        *,
+        use_bias: bool = True,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            units, alpha, num_estimators, gamma, first, last, activation=activation, **kwargs
-        )
+        kwargs |= {"activation": activation, "use_bias": use_bias}
+        super().__init__(units, alpha, num_estimators, gamma, first, last, **kwargs)
 
-    def multiply(self, x: Any, kernel: Any) -> Any:
+    def _multiply(self, x: Any, kernel: Any) -> Any:
         return ops.matmul(x, kernel)
 
 
@@ -262,13 +264,29 @@ class PackedConv(PackedProduct):
         first: bool = False,
         last: bool = False,
         activation: Any = None,
+        *,
+        strides: int | tuple[int, ...] = 1,
+        padding: str = "valid",
+        data_format: str | None = None,
+        dilation_rate: int | tuple[int, ...] = 1,
+        groups: int = 1,
+        use_bias: bool = True,
         **kwargs: Any,
     ) -> None:
-        kwargs |= {"kernel_size": kernel_size, "activation": activation}
+        kwargs |= {
+            "kernel_size": kernel_size,
+            "activation": activation,
+            "strides": strides,
+            "padding": padding,
+            "data_format": data_format,
+            "dilation_rate": dilation_rate,
+            "groups": groups,
+            "use_bias": use_bias,
+        }
         super().__init__(filters, alpha, num_estimators, gamma, first, last, **kwargs)
         self.axis = 1 if self.data_format == "channels_first" else -1
 
-    def window(self) -> tuple[int, ...]:
+    def _window(self) -> tuple[int, ...]:
         return tuple(self.kernel_size)
 
     def _padded(self, x: Any) -> Any:
@@ -277,14 +295,14 @@ class PackedConv(PackedProduct):
         pads = [(0, 0), (self.dilation_rate[0] * (self.kernel_size[0] - 1), 0), (0, 0)]
         return ops.pad(x, pads if self.axis == -1 else [pads[0], pads[2], pads[1]])
 
-    def multiply(self, x: Any, kernel: Any) -> Any:
+    def _multiply(self, x: Any, kernel: Any) -> Any:
         padding = "valid" if self.padding == "causal" else self.padding
         strides, rate = tuple(self.strides), tuple(self.dilation_rate)
         return ops.conv(self._padded(x), kernel, strides, padding, self.data_format, rate)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
-        kernel = keras.KerasTensor((*self.window(), input_shape[self.axis], self.width))
-        shape = self.multiply(keras.KerasTensor(input_shape), kernel).shape
+        kernel = keras.KerasTensor((*self._window(), input_shape[self.axis], self.width))
+        shape = self._multiply(keras.KerasTensor(input_shape), kernel).shape
         return super().compute_output_shape(shape)
 
     def compute_mask(self, inputs: Any, previous_mask: Any = None) -> None:
@@ -294,18 +312,31 @@ class PackedConv(PackedProduct):
 
 @register
 class PackedConv1D(PackedConv):
-    """`PackedConv2D` for sequences."""
+    """`num_estimators` independent convolutions of sequences, side by side on the channels.
+
+    Args:
+        filters: The width of the plain layer. This one has ⌊filters · alpha⌋ channels, which must
+            divide by num_estimators · gamma · groups.
+        kernel_size, strides, padding, data_format, dilation_rate, use_bias: As in Keras's `Conv1D`.
+        alpha, num_estimators, gamma, first, last, activation: As in `PackedDense`.
+        groups: The groups of the plain layer, which each member then has too.
+        **kwargs: Initializers, regularizers and constraints as in Keras; `name`; `dtype`.
+    """
 
     plain = keras.layers.Conv1D
 
 
 @register
 class PackedConv2D(PackedConv):
-    """`num_estimators` independent convolutions, side by side on the channels.
+    """`num_estimators` independent convolutions of images, side by side on the channels.
 
-    `filters` is the width of the plain layer, and `alpha`, `num_estimators`, `gamma`, `first` and
-    `last` are as in `PackedDense`. `strides`, `padding`, `data_format`, `dilation_rate`, `groups`
-    and the other keywords are those of Keras's convolutions.
+    Args:
+        filters: The width of the plain layer. This one has ⌊filters · alpha⌋ channels, which must
+            divide by num_estimators · gamma · groups.
+        kernel_size, strides, padding, data_format, dilation_rate, use_bias: As in Keras's `Conv2D`.
+        alpha, num_estimators, gamma, first, last, activation: As in `PackedDense`.
+        groups: The groups of the plain layer, which each member then has too.
+        **kwargs: Initializers, regularizers and constraints as in Keras; `name`; `dtype`.
     """
 
     plain = keras.layers.Conv2D
@@ -313,6 +344,15 @@ class PackedConv2D(PackedConv):
 
 @register
 class PackedConv3D(PackedConv):
-    """`PackedConv2D` for volumes."""
+    """`num_estimators` independent convolutions of volumes, side by side on the channels.
+
+    Args:
+        filters: The width of the plain layer. This one has ⌊filters · alpha⌋ channels, which must
+            divide by num_estimators · gamma · groups.
+        kernel_size, strides, padding, data_format, dilation_rate, use_bias: As in Keras's `Conv3D`.
+        alpha, num_estimators, gamma, first, last, activation: As in `PackedDense`.
+        groups: The groups of the plain layer, which each member then has too.
+        **kwargs: Initializers, regularizers and constraints as in Keras; `name`; `dtype`.
+    """
 
     plain = keras.layers.Conv3D

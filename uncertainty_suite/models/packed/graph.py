@@ -40,7 +40,11 @@ _FOREIGN = {"Lambda", "TFSMLayer", "JaxLayer", "FlaxLayer", "TorchModuleWrapper"
 
 @dataclass(eq=False)
 class Value:
-    """A tensor of the graph. A nested model that is called twice has two for each of its own."""
+    """A tensor of the flat graph.
+
+    A nested model that is called twice uses the same Keras tensors in both calls, so each call
+    wraps them in values of its own.
+    """
 
     tensor: keras.KerasTensor
 
@@ -106,6 +110,7 @@ class Graph:
         self._drop_unused_steps()
 
     def _open(self, graph: Any, given: list[Value], prefix: str, training: Any) -> Tree:
+        """Add the steps of a graph, and of the models nested in it. Return its outputs."""
         values = dict(zip(map(id, graph.inputs), given, strict=True))
 
         def value_of(leaf: Any) -> Any:
@@ -175,6 +180,7 @@ def is_layer(operation: Any) -> bool:
 
 
 def learns(operation: Any) -> bool:
+    """Whether it has trainable weights."""
     return is_layer(operation) and bool(operation.trainable_weights)
 
 
@@ -184,7 +190,10 @@ def format_axis(layer: Any) -> int:
 
 
 def sized_layer(layer: Any) -> tuple[Any, str] | None:
-    """The layer, itself or wrapped, whose size sets the output's width, and that option's name."""
+    """The layer whose size sets the output's width, and the name of that option; or None.
+
+    For a wrapper such as `Bidirectional`, it is the layer inside.
+    """
     if kind_of(layer) == "Bidirectional":
         inner = sized_layer(layer.forward_layer)
         alike = inner and getattr(layer.backward_layer, inner[1], None) == getattr(*inner)

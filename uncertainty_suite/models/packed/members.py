@@ -1,4 +1,7 @@
-"""Where the members are in a packed network: that no layer mixes them, and whom each serves."""
+"""Trace the members through a packed network, to check that no layer mixes them.
+
+`Ownership` then says which members use each layer, so that penalties count once for each member.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -25,7 +28,12 @@ from uncertainty_suite.models.packed.graph import (
 
 @dataclass(frozen=True)
 class _Place:
-    """Where a tensor has its members: on an `axis`, only one `member`, or neither if shared."""
+    """Where a tensor has its members. With neither field, all members share the tensor.
+
+    Attributes:
+        axis: The axis on which they lie side by side.
+        member: The one member whose own tensor it is.
+    """
 
     axis: int | None = None
     member: int | None = None
@@ -119,7 +127,7 @@ def _mixes(step: Step, remedy: str) -> ValueError:
 
 
 class Ownership:
-    """The layers of a network of `members`, by whom they serve.
+    """Which members use each layer of a packed network.
 
     Attributes:
         packed: The layers that hold all members side by side.
@@ -153,7 +161,10 @@ class Ownership:
                 self.repeats[layer] = len(users)
 
     def require_distinct_members(self) -> None:
-        """Members that start alike train alike, and their agreement would pass for certainty."""
+        """Refuse members that all start with the same weights.
+
+        They would train alike, and their agreement would pass for certainty.
+        """
         weights = (w for layer in filter(learns, self.packed) for w in layer.trainable_weights)
         if self.members == 1 or not all(self._repeats_itself(w.numpy()) for w in weights):
             return
@@ -172,7 +183,11 @@ class Ownership:
             )
 
     def corrections(self, penalties: list[Any]) -> Iterator[tuple[float, Any]]:
-        """The multiples of penalties that turn Keras's sum of them into the members' mean."""
+        """Pairs of a factor and a penalty, whose products are added to the loss.
+
+        Keras adds each penalty once. The ensemble's loss is the mean of the members' losses, in
+        which a penalty counts (members that it applies to) / (all members) times.
+        """
         counts: dict[int, int] = {}
         for layer in filter(is_layer, self.repeats):
             if self.repeats[layer] > 1:
@@ -194,7 +209,8 @@ class Ownership:
 
 def _added_by(layer: keras.Layer, penalties: list[Any]) -> list[Any]:
     """Those of a model's penalties that a layer put on its activity, or added itself."""
-    # On JAX, a layer finds its own only in a scope that has them, as that of the forward pass did.
+    # On JAX, `layer.losses` reads the current scope. That of the forward pass has ended, so a new
+    # one is filled with its penalties.
     with keras.StatelessScope([(w, w.value) for w in layer.trainable_weights]) as scope:
         for penalty in penalties:
             scope.add_loss(penalty)

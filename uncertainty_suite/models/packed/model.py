@@ -19,6 +19,7 @@ from uncertainty_suite.models.keras_models import KerasPredictor, traced_outputs
 from uncertainty_suite.models.packed.graph import Graph, require_only_a_graph
 from uncertainty_suite.models.packed.members import Ownership, count_members
 from uncertainty_suite.models.predictor import Outputs, Request, Tracer
+from uncertainty_suite.models.signatures import passes_on_to, saved_with_its_graph
 from uncertainty_suite.quantifiers import Head
 
 _ROWS = "_packed_rows"
@@ -28,11 +29,14 @@ _LOGITS = {Head.LOGITS: "softmax", Head.SIGMOID_LOGITS: "sigmoid"}
 
 @register
 class MemberMean(PackedLayer):
-    """Average members that lie on the batch axis.
+    """The last layer of a `PackedEnsemble`: it averages the members, which lie on the batch axis.
 
-    `logits` is "softmax" or "sigmoid" if they give logits, whose probabilities are then averaged.
-    The result carries its input, as Keras's softmax carries its logits, so that the loss can be
-    taken for each member with no second pass: `rows_behind` returns it.
+    The loss needs each member's outputs, and not their mean. So the layer attaches its input to the
+    tensor that it returns, as Keras's softmax attaches its logits, and `rows_behind` finds it.
+
+    Args:
+        logits: "softmax" or "sigmoid" if the members give logits. Their probabilities are then
+            averaged.
     """
 
     def __init__(
@@ -103,9 +107,6 @@ class PackedEnsemble(KerasPredictor, internals.Functional):
     Calling it, and `predict`, give the mean of the members' probabilities, or of their values for
     regression. The loss is the mean of the members' losses, and metrics judge the ensemble.
 
-    Args:
-        from_logits: Say True if the members give logits and the loss will not say so.
-
     >>> from uncertainty_suite.layers import PackedDense
     >>> model = PackedEnsemble(keras.Sequential([
     ...     keras.Input((3,)),
@@ -114,13 +115,20 @@ class PackedEnsemble(KerasPredictor, internals.Functional):
     ... ]))
     >>> model.predict_samples([[0.1, 0.2, 0.3]]).shape
     (1, 4, 2)
+
+    Args:
+        inputs: The network's input tensors, as for `keras.Model`; or a whole Keras model.
+        outputs: Its output tensors, from layers with `last=True`. Leave it out with a model.
+        name: The model's name.
+        from_logits: Say True if the members give logits and the loss will not say so.
+        **kwargs: Those of `keras.Model`, such as `trainable`.
+
+    Raises:
+        ValueError: If a layer could mix the members, or all members start with the same weights.
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        # Every supported Keras saves the graph of a model that has exactly this signature.
-        self._initialise(*args, **kwargs)
-
-    def _initialise(
+    @saved_with_its_graph
+    def __init__(
         self,
         inputs: Any,
         outputs: Tree = None,
@@ -135,7 +143,7 @@ class PackedEnsemble(KerasPredictor, internals.Functional):
             inputs, outputs = _with_means(inputs, outputs)
         super().__init__(inputs=inputs, outputs=outputs, name=name, **kwargs)
         self.output_names = [mean.name.removesuffix(_SUFFIX) for mean in self._means()]
-        self.adopt_heads([head.decide(from_logits or None) for head in self.member_heads()])
+        self._adopt_heads([head.decide(from_logits or None) for head in self._member_heads()])
 
     @property
     def num_estimators(self) -> int:
@@ -143,23 +151,32 @@ class PackedEnsemble(KerasPredictor, internals.Functional):
         return self._means()[0].num_estimators
 
     def member_outputs(self, x: Tree, training: bool = False) -> Tree:
-        """The members' raw outputs, as tensors `(inputs, members, ...)`, for one batch."""
+        """Each member's raw outputs, for a loss in a training loop of your own.
+
+        Args:
+            x: One batch of inputs.
+            training: Whether dropout and batch normalisation act as in training.
+
+        Returns:
+            A tensor of shape `(inputs, members, ...)`, or a list or dict with one for each output.
+        """
         return self._samples_behind(self(x, training=training))
 
-    def member_heads(self) -> list[Head]:
+    def _member_heads(self) -> list[Head]:
         """What each of the members' outputs means, in the order of the outputs."""
         named = {name: head for head, name in _LOGITS.items()}
         heads = zip(self._means(), trees.leaves(with_losses(self, of_graph(self))), strict=True)
         return [named[mean.logits] if mean.logits else head for mean, head in heads]
 
-    def adopt_heads(self, heads: list[Head]) -> None:
+    def _adopt_heads(self, heads: list[Head]) -> None:
         """Average probabilities for those outputs that `heads` declares to be logits."""
         for mean, head, output in zip(self._means(), heads, self.outputs, strict=True):
             if head in _LOGITS:
                 mean.logits = "sigmoid" if output.shape[-1] == 1 else _LOGITS[head]
 
+    @passes_on_to(keras.Model.compile)
     def compile(self, *args: Any, **kwargs: Any) -> None:
-        """As in Keras. A loss with `from_logits=True` says that the members give logits."""
+        """A loss with `from_logits=True` says that the members give logits."""
         super().compile(*args, **kwargs)
         for loss in tree.flatten(getattr(self, "loss", None)):
             config = loss.get_config() if "Categorical" in type(loss).__name__ else {}
@@ -169,15 +186,16 @@ class PackedEnsemble(KerasPredictor, internals.Functional):
                     f"axis={config['axis']}. End the network with a softmax over that axis, or "
                     "move the classes last."
                 )
-        known = self.member_heads()
+        # What the new loss declares counts. Where it says nothing, what was known before stays.
+        known = self._member_heads()
         for mean in self._means():
             mean.logits = None
-        declared = self.member_heads()
-        self.adopt_heads(known)
-        self.adopt_heads(declared)
+        declared = self._member_heads()
+        self._adopt_heads(known)
+        self._adopt_heads(declared)
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
-        """Keras leaves this to any model that has its own `compile`."""
+        """Compile a loaded model. Keras skips this for a model that overrides `compile`."""
         self.compile(**keras.saving.deserialize_keras_object(config))
         if self.optimizer is not None:
             self.optimizer.build(self.trainable_variables)
@@ -218,7 +236,7 @@ class PackedEnsemble(KerasPredictor, internals.Functional):
     def run(self, source: Source, request: Request) -> Outputs:
         network = self._network(request)
         return traced_outputs(
-            network, "members", lambda: network.view()._trace, source, request, self.member_heads()
+            network, "members", lambda: network.view()._trace, source, request, self._member_heads()
         )
 
     def tracer(self, example: Tree, request: Request) -> Tracer:

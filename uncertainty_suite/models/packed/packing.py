@@ -35,6 +35,7 @@ from uncertainty_suite.models.packed.model import PackedEnsemble, add_means
 from uncertainty_suite.models.packed.plan import ATTENTION, Plan, Way
 
 _times_packed: weakref.WeakKeyDictionary[keras.Model, int] = weakref.WeakKeyDictionary()
+# The forms of a value in `_Builder`. A number is the axis that holds the members.
 _SHARED, _APART, _ROWS = "shared", "apart", 0
 
 
@@ -48,14 +49,21 @@ def pack(
     from_logits: bool = False,
     seed: int | None = None,
 ) -> PackedEnsemble:
-    """Return an untrained `PackedEnsemble` with the architecture of a Sequential or Functional.
+    """Turn the architecture of a Keras model into a Packed-Ensemble (Laurent et al., 2023).
 
     A layer of width w becomes ⌊w · alpha⌋ wide, rounded up to a multiple of num_estimators · gamma,
     and each member owns an equal part. Where the plain width matters, as at an output or before a
     reshape, each member has all of it. Preprocessing and frozen layers at the start keep their
-    state and run once for all members. `keras_model` is not changed.
+    state and run once for all members.
+
+    >>> plain = keras.Sequential([
+    ...     keras.Input((8,)), keras.layers.Dense(32, "relu"), keras.layers.Dense(3, "softmax")
+    ... ])
+    >>> [tuple(weight.shape) for weight in pack(plain).weights]
+    [(8, 64), (64,), (16, 12), (12,)]
 
     Args:
+        keras_model: A Sequential or Functional model with an `Input`. It is not changed.
         num_estimators: The number of members.
         alpha: Multiplies the total width. With alpha = √num_estimators, the ensemble has about as
             many weights as `keras_model`.
@@ -66,11 +74,11 @@ def pack(
         seed: Fixes the initial weights. By default they follow `keras.utils.set_random_seed`, and
             differ each time that the same model is packed.
 
-    >>> plain = keras.Sequential([
-    ...     keras.Input((8,)), keras.layers.Dense(32, "relu"), keras.layers.Dense(3, "softmax")
-    ... ])
-    >>> [tuple(weight.shape) for weight in pack(plain).weights]
-    [(8, 64), (64,), (16, 12), (12,)]
+    Returns:
+        An untrained ensemble. Compile and fit it as you would the plain model.
+
+    Raises:
+        ValueError: If the model is subclassed, or a layer cannot be packed. It names the layer.
     """
     members, gamma = check_count("num_estimators", num_estimators), check_count("gamma", gamma)
     alpha = check_alpha(alpha)
@@ -83,11 +91,8 @@ def pack(
     name = f"packed_{keras_model.name}"
     ensemble = PackedEnsemble(built.inputs, outputs, name, from_logits=from_logits)
     Ownership(Graph(ensemble), members).require_distinct_members()
-    ensemble.adopt_heads(
-        trees.leaves(
-            heads.with_losses(keras_model, heads.of_graph(internals.graph_of(keras_model)))
-        )
-    )
+    plain_heads = heads.with_losses(keras_model, heads.of_graph(internals.graph_of(keras_model)))
+    ensemble._adopt_heads(trees.leaves(plain_heads))
     return ensemble
 
 
@@ -126,7 +131,7 @@ def _seeded(model: keras.Model, seed: int | None) -> Iterator[None]:
 
 
 class _Builder:
-    """The `inputs` and `outputs` of the packed network; the outputs have the members as rows.
+    """Builds the `inputs` and `outputs` of the packed network. Members end on the batch axis.
 
     A value can be held as one shared tensor, as a list with a tensor for each member, or as one
     tensor with the members on an axis. It is converted when a step needs another form.
@@ -152,6 +157,7 @@ class _Builder:
         return tensor
 
     def _as(self, value: Value, form: str | int) -> Any:
+        """The value in this form. The layers that convert it are added once."""
         forms = self._forms[value]
         if form not in forms:
             held, tensor = next(iter(forms.items()))
@@ -234,6 +240,7 @@ class _Builder:
         return {}
 
     def _counterpart(self, step: Step, name: str) -> Any:
+        """The packed layer that stands for a plain one, such as `PackedDense` for `Dense`."""
         plain, kind, axis = step.operation, kind_of(step.operation), self.plan.axes[step]
         cls = getattr(packed, f"Packed{kind}")
         if kind in ("Flatten", "Concatenate"):
@@ -277,7 +284,7 @@ def _fresh_copy(operation: Any, name: str, member: int | None = None, **changes:
 
 
 def _copy_of_own_class(operation: Any, config: dict[str, Any], member: int | None) -> Any:
-    """A class that is never saved often takes no `**kwargs`, or has an incomplete `config`."""
+    """Copy a user's layer. One that is never saved often lacks `**kwargs` or a whole config."""
     kind, name = type(operation), config["name"]
     if internals.is_built_in(kind.from_config):
         parameters = inspect.signature(kind.__init__).parameters
@@ -325,6 +332,7 @@ def _options(layer: Any, keys: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _changed(config: Any, changes: dict[str, Any], member: int | None) -> Any:
+    """A nested config with these changes to its layers, and with this member's own seeds."""
     if not isinstance(config, dict):
         return config
     config = {key: _changed(value, changes, member) for key, value in config.items()}

@@ -59,15 +59,24 @@ class Width:
 
 
 class Plan:
-    """The `ways` of a graph's steps and the `widths` of its values. A shared value has no width."""
+    """How each step of a graph is packed. The arguments are those of `pack`.
+
+    Attributes:
+        ways: How each step runs.
+        widths: How wide a member's part of each value is. A value that members share has none.
+        axes: For a step that runs on all members at once, the axis on which it expects them.
+        kept: The layers whose members must keep the plain width.
+        own: The layers that, in some call, read a tensor that differs between members.
+        final: The values that only activations separate from the outputs.
+    """
 
     def __init__(
         self, graph: Graph, members: int, alpha: float, gamma: int, separately: Iterable[Any]
     ) -> None:
         self.graph, self.members, self.alpha, self.gamma = graph, members, alpha, gamma
         self.separately = tuple(separately)
-        self.kept: set[Any] = set()  # the layers whose members have the plain width
-        self.own: set[Any] = set()  # the layers that read a member's own tensor in some call
+        self.kept: set[Any] = set()
+        self.own: set[Any] = set()
         self.final = _final_values(graph)
         needs = None
         while needs != (needs := (len(self.kept), len(self.own))):
@@ -86,9 +95,10 @@ class Plan:
         return size and int(size * width.ratio if width.axis == value.axis(axis) else size)
 
     def _draft(self) -> None:
+        """Plan all steps once. It may add to `kept` and `own`, and must then be done again."""
         self.ways: dict[Step, Way] = {}
         self.widths: dict[Value, Width] = {}
-        self.axes: dict[Step, int] = {}  # where a step on all members expects the channels
+        self.axes: dict[Step, int] = {}
         calls = defaultdict(list)
         for step in self.graph.steps:
             operation = step.operation
@@ -102,7 +112,10 @@ class Plan:
             tied = way is not Way.ON_ROWS and ties_channels(operation, way is Way.PACKED)
             self.ways[step] = Way.APART if tied else way
             self.widths.update(dict.fromkeys(step.outputs, width))
-            if kind_of(operation) in (*ATTENTION, *_ANY_WIDTH):  # later outputs are scores
+            if kind_of(operation) in (
+                *ATTENTION,
+                *_ANY_WIDTH,
+            ):  # further outputs are attention scores
                 self.widths.update(dict.fromkeys(step.outputs[1:], Width()))
             if learns(operation):
                 calls[operation].append(step.inputs)
@@ -134,7 +147,7 @@ class Plan:
         return Way.APART, Width()
 
     def _resize(self, step: Step, layer: Any, key: str) -> tuple[Way, Width]:
-        """A layer that has a width of its own."""
+        """Plan a layer that sets its own width, through the option `key`."""
         x, *states = (value for value in step.inputs if value not in step.masks)
         axis, size = format_axis(layer), getattr(layer, key)
         self.axes[step] = axis
@@ -155,7 +168,7 @@ class Plan:
         return Way.PACKED if packs else Way.APART, width
 
     def _follow(self, step: Step, widths: list[Width]) -> tuple[Way, Width] | None:
-        """A step whose width follows its inputs'; None if it needs the plain widths."""
+        """Plan a step whose width follows that of its inputs. None if it needs plain widths."""
         operation, name, x = step.operation, kind_of(step.operation), step.inputs[0]
         axis = next((self.widths[value].axis for value in step.inputs if value in self.widths), -1)
         if hasattr(operation, "data_format") or name == "BatchNormalization":
@@ -188,10 +201,11 @@ class Plan:
         return self.widths.get(value, Width())
 
     def _keep(self, widths: Iterable[Width]) -> None:
+        """Require these tensors to have the plain width, in the next draft."""
         self.kept |= _layers(width for width in widths if width.ratio != 1)
 
     def _match(self, given: Iterable[Width]) -> Width:
-        """The one width of tensors that must be equally wide."""
+        """The common width of tensors that must be equally wide. If they differ, all are kept."""
         widths = list(given)
         if len({(width.ratio, width.axis) for width in widths}) > 1:
             self._keep(widths)
