@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from keras import layers, ops
 from scipy.special import softmax
+from sklearn.base import clone
 
 import uncertainty_suite as us
 from uncertainty_suite.models import AugmentedModel, Request
@@ -49,6 +50,15 @@ def test_fixed_views_give_a_sample_each_after_the_unchanged_input(classifier):
     close(augmented.predict(x), mean)
     close(augmented.predict_quantified(x, "max_softmax")[1], mean.max(axis=1))
     assert np.array_equal(x, X)
+
+
+def test_it_has_the_habits_of_scikit_learn(classifier):
+    augmented = AugmentedModel(classifier, ["flip_left_right"])
+    copy = clone(augmented)
+    assert copy.get_params() == augmented.get_params() and copy.model is classifier
+    copy.set_params(augmentation=["flip_up_down"])
+    close(copy.predict_samples(X)[:, 1], outputs(classifier, X[:, ::-1]))
+    assert repr(augmented).endswith("augmentation=['flip_left_right'])")
 
 
 @pytest.mark.core

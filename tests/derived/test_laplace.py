@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from keras import layers
 from scipy import optimize, special
+from sklearn.base import clone
 
 import uncertainty_suite as us
 from uncertainty_suite.models import LastLayerLaplace
@@ -116,6 +117,19 @@ def test_a_regressor_has_the_prior_and_the_noise_of_the_greatest_evidence(regres
         close(found, book.outputs(NEW))
     close(doubt, own, 2e-3)
     close([std, samples.std(axis=1)], [np.sqrt(own + best[1:])] * 2, 1e-3)
+
+
+def test_it_has_the_habits_of_scikit_learn(regressor, capsys):
+    laplace, y = regressor
+    copy = clone(laplace)
+    assert copy.get_params() == laplace.get_params() and copy.model is laplace.model
+    assert not copy.is_fitted
+    close(copy.fit(X, y, verbose=1).noise_std_, laplace.noise_std_)
+    assert "Fitting LastLayerLaplace" in capsys.readouterr().err
+    assert not copy.set_params(prior_precision=2).is_fitted
+    assert repr(copy) == (
+        f"LastLayerLaplace(model=<Sequential {laplace.model.name!r}>, prior_precision=2)"
+    )
 
 
 def test_a_regressors_spread_grows_away_from_its_data(regressor):

@@ -126,3 +126,13 @@ def test_array_work_does_not_import_keras(run_python):
         print({"keras", "tensorflow"} & set(sys.modules))
     """)
     assert printed == "set()\n"
+
+
+def test_a_head_counts_unless_an_argument_overrules_it():
+    logits, head = [[2.0, -1.0]], us.quantifiers.Head
+    assert us.quantify(logits, "pcs", head=head.LOGITS) == us.quantify(
+        logits, "pcs", from_logits=True
+    )
+    assert us.quantify(logits, "pcs", head=head.SIGMOID_LOGITS).scores.shape == (1, 2)
+    with pytest.raises(ValueError, match="For regression"):
+        us.quantify([[0.5, 0.5]], "pcs", head=head.VALUES)

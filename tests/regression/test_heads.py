@@ -79,6 +79,29 @@ def test_a_model_without_a_training_flag_learns_the_scale_from_fit_alone():
     np.testing.assert_allclose([mean, std], np.full((2, 2, 1), [[[100]], [[8.3]]]), atol=0.1)
 
 
+@pytest.mark.skipif(keras.backend.backend() == "jax", reason="Its steps are stateless.")
+def test_a_training_step_of_ones_own_learns_the_scale_and_a_test_step_does_not():
+    class Own(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.last = GaussianHead()
+
+        def call(self, x):
+            return self.last(x)
+
+        def train_step(self, data):
+            return self.test_step(data)
+
+        def test_step(self, data):
+            return {"loss": self.compute_loss(y=data[1], y_pred=self(data[0]))}
+
+    model, x = Own(), np.zeros((2, 1), "float32")
+    model.compile("sgd", GaussianNLL(), run_eagerly=True)
+    model.train_on_batch(x, np.array([90.0, 110.0]))
+    model.test_on_batch(x, np.zeros(2))
+    assert model.last.target_mean.numpy() == 100
+
+
 def test_a_head_that_cannot_learn_its_scale_or_its_spread_says_so():
     model = new_model(keras.layers.TimeDistributed(GaussianHead()), GaussianNLL(), shape=(2, 1))
     model.run_eagerly = True

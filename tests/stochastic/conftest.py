@@ -11,15 +11,26 @@ def seeded_weights():
     keras.utils.set_random_seed(0)
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def build():
     """`build(shape, *layers)` is a StochasticSequential with that input."""
     return lambda shape, *stack: us.models.StochasticSequential([keras.Input(shape), *stack])
 
 
-@pytest.fixture
-def classifier(build):
-    return build((6,), layers.Dense(16, "relu"), layers.Dropout(0.4), layers.Dense(3, "softmax"))
+@pytest.fixture(scope="session")
+def new_classifier(build):
+    def make():
+        keras.utils.set_random_seed(0)
+        stack = layers.Dense(16, "relu"), layers.Dropout(0.4), layers.Dense(3, "softmax")
+        return build((6,), *stack)
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def classifier(new_classifier):
+    """Shared, with its compiled programs, by the tests that do not change it."""
+    return new_classifier()
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The stochastic models are Keras models, and sampling leaves them as they were."""
 
 import gc
+import inspect
 import pickle
 import random
 import weakref
@@ -17,6 +18,11 @@ from uncertainty_suite.engine import Network
 
 core = pytest.mark.core
 on_tensorflow = pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="needs it")
+
+
+@pytest.fixture
+def classifier(new_classifier):
+    return new_classifier()
 
 
 def stack():
@@ -135,6 +141,18 @@ def test_a_callback_can_sample_during_fit(classifier, rows):
     classifier.fit(x, np.zeros(8), batch_size=4, callbacks=[sample], verbose=0)
     assert not np.array_equal(*seen)
     np.testing.assert_array_equal(seen[1], classifier.predict_samples(x, 2, seed=0))
+
+
+def test_help_shows_the_real_arguments():
+    def arguments(thing):
+        return list(inspect.signature(thing).parameters)
+
+    assert arguments(us.models.StochasticFunctional)[:3] == ["inputs", "outputs", "stochastic_mode"]
+    assert "from_logits" in arguments(us.models.PackedEnsemble)
+    for kind in ("StochasticSequential", "StochasticModel", "PackedEnsemble"):
+        for name in ("fit", "evaluate", "predict", "compile", "load_weights"):
+            ours, theirs = (getattr(each, name) for each in (getattr(us.models, kind), keras.Model))
+            assert arguments(ours) == arguments(theirs) and "Args:" in ours.__doc__
 
 
 def test_from_keras_needs_a_built_model():

@@ -30,30 +30,6 @@ _CALL_CONTEXT, _GLOBAL_GENERATOR = "current_call_ctx", "global_seed_generator"
 _PLAIN_LOADERS = re.compile(r"keras\.src\.layers\.(layer|core|convolutional)\b")
 
 
-def model_in_training() -> keras.Model | None:
-    """For a loss: the model whose training step has called it, if any.
-
-    Nothing else tells. Keras gives no `training` flag to a model whose `call` does not name it.
-    """
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_code is not keras.Model._compute_loss.__code__:
-        frame = frame.f_back
-    return frame.f_locals["self"] if frame is not None and frame.f_locals["training"] else None
-
-
-def callbacks_beside(callback: keras.callbacks.Callback) -> list[keras.callbacks.Callback]:
-    """For a callback whose hook is running: the very list of callbacks that Keras goes through.
-
-    Keras tells a callback nothing about the others. If it was called by hand, it stands alone.
-    """
-    frame: Any = sys._getframe()
-    while (frame := frame.f_back) is not None:
-        owner = frame.f_locals.get("self") if frame.f_code.co_name.startswith("on_") else None
-        if isinstance(owner, keras.callbacks.CallbackList) and callback in owner.callbacks:
-            return owner.callbacks
-    return [callback]
-
-
 def compiled_metrics(model: keras.Model) -> list[Any]:
     """The metrics, weighted or not, as they were given to `compile`."""
     found = model._compile_metrics

@@ -150,7 +150,7 @@ class PackedEnsemble(KerasPredictor, internals.Functional):
         """The number of members."""
         return self._means()[0].num_estimators
 
-    def member_outputs(self, x: Tree, training: bool = False) -> Tree:
+    def member_outputs(self, x: Tree, training: bool = False) -> keras.KerasTensor | Tree:
         """Each member's raw outputs, for a loss in a training loop of your own.
 
         Args:
