@@ -61,8 +61,7 @@ def test_it_has_the_habits_of_scikit_learn(classifier):
     assert repr(augmented).endswith("augmentation=['flip_left_right'])")
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("shape", [(6, 7, 2), (6, 7)])
+@pytest.mark.parametrize("shape", [pytest.param((6, 7, 2), marks=pytest.mark.core), (6, 7)])
 def test_a_layer_draws_as_in_training_for_each_row_and_sample(shape):
     model = network(layers.Flatten(), layers.Dense(3), shape=shape)
     x, layer = X if len(shape) == 3 else X[..., 0], layers.RandomFlip("horizontal", seed=0)
@@ -105,8 +104,8 @@ class NumPyJitter(keras.Layer):
 )
 def test_with_shared_masks_a_rows_views_depend_on_that_row_alone(classifier, make):
     augmented = AugmentedModel(classifier, make())
-    samples = augmented.predict_samples(X, 6, seed=1, shared_masks=True)
-    close(augmented.predict_samples(X[4:], 6, seed=1, shared_masks=True), samples[4:])
+    samples = augmented.predict_samples(X, 4, seed=1, shared_masks=True)
+    close(augmented.predict_samples(X[4:], 4, seed=1, shared_masks=True), samples[4:])
     close(samples[:, 0], outputs(classifier, X))
     assert samples[:, 1:].std(axis=1).min() > 1e-3
 

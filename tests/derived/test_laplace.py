@@ -209,8 +209,9 @@ def test_bad_input_is_refused_and_leaves_the_last_fit(regressor):
         LastLayerLaplace(laplace)
 
 
-def test_a_large_head_takes_the_kronecker_form_and_goes_stale_with_its_model():
-    model = network(layers.Dense(1500), layers.Softmax())
+def test_a_large_head_takes_the_kronecker_form_and_goes_stale_with_its_model(monkeypatch):
+    model = network(layers.Dense(200), layers.Softmax())
+    monkeypatch.setattr("uncertainty_suite.models.laplace._FULL_AT_MOST", 1100)
     laplace = LastLayerLaplace(model).fit(X)
     assert laplace.posterior_.basis.shape == (6, 6)
     with pytest.raises(ValueError, match="kronecker"):

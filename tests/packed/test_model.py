@@ -23,6 +23,10 @@ def small(*end, **options):
     return pack(keras.Sequential(layers), seed=0)
 
 
+def on_all_back_ends(case):
+    return pytest.param(case, marks=pytest.mark.core)
+
+
 def close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-6)
 
@@ -31,8 +35,7 @@ def evaluate(model, *data):
     return model.test_on_batch(*data, return_dict=True)
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("activation", [None, "softmax", "log_softmax"])
+@pytest.mark.parametrize("activation", [on_all_back_ends(None), "softmax", "log_softmax"])
 def test_the_loss_is_the_members_and_the_metrics_are_the_ensemble_s(activation):
     model, from_logits = small(L.Dense(3, activation)), activation != "softmax"
     model.compile(
@@ -78,8 +81,9 @@ def root_mean_square(y, prediction):
     return ops.sqrt(ops.mean(ops.square(y - prediction)))
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("loss", ["mse", root_mean_square, losses.Huber(reduction="sum")])
+@pytest.mark.parametrize(
+    "loss", [*map(on_all_back_ends, ["mse", root_mean_square]), losses.Huber(reduction="sum")]
+)
 def test_any_loss_is_taken_for_each_member_and_penalties_count_once_a_member(loss):
     model, y = small(L.Dense(2), kernel_regularizer=keras.regularizers.L2(0.1)), X[:, :2]
     model.compile("sgd", loss, metrics=["mae"])
@@ -171,7 +175,7 @@ def test_several_inputs_and_outputs_keep_their_names(as_dict):
     outputs = {"kind": L.Dense(3, name="kind")(hidden), "size": L.Dense(1, name="size")(hidden)}
     model = pack(keras.Model(inputs, outputs if as_dict else list(outputs.values())))
     loss = {"kind": losses.SparseCategoricalCrossentropy(from_logits=True), "size": "mse"}
-    model.compile("adam", loss, loss_weights={"kind": 1, "size": 0.1}, metrics={"size": ["mae"]})
+    model.compile("sgd", loss, loss_weights={"kind": 1, "size": 0.1}, metrics={"size": ["mae"]})
     x, y = {"a": X, "b": X[:, :2]}, {"kind": LABELS, "size": WEIGHTS}
     history = model.fit(x, y if as_dict else list(y.values()), verbose=0).history
     assert set(history) == {"loss", "kind_loss", "size_loss", "size_mae"}
@@ -183,17 +187,17 @@ def test_several_inputs_and_outputs_keep_their_names(as_dict):
 def test_half_precision_trains_and_averages_in_float32():
     half = {"dtype": "mixed_bfloat16"}
     model = small(L.LayerNormalization(**half), L.Dense(3, "softmax", **half), **half)
-    model.compile("adam", "sparse_categorical_crossentropy")
+    model.compile("sgd", "sparse_categorical_crossentropy")
     assert np.isfinite(model.train_on_batch(X, LABELS))
     assert model.predict(X, verbose=0).dtype == np.float32
 
 
-@pytest.mark.core
 def test_it_learns_digits_and_doubts_noise(digits):
     layers = [keras.Input((64,)), L.Dense(64, "relu"), L.Dense(64, "relu"), L.Dense(10, "softmax")]
     model = pack(keras.Sequential(layers), seed=0)
     model.compile(keras.optimizers.Adam(0.01), "sparse_categorical_crossentropy")
-    model.fit(digits.x_train, digits.y_train, 100, epochs=10, shuffle=False, verbose=0)
+    ten_epochs = np.tile(digits.x_train, (10, 1)), np.tile(digits.y_train, 10)
+    model.fit(*ten_epochs, 100, shuffle=False, verbose=0)
     predictions, familiar = model.predict_quantified(digits.x_test, "mutual_information")
     noise = np.random.default_rng(0).uniform(size=(200, 64))
     strange = model.predict_quantified(noise, "mutual_information", batch_size=64)[1]

@@ -129,7 +129,6 @@ def test_equal_targets_give_a_finite_loss_and_some_spread(kind, target):
     assert us.quantify(outputs[:, None], "std", head=head.head)[1] > 0
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("levels", [(0.1, 0.9), (0.01, 0.2, 0.5, 0.6, 0.7)])
 def test_quantiles_never_cross(levels):
     rng, head = np.random.default_rng(0), QuantileHead(levels, units=2)

@@ -6,13 +6,12 @@ from scipy.special import expit, softmax
 
 import uncertainty_suite as us
 
-pytestmark = pytest.mark.core
-
 
 def assert_pairs_close(found, expected):
     np.testing.assert_allclose(np.array(found), np.array(expected), atol=1e-5)
 
 
+@pytest.mark.core
 def test_all_nine_in_one_call_match_the_arrays(classifier, rows):
     x = rows(30, 6)
     point, sampled = ["sm", "pcs", "se", "deep_gini"], ["vr", "pe", "mi", "ms", "std"]
@@ -23,6 +22,7 @@ def test_all_nine_in_one_call_match_the_arrays(classifier, rows):
         assert_pairs_close(pair, wanted)
 
 
+@pytest.mark.core
 @pytest.mark.parametrize(
     ("units", "loss", "squash"),
     [
@@ -50,6 +50,7 @@ class Head(keras.Model):
         return self.dense(self.dropout(x))
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("subclassed", [False, True])
 def test_a_linear_head_is_no_probability_even_if_it_looks_like_one(subclassed):
     model = (
@@ -100,6 +101,7 @@ def test_one_sigmoid_unit(build):
     np.testing.assert_allclose(bits, [0.080793, 1, 0.080793], atol=1e-5)
 
 
+@pytest.mark.core
 def test_multi_label_in_a_subclassed_model(rows):
     model, x = Head(4, "sigmoid"), rows(5, 6)
     probs = model.predict(x, verbose=0)
@@ -113,6 +115,7 @@ def test_pixels_give_maps(build, rows):
         assert classes.shape == scores.shape == (2, 8, 8)
 
 
+@pytest.mark.core
 def test_results_take_the_structure_of_the_outputs(rows):
     inputs, x = keras.Input((6,)), rows(5, 6)
     hidden = layers.Dropout(0.3)(inputs)
@@ -130,18 +133,18 @@ def test_results_take_the_structure_of_the_outputs(rows):
         model.predict_quantified(x, {"b": "std"}, 8)
 
 
-@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, 1e300])
-def test_a_bad_input_that_the_network_swallows_is_nan_alone(build, rows, bad):
+@pytest.mark.core
+def test_a_bad_input_that_the_network_swallows_is_nan_alone(build, rows):
     stack = [layers.ReLU(max_value=1), layers.MaxPooling1D(), layers.Flatten(), layers.Dropout(0.3)]
     model, x = build((4, 2), *stack, layers.Dense(3, "softmax")), rows(5, 4, 2).astype(float)
     clean = model.predict_quantified(x, ["vr", "pcs"], seed=0)
-    x[2, 1, 0] = bad
-    for (classes, scores), pair in zip(
-        model.predict_quantified(x, ["vr", "pcs"], seed=0), clean, strict=True
-    ):
-        assert classes[2] == -1 and np.isnan(scores[2])
-        np.testing.assert_array_equal(np.delete(scores, 2), np.delete(pair[1], 2))
-    assert np.isnan(model.predict_samples(x)).all(axis=(1, 2)).tolist() == [0, 0, 1, 0, 0]
+    for bad in (np.nan, np.inf, -np.inf, 1e300):
+        x[2, 1, 0] = bad
+        found = model.predict_quantified(x, ["vr", "pcs"], seed=0)
+        for (classes, scores), pair in zip(found, clean, strict=True):
+            assert classes[2] == -1 and np.isnan(scores[2])
+            np.testing.assert_array_equal(np.delete(scores, 2), np.delete(pair[1], 2))
+        assert np.isnan(model.predict_samples(x)).all(axis=(1, 2)).tolist() == [0, 0, 1, 0, 0]
 
 
 def test_a_model_that_handles_nan_can_say_so(build):
@@ -152,12 +155,14 @@ def test_a_model_that_handles_nan_can_say_so(build):
     np.testing.assert_allclose(scores, [expit(5), np.nan], rtol=1e-5)
 
 
+@pytest.mark.core
 def test_a_nan_token_does_not_fail_its_batch(build):
     stack = [layers.Embedding(5, 3), layers.Flatten(), layers.Dropout(0.5)]
     scores = build((2,), *stack).predict_quantified(np.array([[1, np.nan], [1, 2]]), "std")[1]
     assert np.isnan(scores).all(axis=1).tolist() == [True, False]
 
 
+@pytest.mark.core
 def test_no_rows(classifier):
     pairs = classifier.predict_quantified(np.empty((0, 6)), ["vr", "std"])
     assert [part.shape for pair in pairs for part in pair] == [(0,), (0,), (0, 3), (0, 3)]
@@ -165,6 +170,7 @@ def test_no_rows(classifier):
     assert classifier.predict_quantified(iter([]), "vr")[1].shape == (0,)
 
 
+@pytest.mark.core
 def test_mixed_precision(build, rows):
     policy = {"dtype": "mixed_bfloat16"}
     stack = [layers.Dense(8, **policy), layers.Dropout(0.2, **policy)]

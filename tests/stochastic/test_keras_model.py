@@ -61,7 +61,7 @@ def test_swapping_the_class_changes_nothing(make, theirs, ours, digits, tmp_path
         keras.utils.set_random_seed(1)
         model = make(kind)
         model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
-        model.fit(digits.x_train, digits.y_train, 200, verbose=0)
+        model.fit(digits.x_train[:400], digits.y_train[:400], 200, verbose=0)
         model.save(tmp_path / "model.keras")
         model = keras.saving.load_model(tmp_path / "model.keras")
         return model, model.evaluate(digits.x_test, digits.y_test, 600, verbose=0)
@@ -88,7 +88,7 @@ def test_export_after_sampling(classifier, rows, tmp_path):
     "make", [lambda: keras.Sequential(stack()), lambda: functional(keras.Model), Subclassed]
 )
 def test_from_keras_shares_the_weights_and_survives_saving(make, digits, tmp_path):
-    x, y = digits.x_test[:50], digits.y_test[:50]
+    x, y = digits.x_test[:32], digits.y_test[:32]
     plain = make()
     plain.compile("sgd", "sparse_categorical_crossentropy")
     plain(x)

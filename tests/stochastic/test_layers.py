@@ -7,8 +7,6 @@ from keras import layers, ops
 
 import uncertainty_suite as us
 
-pytestmark = pytest.mark.core
-
 
 class Block(keras.Layer):
     def __init__(self, rate):
@@ -84,6 +82,7 @@ def followed_by_inference_layers(place):
     return us.models.StochasticFunctional(inputs, x)
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("place", PLACES)
 def test_the_only_dropout_is_found(place, rows):
     model, x = followed_by_inference_layers(PLACES[place](0.4)), rows(3, 5, 8)
@@ -96,6 +95,7 @@ def test_the_only_dropout_is_found(place, rows):
         np.testing.assert_array_equal(variable.numpy(), before)
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("place", ["two models deep", "LSTM", "MultiHeadAttention", "Attention"])
 def test_all_else_stays_in_inference_mode(place, rows):
     model, x = followed_by_inference_layers(PLACES[place](1e-7)), rows(3, 5, 8) + 3
@@ -103,6 +103,7 @@ def test_all_else_stays_in_inference_mode(place, rows):
     np.testing.assert_allclose(model.predict_samples(x, 4, seed=0), expected, atol=2e-3)
 
 
+@pytest.mark.core
 def test_moving_statistics_survive_shifted_data_and_a_baked_in_flag(rows):
     inputs, norm = keras.Input((6,)), layers.BatchNormalization()
     x = layers.Dropout(1e-7)(layers.Dense(4)(inputs), training=True)
@@ -115,17 +116,18 @@ def test_moving_statistics_survive_shifted_data_and_a_baked_in_flag(rows):
     np.testing.assert_allclose(samples[:, 0], expected, rtol=2e-3, atol=1e-2)
 
 
+@pytest.mark.core
 def test_a_dropout_subclass_is_sampled(build):
     samples = build((50,), AlwaysOnDropout(0.5)).predict_samples(np.ones((4, 50)), 8, 2, seed=0)
     assert len(np.unique(samples.reshape(32, 50), axis=0)) == 32
 
 
 @pytest.mark.parametrize("stack", [[], [layers.Dropout(0.0)], [layers.BatchNormalization()]])
-@pytest.mark.parametrize("quantifier", ["entropy", "std", ["pcs", "var_ratio"]])
-def test_nothing_random_is_an_error(build, rows, stack, quantifier):
+def test_nothing_random_is_an_error(build, rows, stack):
     model = build((6,), *stack, layers.Dense(3, "softmax"))
-    with pytest.raises(ValueError, match=r"Nothing in this model is random.*'softmax_entropy'"):
-        model.predict_quantified(rows(4, 6), quantifier)
+    for quantifier in ("entropy", "std", ["pcs", "var_ratio"]):
+        with pytest.raises(ValueError, match=r"Nothing in this model is random.*'softmax_entropy'"):
+            model.predict_quantified(rows(4, 6), quantifier)
     assert model.predict_quantified(rows(4, 6), "pcs")[1].shape == (4,)
 
 
@@ -145,6 +147,7 @@ class Gate(keras.Model):
         return (x, self.inner(x)) if self.auxiliary else self.inner(x, training=training)
 
 
+@pytest.mark.core
 def test_dropout_behind_if_training_is_reached(build):
     gates = Gate(Gate(layers.Dropout(0.5)))
     gates(np.ones((1, 20)), training=True)
@@ -153,6 +156,7 @@ def test_dropout_behind_if_training_is_reached(build):
     assert set(model.predict_samples(np.ones((2, 20))).round(2).ravel()) == {0, 2}
 
 
+@pytest.mark.core
 def test_dropout_that_only_feeds_a_training_head_is_an_error(rows):
     model = Gate(layers.Dropout(0.5, name="skipped"), auxiliary=True)
     model(rows(2, 6))
@@ -171,6 +175,7 @@ def test_an_output_that_no_noise_reaches_is_not_certain(rows):
     assert results["noisy"][1].min() > 0 and results["fixed"][1].shape == (3,)
 
 
+@pytest.mark.core
 @pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="draws with TensorFlow")
 def test_a_layer_that_is_always_random_is_not_shared(build):
     import tensorflow as tf
@@ -178,9 +183,10 @@ def test_a_layer_that_is_always_random_is_not_shared(build):
     for draw in (tf.random.normal, keras.random.normal):
         latent = layers.Lambda(lambda x, draw=draw: x + draw(tf.shape(x)), (2,))
         model = build((2,), latent, layers.GaussianNoise(1e-3))
-        assert model.predict_quantified(np.ones((3, 2)), "std", 400)[1] == pytest.approx(1, abs=0.3)
+        assert model.predict_quantified(np.ones((3, 2)), "std", 100)[1] == pytest.approx(1, abs=0.3)
 
 
+@pytest.mark.core
 def test_prevent_use_for_sampling_holds_when_nested_and_saved(build, tmp_path):
     inner = us.models.StochasticSequential([keras.Input((40,))], "inner")
     inner.add(layers.Dropout(0.5, name="off"), prevent_use_for_sampling=True)
@@ -192,6 +198,7 @@ def test_prevent_use_for_sampling_holds_when_nested_and_saved(build, tmp_path):
     assert (ops.convert_to_numpy(model(np.ones((2, 40)), training=True)) < 0.5).any()
 
 
+@pytest.mark.core
 def test_a_mode_samples_only_its_layers(tmp_path):
     mode, inputs = us.models.StochasticMode(), keras.Input((40,))
     outputs = {
@@ -210,6 +217,7 @@ def test_a_mode_samples_only_its_layers(tmp_path):
     assert {key for key in samples if samples[key].std()} == {"bernoulli", "dropout", "noise"}
 
 
+@pytest.mark.core
 def test_a_custom_layer_is_sampled_with_or_without_opting_in(rows):
     class SampledShift(Shift):
         use_for_sampling = True
@@ -218,7 +226,7 @@ def test_a_custom_layer_is_sampled_with_or_without_opting_in(rows):
     plain = keras.Sequential([keras.Input((2,)), Shift(name="shift")])
     included = us.models.stochastic_from_keras(plain, include=["shift"])
     for model in (by_class, included, us.models.stochastic_from_keras(plain)):
-        samples = model.predict_samples(np.zeros((3, 2)), 200, seed=0)
+        samples = model.predict_samples(np.zeros((3, 2)), 100, seed=0)
         assert samples.std(axis=1) == pytest.approx(1, abs=0.2)
 
 

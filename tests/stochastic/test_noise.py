@@ -8,9 +8,8 @@ from scipy import stats
 
 import uncertainty_suite as us
 
-pytestmark = pytest.mark.core
 
-
+@pytest.mark.core
 @pytest.mark.parametrize(
     ("kind", "setting"),
     [
@@ -47,6 +46,7 @@ def test_no_two_pairs_share_their_noise(build):
     assert abs(np.corrcoef(samples.reshape(-1, 4).T) - np.eye(4)).max() < 0.01
 
 
+@pytest.mark.core
 def test_each_layer_and_each_call_of_it_draws_anew():
     inputs, shared = keras.Input((200,)), layers.Dropout(0.5)
     model = us.models.StochasticFunctional(
@@ -56,6 +56,7 @@ def test_each_layer_and_each_call_of_it_draws_anew():
     assert abs(np.corrcoef(masks) - np.eye(3)).max() < 0.025
 
 
+@pytest.mark.core
 @pytest.mark.parametrize(
     ("make", "shape", "shared_axes"),
     [
@@ -72,6 +73,7 @@ def test_masks_are_shared_along_the_right_axes(build, make, shape, shared_axes):
         assert (np.ptp(samples, axis).max() == 0) == (axis in shared_axes)
 
 
+@pytest.mark.core
 def test_the_seed_decides_whatever_the_batch_size(build, rows):
     model = build((9,), layers.GaussianNoise(0.5), layers.Dropout(0.3))
     x = rows(37, 9)
@@ -83,6 +85,7 @@ def test_the_seed_decides_whatever_the_batch_size(build, rows):
     assert not np.allclose(model.predict_samples(x, 8), model.predict_samples(x, 8))
 
 
+@pytest.mark.core
 def test_every_back_end_gives_these_bits(build):
     kept = build((16,), layers.Dropout(0.5)).predict_samples(np.ones((2, 16)), 2, seed=7) > 0
     assert np.packbits(kept).tobytes().hex() == "2b1325d850062be5"

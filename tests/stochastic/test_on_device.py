@@ -11,8 +11,6 @@ from uncertainty_suite.engine import backend, programs
 from uncertainty_suite.quantifiers.arrays import argmax, namespace
 from uncertainty_suite.quantifiers.stopping import student_tail
 
-pytestmark = pytest.mark.core
-
 
 @pytest.fixture(autouse=True)
 def events(monkeypatch):
@@ -51,6 +49,7 @@ class Jitter(keras.Layer):
         return x + keras.random.normal(keras.ops.shape(x), seed=self.seeds) if training else x
 
 
+@pytest.mark.core
 def test_every_quantifier_gives_what_it_gives_on_the_host(classifier, rows):
     x = rows(9, 6)
     x[4, 0] = np.nan
@@ -62,6 +61,7 @@ def test_every_quantifier_gives_what_it_gives_on_the_host(classifier, rows):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("noise", [lambda: layers.Dropout(0.5), Jitter])
 def test_the_host_waits_once_a_batch_for_results_of_a_fixed_size(build, rows, events, noise):
     model, x = build((6,), noise(), layers.Dense(30, "softmax")), rows(8, 6)
@@ -70,11 +70,13 @@ def test_the_host_waits_once_a_batch_for_results_of_a_fixed_size(build, rows, ev
         assert fetched(events, lambda n=count: model.predict_quantified(x, "mi", n)) == [8 * 7]
 
 
+@pytest.mark.core
 def test_the_next_batch_is_started_before_one_is_waited_for(classifier, rows, events):
     fetched(events, lambda: classifier.predict_quantified(rows(12, 6), "vr", 4, batch_size=4))
     assert events == ["start", "start", 28, "start", 28, 28]
 
 
+@pytest.mark.core
 def test_the_stopping_rule_fetches_no_samples_and_decides_as_the_host_does(
     classifier, rows, events, monkeypatch
 ):
@@ -87,6 +89,7 @@ def test_the_stopping_rule_fetches_no_samples_and_decides_as_the_host_does(
     np.testing.assert_allclose(on_device, call(), atol=1e-5)
 
 
+@pytest.mark.core
 def test_a_users_formula_is_traced_if_it_can_be_and_follows_its_settings(classifier, rows, events):
     class Shifted(us.quantifiers.Quantifier):
         takes_samples, shift = True, 0.0
@@ -126,6 +129,7 @@ def test_a_formula_that_calls_the_users_own_code_is_never_frozen(classifier, row
         np.testing.assert_allclose(scores, value, rtol=1e-5)
 
 
+@pytest.mark.core
 def test_a_spread_far_from_zero_keeps_its_precision(build):
     model, x = build((2,), layers.GaussianNoise(0.18)), np.full((50, 2), 1e6)
     samples = model.predict_samples(x, 64, seed=0)
@@ -146,6 +150,7 @@ def test_an_enormous_number_of_samples_is_refused(classifier, rows):
         classifier.predict_quantified(rows(1, 6), "mi", 10**9)
 
 
+@pytest.mark.core
 @pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="JAX gives NaN")
 def test_a_token_out_of_range_is_refused_under_xla_too(build):
     parts = [layers.Embedding(5, 4), layers.Dropout(0.5), layers.Flatten(), layers.Dense(16)]

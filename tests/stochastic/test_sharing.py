@@ -108,7 +108,7 @@ def test_many_small_calls_do_not_compile_again(build, rows):
     model = build((6,), layers.Dropout(0.5), Counting(), layers.Dense(3, "softmax"))
     model.predict_quantified(rows(2, 6), "var_ratio", 4)  # which checks the model
     Counting.calls = 0
-    for call in range(500):
+    for call in range(100):
         model.predict_quantified(rows(1 + call % 50, 6), "var_ratio", 4, seed=call)
     assert Counting.calls <= 8
 

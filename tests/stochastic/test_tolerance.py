@@ -1,5 +1,7 @@
 """Adaptive sampling, on models whose true scores are known."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -20,6 +22,14 @@ class Count(us.quantifiers.Quantifier):
         return np.full(len(samples), samples.shape[1]), samples.mean(axis=1)[:, 0]
 
 
+@pytest.fixture(scope="module")
+def noisy_sigmoid(build):
+    """`noisy_sigmoid(units)` adds standard normal noise to its inputs, which are logits."""
+    return functools.cache(
+        lambda units: build((units,), layers.GaussianNoise(1.0), layers.Activation("sigmoid"))
+    )
+
+
 @pytest.mark.core
 def test_each_input_stops_when_its_standard_error_is_reached(build):
     model = build((1,), layers.GaussianDropout(0.5))  # the standard deviation is the input
@@ -33,8 +43,8 @@ def test_each_input_stops_when_its_standard_error_is_reached(build):
     np.testing.assert_allclose(means, expected, rtol=1e-4)
 
 
-def test_a_narrow_unanimous_vote_is_not_taken_for_certainty(build):
-    model = build((1,), layers.GaussianNoise(1.0), layers.Activation("sigmoid"))
+def test_a_narrow_unanimous_vote_is_not_taken_for_certainty(noisy_sigmoid):
+    model = noisy_sigmoid(1)
     x = np.full((500, 1), stats.norm.isf(0.1))  # eight votes agree 43% of the time
     scores = model.predict_quantified(x, "var_ratio", seed=0, tolerance=0.03)[1]
     assert (scores == 0).mean() < 0.05
@@ -42,8 +52,8 @@ def test_a_narrow_unanimous_vote_is_not_taken_for_certainty(build):
 
 
 @pytest.mark.parametrize("as_confidence", [None, True])
-def test_undrawn_votes_are_filled_in_with_their_chance(build, as_confidence):
-    model = build((2,), layers.GaussianNoise(1.0), layers.Activation("sigmoid"))
+def test_undrawn_votes_are_filled_in_with_their_chance(noisy_sigmoid, as_confidence):
+    model = noisy_sigmoid(2)
     chances = np.array([0.03, 0.2])  # of a vote for class 0, in each of two units
     x = np.tile(stats.norm.isf(chances), (2000, 1))
     _, scores = model.predict_quantified(x, "vr", 64, None, as_confidence, seed=0, tolerance=0.2)
@@ -55,14 +65,13 @@ def test_undrawn_votes_are_filled_in_with_their_chance(build, as_confidence):
 
 
 @pytest.mark.parametrize("as_confidence", [None, True])
-def test_inputs_that_never_settle_get_the_full_result(build, as_confidence):
-    model = build((1,), layers.GaussianNoise(1.0), layers.Activation("sigmoid"))
+def test_inputs_that_never_settle_get_the_full_result(noisy_sigmoid, as_confidence):
+    model = noisy_sigmoid(1)
     x, options = np.linspace(-1, 1, 30)[:, None], {"as_confidence": as_confidence, "seed": 0}
     early = model.predict_quantified(x, ["vr", "pe"], tolerance=1e-6, **options)
     np.testing.assert_allclose(early, model.predict_quantified(x, ["vr", "pe"], **options), 1e-5)
 
 
-@pytest.mark.core
 @pytest.mark.parametrize(("trunk", "count"), [(4, 8), (256, 64)])
 def test_all_samples_are_drawn_where_rounds_would_cost_more(build, rows, trunk, count):
     shared = [layers.Dense(trunk), layers.Dense(4)]
@@ -97,7 +106,6 @@ def test_a_tolerance_may_be_any_kind_of_number(build):
     assert (counts == 8).all()
 
 
-@pytest.mark.core
 def test_no_pass_has_more_inputs_than_the_batch_size(classifier, rows, monkeypatch):
     x, sizes = rows(50, 6), []
     start = Sampler._passes
@@ -168,5 +176,5 @@ def trained_on_digits(digits):
     stack = [layers.Dropout(0.2), layers.Dense(100, "relu"), layers.Dense(10, "softmax")]
     model = us.models.StochasticSequential([keras.Input((64,)), *stack])
     model.compile(keras.optimizers.Adam(0.02), "sparse_categorical_crossentropy")
-    model.fit(digits.x_train, digits.y_train, batch_size=200, epochs=40, verbose=0)
+    model.fit(np.tile(digits.x_train, (40, 1)), np.tile(digits.y_train, 40), 200, verbose=0)
     return model

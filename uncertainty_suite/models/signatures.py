@@ -1,6 +1,7 @@
 """Decorators with which editors and `help` show the real arguments of our Keras models."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -14,9 +15,9 @@ def passes_on_to(keras_method: _Function) -> Callable[[Callable[..., Any]], _Fun
     """
 
     def decorate(method: Callable[..., Any]) -> _Function:
-        texts = (method.__doc__, keras_method.__doc__)
+        texts = (method.__doc__, inspect.getdoc(keras_method))
         functools.update_wrapper(method, keras_method, assigned=("__name__",))
-        method.__doc__ = "\n\n        ".join(text.strip() for text in texts if text)
+        method.__doc__ = "\n\n".join(text for text in texts if text)
         return cast(_Function, method)
 
     return decorate

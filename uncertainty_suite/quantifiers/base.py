@@ -58,7 +58,8 @@ class Quantifier(ABC):
         """Apply the formula to a chunk of inputs. Users call `quantify`, which checks them first.
 
         Args:
-            outputs: Of shape `(inputs, samples, ...)` if `takes_samples`, or else `(inputs, ...)`.
+            outputs, probs, samples: Its one argument, by whichever name a subclass gives it. The
+                shape is `(inputs, samples, ...)` if `takes_samples`, or else `(inputs, ...)`.
 
         Returns:
             Predictions and scores, each with the inputs on the first axis.
