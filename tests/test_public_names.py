@@ -10,6 +10,7 @@ import keras
 import pytest
 
 REFERENCE = (Path(__file__).parent.parent / "docs" / "api.md").read_text()
+KERAS_BASES = (keras.Layer, keras.Model, keras.Loss)
 
 
 def is_ours(thing):
@@ -48,7 +49,7 @@ def public_callables():
         for base in ours:
             for name, member in vars(base).items():
                 function = getattr(member, "__func__", member)
-                is_keras_hook = hasattr(keras.Layer, name) and issubclass(base, keras.Layer)
+                is_keras_hook = any(issubclass(thing, k) and hasattr(k, name) for k in KERAS_BASES)
                 if inspect.isfunction(function) and not name.startswith("_") and not is_keras_hook:
                     method = getattr(thing, name)
                     home = base.__module__.split(".")[1]
