@@ -1,26 +1,38 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # The tests' networks are so small that optimising them takes longer than it saves.
-PYTEST := XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/pytest -q -n 2 --dist loadfile
+PYTEST := XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/pytest -q
+ON_TWO_CORES := -n 2 --dist loadfile
+CHECKS := test-tensorflow test-jax test-oldest-keras test-keras-hub lint docs
 OLDEST := .venv/keras-3.14.0
 INSIDE_KERAS := $(addprefix tests/,derived engine features packed/test_layers.py regression stochastic \
 	ensemble/test_real_models.py laws/test_as_in_training.py laws/test_as_predict.py)
 HUB := .venv/keras-hub
 
-.PHONY: demo test test-torch lint docs pictures
+.PHONY: demo test test-torch pictures $(CHECKS)
 
 demo: .venv/.package
 	$(BIN)/uncertainty-suite demo
 
-test: lint docs $(OLDEST) $(HUB)
-	KERAS_BACKEND=tensorflow $(PYTEST)
-	KERAS_BACKEND=tensorflow PYTHONPATH=$(CURDIR)/$(OLDEST) $(PYTEST) -m core -k "not stored" $(INSIDE_KERAS)
-	KERAS_BACKEND=tensorflow PYTHONPATH=$(CURDIR)/$(HUB) $(PYTEST) tests/hub
+# The checks run side by side, so that no core waits for the last test of one of them.
+test: .venv/.tools
+	$(MAKE) --jobs=3 --keep-going $(CHECKS)
+
+test-tensorflow: .venv/.tools
+	KERAS_BACKEND=tensorflow $(PYTEST) $(ON_TWO_CORES)
+
+test-jax: .venv/.tools
 	KERAS_BACKEND=jax $(PYTEST) -m core
+
+test-oldest-keras: .venv/.tools $(OLDEST)
+	KERAS_BACKEND=tensorflow PYTHONPATH=$(CURDIR)/$(OLDEST) $(PYTEST) -m core -k "not stored" $(INSIDE_KERAS)
+
+test-keras-hub: $(HUB)
+	KERAS_BACKEND=tensorflow PYTHONPATH=$(CURDIR)/$(HUB) $(PYTEST) tests/hub
 
 test-torch: .venv/.tools
 	$(BIN)/pip install -q -e ".[torch]"
-	KERAS_BACKEND=torch $(PYTEST) -m core
+	KERAS_BACKEND=torch $(PYTEST) $(ON_TWO_CORES) -m core
 
 lint: .venv/.tools
 	$(BIN)/ruff check .
@@ -55,5 +67,5 @@ $(HUB): | .venv/.tools
 	touch $@
 
 .venv/.tools: setup.cfg | $(BIN)/pip
-	$(BIN)/pip install -q -e ".[dev,jax,dask,export]"
+	$(BIN)/pip install -q --no-compile -e ".[dev,jax,dask,export]"
 	touch $@ .venv/.package

@@ -13,6 +13,8 @@ from .contract import Specimen, as_tensors
 
 ZOO = {}
 CORE = pytest.mark.core
+# For a specimen that differs only in its noise needs none of these checks, which turn noise off.
+NOISELESS_CHECKS = ("auto_monitor", "drift_extractors", "calibrators", "extracted_logits")
 WORDS = ["the", "a", "cat", "dog", "sat", "ran", "on", "under", "mat", "tree"]
 
 
@@ -91,7 +93,7 @@ def sequential():
     return stack(layers.BatchNormalization(), layers.Dropout(0.3))
 
 
-@specimen(noise=None)
+@specimen(noise=None, without=("auto_monitor",))
 def no_noise():
     return stack(layers.BatchNormalization())
 
@@ -212,7 +214,12 @@ class AugmentsByGlobal(Flattens):
         return super().call(AUGMENTATION(x), training)
 
 
-@specimen(normal(4, 4, 1), CORE, twin=lambda: called(Flattens(), normal(4, 4, 1)))
+@specimen(
+    normal(4, 4, 1),
+    CORE,
+    twin=lambda: called(Flattens(), normal(4, 4, 1)),
+    without=("auto_monitor",),
+)
 def module_level_augmentation():
     return called(AugmentsByGlobal(), normal(4, 4, 1))
 
@@ -274,12 +281,13 @@ for name, (drop, marks) in OWN_DROPOUT.items():
         lambda drop=drop: stack(layers.Dropout(0.01), drop()),
         VECTORS,
         noise="own",
-        without=("lazy_ensemble",) if "module" in name else (),  # Keras's safe mode loads neither
+        # Keras's safe mode loads neither kind of module.
+        without=(*NOISELESS_CHECKS, *["lazy_ensemble"] * ("module" in name)),
         marks=marks,
     )
 
 
-@specimen(noise="own")
+@specimen(noise="own", without=NOISELESS_CHECKS)
 def stochastic_depth():
     """ConvNeXt's layer, which draws from Keras's global generator."""
     x = keras.Input((6,))
@@ -303,7 +311,8 @@ def constant_series(rng, count):
     return VECTORS(rng, count)[:, None].repeat(20, axis=1)
 
 
-@specimen(constant_series, CORE, only_on("tensorflow", "torch"))  # JAX trains with one mask
+# JAX trains with one mask for all steps.
+@specimen(constant_series, CORE, only_on("tensorflow", "torch"), without=("auto_monitor",))
 def dropout_in_a_cell():
     x = keras.Input((20, 6))
     steps = layers.RNN(DroppingCell(), return_sequences=True)(x)
@@ -319,7 +328,7 @@ def on_a_backbone(frozen):
     return keras.Model(x, head(layers.Dropout(0.1, name="on")(hidden)))
 
 
-@specimen(VECTORS, CORE, twin=partial(on_a_backbone, False))
+@specimen(VECTORS, CORE, twin=partial(on_a_backbone, False), without=NOISELESS_CHECKS)
 def frozen_backbone():
     return on_a_backbone(True)
 
@@ -371,7 +380,7 @@ class TrainsItself(keras.Model):
         raise AssertionError("Nothing here trains.")
 
 
-@specimen()
+@specimen(without=("auto_monitor", "drift_extractors"))
 def own_train_step():
     x = keras.Input((6,))
     model = TrainsItself(x, head(layers.Dropout(0.3)(layers.Dense(12, "tanh")(x))))

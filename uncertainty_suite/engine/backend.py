@@ -59,12 +59,23 @@ def weights_lock(model: keras.Layer) -> AbstractContextManager[Any]:
     return _locks.setdefault(model, threading.RLock()) if _NAME == "jax" else nullcontext()
 
 
-def assign(variable: keras.Variable, value: np.ndarray) -> None:
-    """`variable.assign(value)` for a value of its shape and type, at under half the cost."""
-    if _NAME == "tensorflow":
-        variable.value.assign(value, read_value=False)
+def snapshot(weights: list[keras.Variable]) -> Callable[[], None]:
+    """A function that gives these weights their present values again, as fast as can be.
+
+    TensorFlow's tensors never change, so there it keeps them, and assigning them copies nothing.
+    """
+    held = [weight.value for weight in weights]
+    if _NAME == "tensorflow" and all(type(x).__name__ == "ResourceVariable" for x in held):
+        assign = sys.modules["tensorflow"].raw_ops.AssignVariableOp
+        steps = [functools.partial(assign, resource=x.handle, value=x.read_value()) for x in held]
     else:
-        variable.assign(value)
+        steps = [functools.partial(x.assign, np.array(x.numpy())) for x in weights]
+
+    def restore() -> None:
+        for step in steps:
+            step()
+
+    return restore
 
 
 def joint_reader(

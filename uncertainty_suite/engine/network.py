@@ -220,9 +220,12 @@ class Network:
             return KERAS_BATCH_SIZE
         if source.example is None or source.rows in (0, 1):
             return 1
+        return sizes.rows_for_a_pass(self.width(source))
+
+    def width(self, source: Source) -> float:
+        """The number of elements for each row of `source` in the model's largest activation."""
         example = self.row_like(source)
-        key = "width", sizes.size_class(example)
-        return sizes.rows_for_a_pass(self.cached(key, lambda: self._width(example)))
+        return self.cached(("width", sizes.size_class(example)), lambda: self._width(example))
 
     def batches(
         self, source: Source, size: int | None, handles_nan: bool = False
@@ -343,7 +346,6 @@ class Network:
         return function
 
     def _width(self, example: Tree) -> float:
-        """The number of elements for each row in the model's largest activation."""
         widths = [sizes.widest(inputs.symbolic(example, sizes.PROBE_ROWS))]
         observe = observing(lambda *call: widths.append(sizes.widest(sizes.computed(*call))))
         self.trace(self.route.forward(self.view(observe)), example)

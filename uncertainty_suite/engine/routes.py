@@ -122,8 +122,11 @@ class Route:
 
 def overrides(model: keras.Layer, *names: str) -> bool:
     """Whether the user's code overrides any of these methods of Keras's."""
-    owners = [model, *filter(closures.is_users, type(model).__mro__)]
-    return any(name in vars(owner) for owner in owners for name in names)
+    return any(
+        name in vars(owner) and (owner is model or closures.is_users(owner))
+        for owner in (model, *type(model).__mro__)
+        for name in names
+    )
 
 
 def has_own_predict(model: keras.Layer) -> bool:

@@ -119,7 +119,8 @@ def _run_model(
         return estimate, reading.real, reading.scores, finite_rows(estimate, reading.known)
 
     runner = deciding.new_runner(guard, finish)
-    found, has_finite_input = runner.run(runner.open(rows.inputs()), guard.batch_size, "auto")
+    source = runner.open(rows.inputs())
+    found, has_finite_input = runner.run(source, guard.batch_size, "auto", once=True)
     estimate, real, scores, has_finite_output = found
     valid = has_finite_input & has_finite_output
     if not valid.all():

@@ -14,7 +14,7 @@ from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.engine import Network, backend, key_of, programs, sizes
 from uncertainty_suite.engine.programs import Program
-from uncertainty_suite.features import NotApplicable
+from uncertainty_suite.features import Activations, NotApplicable
 from uncertainty_suite.guard.wrapped import keras_model_of
 from uncertainty_suite.models import LazyEnsemble
 from uncertainty_suite.models.derived import Derived
@@ -91,16 +91,22 @@ class Runner:
         return self._predictor.open_inputs(x, self._request, steps)
 
     def run(
-        self, source: Source, batch_size: int | None, verbose: Verbosity
+        self, source: Source, batch_size: int | None, verbose: Verbosity, once: bool = False
     ) -> tuple[Tree, np.ndarray]:
-        """The results for an opened source that has an example, and which inputs were finite."""
+        """The results for an opened source that has an example, and which inputs were finite.
+
+        Args:
+            once: Whether this is the runner's only run. A small one then compiles no program.
+        """
 
         def counted(parts: Iterator[tuple[Tree, np.ndarray]]) -> Iterator[Tree]:
             for part in parts:
                 yield part
                 advance(len(part[1]))
 
-        if (program := self._program(source)) is None:
+        if once and self._is_small(source):
+            parts = self._on_host(source, batch_size, compiles_monitors=False)
+        elif (program := self._program(source)) is None:
             parts = self._on_host(source, batch_size)
         else:
             parts = self._in_program(program, source, batch_size)
@@ -134,6 +140,11 @@ class Runner:
             return Reading.of(samples, point, padding, [each.scores for each in watched], known)
 
         return read
+
+    def _is_small(self, source: Source) -> bool:
+        if self._keras is None or (network := Network.of(self._keras)).route.is_for_keras:
+            return False
+        return sizes.is_small_job(source.rows, network.width(source))
 
     def _program(self, source: Source) -> Program | None:
         """The program for inputs like these; None if some part cannot run in one."""
@@ -175,7 +186,9 @@ class Runner:
             size = min(size, max(_BUDGETS_FOR_SAMPLES * size // self._request.num_samples, 1))
         return min([size, *(monitor.rows_for_a_pass(source) for monitor in self._monitors)])
 
-    def _on_host(self, source: Source, size: int | None) -> Iterator[Tree]:
+    def _on_host(
+        self, source: Source, size: int | None, compiles_monitors: bool = True
+    ) -> Iterator[Tree]:
         """Run without a common program. The model and each monitor then make passes of their own.
 
         A stream can be read only once, so it is held in memory a block at a time.
@@ -187,7 +200,7 @@ class Runner:
             blocks = map(self.open, source.batches(max(_STREAMED_ELEMENTS // max(width, 2**10), 1)))
         for block in blocks:
             apart = [each for each in self._monitors if not self._reads_members(each)]
-            scores = [each.get_scores(block, batch_size=size) for each in apart]
+            scores = [_scores(each, block, size, compiles_monitors) for each in apart]
             start = 0
             outputs = self._predictor.run(block, replace(request, batch_size=size))
             for chunk in outputs.chunks(lambda rows: None):
@@ -203,3 +216,11 @@ class Runner:
         """Whether it can score the samples that the ensemble gives anyway, which saves a pass."""
         is_ours = isinstance(monitor, QuantifierMonitor) and monitor.model is self._model
         return is_ours and isinstance(self._model, LazyEnsemble)
+
+
+def _scores(monitor: Monitor, source: Source, size: int | None, compiles: bool) -> np.ndarray:
+    """A monitor that is given `Activations` applies its formula to them in NumPy."""
+    if compiles:
+        return monitor.get_scores(source, batch_size=size)
+    options = {"batch_size": size, "handles_nan": monitor.handles_nan}
+    return monitor.get_scores(Activations.of(monitor.model, source, **options))

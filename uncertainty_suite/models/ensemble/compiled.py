@@ -4,11 +4,11 @@ Only one thread at a time works on members, so nothing here needs a lock.
 """
 
 import math
+from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any
 
 import keras
-import numpy as np
 
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.fingerprint import digest
@@ -48,7 +48,7 @@ class CompiledMember:
         self._frozen_layers = _frozen_layers(self.model)
         self._constants = self._read_constants()
         self._weight_bytes = 4 * sum(math.prod(weight.shape) for weight in self.model.weights)
-        self._weights: dict[tuple[Any, ...], list[np.ndarray]] = {}
+        self._weights: dict[tuple[Any, ...], Callable[[], None]] = {}  # each restores a member's
         self._held: tuple[Any, ...] | None = None
         self._checked: set[tuple[Any, ...]] = set()
         self._hold(member)
@@ -75,9 +75,8 @@ class CompiledMember:
     def _swap_in(self, member: Member) -> bool:
         if member.identity == self._held:
             return True
-        if (values := self._weights.get(member.identity)) is not None:
-            for variable, value in zip(self.model.weights, values, strict=True):
-                backend.assign(variable, value)
+        if (restore := self._weights.get(member.identity)) is not None:
+            restore()
             self._held = member.identity
             return self._follows_own_predict(member)
         derived = [dict(vars(layer)) for layer in self._frozen_layers]
@@ -111,7 +110,7 @@ class CompiledMember:
         if self._purpose is Purpose.PREDICT:
             self._held = member.identity
             if 0 < self._weight_bytes <= _WEIGHT_BYTES // 2:
-                self._weights[self._held] = [np.array(w.numpy()) for w in self.model.weights]
+                self._weights[self._held] = backend.snapshot(self.model.weights)
 
     def _read_constants(self) -> list[str]:
         values: list[Any] = []
