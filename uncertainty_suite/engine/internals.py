@@ -30,6 +30,19 @@ _CALL_CONTEXT, _GLOBAL_GENERATOR = "current_call_ctx", "global_seed_generator"
 _PLAIN_LOADERS = re.compile(r"keras\.src\.layers\.(layer|core|convolutional)\b")
 
 
+def callbacks_beside(callback: keras.callbacks.Callback) -> list[keras.callbacks.Callback]:
+    """For a callback whose hook is running: the very list of callbacks that Keras goes through.
+
+    Keras tells a callback nothing about the others. If it was called by hand, it stands alone.
+    """
+    frame: Any = sys._getframe()
+    while (frame := frame.f_back) is not None:
+        owner = frame.f_locals.get("self") if frame.f_code.co_name.startswith("on_") else None
+        if isinstance(owner, keras.callbacks.CallbackList) and callback in owner.callbacks:
+            return owner.callbacks
+    return [callback]
+
+
 def compiled_metrics(model: keras.Model) -> list[Any]:
     """The metrics, weighted or not, as they were given to `compile`."""
     found = model._compile_metrics
