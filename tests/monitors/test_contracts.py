@@ -69,7 +69,7 @@ def test_rows_of_nan_or_infinity_raise_an_alarm_and_spare_the_others(fitted, ref
 def test_any_draw_from_its_bounds_is_valid_and_equals_a_fresh_fit(fitted, reference):
     monitor = monitors.get(fitted.name, reference.model).fit(reference.train)
     rng = np.random.default_rng(1)
-    for name, parameter in monitor._declared().items():
+    for name, parameter in monitor._declared.items():
         if parameter.bounds is not None:
             monitor.set_parameters(
                 {name: monitor.get_parameter_bounds([name])[name].get_random_draw(rng)}
@@ -299,3 +299,6 @@ def test_a_stored_file_opens_and_gives_the_same_scores(reference):
     wanted = np.loadtxt(folder / "auto-v1-scores.txt")
     np.testing.assert_allclose(monitor.get_scores(reference.x_test[:20]), wanted, rtol=2e-3)
     assert monitor.evaluate(10 * reference.x_test).all()
+    fresh = monitors.Auto(monitor.model).fit(reference.x_train)
+    assert monitor.fit(reference.x_train).get_learned().keys() == fresh.get_learned().keys()
+    assert monitor.reads == fresh.reads

@@ -143,7 +143,8 @@ def _set_up(monitor: Monitor, study: Study, false_alarm_rate: float) -> None:
         study.fit(monitor)
     if given is not None:
         study.check_threshold(monitor, given)
-        monitor.threshold = given
+        if monitor.threshold != given:  # the fit has cleared it
+            monitor.threshold = given
     elif monitor.threshold is None:  # fitting may set one that follows from other parameters
         monitor.calibrate(study.activations("val"), false_alarm_rate)
 

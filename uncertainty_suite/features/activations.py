@@ -8,6 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from uncertainty_suite.core import trees
+from uncertainty_suite.core.display import describe
+from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.core.fitted import columns_of
 from uncertainty_suite.engine.taps import Tap
 from uncertainty_suite.features.block import Block
@@ -19,6 +21,8 @@ from uncertainty_suite.metrics.inputs import as_labels
 
 @dataclass
 class _Cache:
+    """What the copies of one `Activations` share. Each block maps taps to a few rows' arrays."""
+
     spill: Spill
     blocks: list[dict[Any, Any]] = field(default_factory=list)
     passes: int = 0
@@ -28,12 +32,21 @@ class _Cache:
 class Activations:
     """What a model computes on one data set, worked out when first needed and then kept.
 
-    Monitors take it in place of `x`, so the network runs once for all of them.
-    `activations["logits"]` gives a signal for all rows. Arrays are not copied: do not change them.
+    Monitors take it in place of `x`, so that the network runs once for all of them. Arrays in `x`
+    are not copied, so do not change them meanwhile. In a `with` block, it is closed at the end.
+
+    >>> import keras
+    >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, "softmax")])
+    >>> cached = Activations(model, np.ones((5, 4)))
+    >>> cached["logits"].shape, cached["predicted"].shape, cached.passes
+    ((5, 3), (5,), 1)
 
     Args:
+        model: A Keras model. Once it is trained further, the cache refuses to be read.
         x: Any Keras input. A stream is read once, so shuffling cannot misalign its rows.
         y: Labels, if `x` holds none.
+        batch_size: Rows in one pass of the model. By default it follows the model's size.
+        steps: How many batches of a stream to read.
         memory_mb: Whatever is kept beyond this goes to a temporary HDF5 file.
         keep_inputs: Whether to keep a stream's inputs, for signals that are asked for later.
         from_logits, handles_nan: As for a monitor. Those that read it must agree on `handles_nan`.
@@ -65,7 +78,14 @@ class Activations:
 
     @classmethod
     def of(cls, model: Any, x: Any, y: Any = None, **options: Any) -> "Activations":
-        """`x` itself if it is cached already; else a cache that keeps no stream's inputs."""
+        """Wrap the inputs of a fit, unless they are cached already.
+
+        Args:
+            model, x, y, **options: As in the constructor. A stream's inputs are not kept.
+
+        Returns:
+            A new cache; or `x` itself, with the labels `y` if there are any.
+        """
         if not isinstance(x, Activations):
             return cls(model, x, y, keep_inputs=False, **options)
         if y is not None:
@@ -80,11 +100,11 @@ class Activations:
 
     @property
     def bytes_on_disk(self) -> int:
-        """How much of the cache has spilled."""
+        """How much of the cache is in the temporary file."""
         return self._cache.spill.bytes_on_disk
 
     @property
-    def labels(self) -> Any:
+    def labels(self) -> Tree:
         """The labels as they were given, or None."""
         if self._y is not None or not self._is_stream:
             return self._y
@@ -93,11 +113,21 @@ class Activations:
 
     @property
     def first_labels(self) -> Any:
-        """Some of the labels, or None, from no pass over the data."""
+        """Some of the labels, or None. It costs no pass over the data."""
         return self._source.first_labels() if self._y is None else self._y
 
     def read_by(self, model: Any) -> "Activations":
-        """The same cache, as a model or its `Extractor` reads it. That says what the logits are."""
+        """The same cache, as a monitor reads it, which may take linear outputs for logits or not.
+
+        Args:
+            model: The model, or the monitor's `Extractor` of it.
+
+        Returns:
+            A view that shares all that is kept.
+
+        Raises:
+            ValueError: If the model or `handles_nan` is not that of the cache.
+        """
         own, other = self._extractor, model if isinstance(model, Extractor) else None
         if (model if other is None else other.model) is not self.model:
             raise ValueError("These Activations belong to another model. Make them for this one.")
@@ -125,6 +155,11 @@ class Activations:
         self.load(signal)
         return trees.join_rows((b.blanked(signal) for b in self._labelled([signal])), len(self))
 
+    def __repr__(self) -> str:
+        rows = "a stream" if self._is_stream else f"{self._source.rows:,} rows"
+        state = "closed" if self._cache.closed else f"passes={self.passes}"
+        return f"<Activations of {describe(self.model)} on {rows}, {state}>"
+
     def __enter__(self) -> Self:
         return self
 
@@ -137,7 +172,14 @@ class Activations:
         self._cache.spill.close()
 
     def load(self, *signals: Signal) -> None:
-        """Run the network once for all those signals that are not kept yet."""
+        """Compute several signals now, in one pass. Asked for one by one, each may cost a pass.
+
+        Args:
+            *signals: As for `extract`. Those that are kept already cost nothing.
+
+        Raises:
+            ValueError: If the cache is closed, the model has changed, or a stream's inputs are gone.
+        """
         if obstacle := self.obstacle(signals):
             raise ValueError(obstacle)
         cache, missing = self._cache, self._missing(signals)
@@ -157,7 +199,14 @@ class Activations:
         cache.passes += bool(missing)
 
     def obstacle(self, signals: Sequence[Signal]) -> str | None:
-        """Why these signals cannot be had; None if they can."""
+        """Why `load` would fail.
+
+        Args:
+            signals: Those to load.
+
+        Returns:
+            The error's message, or None if they can be loaded.
+        """
         if self._cache.closed:
             return "These Activations are closed. Make new ones."
         if change := self._made_for.change_to(self._extractor.fingerprint(quick=True)):
@@ -168,27 +217,51 @@ class Activations:
         return None
 
     def blocks(self, model: Any, signals: Sequence[Signal]) -> Iterator[Block]:
-        """Yield the signals of `model` for a bounded number of rows at a time."""
+        """Go through the signals without holding them for all rows at once.
+
+        Args:
+            model, signals: As for `read_by` and `load`.
+
+        Yields:
+            A `Block` for each stretch of rows.
+        """
         reader = self if set(signals) == {"inputs"} else self.read_by(model)
         for stored in reader._stored(signals):
             yield Block(reader._extractor, stored)
 
     def clean(self, model: Any, signals: Sequence[Signal]) -> list[Any]:
-        """The signals of `model` for all rows, none of which may hold NaN or infinity."""
+        """The signals for a fit, which refuses rows with NaN or infinity.
+
+        Args:
+            model, signals: As for `read_by` and `load`.
+
+        Returns:
+            Each signal, for all rows.
+        """
         self.read_by(model).load(*signals)
         return trees.join_rows(self.clean_blocks(model, signals), len(self))
 
     def clean_blocks(self, model: Any, signals: Sequence[Signal]) -> Iterator[list[Any]]:
-        """Yield the same for a bounded number of rows at a time."""
-        marks, is_clean = [], True
+        """`clean`, without holding the signals for all rows at once.
+
+        Args:
+            model, signals: As for `read_by` and `load`.
+
+        Yields:
+            Each signal, for a stretch of rows.
+
+        Raises:
+            ValueError: At the end, if any row holds or gives NaN or infinity.
+        """
+        finite, is_clean = [], True
         reader = self.read_by(model)
         reader.load(*signals)
         for block in reader._labelled(signals):
             valid, values = block.finite(signals)
-            marks.append(valid)
+            finite.append(valid)
             if is_clean := is_clean and bool(valid.all()):
                 yield values
-        if not (valid := np.concatenate(marks)).all():
+        if not (valid := np.concatenate(finite)).all():
             raise ValueError(
                 f"Expected finite training data, but {np.sum(~valid)} of {len(valid)} rows hold or "
                 f"give NaN or infinity, starting with row {valid.argmin()}. Remove or repair them. "
@@ -205,7 +278,7 @@ class Activations:
             yield Block(self._extractor, stored | {"y": None if y is None else y[rows]})
 
     def _labels_for(self, signals: Sequence[Signal]) -> Any:
-        """Checked all at once, so that an error counts rows from the first."""
+        """The labels, if the signals need them. Checked whole, so that errors give the true row."""
         if not {"labels", "classes"} & set(signals) or self._extractor.classes == 1:
             return None
         y, shape = self.labels, (len(self), self._extractor.classes)

@@ -16,9 +16,10 @@ _OF_CLASS_SCORES = ("logits", "probs", "log_probs", "predicted", "labels", "clas
 
 
 class Block:
-    """Makes signals from what a pass stored: its taps, "valid", "y" and perhaps "inputs".
+    """Makes the signals of some rows from what a pass stored for them.
 
-    Inside a program these are tensors, and so are the signals.
+    `stored` holds the array of each tap, "valid" (which inputs were finite), "y" (the labels, or
+    None) and perhaps "inputs". Inside a program these are tensors, and so are the signals.
     """
 
     def __init__(self, inspector: Inspector, stored: dict[Any, Any]) -> None:

@@ -1,15 +1,15 @@
-"""The one feature extraction of a model, which all its monitors and detectors share."""
+"""Runs a model over data and yields its signals. Monitors and drift detectors share this."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.core.fingerprint import Fingerprint
-from uncertainty_suite.core.progress import progress
+from uncertainty_suite.core.progress import bars_labelled, progress
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.engine.fingerprint import fingerprint
@@ -19,7 +19,7 @@ from uncertainty_suite.engine.taps import LayerName, Tap
 from uncertainty_suite.features import probes
 from uncertainty_suite.features.block import Block
 from uncertainty_suite.features.inspector import Inspector
-from uncertainty_suite.features.signals import Activation, Signal
+from uncertainty_suite.features.signals import Activation, Layers, Reduced, Signal
 
 NO_ROWS = "Expected at least one row, got none. Note that a generator can be read only once."
 
@@ -29,7 +29,10 @@ _MAX_BLOCK_LOGITS = 2**22
 
 
 class Extractor(Inspector):
-    """Reads signals from a model through views of it. Get one with `Extractor.of(model)`."""
+    """Computes a model's signals, a block of rows at a time. Get one with `Extractor.of(model)`.
+
+    Its base, `Inspector`, knows where in the model each signal is. This class adds the loop.
+    """
 
     _unchanged: Fingerprint | None = None
 
@@ -69,14 +72,14 @@ class Extractor(Inspector):
         return (Block(self, stored) for stored in self.read(pairs, source.rows, taps, batch_size))
 
     def wanted(self, source: Source, signals: Sequence[Signal]) -> list[Tap]:
-        """The taps of these signals, each once; none for a stream that is empty."""
+        """The distinct taps that these signals need; none for an empty stream."""
         if source.example is None:
             self.check(signals)
             return []
         return list(dict.fromkeys(self.taps(*signals)))
 
     def block_rows(self, source: Source) -> int:
-        """How many rows to handle at a time, outside the network."""
+        """How many rows go into one `Block`: several of the network's batches."""
         if source.rows == 1:
             return 1
         if self.is_keras and source.example is not None and not self.network.route.obstacle:
@@ -95,7 +98,7 @@ class Extractor(Inspector):
         """Yield what a `Block` is made of, for each pair of inputs and labels."""
         if batch_size is not None:
             check_count("batch_size", batch_size)
-        with progress("Reading the model", rows) as advance:
+        with progress("Computing activations", rows) as advance:
             for inputs, y in pairs:
                 used = self.network.route.select(inputs) if self.is_keras else inputs
                 valid = trees.finite_rows(used) | self.handles_nan
@@ -110,7 +113,7 @@ class Extractor(Inspector):
 
     @contextmanager
     def assume_unchanged(self) -> Iterator[None]:
-        """Promise that the model is not trained inside the block, which saves checking it."""
+        """Skip the checks for a changed model inside the block, which must not train it."""
         if self._unchanged is not None:
             yield
             return
@@ -121,6 +124,21 @@ class Extractor(Inspector):
             self._unchanged = None
 
 
+@overload
+def extract(model: Any, x: Any, signal: Layers, *, batch_size: int | None = None, steps: int | None = None, from_logits: bool | None = None, handles_nan: bool = False) -> list[np.ndarray]: ...
+@overload
+def extract(
+    model: Any,
+    x: Any,
+    signal: str | Activation | Reduced = "features",
+    *,
+    layer: LayerName | None = None,
+    pool: Pool = "mean",
+    batch_size: int | None = None,
+    steps: int | None = None,
+    from_logits: bool | None = None,
+    handles_nan: bool = False,
+) -> np.ndarray: ...
 def extract(
     model: Any,
     x: Any,
@@ -132,13 +150,37 @@ def extract(
     steps: int | None = None,
     from_logits: bool | None = None,
     handles_nan: bool = False,
-) -> Any:
-    """One signal of a model for any Keras input. `layer=` is short for an `Activation`.
+) -> np.ndarray | list[np.ndarray]:
+    """Compute the logits, the features or any layer's output of a model.
 
     >>> import keras
     >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(8), keras.layers.Dense(3)])
     >>> extract(model, np.ones((5, 4))).shape
     (5, 8)
+
+    Args:
+        model: A Keras model. It runs as in `predict`, and is not changed.
+        x: Any Keras input.
+        signal: "features" (what enters the last layer), "logits" (from before any softmax or
+            sigmoid), "probs", "log_probs", "predicted", "outputs", an `Activation` or `Layers`.
+        layer: A layer's name, path or position, whose output is wanted in place of a `signal`.
+        pool: How the layer's output, or the features, become one row. See `Activation`.
+        batch_size: Rows in one pass of the model. By default it follows the model's size.
+        steps: How many batches of a stream to read.
+        from_logits: Whether linear outputs are logits. With None, the model's loss decides.
+        handles_nan: Whether the model fills in NaN and infinity in its inputs itself. If not, such
+            a row gives NaN, or the class −1.
+
+    Returns:
+        An array with one row for each input. For `Layers`, a list of such arrays.
+
+    Raises:
+        NotApplicable: If the model lacks the signal, as a regressor lacks logits.
+        ValueError: If the signal or the layer is unknown, or there are no rows.
     """
-    signal = signal if layer is None else Activation(layer, pool)
-    return Extractor.of(model, from_logits, handles_nan).extract(x, signal, batch_size, steps)
+    if layer is not None and signal != "features":
+        raise ValueError(f"Expected a signal or a layer, got both: {signal!r} and {layer!r}.")
+    if layer is not None or (signal == "features" and pool != "mean"):
+        signal = Activation(layer, pool)
+    with bars_labelled(f"Computing {signal if isinstance(signal, str) else 'activations'}"):
+        return Extractor.of(model, from_logits, handles_nan).extract(x, signal, batch_size, steps)

@@ -1,4 +1,8 @@
-"""Which arrays of a model each signal is made from."""
+"""Finds the tensors of a model that each signal is made from.
+
+Such a tensor is a *tap*: a point in the model, and the way in which its positions are pooled. For
+example, "probs" and "predicted" are both made from the tap on the logits.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -30,15 +34,18 @@ from uncertainty_suite.quantifiers.arrays import Array
 
 _NARROW = 2048
 _KEPT_SIGNALS = 256
-_OTHERS = " Monitors that read only features, such as auto, mds and knn, still work."
+_OTHERS_STILL_WORK = " Monitors that read only features, such as auto, mds and knn, still work."
 
 
 class Inspector:
-    """Knows a model's layout. Of a `LazyEnsemble`, which has none, it can only read the inputs.
+    """Knows where a model's logits, features and hidden layers are, and can run it to read them.
+
+    Of a model that is not one Keras model, such as a `LazyEnsemble`, it can only read the inputs.
 
     Args:
         from_logits: Whether linear outputs are logits, or else a regressor's. None asks the loss.
         handles_nan: Trust the model with NaN and infinity in its inputs.
+        conventions: Those of the file that a monitor or a detector was loaded from.
     """
 
     def __init__(
@@ -68,7 +75,7 @@ class Inspector:
         handles_nan: bool = False,
         conventions: Conventions = CURRENT,
     ) -> Self:
-        """The one for this model and these arguments. Given one already, it returns that."""
+        """The shared instance for a model and these arguments. An instance is returned as it is."""
         if isinstance(model, cls):
             return model
         known = internals.attachments(model) if isinstance(model, keras.Model) else {}
@@ -90,7 +97,7 @@ class Inspector:
 
     @property
     def layout(self) -> ModelLayout:
-        """What is where in the model."""
+        """Where the model's logits, features and hidden layers are."""
         if self._layout is None:
             self._require_keras()
             if not self.is_studied:
@@ -101,7 +108,7 @@ class Inspector:
         return self._layout
 
     def decided_by(self, targets: Any) -> Self:
-        """The one whose `from_logits` is settled, if the loss or these targets can settle it."""
+        """The instance whose `from_logits` is set as the loss or the targets imply, if they do."""
         if self.from_logits is not None or not self.is_studied or not self.layout.is_open:
             return self
         head = self._head(None if targets is None else trees.to_numpy(targets))
@@ -184,7 +191,7 @@ class Inspector:
         return [tap for signal in signals for tap in self._taps(signal)]
 
     def usual_taps(self) -> list[Tap]:
-        """The logits and, unless they are very wide, the features. Every pass yields both."""
+        """The logits and, unless very wide, the features. Each pass keeps both, to save another."""
         point = self.layout.features
         is_narrow = point is not None and max(self.layout.shapes[point], default=1) <= _NARROW
         undecided = [Tap(OUTPUT, "flat")] * (self.layout.is_open and not self.layout.link)
@@ -232,11 +239,11 @@ class Inspector:
         return trees.join_rows(found, source.rows)
 
     def _head(self, targets: np.ndarray | None = None) -> Head:
-        """Which of the layouts applies."""
+        """What the outputs mean. The model has a layout for each possible meaning."""
         network, loss = self.network, getattr(self.model, "loss", None)
         outputs = next(iter(trees.leaves(network.example_outputs)), None)
         head = trees.leaves(network.heads(self.model))[0]
-        if head is Head.UNKNOWN:  # a layout is open only if the outputs are no probabilities
+        if head is Head.UNKNOWN:  # this matters only if the outputs are not probabilities
             head = Head.VALUES if heads.is_regression_loss(loss) else Head.LINEAR
         if head is Head.LINEAR and not self.conventions.asks_for_logits:
             is_wide = network.cached("layouts", lambda: study(network))[head].units > 1
@@ -248,7 +255,7 @@ class Inspector:
         return Head.LOGITS if head.are_logits else Head.VALUES
 
     def _find(self, name: LayerName) -> Point:
-        """A layer of the user's model, as a point of the model that it stands for."""
+        """Find a layer. In a `StochasticModel`, its path is that within the wrapped model."""
         if not isinstance(self.model, StochasticModel):
             return find(self.model, name)
         point = find(self.model, name)
@@ -273,10 +280,10 @@ class Inspector:
         if signal in ("predicted", "classes") and layout.link is None:
             return []
         if layout.link is None or (signal == "logits" and layout.logits is None):
-            raise NotApplicable(layout.lack + (_OTHERS if layout.features else ""))
+            raise NotApplicable(layout.lack + (_OTHERS_STILL_WORK if layout.features else ""))
         if signal in ("probs", "log_probs") and layout.link == "sigmoid" and layout.units > 1:
             raise NotApplicable(
-                "The model's sigmoids are not one distribution over classes." + _OTHERS
+                "The model's sigmoids are not one distribution over classes." + _OTHERS_STILL_WORK
             )
         return [Tap(layout.logits or OUTPUT, "flat")]
 

@@ -1,7 +1,7 @@
 """Formulas on the logits z, for arrays and for tensors.
 
-Arrays are taken to double precision. Tensors have none, so each formula is in a form that loses no
-digits without it.
+Arrays are converted to double precision. Tensors stay in single precision, so each formula is
+written in a form that loses no digits there.
 """
 
 import numpy as np

@@ -1,4 +1,4 @@
-"""The things that can be read from a pass of a model."""
+"""Signals: the things that can be read from a pass of a model, each with one row an input."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -21,12 +21,20 @@ NAMED = {
 
 
 class NotApplicable(ValueError):
-    """The model lacks what is asked of it, such as logits or a linear head."""
+    """The model lacks what is asked of it, such as logits, or a monitor would be blind on it."""
 
 
 @dataclass(frozen=True)
 class Activation:
-    """One layer's output, as one row an input. `layer=None` is the penultimate features."""
+    """The signal of one layer's output, with one row for each input.
+
+    Args:
+        layer: A name, a path such as "backbone/conv", or a position in `model.layers`. None stands
+            for the features that enter the last layer.
+        pool: How a map or a sequence becomes one row: "mean" or "max" over its positions, leaving
+            out padding; "flat" for all its values; or a function written in `keras.ops`, from
+            `(rows, positions, channels)` to `(rows, width)`.
+    """
 
     layer: LayerName | None
     pool: Pool = "mean"
@@ -34,10 +42,14 @@ class Activation:
 
 @dataclass(frozen=True)
 class Layers:
-    """A list of activations: of these layers, of "all" hidden ones, or (None) the penultimate.
+    """The signal of several layers' outputs: a list with one array for each.
 
-    `at_most` thins them out evenly, and keeps the first and the last. `depth` is the stretch of
-    them to take, from 0 (the first) to 1 (the last).
+    Args:
+        layers: A list of layers as in `Activation`, or "all" for every non-linear hidden layer.
+            None stands for the features that enter the last layer.
+        pool: As in `Activation`.
+        at_most: Keep only so many of them, evenly spaced from the first to the last.
+        depth: Keep only this stretch of them, where 0 is the first and 1 the last.
     """
 
     layers: Sequence[LayerName | None] | str | None
@@ -52,7 +64,12 @@ class Layers:
 
 @dataclass(frozen=True)
 class Reduced:
-    """`function(signal)`, row by row. A fit then never holds the signal itself for all rows."""
+    """The signal `function(signal)`. With it, a fit never holds a wide signal for all rows at once.
+
+    Args:
+        signal: Any other signal.
+        function: Gets that signal for some rows, and returns something smaller for each of them.
+    """
 
     signal: "Signal"
     function: Callable[[Any], Any]

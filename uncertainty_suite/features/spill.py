@@ -13,7 +13,10 @@ from uncertainty_suite.core.trees import Tree
 
 
 class Spill:
-    """The file has no name, so it is gone with this object, or with a process that is killed."""
+    """A store for arrays that keeps `budget` bytes in memory, and the rest on disk.
+
+    Its file has no name, so it vanishes with this object, even if the process is killed.
+    """
 
     def __init__(self, budget: float) -> None:
         self._left = budget
@@ -23,11 +26,11 @@ class Spill:
         self.bytes_on_disk = 0
 
     def put(self, tree: Tree) -> Tree:
-        """Return what `get` takes."""
+        """Store a tree of arrays, and return a handle for `get`."""
         return trees.map_leaves(self._put, tree)
 
     def get(self, tree: Tree) -> Tree:
-        """Return the arrays."""
+        """The arrays that a handle from `put` stands for."""
         return trees.map_leaves(lambda kept: kept[...], tree)
 
     def _put(self, array: np.ndarray) -> Any:

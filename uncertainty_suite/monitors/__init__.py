@@ -5,7 +5,7 @@ Higher scores are more suspicious, and an alarm is `score > threshold`.
 
 from uncertainty_suite.features import NotApplicable
 from uncertainty_suite.monitors.auto import Auto
-from uncertainty_suite.monitors.base import Monitor, fit_all, prefetch, score_all
+from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.bounds import (
     Bounds,
     FloatBounds,
@@ -31,6 +31,7 @@ from uncertainty_suite.monitors.parameters import tunable
 from uncertainty_suite.monitors.quantifier import QuantifierMonitor
 from uncertainty_suite.monitors.ranges import Box, FeatureCluster, Gauss, GaussOne, Gram
 from uncertainty_suite.monitors.registry import get, load, names
+from uncertainty_suite.monitors.scoring import fit_all, score_all
 from uncertainty_suite.monitors.shaping import DICE, AshB, AshP, AshRand, AshS, ReAct, Scale
 from uncertainty_suite.monitors.thresholds import threshold_at
 
@@ -79,7 +80,6 @@ __all__ = [
     "get",
     "load",
     "names",
-    "prefetch",
     "score_all",
     "threshold_at",
     "tunable",

@@ -1,7 +1,7 @@
 """The default monitor: scores that fail on different inputs, combined."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from keras import ops
@@ -13,7 +13,6 @@ from uncertainty_suite.features.logits import energy
 from uncertainty_suite.features.signals import Signal
 from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.distances import (
-    Gaussians,
     distance,
     fit_gaussians,
     from_nearest,
@@ -23,11 +22,12 @@ from uncertainty_suite.monitors.distances import (
 from uncertainty_suite.monitors.numerics import class_means, held_out, norm, unit
 from uncertainty_suite.monitors.surprise import fit_tail, surprise
 from uncertainty_suite.monitors.threads import by_chunks
-from uncertainty_suite.quantifiers.arrays import Array, namespace
+from uncertainty_suite.quantifiers.arrays import Array, SameArray, namespace
 
 _WEIGHTS = {"distance": 1.0, "angle": 2.0, "energy": 2.0}  # scaled to a sum of 1
 _EARLY_WEIGHT = 0.6
-_FAR_OUT, _FAR_WEIGHT = 4.0, 5.0  # an early surprise that under one normal row in 1,000 has
+_FAR_OUT = 4.0  # under one normal row in 1,000 has so high a surprise in the early layers
+_FAR_WEIGHT = 5.0  # added to the weight of the early surprise beyond that
 _EARLY_RIDGE, _LATE_RIDGE = 1e-3, 0.1
 
 
@@ -67,26 +67,25 @@ _LAYERS_OF_VERSION_1 = Layers("all", moments, at_most=8)
 
 
 class Auto(Monitor):
-    """A weighted sum of −log p over four scores, p being the share of normal rows as high.
+    """The monitor to start with: four scores that fail on different inputs, added up.
 
+    Each score is first turned into −log p, where p is the share of normal rows that score as high.
     Three of them read the end of the network, and find inputs that fit no class:
 
     - the energy of the logits, if the model has any;
     - the angle between the whitened features and the nearest class mean, if there are classes;
-    - the Mahalanobis distance of the features at length 1.
+    - the Mahalanobis distance of the features, scaled to length 1.
 
     The fourth is the Mahalanobis distance in the first layers, where a map is read as each
     channel's mean and standard deviation. It finds changes of scale, noise and contrast, which
-    later layers absorb. It counts only above its median: below, it says nothing about the class.
-    Far beyond all normal rows it counts six times, so that it alone raises the alarm.
+    later layers absorb. It counts only above its median. Far beyond all normal rows it counts six
+    times, so that it can raise the alarm alone.
 
-    The distances are fitted on four fifths of the rows, of which there must be 10, and the p on the
-    rest. No out-of-distribution data is needed.
+    `fit` needs at least 10 rows, and no out-of-distribution data. The distances are fitted on four
+    fifths of the rows, and the p on the rest.
     """
 
     names = ("auto",)
-    size_: Gaussians
-    patterns_: list[Gaussians]
 
     @property
     def reads(self) -> Sequence[Signal]:
@@ -103,7 +102,7 @@ class Auto(Monitor):
     def learn(
         self, classes: np.ndarray, early: list[np.ndarray], late: list[np.ndarray], *energies: Any
     ) -> None:
-        for name in ("size_", "patterns_", "directions_"):  # of an earlier fit
+        for name in ("size_", "patterns_", "directions_"):  # an earlier fit may have left these
             vars(self).pop(name, None)
         held = held_out(classes, 5, self.name)
         classes = _well_known(classes[~held])
@@ -128,10 +127,10 @@ class Auto(Monitor):
         self.tails_: Any = {"early": fit_tail(parts.pop("early"), _EARLY_WEIGHT, from_share=0.5)}
         self.tails_ |= {name: fit_tail(parts[name], _WEIGHTS[name] / total) for name in parts}
 
-    def score(self, *signals: Any) -> Array:
+    def score(self, *signals: SameArray) -> SameArray:
         if self._is_of_version_1:
-            return sum(map(surprise, self._parts_of_version_1(*signals), self.tails_))
-        early, late, *logits = signals
+            return sum(map(surprise, self._parts_of_version_1(signals), self.tails_))
+        early, late, *logits = cast(Any, signals)
         parts = self._parts(early, late, *map(energy, logits))
         found = {name: surprise(scores, self.tails_[name]) for name, scores in parts.items()}
         excess = namespace(late[0]).maximum(found["early"] - _FAR_OUT, 0.0)
@@ -178,10 +177,13 @@ class Auto(Monitor):
         parts |= {} if directions is None else {"angle": found[:, 1]}
         return parts | ({"energy": -energies[0]} if energies else {})
 
-    def _parts_of_version_1(self, layers: list[Array], *logits: Array) -> list[Array]:
+    def _parts_of_version_1(self, signals: Sequence[Any]) -> list[Array]:
         """The distance at the first layer, the mean log distance at length 1, and the energy."""
-        patterns = [_log(distance(unit(f), g)) for f, g in zip(layers, self.patterns_, strict=True)]
-        size = distance(layers[0], self.size_)
+        layers, *logits = signals
+        stored = self.get_learned()
+        pairs = zip(layers, stored["patterns_"], strict=True)
+        patterns = [_log(distance(unit(rows), gaussians)) for rows, gaussians in pairs]
+        size = distance(layers[0], stored["size_"])
         return [size, sum(patterns) / len(patterns), *(-energy(z) for z in logits)]
 
 

@@ -13,14 +13,31 @@ Seed = np.random.Generator | int | None
 
 
 class Bounds(ABC):
-    """A set of values to draw from at random and, for single values, to lay a grid over."""
+    """The base of all bounds: a set of values to draw from, or to lay a grid over."""
 
     @abstractmethod
-    def get_random_draw(self, rng: Seed = None) -> Any:
-        """One value, drawn with a generator or a seed."""
+    def get_random_draw(self, rng: Seed = None) -> object:
+        """Draw one value at random.
+
+        Args:
+            rng: A NumPy generator or a seed.
+
+        Returns:
+            A value within the bounds.
+        """
 
     def get_grid_params(self, count: int) -> list[Any]:
-        """At most `count` evenly spread values."""
+        """Spread values evenly over the bounds.
+
+        Args:
+            count: The most values to give.
+
+        Returns:
+            Distinct values, from the first of the bounds to the last.
+
+        Raises:
+            ValueError: For bounds whose values are lists.
+        """
         raise ValueError(
             f"A grid needs single values, but {type(self).__name__} gives lists. "
             "Use random search, or hold this parameter fixed."
@@ -29,10 +46,14 @@ class Bounds(ABC):
 
 @dataclass(frozen=True)
 class FloatBounds(Bounds):
-    """Real numbers from `low` to `high`, spread evenly or, with `log`, by ratio.
+    """Real numbers in a range.
 
     >>> FloatBounds(0, 1).get_grid_params(3)
     [0.0, 0.5, 1.0]
+
+    Args:
+        low, high: The ends of the range, both included.
+        log: Spread the values by ratio, as for 1, 10 and 100. `low` must then be above 0.
     """
 
     low: float
@@ -43,29 +64,39 @@ class FloatBounds(Bounds):
         if not -np.inf < self.low <= self.high < np.inf or (self.log and self.low <= 0):
             raise ValueError(f"Expected finite low ≤ high, above 0 if log=True, got {self}.")
 
-    def at(self, share: float) -> float:
+    def _at(self, share: float) -> float:
         """The value that lies `share` of the way from `low` to `high`."""
         if self.log:
             return self.clip(self.low ** (1 - share) * self.high**share)
         return self.clip(self.low * (1 - share) + self.high * share)
 
     def clip(self, value: float) -> float:
-        """The nearest value inside the bounds."""
+        """Move a number into the bounds.
+
+        Args:
+            value: Any number.
+
+        Returns:
+            The nearest value that the bounds hold.
+        """
         return float(min(max(value, self.low), self.high))
 
     def get_random_draw(self, rng: Seed = None) -> float:
-        return self.at(np.random.default_rng(rng).random())
+        return self._at(np.random.default_rng(rng).random())
 
     def get_grid_params(self, count: int) -> list[float]:
-        return sorted({self.at(share) for share in _shares(count)})
+        return sorted({self._at(share) for share in _shares(count)})
 
 
 @dataclass(frozen=True)
 class IntegerBounds(Bounds):
-    """Whole numbers from `low` to `high`, both included.
+    """Whole numbers in a range.
 
     >>> IntegerBounds(1, 3).get_grid_params(10)
     [1, 2, 3]
+
+    Args:
+        low, high: The ends of the range, both included.
     """
 
     low: int
@@ -75,27 +106,37 @@ class IntegerBounds(Bounds):
         if not self.low <= self.high or self.low % 1 or self.high % 1:
             raise ValueError(f"Expected whole numbers low ≤ high, got {self}.")
 
-    def at(self, share: float) -> int:
+    def _at(self, share: float) -> int:
         """The value that lies `share` of the way from `low` to `high`."""
         return self.clip(self.low + share * (self.high - self.low))
 
     def clip(self, value: float) -> int:
-        """The nearest value inside the bounds."""
+        """Move a number into the bounds.
+
+        Args:
+            value: Any number.
+
+        Returns:
+            The nearest value that the bounds hold.
+        """
         return int(min(max(round(value), self.low), self.high))
 
     def get_random_draw(self, rng: Seed = None) -> int:
         return int(np.random.default_rng(rng).integers(self.low, self.high, endpoint=True))
 
     def get_grid_params(self, count: int) -> list[int]:
-        return sorted({self.at(share) for share in _shares(count)})
+        return sorted({self._at(share) for share in _shares(count)})
 
 
 @dataclass(frozen=True)
 class UniqueList(Bounds):
-    """One of the listed values.
+    """One value out of a list.
 
     >>> UniqueList(["a", "b", "c"]).get_grid_params(2)
     ['a', 'c']
+
+    Args:
+        values: The choices.
     """
 
     values: Sequence[Any]
@@ -103,7 +144,7 @@ class UniqueList(Bounds):
     def __post_init__(self) -> None:
         _check_filled(self, self.values)
 
-    def get_random_draw(self, rng: Seed = None) -> Any:
+    def get_random_draw(self, rng: Seed = None) -> object:
         return self.values[IntegerBounds(0, len(self.values) - 1).get_random_draw(rng)]
 
     def get_grid_params(self, count: int) -> list[Any]:
@@ -113,7 +154,11 @@ class UniqueList(Bounds):
 
 @dataclass(frozen=True)
 class ListOfBounds(Bounds):
-    """A list with one value from each member."""
+    """A list of fixed length, such as one weight for each layer. Only a random search takes it.
+
+    Args:
+        members: The bounds of each entry.
+    """
 
     members: Sequence[Bounds]
 
@@ -127,7 +172,11 @@ class ListOfBounds(Bounds):
 
 @dataclass(frozen=True)
 class LayerSubset(Bounds):
-    """Some of the listed layers, at least one. All such subsets are equally likely."""
+    """Some of the listed layers, at least one. Only a random search takes it.
+
+    Args:
+        layers: Their names or positions. Every subset is equally likely.
+    """
 
     layers: Sequence[str | int]
 

@@ -1,6 +1,7 @@
 """Monitors of the distance from features h to the nearest training rows, or to their classes.
 
-M_c = (f − μ_c)ᵀ Σ⁻¹ (f − μ_c) is that of Mahalanobis, with class means μ_c and one covariance Σ.
+M_c = (h − μ_c)ᵀ Σ⁻¹ (h − μ_c) is the squared Mahalanobis distance to class c, with the class's mean
+μ_c and one covariance Σ for all classes.
 """
 
 from collections.abc import Sequence
@@ -32,7 +33,7 @@ from uncertainty_suite.monitors.parameters import (
     tunable,
 )
 from uncertainty_suite.monitors.threads import by_chunks, over_rows
-from uncertainty_suite.quantifiers.arrays import Array, argmax, namespace
+from uncertainty_suite.quantifiers.arrays import Array, SameArray, argmax, namespace
 
 _TILE_ROWS = 2**15
 Gaussians = dict[str, Array]
@@ -40,7 +41,12 @@ Gaussians = dict[str, Array]
 
 
 class Layerwise(Monitor):
-    """Learns from `layer_indices` and the classes, and scores those layers and the prediction."""
+    """The base of monitors that learn something about each class, in each of several layers.
+
+    Args:
+        layer_indices: A list of layers, each by name, path or position; or "all" for every
+            non-linear hidden layer. None reads the features that enter the last layer.
+    """
 
     layer_indices: Any = layers_parameter()
 
@@ -88,24 +94,33 @@ def _candidates(queries: np.ndarray, bank: np.ndarray, k: int) -> np.ndarray:
 class Neighbours(Monitor):
     """The base of monitors that keep a `bank_` of training rows, and search it for `k` of them."""
 
-    selects = True
-    bank_: np.ndarray
-    k: int
+    selects_largest = True
+    k: int = tunable(1, check=check_count)
+
+    @property
+    def _bank_size(self) -> int:
+        return len(self.get_learned()["bank_"])
 
     def _k_bounds(self) -> IntegerBounds:
-        return IntegerBounds(1, min(len(self.bank_), 200))
+        return IntegerBounds(1, min(self._bank_size, 200))
 
-    def _settle(self) -> None:
-        super()._settle()
-        if self._fitted and self.k > len(self.bank_):
+    def _apply_parameters(self) -> None:
+        super()._apply_parameters()
+        if self._fitted and self.k > self._bank_size:
             raise ValueError(
-                f"k={self.k} neighbours need as many training rows, got {len(self.bank_)}. "
+                f"k={self.k} neighbours need as many training rows, got {self._bank_size}. "
                 "Fit on more rows, or lower k."
             )
 
 
 class KNN(Neighbours):
-    """The distance to the k-th nearest training row, each h of length 1 (Sun et al., 2022)."""
+    """The distance from the features to those of the k-th nearest training row (Sun et al., 2022).
+
+    All features are first scaled to length 1. The monitor keeps those of every training row.
+
+    Args:
+        k: Which neighbour counts. `fit` needs at least that many rows.
+    """
 
     names = ("knn",)
     reads = ("features",)
@@ -115,14 +130,21 @@ class KNN(Neighbours):
         require_directions(features, self.name)
         self.bank_ = unit(features)
 
-    def score(self, features: Array) -> Array:
+    def score(self, features: SameArray) -> SameArray:
         xp = namespace(features)
         cosine = xp.min(largest_products(unit(features), self.bank_, self.k), axis=1)
         return xp.sqrt(xp.maximum(2 - 2 * cosine, 0.0))
 
 
 class NNGuide(Neighbours):
-    """−E(z) times the mean of the k largest E(z_i) · cos(h, h_i) (Park et al., 2023)."""
+    """The energy, weighted by the similarity to confident training rows (Park et al., 2023).
+
+    With features h and E = log Σ exp z, the score is −E times the mean of the k largest
+    E_i · cos(h, h_i) over the training rows i. The monitor keeps the features of all of them.
+
+    Args:
+        k: How many neighbours count. `fit` needs at least that many rows.
+    """
 
     names = ("nnguide",)
     reads = ("features", Reduced("logits", energy))
@@ -131,7 +153,7 @@ class NNGuide(Neighbours):
     def learn(self, features: np.ndarray, energies: np.ndarray) -> None:
         self.bank_ = unit(features) * energies.astype(features.dtype)[:, None]
 
-    def score(self, features: Array, energies: Array) -> Array:
+    def score(self, features: SameArray, energies: SameArray) -> SameArray:
         guides = largest_products(unit(features), self.bank_, self.k)
         return -energies * namespace(guides).mean(guides, axis=1)
 
@@ -176,7 +198,7 @@ def from_nearest(white: Array, means: Array) -> Array:
 
 
 def distance(rows: Array, gaussians: Gaussians) -> Array:
-    """min over c of M_c."""
+    """Each row's squared Mahalanobis distance to the nearest class mean."""
 
     def squared(part: Array) -> Array:
         return norm(from_nearest(whitened(part, gaussians), gaussians["means"])) ** 2
@@ -185,9 +207,15 @@ def distance(rows: Array, gaussians: Gaussians) -> Array:
 
 
 class MDS(Layerwise):
-    """Σ over layers of weight · min M_c (Lee et al., 2018). Maps are averaged over positions.
+    """The squared Mahalanobis distance to the nearest class mean (Lee et al., 2018).
 
-    With a `perturbation` ε, the input first takes a step ε · sign(−∇ min M_c) for each layer.
+    The classes share one covariance. Maps are averaged over their positions.
+
+    Args:
+        weights: The score is a weighted sum over the layers. Give one weight for each, or one for
+            all. A change of `layer_indices` puts them back to 1.
+        perturbation: The input first takes a step of this size, in its own units, along the sign
+            of the gradient that lowers the distance. That costs further passes for each layer.
     """
 
     names = ("mds", "mahalanobis")
@@ -207,7 +235,7 @@ class MDS(Layerwise):
     def learn(self, layers: list[np.ndarray], classes: np.ndarray) -> None:
         self.gaussians_ = [fit_gaussians(rows, classes) for rows in layers]
 
-    def score(self, layers: list[Array], inputs: Any = None) -> Array:
+    def score(self, layers: list[SameArray], inputs: Any = None) -> SameArray:
         if inputs is not None:
             layers = [self._perturbed(inputs, place, rows) for place, rows in enumerate(layers)]
         distances = [distance(*pair) for pair in zip(layers, self.gaussians_, strict=True)]
@@ -221,14 +249,17 @@ class MDS(Layerwise):
         layer = self.network.expand(Layers(self.layer_indices))[place]
         return after_step(self.network, inputs, layer, unit(downhill), self.perturbation)
 
-    def _settle(self) -> None:
-        super()._settle()
+    def _apply_parameters(self) -> None:
+        super()._apply_parameters()
         if self._fitted:
             per_layer("weights", self.weights, len(self.gaussians_))
 
 
 class RMD(Layerwise):
-    """Σ over layers of min M_c − M₀, with M₀ from one Gaussian over all rows (Ren et al., 2021)."""
+    """Relative Mahalanobis distance, summed over the layers (Ren et al., 2021).
+
+    It is the score of `MDS`, less the same distance to one Gaussian over all training rows.
+    """
 
     names = ("rmd",)
 
@@ -244,13 +275,13 @@ class RMD(Layerwise):
             )
         self.gaussians_ = [[fit_gaussians(rows, classes), fit_gaussians(rows)] for rows in layers]
 
-    def score(self, layers: list[Array]) -> Array:
+    def score(self, layers: list[SameArray]) -> SameArray:
         pairs = zip(layers, self.gaussians_, strict=True)
         return sum(distance(f, each) - distance(f, whole) for f, (each, whole) in pairs)
 
 
 class MahalanobisPlusPlus(Monitor):
-    """min M_c of the penultimate features scaled to length 1 (Müller and Hein, 2025)."""
+    """The score of `MDS`, on features that are scaled to length 1 (Müller and Hein, 2025)."""
 
     names = ("mahalanobis++", "mds++")
     reads = ("features",)
@@ -260,5 +291,5 @@ class MahalanobisPlusPlus(Monitor):
         require_directions(features, self.name)
         self.gaussians_ = fit_gaussians(unit(features), classes)
 
-    def score(self, features: Array) -> Array:
+    def score(self, features: SameArray) -> SameArray:
         return distance(unit(features), self.gaussians_)

@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 
 from uncertainty_suite.monitors.base import Monitor
-from uncertainty_suite.quantifiers.arrays import Array, namespace
+from uncertainty_suite.quantifiers.arrays import SameArray, namespace
 
 
 class ErrorSize(Monitor):
@@ -35,7 +35,7 @@ class ErrorSize(Monitor):
         self.usual_ = float(self._roots.mean())
         self.least_ = max(float(np.quantile(ridge.predict(rows), 0.05)), self.usual_ / 4, 1e-9)
 
-    def score(self, features: Array) -> Array:
+    def score(self, features: SameArray) -> SameArray:
         xp = namespace(features)
         root = xp.matmul(features - self.centre_, self.slopes_)[:, 0] + self.usual_
         return xp.square(xp.maximum(root, self.least_))

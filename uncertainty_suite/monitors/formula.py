@@ -1,7 +1,7 @@
 """A monitor as a pure function of a pass's tensors and of what it has learned.
 
-What was learned is an argument of the program, and no constant in it. So a new fit needs no new
-compiling, and a large table is held on the device once.
+What was learned is passed to the compiled program as arguments, and is not baked into it. So a new
+fit needs no new compiling, and a large table is held on the device only once.
 """
 
 import copy
@@ -26,21 +26,27 @@ if TYPE_CHECKING:
     from uncertainty_suite.monitors.base import Monitor
 
 _KEPT = {"model", "handles_nan", "from_logits", "conventions", "_network", "_values", "_fitted"}
+"""A monitor's settings, which a program keeps. Its other attributes are the program's numbers."""
+
 _LEFT_OUT = {"data", "columns_", "seed_", "_train", "_fitted_for", "_loaded_for", "_prepared"}
+_LEFT_OUT |= {"_threshold_is_given"}
+"""Attributes that no formula reads."""
+
 _SMALL = 2**14
-"""Arrays up to this size travel as one, since each argument costs time at every call."""
+"""Arrays up to this size are joined into one, since each argument costs time at every call."""
 
 _SAFE = 1e15
 """A product of two numbers below this, or above its inverse, keeps its digits in float32."""
 
 
 class Formula:
-    """The code and settings of a monitor, without its numbers. Equal keys give equal programs.
+    """The code and settings of a monitor, without the numbers that it has learned.
 
     Attributes:
-        taps: What it reads of a pass.
-        width: About how many values it makes for one row.
-        arguments: How many arrays hold its numbers.
+        key: Two formulas with the same key can share one compiled program.
+        taps: The tensors of the model's pass that it reads.
+        width: About how many values it computes for one row, which bounds the batch size.
+        arguments: How many arrays its numbers are packed into.
         is_ours: Whether its code is the library's, which is known to take tensors.
         obstacle: Why a user's code must not be tried on tensors; or None.
     """
@@ -64,16 +70,16 @@ class Formula:
         """The scores, from the tensors of the taps and of "inputs". Overflow gives NaN."""
         monitor = copy.copy(self._blank)
         vars(monitor).update(self._unpacked(*arrays))
-        marks = finite_rows([stored[tap] for tap in self.taps])
-        if marks is None:
-            marks = ops.ones(ops.shape(trees.leaves(stored["inputs"])[0])[:1], "bool")
-        block = Block(self.extractor, stored | {"valid": marks, "y": None})
+        is_finite = finite_rows([stored[tap] for tap in self.taps])
+        if is_finite is None:
+            is_finite = ops.ones(ops.shape(trees.leaves(stored["inputs"])[0])[:1], "bool")
+        block = Block(self.extractor, stored | {"valid": is_finite, "y": None})
         found: Any = monitor.score(*(block[signal] for signal in self.reads))
         step, values = found if isinstance(found, LastStep) else (_itself, (found,))
         if not self.is_ours and not all(ops.is_tensor(x) and len(x.shape) == 1 for x in values):
             raise TypeError("The score is not a tensor with one number for each row.")
-        marked = (ops.where(marks, ops.cast(x, "float32"), math.nan) for x in values)
-        return LastStep(step, tuple(marked))
+        checked = (ops.where(is_finite, ops.cast(x, "float32"), math.nan) for x in values)
+        return LastStep(step, tuple(checked))
 
     def _examine(self, monitor: "Monitor") -> tuple[str | None, tuple[Any, ...]]:
         """The `obstacle` in a user's monitor, and the attributes of its class that it reads."""
@@ -90,6 +96,7 @@ class Formula:
         return None, shared
 
     def _unpacked(self, together: Array, *alone: Array) -> Tree:
+        """Undo `Prepared.arrays`: the monitor's learned attributes, as tensors."""
         leaves, start, others = [], 0, iter(alone)
         for how, detail in self._places:
             if how == "together":
@@ -101,7 +108,7 @@ class Formula:
 
 
 class Prepared:
-    """A monitor's `Formula` with its numbers, for as long as it `is_current`."""
+    """A monitor's `Formula`, together with its learned numbers as a program takes them."""
 
     def __init__(self, monitor: "Monitor") -> None:
         self._attributes, self._layout = _attributes(monitor), monitor.network.layout
@@ -109,7 +116,10 @@ class Prepared:
         self.formula, self._leaves = Formula(monitor, state), trees.leaves(state)
 
     def is_current(self, monitor: "Monitor") -> bool:
-        """A user's monitor may have changed its arrays in place, so it never is."""
+        """Whether the monitor still has these numbers.
+
+        For a user's monitor it is always False, since that may have changed its arrays in place.
+        """
         now, then = _attributes(monitor), self._attributes
         is_same = len(now) == len(then) and all(now.get(k) is v for k, v in then.items())
         return is_same and self.formula.is_ours and monitor.network.layout is self._layout
@@ -128,7 +138,7 @@ class Prepared:
 
     @functools.cached_property
     def tensors(self) -> list[Array]:
-        """The same on the device."""
+        """The `arrays`, on the device."""
         return backend.to_tensors(self.arrays())
 
     @functools.cached_property
@@ -139,6 +149,13 @@ class Prepared:
         return all(size == 0 or 1 / _SAFE < size < _SAFE for size in sizes)
 
 
+def prepared_for(monitor: "Monitor") -> Prepared:
+    """A monitor's formula and numbers. The monitor keeps them until either changes."""
+    if monitor._prepared is None or not monitor._prepared.is_current(monitor):
+        monitor._prepared = Prepared(monitor)
+    return monitor._prepared
+
+
 _NARROW_TYPES = {"f": np.float32, "i": np.int32, "u": np.int32, "b": np.bool_}
 
 
@@ -147,7 +164,11 @@ def _attributes(monitor: "Monitor") -> dict[str, Any]:
 
 
 def _place_of(leaf: Any) -> tuple[str, Any]:
-    """How a value gets into a program, with its shape; or "fixed", with the value itself."""
+    """How a learned value gets into a program.
+
+    Small float arrays go `"together"` in one argument, and other arrays each go `"alone"`. Both
+    come with their shape. Anything else is `"fixed"` in the program, and comes with its value.
+    """
     is_array = isinstance(leaf, np.ndarray) and leaf.dtype.kind in _NARROW_TYPES
     if isinstance(leaf, float | np.floating) or (
         is_array and leaf.dtype.kind == "f" and leaf.size <= _SMALL

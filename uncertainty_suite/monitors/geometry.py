@@ -1,4 +1,4 @@
-"""Monitors on the features h and the head z = Wh + b. ŷ is the predicted class."""
+"""Monitors of the features h and the last layer, whose logits are z = Wh + b."""
 
 from typing import Any
 
@@ -12,11 +12,14 @@ from uncertainty_suite.monitors.bounds import FloatBounds, IntegerBounds
 from uncertainty_suite.monitors.numerics import groups, norm, require_directions, scatter, unit
 from uncertainty_suite.monitors.parameters import number, tunable
 from uncertainty_suite.monitors.threads import by_chunks
-from uncertainty_suite.quantifiers.arrays import Array, argmax, cast_like, namespace
+from uncertainty_suite.quantifiers.arrays import Array, SameArray, argmax, cast_like, namespace
 
 
 class SHE(Monitor):
-    """−h · m_ŷ, m_c the mean h of the correctly classified rows of class c (Zhang et al., 2023)."""
+    """How little the features resemble those typical of the predicted class (Zhang et al., 2023).
+
+    The score is −h · m, for features h and the mean m of that class's correctly classified rows.
+    """
 
     names = ("she",)
     reads = ("features", "predicted")
@@ -28,7 +31,7 @@ class SHE(Monitor):
         for label, members in groups(classes[right]):
             self.patterns_[label] = features[right[members]].mean(axis=0, dtype=float)
 
-    def score(self, features: Array, predicted: Array) -> Array:
+    def score(self, features: SameArray, predicted: SameArray) -> SameArray:
         xp = namespace(features)
         return -xp.sum(features * xp.take(self.patterns_, predicted, axis=0), axis=1)
 
@@ -38,11 +41,14 @@ def _row_max(logits: np.ndarray) -> np.ndarray:
 
 
 class ViM(Monitor):
-    """α‖Rᵀ(h − u)‖ − log Σ exp z (Wang et al., 2022).
+    """The part of the features outside their main subspace, plus the energy (Wang et al., 2022).
 
-    u = −W⁺b, R spans what lies beyond the `dimension` principal directions of h − u, and α puts the
-    residual on the scale of the largest logit. By default, `dimension` is a third of the
-    directions in which the training rows vary.
+    For features h and logits z = Wh + b, the score is α‖Rᵀ(h − u)‖ − log Σ exp z. Here u = −W⁺b,
+    R spans what lies beyond the principal directions of h − u, and α scales that to the top logit.
+
+    Args:
+        dimension: The number of principal directions. None takes a third of the directions in
+            which the training rows vary.
     """
 
     names = ("vim",)
@@ -70,7 +76,7 @@ class ViM(Monitor):
         # The largest logit can be negative on average, and a negative α would invert the score.
         self.alpha_ = float(abs(top_logits.mean(dtype=float)) / self._residuals(features).mean())
 
-    def score(self, features: Array, logits: Array) -> Array:
+    def score(self, features: SameArray, logits: SameArray) -> SameArray:
         return self.alpha_ * self._residuals(features) - energy(logits)
 
     def _residuals(self, features: Array) -> Array:
@@ -78,9 +84,10 @@ class ViM(Monitor):
 
 
 class FDBD(Monitor):
-    """Minus the mean distance to the decision boundaries, (z_ŷ − z_c) / ‖w_ŷ − w_c‖, over ‖h − μ‖.
+    """How close the features lie to the decision boundaries (Liu and Qin, 2024).
 
-    μ is the mean h of the training rows (Liu and Qin, 2024).
+    For the predicted class ŷ, the distance to the boundary of class c is (z_ŷ − z_c) / ‖w_ŷ − w_c‖.
+    The score is minus their mean, divided by the features' distance from their training mean.
     """
 
     names = ("fdbd",)
@@ -91,10 +98,10 @@ class FDBD(Monitor):
         self.network.head_weights()  # refuses a model that has no linear head
         self.mean_ = _centre(features, self.name)
 
-    def score(self, features: Array, logits: Array) -> Array:
+    def score(self, features: SameArray, logits: SameArray) -> SameArray:
         xp, (_, below) = namespace(logits), below_top(logits)
         kernel = cast_like(self.network.head_weights(logits)[0], below)
-        kernel = kernel - xp.mean(kernel, axis=1, keepdims=True)  # what all share only costs digits
+        kernel = kernel - xp.mean(kernel, axis=1, keepdims=True)  # differences keep more digits so
         size = xp.maximum(xp.max(xp.abs(kernel)), 1e-37)
         kernel = kernel / size
         lengths, predicted = xp.sum(xp.square(kernel), axis=0), argmax(logits)
@@ -118,7 +125,13 @@ def _centre(features: np.ndarray, monitor: str) -> np.ndarray:
 
 
 class NCI(Monitor):
-    """−w_ŷ · (h − μ) / ‖h − μ‖ − α‖h‖₁, μ the mean h of the training rows (Liu and Qin, 2025)."""
+    """How badly the features line up with the predicted class's weights w (Liu and Qin, 2025).
+
+    For features h with the training mean μ, the score is −w · (h − μ) / ‖h − μ‖ − α‖h‖₁.
+
+    Args:
+        alpha: α, at least 0. It makes small features more suspicious.
+    """
 
     names = ("nci",)
     reads = ("features", "predicted")
@@ -129,7 +142,7 @@ class NCI(Monitor):
         self.weights_ = np.ascontiguousarray(self.network.head_weights()[0].T)
         self.mean_ = _centre(features, self.name)
 
-    def score(self, features: Array, predicted: Array) -> Array:
+    def score(self, features: SameArray, predicted: SameArray) -> SameArray:
         xp, direction = namespace(features), unit(features - self.mean_)
         along = xp.sum(direction * xp.take(self.weights_, predicted, axis=0), axis=1)
         if not self.alpha:  # LiteRT's converter gives a product with 0 the wrong shape

@@ -1,6 +1,6 @@
-"""The array operations that monitors share, and thresholds.
+"""The array operations that monitors share.
 
-Rows are inputs. An alarm is `score > threshold`. What takes an `Array` takes a tensor too.
+Each row stands for one input. A function that takes an `Array` takes a tensor too.
 """
 
 import math
@@ -37,7 +37,8 @@ class LastStep(NamedTuple):
 def last_step(function: Callable[..., Array], *values: Array) -> Array:
     """`function(*values)` in double precision, for a score that single precision would blur.
 
-    A program hands the values to the host, which takes the step. So `function` holds no tensors.
+    A compiled program has only single precision. There, this returns a `LastStep`: the program
+    outputs the values, and NumPy applies the function later. So `function` must capture no tensors.
     """
     if namespace(values[0]) is np:
         return function(*(each.astype(float) for each in values))
@@ -45,7 +46,10 @@ def last_step(function: Callable[..., Array], *values: Array) -> Array:
 
 
 def minus_max_softmax(logits: Array, temperature: float) -> Array:
-    """−max softmax(z / T), in which neither sure rows tie, nor the nearly even ones of a high T."""
+    """−max softmax(z / T), computed so that different rows do not round to the same score.
+
+    That would happen to very sure rows, and to the nearly uniform ones of a high T.
+    """
     xp, classes, (_, shifted) = namespace(logits), logits.shape[1], below_top(logits, temperature)
     half = xp.tanh(shifted / 2)  # for 1 − exp, as the export formats have no expm1
     short = xp.sum(2 * half / (half - 1), axis=1)
@@ -106,9 +110,9 @@ def require_directions(rows: np.ndarray, monitor: str) -> None:
 
 
 def widest_row(learned: Tree) -> int:
-    """About how many values a formula makes for one row, from the shapes of what it has learned.
+    """About how many values a formula computes for one row, from the shapes of what it has learned.
 
-    A row meets each entry of a table, or takes one entry whole.
+    A row is either compared with every entry of a table, or it looks up one whole entry.
     """
     shapes = [tuple(x.shape) for x in trees.leaves(learned) if len(getattr(x, "shape", ())) > 1]
     return max((max(shape[0], math.prod(shape[1:])) for shape in shapes), default=1)

@@ -4,20 +4,21 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from uncertainty_suite.core.checks import check_number
 from uncertainty_suite.monitors.bounds import Bounds, LayerSubset, UniqueList
 
+Value = TypeVar("Value")
 Check = Callable[[str, Any], Any]
 """Takes a parameter's name and value, and returns the value to keep or raises an error."""
 
 
 @dataclass
 class Parameter:
-    """A monitor's attribute. Assigning to it is the same as `set_parameters`."""
+    """A declared parameter of a monitor. Assigning to it calls `set_parameters`."""
 
     default: Any
     bounds: Bounds | Callable[[Any], Bounds] | None
@@ -46,25 +47,39 @@ class Parameter:
 
 
 def tunable(
-    default: Any,
+    default: Value,
     bounds: Bounds | Callable[[Any], Bounds] | None = None,
     check: Check | None = None,
     *,
     refit: bool = False,
     searched: bool = True,
     follows: str | None = None,
-) -> Any:
-    """Declare a parameter in a monitor's class body.
+) -> Value:
+    """Declare a parameter in the body of a monitor's class.
+
+    The constructor then takes it, it is saved, and tuning can search it. With an annotation,
+    editors offer it too.
+
+    >>> import uncertainty_suite as us
+    >>> class Flattened(us.monitors.Monitor):
+    ...     power: float = tunable(2.0, us.monitors.FloatBounds(1, 4))
+    ...
+    ...     def score(self, logits):
+    ...         return -(abs(logits) ** self.power).sum(axis=1)
 
     Args:
-        bounds: What a search may try, or a function from the fitted monitor to that.
-        check: `check(name, value)` returns the value or raises. Valid values may lie
-            outside `bounds`.
+        default: Its value unless another is given.
+        bounds: What a search may try, or a function that gets the fitted monitor and returns that.
+        check: `check(name, value)` returns the value to keep, or raises an error. Valid values may
+            lie outside `bounds`.
         refit: Whether `learn` depends on it, so that a change fits the monitor again.
-        searched: Whether a search covers it without being asked to.
+        searched: Whether tuning searches it without being asked to.
         follows: Another parameter, a change of which puts this one back to its default.
+
+    Returns:
+        The declaration. On a monitor, the attribute reads as the parameter's present value.
     """
-    return Parameter(default, bounds, check, refit, searched, follows)
+    return cast(Value, Parameter(default, bounds, check, refit, searched, follows))
 
 
 def number(low: float = -math.inf, high: float = math.inf, *, above: bool = False) -> Check:

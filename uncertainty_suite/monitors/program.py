@@ -15,7 +15,7 @@ from uncertainty_suite.engine import backend, internals, programs, sizes
 from uncertainty_suite.engine.inputs import symbolic
 from uncertainty_suite.engine.taps import whole_pass_of
 from uncertainty_suite.features import NotApplicable
-from uncertainty_suite.monitors.formula import Formula, Prepared
+from uncertainty_suite.monitors.formula import Formula, Prepared, prepared_for
 from uncertainty_suite.monitors.numerics import LastStep
 from uncertainty_suite.quantifiers.arrays import Array
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _FEW_ROWS = 32
 _WIDEST = 2**15
-"""A wider table is still met by a fair batch: reading it again for each few rows would be slow."""
+"""A formula wider than this shrinks the batch no further: tiny batches would make it slow."""
 
 
 class Watched(NamedTuple):
@@ -45,7 +45,7 @@ Tracer = Callable[[Tree], Watched]
 
 
 class Team:
-    """The function of one pass and of some formulas, and its program."""
+    """One pass of the model followed by the formulas of several monitors, and its program."""
 
     def __init__(self, formulas: Sequence[Formula]) -> None:
         extractor, self._formulas = formulas[0].extractor, formulas
@@ -76,7 +76,7 @@ class Team:
             self._steps = [(step, len(values)) for step, values in found]
             return ops.stack([value for each in found for value in each.values], axis=1)
 
-        # Passes of the network, and whatever a user's code holds, are left to the back end.
+        # Only our own arithmetic is fused. A user's code, or a further pass, may not compile so.
         is_plain = all(f.is_ours and "inputs" not in f.reads for f in self._formulas)
         return (programs.fused(columns) if is_plain else columns)()
 
@@ -86,23 +86,27 @@ class Team:
         return [f(stored, [next(rest) for _ in range(f.arguments)]) for f in self._formulas]
 
 
-def on_device(monitors: Sequence["Monitor"], source: Source) -> list[Prepared] | None:
-    """The monitors, whose extractors are open, ready for one program; None if none can serve."""
+def prepare_all(monitors: Sequence["Monitor"], source: Source) -> list[Prepared] | None:
+    """Prepare monitors to share one program on an opened source; None if NumPy must score."""
     first = monitors[0].network
     if not (first.is_keras and backend.scores_in_programs()):
         return None
-    # The threshold of an old file may be tied with scores as NumPy rounds them.
+    # An old file's threshold may equal scores as NumPy rounds them, and a program rounds otherwise.
     if not all(monitor.is_traceable and monitor.conventions != VERSION_1 for monitor in monitors):
         return None
     is_large = source.rows is None or source.rows > _FEW_ROWS
-    if is_large and not backend.on_accelerator() and any(monitor.selects for monitor in monitors):
+    if (
+        is_large
+        and not backend.on_accelerator()
+        and any(monitor.selects_largest for monitor in monitors)
+    ):
         return None
     team = []
     for monitor in monitors:
         own = monitor.network
         if own.network is not first.network or own.handles_nan != first.handles_nan:
             return None
-        team.append(prepared := monitor.prepared())
+        team.append(prepared := prepared_for(monitor))
         if obstacle(prepared) or not prepared.suits_single_precision:
             return None
     return team
@@ -119,7 +123,7 @@ def obstacle(prepared: Prepared) -> str | None:
         team, rows = Team([formula]), symbolic(network.prepare(network.example), None)
         try:
             internals.trace_shapes(lambda x: team(x, *backend.to_tensors(prepared.arrays())), rows)
-        except Exception as error:  # if the formula itself is at fault, the host will say so
+        except Exception as error:  # a fault in the formula itself shows again in NumPy
             return f"on tensors it raises {type(error).__name__}"
         return None
 
@@ -153,18 +157,19 @@ def score_batches(
 
 def tracer(monitor: "Monitor", raw: bool) -> Tracer:
     """`Monitor.tracer`, for a monitor whose extractor is open."""
-    prepared, network = monitor.prepared(), monitor.network.network
+    prepared, network = prepared_for(monitor), monitor.network.network
     if reason := obstacle(prepared):
         raise NotApplicable(
             f"{monitor.name} cannot become part of a graph, since {reason}. Write its score "
             "with us.quantifiers.arrays.namespace(x) in place of NumPy, or call get_scores."
         )
     arrays, version, team = prepared.arrays(), network.structure_key(), Team([prepared.formula])
-    route = network.route  # the network forgets it when the model changes, as an export can cause
+    route = network.route  # kept here, since the network forgets it if an export changes the model
 
     def trace(inputs: Tree) -> Watched:
         nonlocal version, team
-        has_changed = version != (version := network.structure_key())  # as when its file is loaded
+        # The model's layers are replaced when a Keras file that holds this function is loaded.
+        has_changed = version != (version := network.structure_key())
         if has_changed and network.route == route:
             team = Team([prepared.formula])
         entered = route.exported(inputs) if raw else inputs

@@ -16,50 +16,60 @@ from uncertainty_suite.features import NotApplicable
 from uncertainty_suite.models.predictor import Chunk, Request, decide_heads
 from uncertainty_suite.models.stochastic import as_predictor
 from uncertainty_suite.monitors.base import Monitor
+from uncertainty_suite.monitors.configurable import check_flag
 from uncertainty_suite.monitors.parameters import tunable
 from uncertainty_suite.monitors.program import Tracer, Watched, infinite_unless_finite
 from uncertainty_suite.quantifiers import Head, Scorer
 from uncertainty_suite.quantifiers.arrays import Array, at_least_single, cast_like, finite_rows
-from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES
+from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES, QuantifierLike
 
 
 class QuantifierMonitor(Monitor):
-    """The uncertainty that a quantifier gives, on a stochastic model or an ensemble.
+    """Raises an alarm where a quantifier finds the model too uncertain. It needs no `fit`.
 
-    A plain Keras model is sampled through its random layers. Confidences are negated, and several
-    scores for one input (units, tokens, outputs) are averaged, less padding. It needs no `fit`.
-
-    All rows meet the same masks, which `seed` chooses. So a row's score depends on that row alone.
+    Confidences are negated. Several scores for one input (units, tokens, outputs) are averaged,
+    leaving out padding.
 
     Args:
+        model: A stochastic model, an ensemble, or a plain Keras model, whose dropout is then used.
         quantifier: A name or a `Quantifier`. One of your own must be registered to be saved.
+        num_samples: How many samples to draw of each input, if the quantifier reads samples.
+        seed: Chooses the dropout masks. All rows get the same ones, so that a row's score does not
+            depend on its batch.
         from_logits: As in `predict_quantified`.
     """
 
     reads = ("inputs",)
     is_traceable = False  # its predictor has a program of its own
-    quantifier: str = tunable("pred_entropy")
+    quantifier: QuantifierLike = tunable("pred_entropy")
     num_samples: int = tunable(DEFAULT_SAMPLES, check=check_count)
     seed: int = tunable(0, check=lambda name, value: check_count(name, value, 0))
-    from_logits: bool | None = tunable(None)
-    multi_label_: bool | None = None
+    from_logits: bool | None = tunable(None, check=check_flag)
+    multi_label_ = None  # type: bool | None
 
-    def __init__(self, model: Any, quantifier: Any = "pred_entropy", **parameters: Any) -> None:
-        self._formula: Any = None
+    def __init__(
+        self, model: Any, quantifier: QuantifierLike = "pred_entropy", **parameters: Any
+    ) -> None:
         super().__init__(model, quantifier=quantifier, **parameters)
         self._sampled = as_predictor(model, sampled=True)
 
     @property
     def name(self) -> str:
-        return self.quantifier if isinstance(self.quantifier, str) else type(self).__name__
+        return self._formula.name
 
     @property
     def samples_model(self) -> bool:
         return self._formula.takes_samples
 
+    def get_parameters(self) -> dict[str, Any]:
+        """As for any monitor. A quantifier with settings of its own stays an object."""
+        is_named = quantifiers.is_named(self._formula)
+        return self._values | {"quantifier": self._formula.name if is_named else self._formula}
+
     def assume(self, from_logits: bool | None, handles_nan: bool) -> None:
         self.handles_nan |= handles_nan
-        self.from_logits_ = self.from_logits_ or from_logits or None  # False means probabilities
+        # To a quantifier, False means probabilities and not a regressor. So only True is taken.
+        self.from_logits_ = self.from_logits_ or from_logits or None
 
     def score(self, inputs: Any) -> np.ndarray:
         shared = self.conventions.shared_masks
@@ -79,7 +89,15 @@ class QuantifierMonitor(Monitor):
         return np.mean([*map(trees.row_means, trees.leaves(scores))], axis=0)
 
     def score_chunk(self, heads: Tree, chunk: Chunk) -> np.ndarray:
-        """The scores of outputs that are at hand, such as those of an ensemble's members."""
+        """For a guard: score outputs that it has computed already, such as an ensemble's.
+
+        Args:
+            heads: What the model's outputs mean.
+            chunk: The outputs for some rows.
+
+        Returns:
+            One score for each row.
+        """
         heads = decide_heads(heads, self.network.from_logits, self.multi_label_)
         scorer = Scorer(self._formula, as_confidence=False)
         ((_, scores),) = scorer.score(
@@ -89,7 +107,6 @@ class QuantifierMonitor(Monitor):
         return np.where(np.isfinite(means), means, np.inf)
 
     def tracer(self, example: Any, raw: bool = False) -> Tracer:
-        """As for any monitor. The outputs of an ensemble are the mean of its members'."""
         self.check_ready()
         example, scorer = self.match_columns(example), Scorer(self._formula, as_confidence=False)
         request = Request(
@@ -116,19 +133,18 @@ class QuantifierMonitor(Monitor):
             ((_, scores),) = scorer.calculate(heads, samples, point, real)
             means = [*map(_mean_of_real, trees.leaves(scores))]
             found = ops.where(finite_rows(drawn), sum(means) / len(means), np.nan)
-            if point is None:
+            if point is None:  # an ensemble's outputs are the mean of its members'
                 point = trees.map_leaves(lambda x: ops.mean(x, axis=1), samples)
             return Watched(point, padding, infinite_unless_finite(ops.cast(found, "float32")))
 
         return trace
 
     def rows_for_a_pass(self, source: Source) -> int:
-        """That of one plain pass, shared out among the samples."""
         rows = self.network.network.batch_size(source) if self.network.is_keras else 1024
         return max(rows // (self.num_samples if self.samples_model else 1), 1)
 
-    def _decide(self, targets: Any) -> None:
-        """A quantifier also reads logits for each token, and sigmoids apart from a softmax."""
+    def _decide_on_logits(self, targets: Any) -> None:
+        """Unlike other monitors, it also takes logits for each token, and those of sigmoids."""
         if self.from_logits is not None or not self.network.is_studied:
             return
         network = self.network.network
@@ -144,16 +160,14 @@ class QuantifierMonitor(Monitor):
     def _parameters_to_save(self) -> dict[str, Any]:
         if not quantifiers.is_named(self._formula):
             raise ValueError(
-                f"A file holds only a quantifier's name, and {self.quantifier!r} does not give "
+                f"A file holds only a quantifier's name, and {self._formula.name!r} does not give "
                 f"{self._formula!r}. Register a subclass with these settings by "
                 "us.quantifiers.register, or keep the threshold and pass it as threshold=."
             )
         return super()._parameters_to_save()
 
-    def _settle(self) -> None:
-        if self._formula is None or self.quantifier != self._formula.name:
-            self._formula = quantifiers.get(self.quantifier)
-            self._values["quantifier"] = self._formula.name
+    def _apply_parameters(self) -> None:
+        self._formula = quantifiers.get(self.quantifier)
 
 
 def _mean_of_real(scores: Array) -> Array:
@@ -165,7 +179,10 @@ def _mean_of_real(scores: Array) -> Array:
 
 
 def _seed_from(inputs: Any, seed: int) -> int:
-    """Without shared masks, rows that arrive one at a time must not all meet those of row 0."""
+    """A seed that depends on the inputs, for old files, whose rows do not share their masks.
+
+    With one fixed seed, every row that arrives alone would get the masks of row 0.
+    """
     for leaf in trees.leaves(inputs):
         seed = zlib.crc32(repr(leaf[0].ravel()[:: leaf[0].size // 256 + 1].tolist()).encode(), seed)
     return seed >> 1

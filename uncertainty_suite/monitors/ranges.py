@@ -31,7 +31,7 @@ from uncertainty_suite.monitors.parameters import (
     tunable,
 )
 from uncertainty_suite.monitors.threads import by_chunks
-from uncertainty_suite.quantifiers.arrays import Array, argmax, cast_like, namespace
+from uncertainty_suite.quantifiers.arrays import Array, SameArray, argmax, cast_like, namespace
 
 Ranges = dict[str, Array]
 """The `classes` that occur, and for each its `low` and its `high` values."""
@@ -51,7 +51,9 @@ def _as_ranges(classes: np.ndarray, ends: Iterable[Any]) -> Ranges:
     return {"classes": classes, "low": low, "high": high}
 
 
-def _against(ranges: Ranges, rows: Array, predicted: Array, excess: Callable[..., Array]) -> Array:
+def _excess_over(
+    ranges: Ranges, rows: Array, predicted: Array, excess: Callable[..., Array]
+) -> Array:
     """`excess(rows, low, high)`, with the ranges of each row's class; infinity if it has none."""
     xp = namespace(rows)
 
@@ -77,10 +79,13 @@ def _largest_of(scores: list[Array]) -> Array:
 
 
 class Gauss(Layerwise):
-    """Counts the units outside mean ± 2 standard deviations (Hashemi et al., 2021).
+    """Counts the units outside the predicted class's mean ± 2σ (Hashemi et al., 2021).
 
-    The score is the largest (count − t + 1) / width of any layer, with t = 1 by default. Given
-    `thresholds`, one t for each layer, the threshold becomes 0: an alarm if a count reaches its t.
+    The score is the largest (count − t + 1) / width of any layer, with t = 1 by default.
+
+    Args:
+        thresholds: A count t for each layer. With them, `threshold` defaults to 0, which gives the
+            published verdict: an alarm if any layer's count reaches its t.
     """
 
     names = ("gauss",)
@@ -95,7 +100,7 @@ class Gauss(Layerwise):
     def learn(self, layers: list[np.ndarray], classes: np.ndarray) -> None:
         self.ranges_ = [_fit_ranges(rows, classes, _two_sigma) for rows in layers]
 
-    def score(self, layers: list[Array], predicted: Array) -> Array:
+    def score(self, layers: list[SameArray], predicted: SameArray) -> SameArray:
         limits = per_layer("thresholds", self.thresholds or [1], len(layers))
         widths = [rows.shape[1] for rows in layers]
 
@@ -104,10 +109,12 @@ class Gauss(Layerwise):
             return _largest_of([(count - limit + 1) / width for count, limit, width in each])
 
         pairs = zip(self.ranges_, layers, strict=True)
-        return last_step(largest_share, *(_against(*pair, predicted, _outside) for pair in pairs))
+        return last_step(
+            largest_share, *(_excess_over(*pair, predicted, _outside) for pair in pairs)
+        )
 
-    def _settle(self) -> None:
-        super()._settle()
+    def _apply_parameters(self) -> None:
+        super()._apply_parameters()
         if self.thresholds is not None and self.threshold is None:
             self._values["threshold"] = 0.0
         if self.thresholds is not None and self._fitted:
@@ -115,7 +122,7 @@ class Gauss(Layerwise):
 
 
 class GaussOne(Monitor):
-    """The number of logits outside mean ± 2 standard deviations (Hashemi et al., 2021)."""
+    """The number of logits outside the predicted class's mean ± 2σ (Hashemi et al., 2021)."""
 
     names = ("gauss-one", "gauss_one")
     reads = ("logits", "predicted")
@@ -124,8 +131,8 @@ class GaussOne(Monitor):
     def learn(self, logits: np.ndarray, classes: np.ndarray) -> None:
         self.ranges_ = _fit_ranges(logits, classes, _two_sigma)
 
-    def score(self, logits: Array, predicted: Array) -> Array:
-        return _against(self.ranges_, logits, predicted, _outside)
+    def score(self, logits: SameArray, predicted: SameArray) -> SameArray:
+        return _excess_over(self.ranges_, logits, predicted, _outside)
 
 
 def gram_sums(maps: Any) -> Any:
@@ -158,6 +165,10 @@ class Gram(Monitor):
     """How far the Gram matrices' row sums leave their training range (Sastry and Oore, 2020).
 
     Each layer's relative excess is divided by its mean on a held-out tenth of the training rows.
+
+    Args:
+        layer_indices: A list of layers, each by name, path or position; or "all" for every
+            non-linear hidden layer.
     """
 
     names = ("gram",)
@@ -178,12 +189,12 @@ class Gram(Monitor):
         usual = np.where(np.isfinite(usual), usual, 0).mean(axis=0, dtype=float)
         self.scales_ = np.maximum(usual, 1e-6)
 
-    def score(self, layers: list[Array], predicted: Array) -> Array:
+    def score(self, layers: list[SameArray], predicted: SameArray) -> SameArray:
         return namespace(predicted).sum(self._deviations(layers, predicted) / self.scales_, axis=1)
 
     def _deviations(self, layers: list[Array], predicted: Array) -> Array:
         pairs = zip(self.ranges_, layers, strict=True)
-        each = [_against(*pair, predicted, _deviation) for pair in pairs]
+        each = [_excess_over(*pair, predicted, _deviation) for pair in pairs]
         return namespace(predicted).stack(each, axis=1)
 
 
@@ -210,12 +221,15 @@ def _to_boxes(rows: Array, low: Array, high: Array) -> Array:
 
 
 class Box(Layerwise):
-    """Boxes around the clusters of each class and layer (Henzinger et al., 2020).
+    """The distance to boxes around the clusters of each class and layer (Henzinger et al., 2020).
 
-    The number of clusters grows until one more would lower the inertia by less than the share
-    `clustering_threshold`. The score is the L1 distance to the nearest box of the predicted class,
-    in units of the layer's summed standard deviations, at the layer where it is largest. So a
-    threshold of 0 raises an alarm if, in any layer, the input is outside every box.
+    The score is the L1 distance to the nearest box of the predicted class, in units of the layer's
+    summed standard deviations, at the layer where it is largest. So a threshold of 0 raises an
+    alarm if, in any layer, the input is outside every box.
+
+    Args:
+        clustering_threshold: k-means gets more clusters until one more would lower the inertia by
+            less than this share. So a lower value gives more and tighter boxes.
     """
 
     names = ("box",)
@@ -230,9 +244,9 @@ class Box(Layerwise):
             for rows in layers
         ]
 
-    def score(self, layers: list[Array], predicted: Array) -> Array:
+    def score(self, layers: list[SameArray], predicted: SameArray) -> SameArray:
         each = zip(self.ranges_, layers, self.scales_, strict=True)
-        return _largest_of([_against(r, rows, predicted, _to_boxes) / s for r, rows, s in each])
+        return _largest_of([_excess_over(r, rows, predicted, _to_boxes) / s for r, rows, s in each])
 
     def _restore(self, learned: dict[str, Any]) -> None:
         if "boxes_" in learned:  # as files of version 1 hold them
@@ -241,10 +255,8 @@ class Box(Layerwise):
 
     def _boxes(self, rows: np.ndarray) -> np.ndarray:
         """The lowest and highest corner of each cluster, as `(clusters, 2, width)`."""
-        clusters, inertia = (
-            np.zeros(len(rows), int),
-            len(rows) * rows.var(axis=0, dtype=float).sum(),
-        )
+        clusters = np.zeros(len(rows), int)
+        inertia = len(rows) * rows.var(axis=0, dtype=float).sum()
         for k in range(2, min(len(rows), _MAX_CLUSTERS) + 1):
             finer = _k_means(rows, k)
             if finer.inertia_ >= (1 - self.clustering_threshold) * inertia:
@@ -254,10 +266,13 @@ class Box(Layerwise):
 
 
 class FeatureCluster(Monitor):
-    """MindArmour's detector: min over k-means centres c of Σ |c_i − f_i| / Σ |c_i|.
+    """MindArmour's detector: the relative distance from a layer's output f to k-means centres c.
 
-    The sums run over the `n_cluster` largest coordinates of each centre. By default there is one
-    cluster for each class, from 2 to 100.
+    The score is the least Σ |c_i − f_i| / Σ |c_i|, over the `n_cluster` largest coordinates of c.
+
+    Args:
+        n_cluster: The number of centres. None takes one for each class, from 2 to 100.
+        layer: A name, path or position. None reads the features that enter the last layer.
     """
 
     names = ("feature_cluster", "featurecluster")
@@ -273,24 +288,24 @@ class FeatureCluster(Monitor):
     def reads(self) -> Sequence[Signal]:
         return (Activation(self.layer),)
 
-    def learn(self, rows: np.ndarray) -> None:
+    def learn(self, activations: np.ndarray) -> None:
         k = self.n_cluster or int(np.clip(self.network.classes, 2, _MAX_CLUSTERS))
-        if k > len(rows):
+        if k > len(activations):
             raise ValueError(
-                f"n_cluster={k} needs at least {k} training rows, got {len(rows)}. "
+                f"n_cluster={k} needs at least {k} training rows, got {len(activations)}. "
                 "Fit on more rows, or lower it."
             )
-        centres = _k_means(rows, k).cluster_centers_.astype(float)
+        centres = _k_means(activations, k).cluster_centers_.astype(float)
         self.units_ = np.argsort(-centres, axis=1, kind="stable")[:, :k]
         self.centres_ = np.take_along_axis(centres, self.units_, axis=1)
-        self.rows_ = len(rows)
+        self.rows_ = len(activations)
 
-    def score(self, rows: Array) -> Array:
-        xp = namespace(rows)
+    def score(self, activations: SameArray) -> SameArray:
+        xp = namespace(activations)
         sizes = xp.maximum(xp.sum(xp.abs(self.centres_), axis=1), 1e-37)
 
         def nearest(part: Array) -> Array:
             offsets = xp.take(part, self.units_, axis=1) - self.centres_
             return xp.min(xp.sum(xp.abs(offsets), axis=2) / sizes, axis=1)
 
-        return by_chunks(nearest, rows, width=math.prod(self.units_.shape))
+        return by_chunks(nearest, activations, width=math.prod(self.units_.shape))

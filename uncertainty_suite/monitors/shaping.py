@@ -6,7 +6,6 @@ of the network. Any other layer has the rest of the network run again.
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -20,7 +19,7 @@ from uncertainty_suite.monitors.bounds import FloatBounds, IntegerBounds
 from uncertainty_suite.monitors.numerics import largest
 from uncertainty_suite.monitors.parameters import layer_parameter, number, percent, tunable
 from uncertainty_suite.monitors.threads import by_chunks
-from uncertainty_suite.quantifiers.arrays import Array, cast_like, namespace
+from uncertainty_suite.quantifiers.arrays import Array, SameArray, cast_like, namespace
 
 _MAX_EXPONENT = 200.0
 
@@ -32,7 +31,12 @@ def _minus_energy(
 
 
 class Shaping(Monitor):
-    """The base of monitors that change one layer's activations on their way to the logits."""
+    """The base of monitors that change one layer's activations on their way to the logits.
+
+    Args:
+        layer: The layer to change, by name, path or position, which costs a second pass. None
+            changes the features that enter the last layer, and costs none.
+    """
 
     layer: str | int | None = layer_parameter(refit=False)
 
@@ -41,23 +45,26 @@ class Shaping(Monitor):
         return ("features",) if self.layer is None else ("inputs",)
 
     @abstractmethod
-    def shape(self, activations: Array) -> Array:
+    def _shape(self, activations: Array) -> Array:
         """The changed activations, one flat row an input."""
 
-    def score(self, read: Any) -> Array:
+    def score(self, *signals: SameArray) -> SameArray:
+        (read,) = signals  # the features, or the inputs if a `layer` is given
         if self.layer is not None:
-            return -energy(logits_after(self.network, read, self.layer, self.shape))
+            return -energy(logits_after(self.network, read, self.layer, self._shape))
         kernel, bias = self.network.head_weights(read)
-        return _minus_energy(read, kernel, bias, self.shape)
+        return _minus_energy(read, kernel, bias, self._shape)
 
-    def _settle(self) -> None:
+    def _apply_parameters(self) -> None:
         self.network.check([Activation(self.layer)])
 
 
 class ReAct(Shaping):
-    """Clips activations at `maximum` (Sun et al., 2021).
+    """The energy of the logits after large activations are clipped (Sun et al., 2021).
 
-    Unless it is given, that is the `percentile` of the training rows' activations.
+    Args:
+        percentile: Clip at this percentile of the training rows' activations, from 0 to 100.
+        maximum: Clip at this value instead.
     """
 
     names = ("react",)
@@ -82,25 +89,27 @@ class ReAct(Shaping):
             )
 
     def _lowest(self) -> float:
-        """The lowest percentile worth trying. Files of version 1 do not know the floor."""
+        """The lowest percentile worth trying. Files of version 1 lack `floor_percent_`."""
         return min(max(50, getattr(self, "floor_percent_", 0)), 100)
 
-    def shape(self, activations: Array) -> Array:
+    def _shape(self, activations: Array) -> Array:
         return namespace(activations).minimum(
             activations, self.maximum_ if self.maximum is None else self.maximum
         )
 
 
 class Pruning(Shaping):
-    """The base of monitors that single out each row's k = D − round(D · percentile / 100) largest.
+    """The base of monitors that single out each row's k largest activations. They need no `fit`.
 
-    Below, s₁ is the sum of a row's D activations and s₂ that of its k largest.
+    Args:
+        percentile: The percentage of each row's activations that do not count among the largest.
     """
 
-    selects = True
+    selects_largest = True
     percentile: float = tunable(65, IntegerBounds(1, 99), percent)
 
     def _kept(self, activations: Array) -> int:
+        """k, the number of activations that count as the largest."""
         width = activations.shape[1]
         return max(width - round(width * self.percentile / 100), 1)
 
@@ -116,7 +125,7 @@ class Pruning(Shaping):
         return namespace(activations).where(self._largest(activations), activations, 0.0)
 
     def _sharpening(self, activations: Array) -> Array:
-        """exp(s₁ / s₂)."""
+        """exp(sum of all activations / sum of the k largest), for each row."""
         xp, kept = namespace(activations), largest(activations, self._kept(activations))
         whole, kept = (_row_sums(values) for values in (activations, kept))
         ratio = xp.where(xp.equal(kept, 0.0), 1.0, whole / kept)
@@ -129,43 +138,52 @@ def _row_sums(values: Array) -> Array:
 
 
 class AshP(Pruning):
-    """Keeps the largest activations and zeroes the rest (Djurisic et al., 2023)."""
+    """The energy after all but the largest activations are zeroed (Djurisic et al., 2023)."""
 
     names = ("ash_p",)
 
-    def shape(self, activations: Array) -> Array:
+    def _shape(self, activations: Array) -> Array:
         return self._pruned(activations)
 
 
 class AshB(Pruning):
-    """Sets the largest activations to s₁ / k and zeroes the rest (Djurisic et al., 2023)."""
+    """The energy after the largest activations are made equal (Djurisic et al., 2023).
+
+    They share the sum of all activations evenly, and the others are zeroed.
+    """
 
     names = ("ash_b",)
 
-    def shape(self, activations: Array) -> Array:
+    def _shape(self, activations: Array) -> Array:
         level = _row_sums(activations) / self._kept(activations)
         return namespace(level).where(self._largest(activations), level, 0.0)
 
 
 class AshS(Pruning):
-    """Scales the largest activations by exp(s₁ / s₂), zeroes the rest (Djurisic et al., 2023)."""
+    """The energy after the largest activations are scaled up (Djurisic et al., 2023).
+
+    The factor is exp(sum of all / sum of the largest). The others are zeroed.
+    """
 
     names = ("ash_s",)
 
-    def shape(self, activations: Array) -> Array:
+    def _shape(self, activations: Array) -> Array:
         return self._pruned(activations) * self._sharpening(activations)
 
 
 class AshRand(Pruning):
-    """Sets the largest activations to draws from U(0, 10) and zeroes the rest (Djurisic et al.).
+    """The energy after the largest activations are made random (Djurisic et al., 2023).
 
-    Each rank has one draw, made from `seed`, so a row's score does not depend on its neighbours.
+    They are replaced by draws from U(0, 10), and the others are zeroed.
+
+    Args:
+        seed: Fixes one draw for each rank, so that a row's score does not depend on its batch.
     """
 
     names = ("ash_rand",)
     seed: int = tunable(0, check=lambda name, value: check_count(name, value, 0))
 
-    def shape(self, activations: Array) -> Array:
+    def _shape(self, activations: Array) -> Array:
         xp, k, width = namespace(activations), self._kept(activations), activations.shape[1]
         if width == 1:
             raise NotApplicable(
@@ -179,17 +197,20 @@ class AshRand(Pruning):
 
 
 class Scale(Pruning):
-    """Scales all activations by exp(s₁ / s₂) (Xu et al., 2024)."""
+    """The energy after all activations are scaled by the factor of `AshS` (Xu et al., 2024)."""
 
     names = ("scale",)
 
-    def shape(self, activations: Array) -> Array:
+    def _shape(self, activations: Array) -> Array:
         return activations * self._sharpening(activations)
 
 
 class DICE(Monitor):
-    """Keeps the head's weights whose product with the mean feature is above the `percentile` of
-    all such products (Sun and Li, 2022).
+    """The energy after the last layer's least used weights are zeroed (Sun and Li, 2022).
+
+    Args:
+        percentile: A weight stays if its product with the mean feature is above this percentile of
+            all such products, from 0 to 100.
     """
 
     names = ("dice",)
@@ -206,5 +227,5 @@ class DICE(Monitor):
                 "Lower that, or choose auto."
             )
 
-    def score(self, features: Array) -> Array:
+    def score(self, features: SameArray) -> SameArray:
         return _minus_energy(features, self.kernel_, self.bias_)

@@ -13,11 +13,12 @@ _KNOTS = 64
 
 
 def fit_tail(scores: np.ndarray, weight: float = 1.0, from_share: float = 0.0) -> Tail:
-    """−log p at the normal scores, and the rate at which it goes on rising past the top 2%.
+    """Learn the surprise, −log p, at some of the normal scores, and its slope past the top 2%.
 
     Args:
+        scores: Those of normal rows.
         weight: A factor for the surprise.
-        from_share: The share of the lowest scores, which cause none.
+        from_share: This share of the lowest scores gets a surprise of 0.
     """
     scores, count = np.sort(scores.astype(float)), len(scores)
     body = count - max(count // 50, min(5, count // 2))

@@ -1,4 +1,4 @@
-"""How the host shares out the work of a fit, or of scoring cached activations."""
+"""How NumPy work on many rows is spread over the cores."""
 
 import contextvars
 import functools
@@ -17,15 +17,15 @@ from uncertainty_suite.quantifiers.arrays import Array, namespace
 T = TypeVar("T")
 
 
-class _Limit:
-    """The limit holds for the whole process, so it lasts until its last user is done.
+class _BlasLimit:
+    """Holds BLAS to one thread while monitors compute in NumPy.
 
-    After each product, BLAS's threads spin for a while, and take the cores from the network's next
-    batch. They also leave all but the products to one core. So BLAS runs on one thread, and rows
-    are dealt out to as many threads as it had.
+    After each matrix product, BLAS's threads spin for a while, and so take the cores from the
+    network's next batch. They also leave everything but the products to one core. It is faster to
+    run BLAS on one thread, and to split the rows among as many threads of our own.
 
-    Another thread may set or lift a limit of its own meanwhile. So only a count that was lowered
-    here, and is still 1, is put back.
+    The limit holds for the whole process, so it lasts until its last user is done. Another thread
+    may set or lift a limit of its own meanwhile. So a count is put back only if it is still our 1.
     """
 
     def __init__(self) -> None:
@@ -56,7 +56,7 @@ class _Limit:
                         library.set_num_threads(count)
 
 
-one_blas_thread = _Limit()
+one_blas_thread = _BlasLimit()
 
 
 def over_rows(function: Callable[[slice], T], rows: int, step: int) -> Iterator[T]:

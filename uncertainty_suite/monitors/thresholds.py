@@ -1,22 +1,42 @@
 """How a threshold is found from scores. An alarm is `score > threshold`."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from uncertainty_suite.calibration.ranks import covering_rank
 from uncertainty_suite.core.checks import check_fraction
 
+if TYPE_CHECKING:
+    from uncertainty_suite.monitors.base import Monitor
+
+
+def set_learned_threshold(monitor: "Monitor", threshold: float) -> None:
+    """Set a threshold that was found from data. Unlike a user's own, it stays out of clones."""
+    monitor.set_parameters({"threshold": threshold})
+    monitor._threshold_is_given = False
+
 
 def threshold_at(scores: ArrayLike, false_alarm_rate: float = 0.05) -> float:
-    """The lowest threshold that fresh normal rows exceed at most at this rate, in expectation.
-
-    It is the ⌈(n + 1)(1 − rate)⌉-th smallest of n scores of normal rows that the monitor was not
-    fitted on. Ties can only lower the rate.
+    """The lowest threshold that fresh normal rows exceed at most at a given rate, on average.
 
     >>> threshold_at(range(1, 20), false_alarm_rate=0.1)
     18.0
+
+    Args:
+        scores: Those of n normal rows that the monitor was not fitted on.
+        false_alarm_rate: The share of fresh normal rows that may exceed it. Ties only lower that.
+
+    Returns:
+        The ⌈(n + 1)(1 − rate)⌉-th smallest score.
+
+    Raises:
+        ValueError: If there are too few scores for the rate, or too many infinite ones.
     """
     rate = check_fraction("false_alarm_rate", false_alarm_rate)
+    if np.ndim(scores) != 1:
+        raise ValueError(f"Expected one score for each row, got shape {np.shape(scores)}.")
     scores = np.sort(np.asarray(scores, dtype=float))
     threshold = float(scores[covering_rank(len(scores), rate, "false_alarm_rate") - 1])
     if not np.isfinite(threshold):
@@ -29,9 +49,10 @@ def threshold_at(scores: ArrayLike, false_alarm_rate: float = 0.05) -> float:
 
 
 def clear_of_ties(threshold: float, scores: np.ndarray, least: int = 2) -> float:
-    """A hair above the threshold if `least` scores are equal to it, but below the next score.
+    """Raise a threshold slightly if `least` scores are equal to it, but not up to the next score.
 
-    A program rounds otherwise than NumPy, and must not turn all those rows into alarms.
+    A compiled program rounds differently from NumPy. Without this margin, a threshold that was set
+    in one of them could turn all the tied rows into alarms in the other.
 
     >>> clear_of_ties(2.0, np.array([1.0, 2.0, 2.0, 3.0]))
     2.00002
@@ -39,8 +60,8 @@ def clear_of_ties(threshold: float, scores: np.ndarray, least: int = 2) -> float
     if (tied := np.count_nonzero(scores == threshold)) < least:
         return threshold
     gap = scores[scores > threshold].min(initial=np.inf) - threshold
-    hair = 1e-5 if tied > 1 else 8e-7  # one row is worth only a few roundings
-    return float(threshold + min(hair * abs(threshold), gap / 2))
+    margin = 1e-5 if tied > 1 else 8e-7  # a single row gets only a few rounding steps
+    return float(threshold + min(margin * abs(threshold), gap / 2))
 
 
 def most_accurate_threshold(labels: ArrayLike, scores: np.ndarray) -> float:

@@ -11,13 +11,14 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from uncertainty_suite import features, monitors
+from uncertainty_suite import features
 from uncertainty_suite.core.registry import spelling
 from uncertainty_suite.data.datasets import Split
 from uncertainty_suite.data.loading import load_dataset
 from uncertainty_suite.features import Activations
 from uncertainty_suite.features.extractor import Extractor
 from uncertainty_suite.monitors import Monitor
+from uncertainty_suite.monitors.scoring import prefetch
 from uncertainty_suite.tuning import inputs
 
 FGSM = "WrongPrediction/FGSM"
@@ -186,7 +187,7 @@ class Study:
             cache.load(features.Layers("all"))
         training = part[0] == "train"
         readers = [m for m in self._watchers if not (training and m.fits_on_validation)]
-        monitors.prefetch(readers, cache, training=training)
+        prefetch(readers, cache, training=training)
 
     def _spelt(self, name: str) -> str:
         if name in self.ood_names:

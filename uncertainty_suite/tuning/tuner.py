@@ -14,7 +14,7 @@ from uncertainty_suite.compat.names import parameter_name
 from uncertainty_suite.core.checks import check_count, check_fraction
 from uncertainty_suite.core.progress import Verbosity, progress
 from uncertainty_suite.monitors import Monitor, threshold_at
-from uncertainty_suite.monitors.thresholds import clear_of_ties
+from uncertainty_suite.monitors.thresholds import clear_of_ties, set_learned_threshold
 from uncertainty_suite.tuning.objectives import (
     FALSE_ALARM_RATE,
     Detection,
@@ -170,7 +170,9 @@ class Tuner:
             raise ValueError("The objective was NaN or -inf for all parameters and thresholds.")
         if self._given is None:  # these scores are of cached activations, and later ones are not
             threshold = clear_of_ties(threshold, self._candidate(point).normal_scores(), least=1)
-        self.monitor.set_parameters(self._fixed | point).set_parameters({"threshold": threshold})
+        self.monitor.set_parameters(self._fixed | point)
+        if self._given is None:
+            set_learned_threshold(self.monitor, threshold)
         return Tuned(self.monitor, result, pd.DataFrame(rows))
 
     def _measure(self, point: Parameters, objective: Objective, final: bool) -> tuple[float, float]:
