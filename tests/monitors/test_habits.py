@@ -75,7 +75,9 @@ def test_the_repr_shows_what_was_chosen(reference):
     assert repr(Energy(reference.model, handles_nan=True)) == f"Energy({model}, handles_nan=True)"
 
 
-def test_only_a_threshold_that_the_user_gave_is_cloned_also_after_loading(reference, rows, tmp_path):
+def test_only_a_threshold_that_the_user_gave_is_cloned_also_after_loading(
+    reference, rows, tmp_path
+):
     def reloaded(monitor):
         monitor.save(tmp_path / "monitor.h5")
         return monitors.load(tmp_path / "monitor.h5", reference.model)

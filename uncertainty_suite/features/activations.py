@@ -9,8 +9,8 @@ import numpy as np
 
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.display import describe
-from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.core.fitted import columns_of
+from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.engine.taps import Tap
 from uncertainty_suite.features.block import Block
 from uncertainty_suite.features.extractor import NO_ROWS, Extractor

@@ -125,7 +125,16 @@ class Extractor(Inspector):
 
 
 @overload
-def extract(model: Any, x: Any, signal: Layers, *, batch_size: int | None = None, steps: int | None = None, from_logits: bool | None = None, handles_nan: bool = False) -> list[np.ndarray]: ...
+def extract(
+    model: Any,
+    x: Any,
+    signal: Layers,
+    *,
+    batch_size: int | None = None,
+    steps: int | None = None,
+    from_logits: bool | None = None,
+    handles_nan: bool = False,
+) -> list[np.ndarray]: ...
 @overload
 def extract(
     model: Any,
