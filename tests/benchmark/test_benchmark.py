@@ -8,7 +8,9 @@ from PIL import Image
 from sklearn import metrics
 
 from uncertainty_suite import benchmark, features, monitors, plots
+from uncertainty_suite.core import progress
 from uncertainty_suite.data.loading import HELD_OUT, ArrayDataset, load_dataset
+from uncertainty_suite.features.extractor import Extractor
 from uncertainty_suite.plots.monitoring import save_each_row
 from uncertainty_suite.tuning import Detection, RandomSearch
 from uncertainty_suite.tuning.study import FGSM
@@ -39,6 +41,25 @@ def test_figures_match_scikit_learn_on_test_data(model, data, results):
     row = results.table.set_index(["monitor", "data"]).loc["knn", NOISE]
     assert dict(row[list(expected)]) == pytest.approx(expected, abs=1e-4)
     assert results.recommended == results.ranking.index[0] == "knn"
+
+
+def test_results_show_as_their_ranking(results):
+    page = results._repr_html_()
+    assert page.count("<tr") == 3 and "<p>Recommended: knn" in page and "<b>" not in page
+    assert [line.split()[0] for line in repr(results).splitlines()[1:3]] == ["knn", "energy"]
+    pd.testing.assert_frame_equal(results.to_frame(), results.table)
+
+
+@pytest.mark.parametrize("verbose", ["auto", 0])
+def test_progress_bars_say_what_is_being_done_unless_turned_off(model, data, monkeypatch, verbose):
+    labels = set()
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", -1)
+    monkeypatch.setattr(progress, "_open_bar", lambda _, label, total: labels.add(label) or abs)
+    monkeypatch.setattr(Extractor, "block_rows", lambda self, source: 256)
+    benchmark.run(model, data, "mds", ood_classes=[NOISE], verbose=verbose)
+    parts = ["normal training", "normal validation", "normal test", f"{NOISE} test"]
+    wanted = {"Comparing monitors", *(f"Running the model on {part} data" for part in parts)}
+    assert labels == (wanted if verbose else set())
 
 
 def test_the_recommendation_does_not_look_at_test_data(model, data):

@@ -7,7 +7,7 @@ from uncertainty_suite import tuning
 from uncertainty_suite.tuning import FloatBounds, IntegerBounds, UniqueList
 from uncertainty_suite.tuning.objectives import Detection, Rates, held_threshold, scan_thresholds
 from uncertainty_suite.tuning.searches import Space
-from uncertainty_suite.tuning.tuner import weightings
+from uncertainty_suite.tuning.trade_offs import weightings
 
 
 class NoBounds:

@@ -1,6 +1,7 @@
 import keras
 import numpy as np
 import pytest
+from sklearn.base import clone
 
 from uncertainty_suite import monitors, tuning
 from uncertainty_suite.data.datasets import Dataset
@@ -33,6 +34,8 @@ def test_each_point_is_refitted_and_the_best_is_kept(model, data, study):
     assert tuned.monitor.dimension == max(expected, key=expected.get)
     assert tuned.value == objective(tuned.monitor) == max(expected.values())
     assert tuned.monitor.data is data
+    twin = clone(tuned.monitor)
+    assert (twin.dimension, twin.threshold) == (tuned.monitor.dimension, None)
 
 
 def test_the_default_holds_false_alarms_and_never_loses_to_the_defaults(model, data, study):
@@ -43,6 +46,15 @@ def test_the_default_holds_false_alarms_and_never_loses_to_the_defaults(model, d
         == tuned.history["temperature"][tuned.history["objective"].idxmax()]
     )
     assert 0.03 < tuned.monitor.evaluate(data.get_ID_val()).mean() <= 0.05
+    assert tuned.to_frame()["temperature"].iloc[0] == tuned.monitor.temperature
+    assert tuned._repr_html_().count("<tr") == 6 and "Best of 11 tried: Energy(" in repr(tuned)
+
+
+def test_a_study_and_an_objective_show_as_tables(study):
+    assert study._repr_html_().count("<tr") == 2 + len(study.ood_names)
+    assert NOISE in repr(study)
+    page = Detection(["<a>", "b"], [1, 3])._repr_html_()
+    assert "<td>0.75</td>" in page and "&lt;a&gt;" in page and "<a>" not in page
 
 
 @pytest.mark.parametrize(

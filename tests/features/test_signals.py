@@ -169,6 +169,8 @@ def test_pooling(nested):
     close(extract(nested, IMAGES, layer="left", pool="max"), maps.max(axis=(1, 2)))
     close(extract(nested, IMAGES, layer="left", pool="flat"), maps.reshape(7, -1))
     close(extract(nested, IMAGES, layer="left", pool=lambda m: ops.sum(m, 1)), maps.sum((1, 2)))
+    with pytest.raises(ValueError, match="a signal or a layer"):
+        extract(nested, IMAGES, "logits", layer="left")
 
 
 def test_a_convolutional_head_is_linear_in_the_pooled_features(nested):

@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 from keras import layers, ops
 from scipy.special import expit, logsumexp, softmax
@@ -72,6 +73,14 @@ def test_labels_decide_for_a_team_in_one_pass(model):
     train = us.features.Activations(model, X, CLASSES)
     auto, _ = monitors.fit_all([monitors.Auto(model), monitors.KLMatching(model)], train)
     assert "logits" in auto.reads and train.passes == 1
+
+
+def test_a_model_with_named_inputs_needs_only_its_own_columns():
+    inputs = {name: keras.Input((1,), name=name) for name in "ab"}
+    model = keras.Model(inputs, layers.Dense(3, "softmax")(layers.concatenate([*inputs.values()])))
+    table = pd.DataFrame(X, columns=[*"abcd"])
+    for monitor in (monitors.MDS(model).fit(table), monitors.MSP(model)):
+        close(monitor.calibrate(table).get_scores(table[["b", "a"]]), monitor.get_scores(table))
 
 
 def test_trust_with_nan_is_saved(model, tmp_path):

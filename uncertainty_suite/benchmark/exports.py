@@ -18,22 +18,14 @@ _SIGNS = str.maketrans(  # pandas leaves these, and LaTeX's default font prints 
 
 
 def write_files(
-    results: Results,
-    prefix: PathLike,
-    latex: bool = False,
-    intervals: bool = False,
-    rates: bool = True,
+    results: Results, prefix: PathLike, latex: bool, intervals: bool, rates: bool
 ) -> list[Path]:
-    """Write the files for the prefix `O`, and return their paths.
-
-    Each monitor gets `O-auroc.csv` and, with `rates`, also `O-id.csv`, `O-ood.csv`, `O.csv` and
-    two plots. With several monitors these names start with `<monitor>_`, and `O-collective.csv`
-    joins them, with the AUROC.
-    `latex` puts a `.tex` file beside each table. `intervals` adds their columns.
-    """
+    """Do what `Results.write_files` describes."""
     written, main, shares = [], {}, {}
     interval = rate_interval if intervals else None
-    owns = {name: prefix_for(prefix, name, len(results.monitors) > 1) for name in results.scores}
+    prefixes = {
+        name: prefix_for(prefix, name, len(results.monitors) > 1) for name in results.scores
+    }
     for monitor, rows in results.table.groupby("monitor", sort=False):
         tables = {"-auroc": auroc_table(rows, intervals)}
         if rates:
@@ -41,11 +33,11 @@ def write_files(
             tables |= {"-id": normal, "-ood": ood, "": pd.concat([normal, ood])}
             shares[monitor] = {ID: rows["TNR"].iloc[0], **rows.set_index("data")["TPR"]}
         for suffix, table in tables.items():
-            written += write_csv(table, f"{owns[monitor]}{suffix}", latex)
+            written += write_csv(table, f"{prefixes[monitor]}{suffix}", latex)
         areas = tables["-auroc"]
         main[monitor] = tables[""].merge(areas, "left", on="data") if rates else areas
     for suffix, plot in (("spider", plots.spider), ("parallel-line", plots.parallel_lines)):
-        paths = [Path(f"{owns[monitor]}-{suffix}-plot.png") for monitor in shares]
+        paths = [Path(f"{prefixes[monitor]}-{suffix}-plot.png") for monitor in shares]
         plots.save_each_row(plot, pd.DataFrame(shares).T, paths)
         written += paths
     if len(main) > 1:

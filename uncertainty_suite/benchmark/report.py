@@ -13,9 +13,18 @@ from uncertainty_suite.pages import write_page
 def write_html(
     path: PathLike, sections: Iterable[Any] = (), results: Results | None = None
 ) -> Path:
-    """Write a page of `sections`, each a `Section` or what `metrics.judge` returns.
+    """Write a report as one HTML file that needs nothing else.
 
-    With `results`, the page is the benchmark's report, and the sections follow its findings.
+    Args:
+        path: Where to write it.
+        sections: Its parts, each a `Section` or a result of `metrics.judge`.
+        results: Those of a benchmark, whose findings then come before the sections.
+
+    Returns:
+        The path.
+
+    Raises:
+        TypeError: If there are neither sections nor results.
     """
     if results:
         return write_page(path, "benchmark/report.html.j2", sections, **_findings(results))

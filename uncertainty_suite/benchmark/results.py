@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from uncertainty_suite import metrics
+from uncertainty_suite.core.display import as_html, as_text
 from uncertainty_suite.core.files import PathLike
 from uncertainty_suite.metrics.intervals import (
     aupr_interval,
@@ -46,16 +47,18 @@ def weighted_by_harm(values: Mapping[str, float], accuracies: Mapping[str, float
 
 @dataclass(frozen=True, repr=False)
 class Results:
-    """The outcome of `run`. All figures are on test data, as fractions. OOD is the positive class.
+    """The outcome of `run`. It prints as its `ranking`, with the recommendation.
 
-    Attributes:
+    All figures are on test data, as fractions. OOD is the positive class.
+
+    Args:
         monitors: The monitors by name, fitted and with their thresholds.
         scores: For each monitor, its scores on `"ID"` and on each OOD class.
         validation_auroc: Each monitor's `weighted_AUROC` on validation data, if there are several.
         histories: For each tuned monitor, the points that were tried.
         skipped: Why a monitor or an OOD class does not apply to this model.
-        setup: What was run, in words.
-        warnings: What casts doubt on the figures.
+        setup: The model, the data and how the monitors were set, in words.
+        warnings: Reasons to doubt the figures, such as a model that only guesses.
         mistakes: Which normal inputs the model got wrong, if that is known.
         pictures: A few images of each class, in [0, 1].
         accuracies: The model's accuracy on `"ID"`, and on each class that keeps the normal labels.
@@ -114,11 +117,14 @@ class Results:
         return self.monitors[self.recommended]
 
     def missed(self, harmful: bool = True) -> pd.DataFrame:
-        """The rows of `table` for the classes that the recommended monitor mostly lets through.
+        """The OOD classes of which the recommended monitor catches less than half.
 
         Args:
-            harmful: Those that cost the model a tenth of its right answers or more, or the others.
-                The class that does most harm unnoticed comes first.
+            harmful: True gives those that cost the model a tenth of its right answers or more, and
+                False the others.
+
+        Returns:
+            Their rows of `table`. The class that does most harm unnoticed comes first.
         """
         rows = self.table[
             (self.table["monitor"] == self.recommended) & (self.table["TPR"] < _BLIND)
@@ -127,20 +133,54 @@ class Results:
         return rows.iloc[np.argsort(-(rows["harm"] * (1 - rows["TPR"])).to_numpy(), kind="stable")]
 
     def write_html(self, path: PathLike, sections: Iterable[Any] = ()) -> Path:
-        """Write the report as one file, with further `sections` as in `write_html`."""
+        """Write the report, as one HTML file that needs nothing else.
+
+        Args:
+            path: Where to write it.
+            sections: Further parts, each a `Section` or a result of `metrics.judge`.
+
+        Returns:
+            The path.
+        """
         from uncertainty_suite.benchmark.report import write_html
 
         return write_html(path, sections, self)
 
-    def write_files(self, prefix: PathLike, **options: bool) -> list[Path]:
-        """Write Monitizer's CSV files and plots. See `exports.write_files` for the options."""
+    def write_files(
+        self, prefix: PathLike, *, latex: bool = False, intervals: bool = False, rates: bool = True
+    ) -> list[Path]:
+        """Write the CSV tables and plots that Monitizer writes.
+
+        Args:
+            prefix: For the prefix `O`, each monitor gets `O-auroc.csv`. With several monitors, each
+                one's files start with `<monitor>_`, and `O-collective.csv` joins them.
+            latex: Put a `.tex` file beside each table.
+            intervals: Add columns for the 95% intervals.
+            rates: Also write the rates at the threshold: `O-id.csv`, `O-ood.csv`, `O.csv`, plots.
+
+        Returns:
+            The paths of all the files.
+        """
         from uncertainty_suite.benchmark.exports import write_files
 
-        return write_files(self, prefix, **options)
+        return write_files(self, prefix, latex, intervals, rates)
+
+    def to_frame(self) -> pd.DataFrame:
+        """A copy of `table`: a row for each monitor and OOD class."""
+        return self.table.copy()
 
     def __repr__(self) -> str:
-        table = self.ranking.to_string(float_format="{:.3f}".format, index_names=False)
-        return f"{table}\nRecommended: {self.recommended} (threshold {self.monitor.threshold:.9g})"
+        return as_text(self.ranking.rename_axis(None), self._notes())
+
+    def _repr_html_(self) -> str:
+        return as_html(self.ranking.rename_axis(None), self._notes())
+
+    def _notes(self) -> list[str]:
+        warnings = list(self.warnings)
+        if missed := ", ".join(self.missed()["data"]):
+            warnings.insert(0, f"It mostly misses these harmful classes: {missed}.")
+        choice = f"Recommended: {self.recommended} (threshold {self.monitor.threshold:.9g})"
+        return [choice, *(f"Warning: {warning}" for warning in warnings)]
 
     def _row(self, monitor: str, name: str) -> dict[str, Any]:
         normal, ood = self.scores[monitor][ID], self.scores[monitor][name]

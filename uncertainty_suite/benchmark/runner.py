@@ -1,26 +1,23 @@
 """Fit, tune and test many monitors on one model and data set."""
 
-import copy
 import logging
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from uncertainty_suite import metrics
-from uncertainty_suite import monitors as registry
+from uncertainty_suite.benchmark.monitor_set import MonitorSet
 from uncertainty_suite.benchmark.results import ID, Results, weighted_by_harm, with_labels
-from uncertainty_suite.compat.names import parameter_name
 from uncertainty_suite.core.checks import check_fraction
-from uncertainty_suite.core.progress import Verbosity, progress
-from uncertainty_suite.monitors import Monitor, NotApplicable
-from uncertainty_suite.tuning import Study, tune
+from uncertainty_suite.core.progress import Advance, Verbosity, bars_hidden_if, progress
+from uncertainty_suite.monitors import Monitor, score_all
+from uncertainty_suite.tuning import Study
 from uncertainty_suite.tuning.objectives import FALSE_ALARM_RATE, Detection, Objective
-from uncertainty_suite.tuning.searches import LAYER_PARAMETERS, RandomSearch, Search
+from uncertainty_suite.tuning.searches import RandomSearch, Search
 from uncertainty_suite.tuning.study import FGSM
-from uncertainty_suite.tuning.tuner import Searched, with_bounds
+from uncertainty_suite.tuning.tuner import Searched, Tuner
 
 _PICTURES = 4
 
@@ -45,101 +42,137 @@ def run(
 ) -> Results:
     """Fit monitors on training data, set them on validation data, and compare them on test data.
 
+    >>> import keras
+    >>> import uncertainty_suite as us
+    >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, "softmax")])
+    >>> x = np.random.default_rng(0).normal(size=(400, 4))
+    >>> data = us.data.load_dataset({"x_train": x[:200], "x_test": x[200:]}, ood={"far": x + 9})
+    >>> run(model, data, ["msp", "mds"], ood_classes=["far"]).recommended
+    'mds'
+
     Args:
-        data: A `Dataset`, or whatever `load_dataset` opens.
-        monitors: Names, classes or monitors, alone, in a list, or in a dict by the names to show.
-            `"all"` stands for every built-in one that applies. Monitors are copied, and the copies
-            fitted afresh; one that is ready and has a threshold is tested as it is, unless tuned.
+        model: A trained Keras model.
+        data: A `Dataset`, a `tuning.Study`, or whatever `load_dataset` opens.
+        monitors: Names, classes or monitors: one, a list, or a dict by the names to show. "all"
+            stands for every built-in one that can work on the model. Monitors are copied, and the
+            copies fitted afresh. One that is fitted and has a threshold is tested as it is.
         ood_classes: The classes to report on. The default is all.
         false_alarm_rate: Sets the thresholds, unless the objective has a bound of its own.
         search, objective, parameters: Giving any of them tunes each monitor, as in `tuning.tune`.
         fixed: Parameter values, each set in the monitors that have it and never searched.
         from_logits, handles_nan: As for a monitor. The data's labels count as its targets.
+        seed: For the random draws of a search.
+        verbose: 1 shows a progress bar, 0 shows none, and "auto" shows one if it takes long.
+
+    Returns:
+        The figures of each monitor, and the recommended one, ready for use.
+
+    Raises:
+        ValueError: If the data has no OOD class, or no monitor can be set up.
+        NotApplicable: If a monitor that was asked for by name cannot work on the model.
     """
     check_fraction("false_alarm_rate", false_alarm_rate)
-    study = Study.of(model, data, from_logits, handles_nan)
-    classes = study.resolve(ood_classes)
+    with bars_hidden_if(verbose == 0):
+        study = Study.of(model, data, from_logits, handles_nan)
+        classes = _checked_classes(study, ood_classes)
+        how = f"thresholds for {100 * false_alarm_rate:g}% false alarms, unless given"
+        if not (search is None and objective is None and parameters is None):
+            objective = _completed(objective, study, classes, false_alarm_rate)
+            aim = objective if isinstance(objective, Detection) else "the user's objective"
+            how = f"{search or RandomSearch()} for {aim}"
+        compared = MonitorSet(model, monitors, fixed, parameters)
+        study.watch(compared.monitors.values(), every_layer=compared.searches_layers)
+
+        steps = len(compared.monitors) + 2 * len(classes)
+        with progress("Comparing monitors", steps, verbose) as advance:
+            histories = {}
+            for name, monitor in list(compared.monitors.items()):
+                with compared.skipping(name):
+                    if objective is None:
+                        _set_up(monitor, study, false_alarm_rate)
+                    else:
+                        own = compared.settings(name)
+                        tuner = Tuner(
+                            monitor,
+                            study,
+                            search,
+                            own["parameters"],
+                            own["fixed"],
+                            false_alarm_rate,
+                            seed,
+                        )
+                        histories[name] = tuner.run(objective, verbose=0).history
+                    _log.debug("Set up %s as %r, threshold %s", name, monitor, monitor.threshold)
+                advance(1)
+            if not (ready := compared.monitors):
+                name, reason = next(iter(compared.skipped.items()))
+                raise ValueError(f"No monitor could be set up. For {name}: {reason}")
+            study.unwatch_all_but(ready.values())
+            validation_auroc = _validation_auroc(ready, study, classes, advance)
+            test = _score(ready, study, "test", classes, advance)
+
+    mistakes = _mistakes(study)
+    return Results(
+        monitors=ready,
+        scores=test.scores,
+        validation_auroc=validation_auroc,
+        histories=histories,
+        skipped=compared.skipped,
+        setup=_describe(study, mistakes) | {"Set on validation data": how},
+        warnings=_doubts(study, mistakes),
+        mistakes=mistakes,
+        pictures=test.pictures,
+        accuracies=test.accuracies,
+    )
+
+
+def _checked_classes(study: Study, names: Iterable[str] | None) -> list[str]:
+    classes = study.resolve(names)
     if not classes:
         raise ValueError("A benchmark needs an OOD class, but there is none. Add one with ood=.")
     if ID in classes:
         raise ValueError(f"{ID!r} stands for the normal inputs. Give the OOD class another name.")
     for name in set(classes) & set(study.data.get_all_subset_names()):
-        study.split("val", name)  # a bad file shows now, and not after the fitting
-    tuning = not (search is None and objective is None and parameters is None)
-    if tuning and objective is None:
-        objective = Detection(classes)
-    if isinstance(objective, Detection):
-        objective = replace(
-            objective,
-            ood_classes=study.resolve(objective.ood_classes),
-            false_alarm_rate=objective.false_alarm_rate or false_alarm_rate,
-        )
-    compared = MonitorSet(model, monitors, fixed, parameters)
-    study.watch(compared.monitors.values(), every_layer=compared.searches_layers)
+        study.split("val", name)  # so that a bad file shows now, and not after the fitting
+    return classes
 
-    histories = {}
-    steps = len(compared.monitors) + 2 * len(classes)
-    with progress("Benchmark", steps, verbose) as advance:
-        for name, monitor in list(compared.monitors.items()):
-            with compared.skipping(name):
-                if tuning:
-                    histories[name] = tune(
-                        monitor,
-                        study,
-                        objective,
-                        search,
-                        **compared.settings(name),
-                        false_alarm_rate=false_alarm_rate,
-                        seed=seed,
-                        verbose=0,
-                    ).history
-                else:
-                    _set_up(monitor, study, false_alarm_rate)
-                _log.debug("Set up %s as %r", name, monitor)
-            advance(1)
-        ready = compared.monitors
-        if not ready:
-            name, reason = next(iter(compared.skipped.items()))
-            raise ValueError(f"No monitor could be set up. For {name}: {reason}")
-        study.unwatch_all_but(ready.values())
-        chosen_on = classes if len(ready) > 1 else []
-        validation = _score(ready, study, "val", chosen_on, advance)
-        advance(len(classes) - len(chosen_on))
-        test = _score(ready, study, "test", classes, advance)
 
-    areas = {
-        name: weighted_by_harm(
-            {c: metrics.auroc(*with_labels(own[ID], own[c])) for c in chosen_on},
-            validation.accuracies,
-        )
-        for name, own in validation.scores.items()
-        if chosen_on
-    }
-    mistakes = _mistakes(study)
-    how = f"thresholds for {100 * false_alarm_rate:g}% false alarms, unless given"
-    if tuning:
-        aim = objective if isinstance(objective, Detection) else "the user's objective"
-        how = f"{search or RandomSearch()} for {aim}"
-    setup = _describe(study, mistakes) | {"Set on validation data": how}
-    warnings = _doubts(study, mistakes)
-    return Results(
-        ready,
-        test.scores,
-        areas,
-        histories,
-        compared.skipped,
-        setup,
-        warnings,
-        mistakes,
-        test.pictures,
-        test.accuracies,
+def _completed(
+    objective: Objective | None, study: Study, classes: list[str], false_alarm_rate: float
+) -> Objective:
+    """The objective to tune for, with the call's classes and rate where it leaves them open."""
+    objective = Detection(classes) if objective is None else objective
+    if not isinstance(objective, Detection):
+        return objective
+    return replace(
+        objective,
+        ood_classes=study.resolve(objective.ood_classes),
+        false_alarm_rate=objective.false_alarm_rate or false_alarm_rate,
     )
 
 
+def _validation_auroc(
+    monitors: dict[str, Monitor], study: Study, classes: list[str], advance: Advance
+) -> dict[str, float]:
+    """What the recommendation goes by. A single monitor is recommended without it."""
+    if len(monitors) == 1:
+        advance(len(classes))
+        return {}
+    found = _score(monitors, study, "val", classes, advance)
+    return {
+        name: weighted_by_harm(
+            {ood: metrics.auroc(*with_labels(own[ID], own[ood])) for ood in classes},
+            found.accuracies,
+        )
+        for name, own in found.scores.items()
+    }
+
+
 def _set_up(monitor: Monitor, study: Study, false_alarm_rate: float) -> None:
+    """Fit and calibrate a monitor, unless it came ready and with a threshold."""
     given = monitor.threshold
     monitor.data = study.data
-    if given is None or not monitor.is_initialized:
+    if given is None or not monitor.is_fitted:
         study.fit(monitor)
     if given is not None:
         study.check_threshold(monitor, given)
@@ -159,12 +192,12 @@ class _Scored:
 
 
 def _score(
-    monitors: dict[str, Monitor], study: Study, usecase: str, classes: list[str], advance: Any
+    monitors: dict[str, Monitor], study: Study, usecase: str, classes: list[str], advance: Advance
 ) -> _Scored:
     """Score one class after another, holding only one in memory."""
     scored = _Scored({name: {} for name in monitors})
-    for ood in [None, *classes] if classes else ():
-        found = registry.score_all(list(monitors.values()), study.activations(usecase, ood))
+    for ood in [None, *classes]:
+        found = score_all(list(monitors.values()), study.activations(usecase, ood))
         for name, values in zip(monitors, found, strict=True):
             scored.scores[name][ood or ID] = values
         if (wrong := _mistakes(study, usecase, ood)) is not None:
@@ -203,6 +236,7 @@ def _describe(study: Study, mistakes: np.ndarray | None) -> dict[str, str]:
 
 
 def _doubts(study: Study, mistakes: np.ndarray | None) -> list[str]:
+    """A warning if the model does little better than guessing, as it does on misread data."""
     if mistakes is None:
         return []
     guessing = np.bincount(study.split("test").y).max() / len(mistakes)
@@ -213,72 +247,3 @@ def _doubts(study: Study, mistakes: np.ndarray | None) -> list[str]:
         f"one class would get {guessing:.1%}. Check that the inputs are scaled, and the classes "
         "numbered, as in training."
     ]
-
-
-class MonitorSet:
-    """The monitors of a benchmark by name, each with the settings that are meant for it."""
-
-    def __init__(
-        self, model: Any, wanted: Any, fixed: Mapping[str, Any] | None, parameters: Searched
-    ) -> None:
-        self.monitors: dict[str, Monitor] = {}
-        self.skipped: dict[str, str] = {}
-        self._optional: set[str] = set()
-        self._fixed = dict(fixed or {})
-        self._searched = with_bounds(parameters)
-        self.searches_layers = any(name in LAYER_PARAMETERS for name in self._searched or ())
-        for label, template in self._expand(wanted):
-            with self.skipping(label):
-                own = isinstance(template, Monitor)
-                monitor = copy.copy(template) if own else registry.get(template, model)
-                name = label or monitor.name
-                if own and name in self.monitors:
-                    name = f"{name} ({len(self.monitors) + 1})"
-                self.monitors.setdefault(name, monitor)
-        if not self.monitors and not self.skipped:
-            raise ValueError("Expected at least one monitor, such as 'auto' or 'all', got none.")
-        for key in [*self._fixed, *(self._searched or ())]:
-            if not any(_has(monitor, key) for monitor in self.monitors.values()):
-                known = dict.fromkeys(p for m in self.monitors.values() for p in m.get_parameters())
-                raise ValueError(f"No monitor has a parameter {key!r}. They have: {[*known]}.")
-        for name, monitor in list(self.monitors.items()):
-            with self.skipping(name):
-                monitor.set_parameters(self.settings(name)["fixed"])
-
-    def settings(self, name: str) -> dict[str, Any]:
-        """The `fixed` and `parameters` that this monitor has."""
-
-        def own(values: Mapping[str, Any]) -> dict[str, Any]:
-            return {key: value for key, value in values.items() if _has(self.monitors[name], key)}
-
-        searched = None if self._searched is None else own(self._searched)
-        return {"fixed": own(self._fixed), "parameters": searched}
-
-    @contextmanager
-    def skipping(self, name: str) -> Iterator[None]:
-        """Drop a monitor that cannot work here, unless it was asked for by name."""
-        try:
-            yield
-        except ValueError as error:
-            if name not in self._optional:
-                raise
-            self.monitors.pop(name, None)
-            self.skipped[name] = str(error)
-            _log.debug("Skipped %s", name, exc_info=not isinstance(error, NotApplicable))
-
-    def _expand(self, wanted: Any) -> Iterator[tuple[str, Any]]:
-        """Pairs of a label, which may be empty, and what to build."""
-        if isinstance(wanted, Mapping):
-            yield from ((str(label), template) for label, template in wanted.items())
-            return
-        for template in wanted if isinstance(wanted, list | tuple) else [wanted]:
-            if isinstance(template, str) and template.strip().casefold() == "all":
-                self._optional.update(registry.names())
-                yield from zip(registry.names(), registry.names(), strict=True)
-            else:
-                yield template.strip().casefold() if isinstance(template, str) else "", template
-
-
-def _has(monitor: Monitor, key: str) -> bool:
-    name = parameter_name(key) if monitor.name == "odin" else key  # as in Monitizer
-    return name in monitor.get_parameters()

@@ -15,7 +15,7 @@ import pandas as pd
 
 from uncertainty_suite import benchmark, metrics, monitors, plots, tuning
 from uncertainty_suite.benchmark.exports import prefix_for, write_csv
-from uncertainty_suite.benchmark.runner import MonitorSet
+from uncertainty_suite.benchmark.monitor_set import MonitorSet
 from uncertainty_suite.cli.arguments.shared import name_and_file
 from uncertainty_suite.cli.opening import open_model
 from uncertainty_suite.compat.configs import (

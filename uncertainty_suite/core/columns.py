@@ -16,6 +16,15 @@ def columns_of(x: Any) -> Columns:
     return {key: [*map(_storable, part.columns.tolist())] for key, part in _tables(x)} or None
 
 
+def columns_to_match(x: Any, example: Any) -> Columns:
+    """The columns of `x` that later inputs must have, given `example`, rows as the model gets them.
+
+    A model with named inputs picks its own columns from a DataFrame and ignores the others, so
+    then nothing needs matching.
+    """
+    return None if _is_table(x) and isinstance(example, Mapping) else columns_of(x)
+
+
 def match_columns(x: Any, columns: Columns, what: str = "the inputs") -> Any:
     """`x` with the columns in this order, whatever their case. Arrays stay as they are."""
     if columns and isinstance(x, Iterator) and not streams.is_tf_data(x):

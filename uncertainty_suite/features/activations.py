@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from uncertainty_suite.core import trees
+from uncertainty_suite.core.columns import columns_to_match
 from uncertainty_suite.core.display import describe
-from uncertainty_suite.core.fitted import columns_of
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.engine.taps import Tap
 from uncertainty_suite.features.block import Block
@@ -73,7 +73,7 @@ class Activations:
         self._keep_inputs = keep_inputs
         self._y = None if y is None else trees.to_numpy(y)
         self._made_for = self._extractor.fingerprint(quick=True)
-        self.columns = columns_of(x)
+        self.columns = columns_to_match(x, self._source.example)
         self._cache = _Cache(Spill(memory_mb * 2**20))
 
     @classmethod
@@ -117,7 +117,7 @@ class Activations:
         return self._source.first_labels() if self._y is None else self._y
 
     def read_by(self, model: Any) -> "Activations":
-        """The same cache, as a monitor reads it, which may take linear outputs for logits or not.
+        """The same cache as a monitor reads it, which may or may not take outputs for logits.
 
         Args:
             model: The model, or the monitor's `Extractor` of it.
@@ -178,7 +178,7 @@ class Activations:
             *signals: As for `extract`. Those that are kept already cost nothing.
 
         Raises:
-            ValueError: If the cache is closed, the model has changed, or a stream's inputs are gone.
+            ValueError: If it is closed, the model has changed, or a stream's inputs are gone.
         """
         if obstacle := self.obstacle(signals):
             raise ValueError(obstacle)

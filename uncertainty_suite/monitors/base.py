@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from uncertainty_suite.core import streams, trees
 from uncertainty_suite.core.checks import check_fraction
+from uncertainty_suite.core.columns import Columns, columns_to_match
 from uncertainty_suite.core.conventions import CURRENT
 from uncertainty_suite.core.fingerprint import Fingerprint
 from uncertainty_suite.core.progress import bars_labelled
@@ -205,12 +206,13 @@ class Monitor(Configurable, ABC):
         draft = copy.copy(self)
         # Without a fit, the threshold is all that ties the monitor to the model's present weights.
         with nullcontext() if self.needs_fit else draft.fitting():
-            draft.columns_ = self.columns_ or scoring.columns_in(x)
+            draft.columns_, rows = self.columns_, x
             if not self.needs_fit:
                 draft._fitted_for = None
-                x = draft._decide_on_logits_from(x, batch_size, steps)
+                rows = draft._decide_on_logits_from(x, batch_size, steps)
             with bars_labelled(f"Calibrating {self.name}"):
-                scores = draft.get_scores(x, batch_size=batch_size, steps=steps)
+                scores = draft.get_scores(rows, batch_size=batch_size, steps=steps)
+            draft.columns_ = self.columns_ or self._columns_to_match(x)
             threshold = thresholds.threshold_at(scores, false_alarm_rate)
             thresholds.set_learned_threshold(draft, thresholds.clear_of_ties(threshold, scores))
         self.__dict__ = vars(draft)
@@ -337,13 +339,29 @@ class Monitor(Configurable, ABC):
                 "Compile it with the loss that it had then, or call fit again."
             )
 
-    def match_columns(self, x: Any) -> Any:
+    def match_columns(self, x: SameArray) -> SameArray:
+        """Put the columns of any DataFrame in the order that `fit` saw.
+
+        Args:
+            x: As for `fit`.
+
+        Returns:
+            The input with its columns reordered.
+
+        Raises:
+            ValueError: If columns are missing or unknown, or cached `Activations` have others.
+        """
         if isinstance(x, Activations) and x.columns and self.columns_ not in (None, x.columns):
             raise ValueError(
                 f"Expected Activations of the columns {self.columns_}, as at the fit, got those of "
                 f"{x.columns}. Make them from the columns in that order."
             )
         return super().match_columns(x)
+
+    def _columns_to_match(self, x: Any) -> Columns:
+        if isinstance(x, Activations):
+            return x.columns
+        return columns_to_match(x, self.network.network.example if self.network.is_keras else None)
 
     def _require_threshold(self) -> float:
         if self.threshold is None:

@@ -4,6 +4,8 @@ M_c = (h − μ_c)ᵀ Σ⁻¹ (h − μ_c) is the squared Mahalanobis distance t
 μ_c and one covariance Σ for all classes.
 """
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -240,7 +242,7 @@ class MDS(Layerwise):
             layers = [self._perturbed(inputs, place, rows) for place, rows in enumerate(layers)]
         distances = [distance(*pair) for pair in zip(layers, self.gaussians_, strict=True)]
         weights = per_layer("weights", self.weights, len(layers))
-        return sum(weight * each for weight, each in zip(weights, distances, strict=True))
+        return functools.reduce(operator.add, map(operator.mul, weights, distances))
 
     def _perturbed(self, inputs: Any, place: int, rows: Array) -> Array:
         gaussians = self.gaussians_[place]
@@ -277,7 +279,8 @@ class RMD(Layerwise):
 
     def score(self, layers: list[SameArray]) -> SameArray:
         pairs = zip(layers, self.gaussians_, strict=True)
-        return sum(distance(f, each) - distance(f, whole) for f, (each, whole) in pairs)
+        relative = (distance(rows, each) - distance(rows, whole) for rows, (each, whole) in pairs)
+        return functools.reduce(operator.add, relative)
 
 
 class MahalanobisPlusPlus(Monitor):

@@ -80,7 +80,7 @@ def score_all(
     if batch_size is not None:
         check_count("batch_size", batch_size)
     with_columns = [monitor for monitor in monitors if monitor.columns_]
-    if columns_in(x) and any(m.columns_ != with_columns[0].columns_ for m in with_columns):
+    if _columns_in(x) and any(m.columns_ != with_columns[0].columns_ for m in with_columns):
         # They were fitted on different orders of the columns, so each needs a pass of its own.
         return [score_all([m], x, batch_size=batch_size, steps=steps)[0] for m in monitors]
     x = with_columns[0].match_columns(x) if with_columns else x
@@ -117,7 +117,7 @@ def prefetch(
     activations.load(*inputs)
 
 
-def columns_in(x: Any) -> Columns:
+def _columns_in(x: Any) -> Columns:
     """The names of the columns of `x`, or of the inputs that it was computed from."""
     return x.columns if isinstance(x, Activations) else columns_of(x)
 

@@ -10,7 +10,8 @@ from uncertainty_suite.monitors.bounds import (
 from uncertainty_suite.tuning.objectives import Detection
 from uncertainty_suite.tuning.searches import GradientSearch, GridSearch, RandomSearch
 from uncertainty_suite.tuning.study import Study
-from uncertainty_suite.tuning.tuner import Tuned, pareto, tune
+from uncertainty_suite.tuning.trade_offs import pareto
+from uncertainty_suite.tuning.tuner import Tuned, tune
 
 __all__ = [
     "Detection",

@@ -53,8 +53,8 @@ def shaped_for(model: Any, x: Any) -> Any:
     return x
 
 
-def shown(extractor: Extractor, data: Any) -> Extractor:
-    """The extractor, once it has seen the validation data, whose labels say what outputs mean."""
+def opened_on(extractor: Extractor, data: Any) -> Extractor:
+    """Show the extractor the validation data, whose labels may say that outputs are logits."""
     if not extractor.is_keras:
         return extractor
     normal, kept = data.held_back("val"), getattr(data, "kept_labels", None)

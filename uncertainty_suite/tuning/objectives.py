@@ -7,9 +7,11 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from uncertainty_suite.compat.names import NAMED_OBJECTIVES
 from uncertainty_suite.core.checks import check_fraction
+from uncertainty_suite.core.display import as_html
 from uncertainty_suite.core.registry import lookup
 from uncertainty_suite.monitors import threshold_at
 
@@ -29,15 +31,21 @@ class Rates(NamedTuple):
 
 @dataclass(frozen=True)
 class Detection:
-    """The weighted mean, over OOD classes, of the share that is caught, at bounded false alarms.
+    """The usual objective: the share of OOD inputs caught, while false alarms stay bounded.
+
+    Called with a tuned monitor, it returns that share on validation data, averaged over classes.
+
+    >>> print(Detection(["Noise/Gaussian"], tnr_minimum=95))
+    the share caught of Noise/Gaussian, at a TNR of at least 95%
 
     Args:
-        ood_classes: Their names. None takes all that the data set has.
+        ood_classes: The names of the classes. None takes all that the data set has.
         weights: One for each class. None weighs them alike.
-        tnr_minimum: The percentage of normal validation inputs that must pass. The threshold is
-            the lowest that meets it. A monitor that misses it scores TPR + TNR − 10.
-        false_alarm_rate: Without a `tnr_minimum`, the threshold is held where fresh normal inputs
-            alarm at most at this rate, in expectation. None takes the rate of the call that tunes.
+        tnr_minimum: The percentage of normal validation inputs that must pass (the true negative
+            rate). The threshold is the lowest that meets it. A monitor with a fixed threshold that
+            misses it scores TPR + TNR − 10, which is below that of any that meets it.
+        false_alarm_rate: Without a `tnr_minimum`, the threshold is set so that at most this share
+            of fresh normal inputs alarm, on average. None takes the rate of the call that tunes.
     """
 
     ood_classes: Sequence[str] | None = None
@@ -55,9 +63,10 @@ class Detection:
                 f"tnr_minimum is a percentage above 1 and up to 100, got {self.tnr_minimum}. "
                 "Write 95 for 95%."
             )
-        if self.weights is not None and (
-            len(self.weights) != len(self.ood_classes or ())
-            or not 0 <= min(self.weights) < sum(self.weights) + min(self.weights) < math.inf
+        if self.weights is not None and not (
+            len(self.weights) == len(self.ood_classes or ())
+            and all(weight >= 0 for weight in self.weights)
+            and 0 < sum(self.weights) < math.inf
         ):
             raise ValueError(
                 f"Expected a weight of 0 or more for each of the ood_classes {self.ood_classes}, "
@@ -73,15 +82,39 @@ class Detection:
             bound = f"a TNR of at least {self.tnr_minimum:g}%"
         return f"the share caught of {', '.join(self.ood_classes or ['all classes'])}, at {bound}"
 
+    def _repr_html_(self) -> str:
+        classes = self.ood_classes or ["all classes"]
+        weights = np.ones(len(classes)) if self.weights is None else np.array(self.weights)
+        return as_html(
+            pd.DataFrame({"weight": weights / weights.sum()}, classes), [f"Aim: {self}."]
+        )
+
     def best_threshold(self, normal: np.ndarray) -> float | None:
-        """The lowest threshold that meets `tnr_minimum` on these scores; None if there is none."""
+        """The lowest threshold that meets `tnr_minimum`.
+
+        Args:
+            normal: The scores of normal inputs.
+
+        Returns:
+            One of those scores, or None if there is no `tnr_minimum`.
+        """
         if self.tnr_minimum is None:
             return None
         passing = math.ceil(Fraction(str(self.tnr_minimum)) * len(normal) / 100)
         return float(np.partition(normal, passing - 1)[passing - 1])
 
     def rates(self, monitor: Any) -> Rates:
-        """Measure `monitor` on the validation parts of `monitor.data`."""
+        """Measure a monitor on validation data.
+
+        Args:
+            monitor: It has a threshold, and its `data` is the data set.
+
+        Returns:
+            The share of normal inputs that pass, and of each OOD class that is caught.
+
+        Raises:
+            ValueError: If there is no OOD class.
+        """
         data = monitor.data
         names = data.ood_names() if self.ood_classes is None else self.ood_classes
         if not names:
@@ -91,7 +124,14 @@ class Detection:
         return Rates(passed, caught)
 
     def value(self, rates: Rates) -> float:
-        """The objective at these rates."""
+        """The objective, from measured rates.
+
+        Args:
+            rates: The result of `rates`.
+
+        Returns:
+            The weighted mean share caught, with the penalty if `tnr_minimum` is missed.
+        """
         caught = float(np.average(list(rates.tpr.values()), weights=self.weights))
         if self.tnr_minimum is not None and round(100 * rates.tnr, 9) < self.tnr_minimum:
             return caught + rates.tnr - _PENALTY
@@ -135,11 +175,19 @@ def held_threshold(normal: np.ndarray, false_alarm_rate: float, searching: bool)
 def scan_thresholds(
     value_at: Callable[[float], float], normal: np.ndarray, exact: bool
 ) -> float | None:
-    """The best threshold for an objective of unknown form, given normal inputs' scores.
+    """The best threshold for an objective of unknown form.
 
-    Between two normal scores a lower threshold catches more at no cost, so only those scores are
-    candidates. `exact` tries them all; otherwise a coarse grid closes in on its best point. If
-    always alarming is as good as any, the objective puts no bound on false alarms: that gives None.
+    Only the scores of normal inputs are tried. Between two of them, a lower threshold catches more
+    and raises no further false alarm.
+
+    Args:
+        value_at: The objective at a threshold.
+        normal: The scores of the normal validation inputs.
+        exact: Try all of them. If not, a coarse grid is narrowed around its best point.
+
+    Returns:
+        The threshold; or None if always alarming is as good as any, which means that the objective
+        puts no bound on false alarms.
     """
     candidates = np.unique(normal[np.isfinite(normal)])[::-1]
     always = value_at(-math.inf)

@@ -1,4 +1,4 @@
-"""Ways to search a monitor's parameters. Each calls `value(parameters)`, which keeps the best."""
+"""Ways to search a monitor's parameters."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -20,7 +20,11 @@ _HALVINGS = 5
 
 
 class Space:
-    """The parameters to search. Bounds that were not given follow the layers that are chosen."""
+    """The parameters to search, with their bounds.
+
+    Layers come first, since the monitor's own bounds for the others may depend on the layers: it
+    takes one weight for each, for example.
+    """
 
     def __init__(self, monitor: Monitor, given: Mapping[str, Any]) -> None:
         self._monitor = monitor
@@ -58,17 +62,38 @@ class Search:
     title: ClassVar[str]
 
     def accepts(self, bounds: Any) -> bool:
-        """Whether this search can move within these bounds."""
+        """Whether this search can handle a parameter.
+
+        Args:
+            bounds: The parameter's bounds.
+
+        Returns:
+            False if it cannot move within them.
+        """
         return True
 
     def run(self, space: Space, value: Value, rng: np.random.Generator, ceiling: float) -> None:
-        """Try points of `space`. `value` cannot exceed `ceiling`."""
+        """Try points. `tune` calls this, and remembers the best point.
+
+        Args:
+            space: The parameters and their bounds.
+            value: The objective at a point.
+            rng: The source of random draws.
+            ceiling: The objective cannot exceed it, so a search may stop there.
+
+        Raises:
+            ValueError: If a grid would be too large.
+        """
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class RandomSearch(Search):
-    """The best of `episodes` independent draws."""
+    """Try points that are drawn at random. It takes all kinds of bounds.
+
+    Args:
+        episodes: How many points to try.
+    """
 
     title = "random search"
     episodes: int = 100
@@ -83,7 +108,11 @@ class RandomSearch(Search):
 
 @dataclass(frozen=True)
 class GridSearch(Search):
-    """Every combination of up to `grid_count` values of each parameter."""
+    """Try every combination of evenly spread values, up to a million. Lists cannot be searched so.
+
+    Args:
+        grid_count: The most values to try for each parameter.
+    """
 
     title = "grid search"
     grid_count: int = 10
@@ -110,12 +139,16 @@ class GridSearch(Search):
 
 @dataclass(frozen=True)
 class GradientSearch(Search):
-    """Gradient ascent by central differences, one parameter after another.
+    """Climb from a random point, moving one numeric parameter after another.
 
-    The probes lie a tenth of the range to each side, or at its ends if that shows no slope g. The
-    step is `learning_rate`·max(1 − f, 0.1)/g, with f the better probe, and is halved until it
-    gains. Without a slope or a gain the parameter is drawn anew. The search ends after `episodes`,
-    once nothing can be gained, or after three steps for each parameter that changed nothing.
+    The slope g is measured between two probes, a tenth of the range to each side, or at the range's
+    ends if those show no slope. A step is halved until it improves the objective. If there is no
+    slope or no step helps, the parameter is drawn anew.
+
+    Args:
+        episodes: The most rounds over all parameters. It stops earlier once everything is caught,
+            or after three steps for each parameter have changed nothing.
+        learning_rate: A step is `learning_rate` · max(1 − f, 0.1) / g, with f the better probe.
     """
 
     title = "gradient search"

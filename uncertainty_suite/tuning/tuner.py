@@ -1,20 +1,21 @@
-"""Tune a monitor's parameters and threshold: for one objective, or each weighting of several."""
+"""Tune a monitor's parameters and threshold for an objective."""
 
-import itertools
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from uncertainty_suite.compat.names import parameter_name
-from uncertainty_suite.core.checks import check_count, check_fraction
-from uncertainty_suite.core.progress import Verbosity, progress
+from uncertainty_suite.core.checks import check_fraction
+from uncertainty_suite.core.display import as_html, as_text
+from uncertainty_suite.core.progress import Verbosity, bars_hidden_if, progress
 from uncertainty_suite.monitors import Monitor, threshold_at
 from uncertainty_suite.monitors.thresholds import clear_of_ties, set_learned_threshold
+from uncertainty_suite.tuning.candidate import Candidate
 from uncertainty_suite.tuning.objectives import (
     FALSE_ALARM_RATE,
     Detection,
@@ -30,25 +31,42 @@ from uncertainty_suite.tuning.searches import (
     Search,
     Space,
 )
-from uncertainty_suite.tuning.study import Candidate, Study
+from uncertainty_suite.tuning.study import Study
 
 Searched = Iterable[str] | Mapping[str, Any] | None
-MAX_WEIGHTINGS = 20_000
+_SHOWN_TRIALS = 5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Tuned:
-    """The outcome of `tune`.
+    """The outcome of `tune`. It prints as a table of the best points that were tried.
 
-    Attributes:
+    Args:
         monitor: The monitor, fitted, with the best parameters and threshold.
-        value: The objective there, on validation data.
-        history: A row for each point tried: its parameters, `threshold` and `objective`.
+        value: The objective there, on validation data. It was maximised, so it flatters.
+        history: A row for each point tried, in order: its parameters, `threshold` and `objective`.
     """
 
     monitor: Monitor
     value: float
     history: pd.DataFrame
+
+    def to_frame(self) -> pd.DataFrame:
+        """The `history`, with the best point first."""
+        return self.history.sort_values("objective", ascending=False, kind="stable")
+
+    def __repr__(self) -> str:
+        return as_text(self.to_frame().head(_SHOWN_TRIALS), self._notes())
+
+    def _repr_html_(self) -> str:
+        return as_html(self.to_frame().head(_SHOWN_TRIALS), self._notes())
+
+    def _notes(self) -> list[str]:
+        return [
+            f"Best of {len(self.history)} tried: {self.monitor!r}",
+            f"At its final threshold, {self.monitor.threshold:.6g}, the objective is "
+            f"{self.value:.4g} on validation data.",
+        ]
 
 
 def tune(
@@ -63,25 +81,44 @@ def tune(
     seed: int = 42,
     verbose: Verbosity = "auto",
 ) -> Tuned:
-    """Fit `monitor`, and give it the parameters and threshold that maximise `objective`.
+    """Fit a monitor, and give it the parameters and threshold that do best on validation data.
+
+    >>> import keras
+    >>> import uncertainty_suite as us
+    >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, "softmax")])
+    >>> x = np.random.default_rng(0).normal(size=(400, 4))
+    >>> data = us.data.load_dataset({"x_train": x[:200], "x_test": x[200:]}, ood={"far": x + 9})
+    >>> tune(us.monitors.MDS(model), data, Detection(["far"])).value
+    1.0
 
     Args:
-        data: A `Dataset`, or whatever `load_dataset` opens. Its test data is not looked at.
-        objective: A callable from a monitor to a float, which finds the data set at
-            `monitor.data`. The default is `Detection()`: the mean share of OOD inputs caught.
-        search: The default is `RandomSearch(100)`.
+        monitor: The monitor to tune. It is changed in place.
+        data: A `Dataset`, a `Study`, or whatever `load_dataset` opens. Test data is not looked at.
+        objective: What to maximise: a function from a monitor to a number, which finds the data set
+            at `monitor.data`. The default is `Detection()`, the mean share of OOD inputs caught.
+        search: A `RandomSearch`, `GridSearch` or `GradientSearch`. The default is the first.
         parameters: The names to search, or a dict from names to bounds (None for the monitor's
             own). The default is those that the monitor suggests. Unless bounds are given, the
             present values are tried first, so that they win a tie.
         fixed: Values that are set and not searched. A `threshold` may be among them.
-        false_alarm_rate: Where the threshold is held if the objective does not bound false alarms.
+        false_alarm_rate: Sets the threshold, if the objective does not bound false alarms itself.
+        seed: For the search's random draws.
+        verbose: 1 shows a progress bar, 0 shows none, and "auto" shows one if it takes long.
+
+    Returns:
+        The monitor, the objective's value, and all the points that were tried.
+
+    Raises:
+        ValueError: If the data has no OOD class, or the search cannot handle a parameter's bounds.
     """
-    study = _study_for(monitor, data)
-    tuner = Tuner(monitor, study, search, parameters, fixed, false_alarm_rate, seed)
-    return tuner.run(Detection() if objective is None else objective, verbose)
+    with bars_hidden_if(verbose == 0):
+        study = study_for(monitor, data)
+        tuner = Tuner(monitor, study, search, parameters, fixed, false_alarm_rate, seed)
+        return tuner.run(Detection() if objective is None else objective, verbose)
 
 
-def _study_for(monitor: Monitor, data: Any) -> Study:
+def study_for(monitor: Monitor, data: Any) -> Study:
+    """`data` if it is a study; else a new one that reads the model as the monitor does."""
     if isinstance(data, Study):
         return data
     from_logits = monitor.network.from_logits
@@ -116,7 +153,7 @@ class Tuner:
         self._fixed = fixed = dict(fixed or {})
         if fixed:
             monitor.set_parameters(fixed)
-        self._given = monitor.threshold if any(map(_is_threshold, fixed)) else None
+        self._fixed_threshold = monitor.threshold if any(map(_is_threshold, fixed)) else None
         parameters = with_bounds(parameters)
         if any(bounds and _is_threshold(name) for name, bounds in (parameters or {}).items()):
             raise ValueError(
@@ -125,22 +162,18 @@ class Tuner:
             )
         study.watch([monitor], every_layer=any(n in LAYER_PARAMETERS for n in parameters or ()))
         study.fit(monitor)
-        if self._given is not None:
-            study.check_threshold(monitor, self._given)
+        if self._fixed_threshold is not None:
+            study.check_threshold(monitor, self._fixed_threshold)
         if parameters is None:
             suggested = monitor.get_parameter_bounds()
             parameters = {name: None for name in suggested if self.search.accepts(suggested[name])}
         given = {n: b for n, b in parameters.items() if n not in fixed and not _is_threshold(n)}
         self.space = Space(monitor, given)
-        for name, bounds in self.space.bounds(self.space.names).items():
-            if not hasattr(bounds, "get_random_draw") or not self.search.accepts(bounds):
-                raise ValueError(
-                    f"A {self.search.title} cannot move {name!r} within {bounds!r}. It takes "
-                    "bounds such as FloatBounds(low, high); a random search takes lists too."
-                )
+        self._check_bounds()
         present = monitor.get_parameters()
         self._start = None if any(given.values()) else {n: present[n] for n in self.space.names}
-        self._rates: dict[tuple[str, bool], tuple[float, Rates]] = {}  # the same for all weights
+        # A point's rates do not depend on the weights of a `Detection`, so all runs share them.
+        self._rates: dict[tuple[str, bool], tuple[float, Rates]] = {}
 
     def run(self, objective: Objective, verbose: Verbosity) -> Tuned:
         """Search, and leave the monitor at the first of the best points."""
@@ -168,12 +201,20 @@ class Tuner:
             threshold, result = self._measure(point, objective, final=True)
         if result == -math.inf:
             raise ValueError("The objective was NaN or -inf for all parameters and thresholds.")
-        if self._given is None:  # these scores are of cached activations, and later ones are not
-            threshold = clear_of_ties(threshold, self._candidate(point).normal_scores(), least=1)
         self.monitor.set_parameters(self._fixed | point)
-        if self._given is None:
-            set_learned_threshold(self.monitor, threshold)
+        if self._fixed_threshold is None:
+            # The threshold is one of the cached scores. A later call may round that row upwards.
+            normal = self._candidate(point).normal_scores()
+            set_learned_threshold(self.monitor, clear_of_ties(threshold, normal, least=1))
         return Tuned(self.monitor, result, pd.DataFrame(rows))
+
+    def _check_bounds(self) -> None:
+        for name, bounds in self.space.bounds(self.space.names).items():
+            if not hasattr(bounds, "get_random_draw") or not self.search.accepts(bounds):
+                raise ValueError(
+                    f"A {self.search.title} cannot move {name!r} within {bounds!r}. It takes "
+                    "bounds such as FloatBounds(low, high); a random search takes lists too."
+                )
 
     def _measure(self, point: Parameters, objective: Objective, final: bool) -> tuple[float, float]:
         """The best threshold at `point`, and the objective there."""
@@ -183,7 +224,7 @@ class Tuner:
             candidate = self._candidate(point)
             best = objective.best_threshold(candidate.normal_scores())
             rate = objective.false_alarm_rate or self.false_alarm_rate
-            candidate.threshold = self._settle(candidate, best, rate, final)
+            candidate.threshold = self._choose_threshold(candidate, best, rate, final)
             self._rates[key] = candidate.threshold, objective.rates(candidate)
         threshold, rates = self._rates[key]
         return threshold, objective.value(rates)
@@ -196,16 +237,18 @@ class Tuner:
                 raise TypeError(f"An objective must return one number, got {result!r}.")
             return -math.inf if math.isnan(result) else float(result)
 
-        best = self._given
+        best = self._fixed_threshold
         if best is None:
             best = scan_thresholds(value_at, candidate.normal_scores(), exact=final)
-        threshold = self._settle(candidate, best, self.false_alarm_rate, final)
+        threshold = self._choose_threshold(candidate, best, self.false_alarm_rate, final)
         return threshold, value_at(threshold)
 
-    def _settle(self, candidate: Candidate, best: float | None, rate: float, final: bool) -> float:
+    def _choose_threshold(
+        self, candidate: Candidate, best: float | None, rate: float, final: bool
+    ) -> float:
         """The user's threshold, or else the objective's best, or else one held at `rate`."""
-        if self._given is not None:
-            return self._given
+        if self._fixed_threshold is not None:
+            return self._fixed_threshold
         if best is not None:
             return best
         if not self.space.names:
@@ -223,98 +266,3 @@ def _is_threshold(name: str) -> bool:
 
 def _key(point: Parameters) -> str:
     return json.dumps(point, default=repr)
-
-
-def weightings(count: int, num_splits: int) -> Iterator[list[float]]:
-    """Every `count` multiples of 1/`num_splits` that sum to 1.
-
-    >>> list(weightings(2, 2))
-    [[0.0, 1.0], [0.5, 0.5], [1.0, 0.0]]
-    """
-    for cuts in itertools.combinations_with_replacement(range(num_splits + 1), count - 1):
-        yield [(b - a) / num_splits for a, b in itertools.pairwise((0, *cuts, num_splits))]
-
-
-def pareto(
-    monitor: Monitor,
-    data: Any,
-    objective: Any,
-    search: Search | None = None,
-    *,
-    num_splits: int = 4,
-    parameters: Searched = None,
-    fixed: Mapping[str, Any] | None = None,
-    false_alarm_rate: float = FALSE_ALARM_RATE,
-    seed: int = 42,
-    verbose: Verbosity = "auto",
-) -> pd.DataFrame:
-    """Tune `monitor` for each weighting of several OOD classes, and return a row for each.
-
-    `objective` is a list of OOD classes, a `Detection`, or a callable that also has
-    `get_num_objectives()`, `set_weights(weights)`, `get_columns()` and `evaluate(monitor)`, whose
-    first result is the row. The other arguments are those of `tune`.
-
-    The columns are `weight-<class>`, `result-id` (the TNR), `result-<class>` (the TPR),
-    `param-<name>`, then `test-id` and `test-<class>`, and `optimal`: whether no other row is
-    at least as good in every result and better in one. Results are on validation data.
-    """
-    study = _study_for(monitor, data)
-    if isinstance(objective, list | tuple):
-        objective = Detection(objective)
-    if isinstance(objective, Detection):
-        classes = study.resolve(objective.ood_classes)
-        objective, count = replace(objective, ood_classes=classes, weights=None), len(classes)
-    elif hasattr(objective, "get_num_objectives"):
-        count = objective.get_num_objectives()
-    else:
-        raise TypeError(
-            "Expected OOD classes, a Detection, or an objective with get_num_objectives, "
-            f"set_weights, get_columns and evaluate, got {objective!r}."
-        )
-    check_count("The number of OOD classes to trade off", count, minimum=2)
-    total = math.comb(check_count("num_splits", num_splits) + count - 1, count - 1)
-    if total > MAX_WEIGHTINGS:
-        raise ValueError(
-            f"{count} classes in {num_splits} splits give {total:,} weightings, but the limit is "
-            f"{MAX_WEIGHTINGS:,}. Lower num_splits."
-        )
-    tuner = Tuner(monitor, study, search, parameters, fixed, false_alarm_rate, seed)
-    rows, measured = [], {}
-    with progress(f"Tuning {monitor.name}", total, verbose) as advance:
-        for weights in weightings(count, num_splits):
-            if isinstance(objective, Detection):
-                tuner.run(replace(objective, weights=weights), verbose=0)
-                if (key := repr(monitor.get_parameters())) not in measured:
-                    measured[key] = _measure(monitor, study, classes)
-                rows.append(_columns("weight", dict(zip(classes, weights, strict=True))))
-                rows[-1] |= measured[key]
-            else:
-                objective.set_weights(weights)
-                tuner.run(objective, verbose=0)
-                row = objective.evaluate(Candidate(monitor, study))[0]
-                rows.append(dict(zip(objective.get_columns(), row, strict=True)))
-                rows[-1] |= _columns("param", monitor.get_parameters())
-            advance(1)
-    table = pd.DataFrame(rows)
-    results = table.filter(regex="^result-(?!id$)").to_numpy()
-    if not results.size:
-        return table
-    beaten = [((results >= row).all(1) & (results > row).any(1)).any() for row in results]
-    return table.assign(optimal=~np.array(beaten))
-
-
-def _columns(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
-    return {f"{prefix}-{name}": value for name, value in values.items()}
-
-
-def _measure(monitor: Monitor, study: Study, classes: list[str]) -> dict[str, Any]:
-    def rates(usecase: str) -> dict[str, float]:
-        passed = ~monitor.evaluate(study.activations(usecase))
-        caught = {name: monitor.evaluate(study.activations(usecase, name)) for name in classes}
-        return {name: float(flags.mean()) for name, flags in ({"id": passed} | caught).items()}
-
-    return (
-        _columns("result", rates("val"))
-        | _columns("param", monitor.get_parameters())
-        | _columns("test", rates("test"))
-    )
