@@ -137,6 +137,7 @@ GROWTH = [(2000, 1000, 64), (20_000, 10, 64), (2000, 10_000, 64), (2000, 10, 204
 def growth():
     """What each monitor takes to fit and to score 500 rows, as rows, classes and features grow."""
     import uncertainty_suite as us
+    from uncertainty_suite.monitors.scoring import prefetch
 
     sizes = harness.size(GROWTH, [(1000, 10, 16)])
     found = {name: [] for name in us.monitors.names() if name != "box"}  # k-means for each class
@@ -145,9 +146,9 @@ def growth():
         x, y = rng.normal(size=(rows + 500, 32)).astype("float32"), rng.integers(classes, size=rows)
         team = [us.monitors.get(name, model) for name in found]
         train, new = us.features.Activations(model, x[:rows], y), x[rows:]
-        us.monitors.prefetch(team, train, training=True)
+        prefetch(team, train, training=True)
         new = us.features.Activations(model, new)
-        us.monitors.prefetch(team, new)
+        prefetch(team, new)
         for name in found:
             monitor, start = team.pop(0), time.process_time()
             tracemalloc.start()
