@@ -230,3 +230,10 @@ def test_a_partitioned_table_is_scored_on_a_dask_cluster(guard, mixed, tmp_path)
         found = verdicts.compute()
     expected = guard.predict(table).to_frame()
     pd.testing.assert_frame_equal(found, expected, check_dtype=False, rtol=1e-3, atol=1e-5)
+
+
+def test_many_rows_are_calibrated_in_a_program_as_few_are_without(guard, toy, mixed, monkeypatch):
+    monkeypatch.setattr("uncertainty_suite.engine.sizes.is_small_job", lambda rows, width: False)
+    compiled = copy.copy(guard).calibrate(*toy.draw(2000, 2))
+    assert compiled.monitor_.threshold == pytest.approx(guard.monitor_.threshold, rel=1e-4)
+    assert_same(compiled.predict(mixed), guard.predict(mixed))
