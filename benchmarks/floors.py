@@ -77,5 +77,5 @@ if __name__ == "__main__":
     harness.add_options(parser)
     args = parser.parse_args()
     if args.quick:
-        args.names, args.only = args.names[-1:], ["energy"]
+        args.names, args.only = args.names[-1:], ["judge"]
     harness.print_table(HEADER, rows(args.names, args.only))
