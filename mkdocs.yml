@@ -31,6 +31,7 @@ nav:
   - Reference:
       - figures.md
       - api.md
+      - uncertainty-wizard.md
       - architecture.md
 validation:
   anchors: warn

@@ -9,6 +9,7 @@ import pytest
 
 from uncertainty_suite import contexts
 from uncertainty_suite.models import EnsembleError
+from uncertainty_suite.models.ensemble import workers
 
 
 def masks(context):
@@ -55,9 +56,11 @@ def test_each_worker_sees_its_own_gpu_and_the_users_hooks(ensemble, monkeypatch)
     names = ["CUDA_VISIBLE_DEVICES", "XLA_PYTHON_CLIENT_PREALLOCATE", "KERAS_WAS_LOADED", "MEMBER"]
     with pytest.warns(UserWarning, match="finds no GPU"):
         seen = ensemble.run_model_free(
-            lambda i: [os.environ[name] for name in names], 2, context=Own({1: 1, 0: 1}, 512)
+            lambda i: [os.environ[name] for name in names], 2, context=Own({1: 1}, 512)
         )
-    assert seen == [["95", "false", "False", "0"], ["93", "false", "False", "1"]]
+    assert seen == [["95", "false", "False", "0"], ["95", "false", "False", "1"]]
+    slots = workers.slots_for(Own({1: 1, 0: 1}), 2)
+    assert [dict(slot.environment)["CUDA_VISIBLE_DEVICES"] for slot in slots] == ["95", "93"]
     assert dict(os.environ) == before
 
 

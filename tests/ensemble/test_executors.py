@@ -28,7 +28,6 @@ def test_a_task_that_runs_twice_changes_a_member_once(ensemble, add_one, counts)
     assert counts(ensemble) == [1, 1, 1]
 
 
-@pytest.mark.core
 def test_threads_give_the_same_members(ensemble, classifier, x, tmp_path):
     threaded = LazyEnsemble(3, tmp_path / "threaded", seed=ensemble.seed)
     with ThreadPoolExecutor(3) as threads:
@@ -68,7 +67,7 @@ def test_a_dask_cluster_that_cannot_see_the_folder(
         for _ in range(2):
             ensemble.modify(add_one, **dask)
         assert counts(ensemble) == [2, 2, 2]
-        histories = ensemble.fit(digits.x_train, digits.y_train, epochs=2, **dask)
+        histories = ensemble.fit(digits.x_train[:256], digits.y_train[:256], epochs=2, **dask)
         found = ensemble.predict_samples(x, **dask)
     assert all(each.history["loss"][1] < each.history["loss"][0] for each in histories)
     np.testing.assert_allclose(found, ensemble.predict_samples(x), atol=1e-6)

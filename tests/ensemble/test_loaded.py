@@ -54,7 +54,6 @@ def test_a_model_that_owns_the_members_predicts_and_saves(tmp_path, by_keras):
     assert ensemble.in_memory() is not model.layers[-1].loaded
 
 
-@pytest.mark.core
 def test_a_position_that_any_member_masks_is_padding(tmp_path):
     def create(id_):
         layers = [keras.layers.Masking(id_), keras.layers.Dense(2, "softmax")]

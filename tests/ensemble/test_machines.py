@@ -10,7 +10,7 @@ import pytest
 
 from uncertainty_suite.contexts import devices, memory, process
 from uncertainty_suite.core import files
-from uncertainty_suite.models.ensemble import dispatch, store, workers
+from uncertainty_suite.models.ensemble import placement, store, workers
 
 GIB = 2**30
 
@@ -39,8 +39,8 @@ def test_the_tightest_group_above_the_process_limits_the_workers(groups, monkeyp
     groups({"own": "0::/job/step", "job/step/memory.max": "max", "job/memory.max": 8 * GIB})
     groups({"job/memory.current": 5 * GIB, "job/memory.stat": f"anon 1\ninactive_file {GIB}"})
     assert memory.free_bytes() == 4 * GIB
-    monkeypatch.setattr(dispatch.loky, "cpu_count", lambda: 32)
-    assert dispatch._affordable() == 2
+    monkeypatch.setattr(placement.loky, "cpu_count", lambda: 32)
+    assert placement._affordable() == 2
 
 
 def test_a_containers_group_of_version_1_is_found_at_the_root(groups):

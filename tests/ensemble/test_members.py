@@ -12,7 +12,6 @@ from uncertainty_suite.contexts import CpuOnly, Gpus
 from uncertainty_suite.models import EnsembleError, LazyEnsemble
 
 
-@pytest.mark.core
 def test_modify_keeps_changes_and_consume_does_not(ensemble, add_one, counts):
     assert ensemble.modify(add_one, models=np.array([2, 1])) == [1, 2]
     ensemble.consume(lambda i, model: add_one(i, model)[1])
@@ -180,7 +179,7 @@ def test_one_bar_covers_all_members(ensemble, digits, capsys):
         ({"models": [-1]}, "at least 0"),
         ({"models": 2}, "list of members"),
         ({"num_processes": -1}, "at least 0"),
-        ({"processes": 2}, "Unknown keyword 'processes'"),
+        ({"processes": 2}, "keyword.* 'processes'"),
         ({"context": CpuOnly}, r"such as contexts.CpuOnly\(\)"),
         ({"context": CpuOnly(), "num_processes": 0}, "starts none"),
         ({"context": Gpus({0: 1}), "num_processes": 2}, "room for 1"),

@@ -100,7 +100,6 @@ def test_logits_are_known_from_the_loss(tmp_path, classifier, by_keras, x):
     np.testing.assert_allclose(ensemble.predict_quantified(x, "softmax")[1], expected, atol=1e-6)
 
 
-@pytest.mark.core
 def test_several_inputs_and_outputs(tmp_path, x):
     def create(id_):
         inputs = {"a": keras.Input((64,), name="a"), "b": keras.Input((1,), name="b")}

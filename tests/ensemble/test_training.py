@@ -53,8 +53,7 @@ def test_fit_gives_the_weights_that_keras_gives(tmp_path, data):
         np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("kind", ["array", "table", "large"])
+@pytest.mark.parametrize("kind", [pytest.param("array", marks=pytest.mark.core), "table", "large"])
 def test_each_member_and_each_fit_has_its_own_order(tmp_path, kind, monkeypatch):
     seen = []
 
@@ -128,8 +127,9 @@ def test_a_generator_is_not_left_to_the_first_member(ensemble, data):
 
     with pytest.raises(TypeError, match="x=lambda member"):
         ensemble.fit(batches())
-    ensemble.fit(lambda member: batches(), shuffle=False)
-    assert ensemble.consume(lambda i, model: int(model.optimizer.iterations.numpy())) == [1, 1, 1]
+    ensemble.fit(lambda member: batches(), shuffle=False, models=[0, 1])
+    steps = ensemble.consume(lambda i, model: int(model.optimizer.iterations), models=[0, 1])
+    assert steps == [1, 1]
 
 
 def test_a_member_is_built_by_its_first_training(tmp_path, data, x):

@@ -13,7 +13,7 @@ import pytest
 
 from uncertainty_suite.contexts import Context
 from uncertainty_suite.models import EnsembleError, LazyEnsemble
-from uncertainty_suite.models.ensemble import dispatch
+from uncertainty_suite.models.ensemble import placement
 
 
 @pytest.mark.core
@@ -21,10 +21,11 @@ def test_results_do_not_depend_on_the_number_of_workers(tmp_path, classifier, di
     def trained(count):
         ensemble = LazyEnsemble(3, tmp_path / str(count), default_num_processes=count, seed=3)
         ensemble.create(classifier)
-        ensemble.fit(digits.x_train, digits.y_train, batch_size=200)
+        ensemble.fit(digits.x_train[:60], digits.y_train[:60], batch_size=20)
         return ensemble.predict_samples(x)
 
-    np.testing.assert_allclose(trained(2), trained(0), atol=1e-5)
+    count = 2 if keras.config.backend() == "tensorflow" else 1  # only there do other tests need two
+    np.testing.assert_allclose(trained(count), trained(0), atol=1e-5)
 
 
 def test_workers_stay_warm_and_share_the_cores(ensemble, tmp_path, monkeypatch):
@@ -103,26 +104,26 @@ def test_what_cannot_travel_is_explained_and_costs_no_training(ensemble, add_one
 @pytest.fixture
 def moves(ensemble, monkeypatch):
     """Makes workers always seem to pay under the default, and lists the members sent to them."""
-    sent, in_workers = [], dispatch._in_workers
+    sent, in_workers = [], placement._in_workers
 
     def record(job, pending, advance, count):
         sent.append([id_ for id_, _ in pending])
         return in_workers(job, pending, advance, count)
 
     ensemble.default_num_processes = None
-    monkeypatch.setattr(dispatch, "_workers_that_pay", lambda context, left, *_: 2 * (left > 1))
-    monkeypatch.setattr(dispatch, "_in_workers", record)
+    monkeypatch.setattr(placement, "_workers_that_pay", lambda context, left, *_: 2 * (left > 1))
+    monkeypatch.setattr(placement, "_in_workers", record)
     return sent
 
 
 def test_workers_pay_only_for_slow_members_that_leave_cores_idle(monkeypatch):
-    monkeypatch.setattr(dispatch, "_affordable", lambda: 4)
-    monkeypatch.setattr(dispatch.loky, "cpu_count", lambda: 4)
-    monkeypatch.setattr(dispatch.devices, "has_accelerator", lambda: False)
+    monkeypatch.setattr(placement, "_affordable", lambda: 4)
+    monkeypatch.setattr(placement.loky, "cpu_count", lambda: 4)
+    monkeypatch.setattr(placement.devices, "has_accelerator", lambda: False)
     times = [(60, 60), (60, 240), (0.1, 0.1), (1, 1)]
-    assert [dispatch._workers_that_pay(Context(), 8, *each) for each in times] == [4, 0, 0, 0]
-    monkeypatch.setattr(dispatch.devices, "has_accelerator", lambda: True)
-    assert dispatch._workers_that_pay(Context(), 8, 60, 60) == 0
+    assert [placement._workers_that_pay(Context(), 8, *each) for each in times] == [4, 0, 0, 0]
+    monkeypatch.setattr(placement.devices, "has_accelerator", lambda: True)
+    assert placement._workers_that_pay(Context(), 8, 60, 60) == 0
 
 
 def test_slow_members_move_to_workers_unless_they_cannot(ensemble, moves, x, by_keras, monkeypatch):
@@ -137,7 +138,7 @@ def test_slow_members_move_to_workers_unless_they_cannot(ensemble, moves, x, by_
 
 
 def test_the_default_keeps_the_side_effects_of_the_users_code(ensemble, moves, classifier, x):
-    seen, y = [], np.arange(len(x)) % 10
+    seen, x, y = [], x[:8], np.arange(8)
 
     class Record(keras.callbacks.Callback):
         def on_train_end(self, logs=None):

@@ -1,10 +1,11 @@
-"""The contexts, and how each back end is told about GPUs. None is imported until it is needed."""
+"""The contexts, and how each back end is told about GPUs. A back end is imported only if needed."""
 
 import ctypes
 import itertools
 import os
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 
@@ -20,29 +21,53 @@ _TPU_VARIABLES = ("TPU_NAME", "TPU_ACCELERATOR_TYPE", "COLAB_TPU_ADDR")
 
 
 class Context:
-    """Prepares worker processes. It changes nothing; subclass it and override what you need.
+    """Prepares an ensemble's worker processes. This base does nothing: override what you need.
 
     Workers are numbered from 0. A warm worker is used again for an equal context: one of the same
     class, with equal attributes, that gives the same environment.
+
+    Attributes:
+        num_processes: How many workers there is room for, which is also how many are used by
+            default. None sets no limit.
     """
 
     num_processes: int | None = None
-    """How many workers there is room for, which is also how many are used by default."""
 
     def environment(self, worker: int) -> Mapping[str, str]:
-        """Variables that the worker starts with, on top of the caller's. Runs in the caller."""
+        """Choose a worker's environment variables. This runs in the calling process.
+
+        Args:
+            worker: The worker's number.
+
+        Returns:
+            The variables that it starts with, on top of the caller's.
+        """
         return {}
 
     def setup(self, worker: int) -> None:
-        """Runs once in the new worker, before Keras is imported."""
+        """Prepare a new worker. This runs once in that worker, before Keras is imported.
+
+        Args:
+            worker: The worker's number.
+        """
 
     def around(self, member: int) -> AbstractContextManager[object]:
-        """A context manager that the worker enters for its work on each member."""
+        """Wrap the work on each member. This runs in the worker.
+
+        Args:
+            member: The member's id.
+
+        Returns:
+            A context manager, inside which that member is loaded, run and saved.
+        """
         return nullcontext()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
 
 
 class CpuOnly(Context):
-    """Workers see no GPU."""
+    """Workers see no GPU. By default there is one for each core, as far as the memory allows."""
 
     def environment(self, worker: int) -> Mapping[str, str]:
         return NO_GPU
@@ -55,7 +80,10 @@ class CpuOnly(Context):
 
 
 class GpuGrowth(Context):
-    """Workers see the caller's GPUs, use the first, and take its memory only as they need it."""
+    """Workers see the caller's GPUs, use the first, and take its memory only as they need it.
+
+    Workers have this context unless you pass another.
+    """
 
     def environment(self, worker: int) -> Mapping[str, str]:
         return GROWTH
@@ -64,14 +92,18 @@ class GpuGrowth(Context):
 class Gpus(Context):
     """Each worker sees one GPU, and takes its memory only as it needs it.
 
+    >>> Gpus({0: 2, 1: 3}).num_processes
+    5
+
     Args:
         processes: How many workers run on each GPU. GPUs are numbered as the caller sees them:
             under `CUDA_VISIBLE_DEVICES=4,6`, GPU 1 is the machine's GPU 6.
         memory_limit_mb: The most that each worker's tensors may take, in MiB. CUDA's own few
             hundred MiB for each process come on top.
 
-    >>> Gpus({0: 2, 1: 3}).num_processes
-    5
+    Raises:
+        TypeError: If `processes` is not a dict of whole numbers.
+        ValueError: If it holds no worker.
     """
 
     def __init__(self, processes: Mapping[int, int], memory_limit_mb: int | None = None) -> None:
@@ -93,6 +125,10 @@ class Gpus(Context):
         self.memory_limit_mb = (
             None if memory_limit_mb is None else check_count("memory_limit_mb", memory_limit_mb)
         )
+
+    def __repr__(self) -> str:
+        limit = f", memory_limit_mb={self.memory_limit_mb}" if self.memory_limit_mb else ""
+        return f"{type(self).__name__}({dict(Counter(self._gpus))}{limit})"
 
     def environment(self, worker: int) -> Mapping[str, str]:
         return GROWTH | {"CUDA_VISIBLE_DEVICES": _device_name(self._gpus[worker])}
@@ -127,8 +163,11 @@ def _device_name(gpu: int) -> str:
 def enable_dynamic_gpu_growth() -> None:
     """Make this process take GPU memory as it needs it, which leaves room for workers.
 
-    Call it before the first model or tensor is made; later it raises a RuntimeError. It sets
-    `TF_FORCE_GPU_ALLOW_GROWTH` and `XLA_PYTHON_CLIENT_PREALLOCATE`. Without a GPU it is harmless.
+    Call it before the first model or tensor is made. It sets `TF_FORCE_GPU_ALLOW_GROWTH` and
+    `XLA_PYTHON_CLIENT_PREALLOCATE`. Without a GPU it is harmless.
+
+    Raises:
+        RuntimeError: If the back end has begun to use a GPU already.
     """
     unset = {name for name, value in GROWTH.items() if os.environ.get(name) != value}
     late = (

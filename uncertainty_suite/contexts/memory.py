@@ -10,7 +10,8 @@ import psutil
 
 _OWN_GROUPS = Path("/proc/self/cgroup")
 _GROUPS = Path("/sys/fs/cgroup")
-# The files with a limit, the file with the usage, and the part of that which is a droppable cache.
+# For each version of control groups: the files that hold a limit, the file that holds the usage,
+# and the entry of memory.stat that says how much of the usage is a cache that can be dropped.
 _VERSION_1 = ("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_inactive_file"
 _VERSION_2 = ("memory.max", "memory.high"), "memory.current", "inactive_file"
 _MEGABYTE = 2**20
@@ -22,7 +23,10 @@ def free_bytes() -> int:
 
 
 def _free_in_groups() -> Iterator[int]:
-    """Any group above ours may set the limit. In a container, ours is often mounted as the root."""
+    """Yield the bytes that are left under each limit of our control groups.
+
+    A group above ours may set a limit too, and in a container ours is often mounted as the root.
+    """
     for controllers, name in re.findall(r"^\d+:([^:]*):/(.*)$", _read(_OWN_GROUPS), re.MULTILINE):
         if controllers and "memory" not in controllers.split(","):
             continue
@@ -36,7 +40,10 @@ def _free_in_groups() -> Iterator[int]:
 
 
 def _free_in_slurm() -> Iterator[int]:
-    """Where Slurm sets no control group, it watches the job and ends it. A size of 0 means all."""
+    """Yield the bytes that are left of this task's share in a Slurm job, if there is a limit.
+
+    Slurm may set no control group and still end a job that takes too much. 0 means no limit.
+    """
 
     def setting(name: str) -> int:
         return _number(os.environ.get(f"SLURM_{name}", ""))

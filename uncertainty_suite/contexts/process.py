@@ -26,12 +26,13 @@ from loky.backend import get_context
 from loky.backend.utils import kill_process_tree
 
 Call = Callable[[Callable[[Any], None]], Any]
-"""Runs in the worker. It may pass news to the function that it is given, and returns an answer."""
+"""Runs in the worker. It returns an answer, and may first send news, such as its progress, to the
+parent by calling the function that it is given."""
 
 scratch: str | None = None
-"""In a worker, a folder for temporary files that goes even if the worker is killed."""
+"""In a worker, a folder for temporary files, which is deleted even if the worker is killed."""
 
-_MOST_WAITED_FOR = 60  # Windows takes no more
+_MOST_WAITED_FOR = 60  # Windows cannot wait for more pipes at once
 
 
 class WorkerDied(RuntimeError):
@@ -39,7 +40,12 @@ class WorkerDied(RuntimeError):
 
 
 class Worker:
-    """The parent's end of a worker, which deletes the folder `shared` if the parent is killed."""
+    """Starts a worker process, and is the parent's handle on it.
+
+    Args:
+        environment: The variables that the worker starts with, on top of the parent's.
+        shared: The parent's temporary folder. The worker deletes it if the parent is killed.
+    """
 
     def __init__(self, environment: Mapping[str, str], shared: str) -> None:
         self._own = dict(environment)
@@ -68,7 +74,10 @@ class Worker:
             self.pipe.send(call)
 
     def has_news(self, seconds: float = 0.0) -> bool:
-        """Whether `receive` would not wait. A dead worker's children may hold its pipe open."""
+        """Whether `receive` would return or raise at once.
+
+        The process is asked as well as the pipe, which a dead worker's children may hold open.
+        """
         try:
             return self.pipe.poll(seconds) or not self.is_alive()
         except BrokenPipeError:  # which is how Windows reports the end of a pipe
@@ -103,8 +112,14 @@ def wait_for_news(workers: Sequence[Worker], seconds: float) -> None:
     wait([worker.pipe for worker in workers[:_MOST_WAITED_FOR]], seconds)
 
 
-def set_up(context: bytes, worker: int, tell: Callable[[Any], None]) -> tuple[str | None, list]:
-    """The first `Call` of a worker. Answers with a traceback or None, and the warnings raised."""
+def set_up(
+    context: bytes, worker: int, send_news: Callable[[Any], None]
+) -> tuple[str | None, list[str]]:
+    """The first `Call` of a worker: apply its context, and only then import Keras.
+
+    Returns:
+        The traceback if that failed, or None; and the warnings that it raised.
+    """
     with warnings.catch_warnings(record=True) as caught:
         try:
             cloudpickle.loads(context).setup(worker)
@@ -115,6 +130,7 @@ def set_up(context: bytes, worker: int, tell: Callable[[Any], None]) -> tuple[st
 
 
 def _serve(pipe: Connection, parent: int, shared: str) -> None:
+    """The worker's main loop: answer one call after another, until the pipe closes."""
     global scratch
     scratch = _own_folder(shared, os.getpid())
     Path(scratch).mkdir(parents=True, exist_ok=True)
@@ -145,7 +161,10 @@ def _follow_parent(folder: Path, path: list[str], changes: Mapping[str, str | No
 
 
 def _watch(parent: int, shared: str) -> None:
-    """On Windows, `getppid` never changes and ids are soon reused, which `is_running` sees."""
+    """End this worker once its parent has gone.
+
+    On Windows `getppid` never changes, and ids are soon reused. `is_running` is right there too.
+    """
     with suppress(psutil.NoSuchProcess):
         watched = psutil.Process(parent)
         while watched.is_running() and (sys.platform == "win32" or os.getppid() == parent):
@@ -154,10 +173,12 @@ def _watch(parent: int, shared: str) -> None:
 
 
 def _leave(shared: str) -> None:
+    """End this worker and its children, and delete the temporary folder of its dead parent."""
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             child.kill()
-    shutil.rmtree(shared, ignore_errors=True)
+    for _ in range(10):  # a task in the main thread may still be adding files
+        shutil.rmtree(shared, ignore_errors=True)
     os._exit(1)
 
 

@@ -1,4 +1,4 @@
-"""Between a member's file and a Keras model."""
+"""Load a member's `.keras` file as a model, and save a model as such a file."""
 
 import gc
 import hashlib
@@ -31,13 +31,15 @@ _GARBAGE_BYTES = 2**25
 _MODEL_OVERHEAD_BYTES = 2**21  # its layers and traced graphs
 _ABOUT_COMPILE = re.compile("compile|optimizer")
 
-_loadable: set[tuple[str, bool]] = set()  # the designs that need no trial
-_dropped_bytes = 0
+_loadable: set[tuple[str, bool]] = set()  # designs that have loaded before, and need no trial
+_dropped_bytes = 0  # an estimate of the models that wait for the garbage collector
 
 
 @dataclass(frozen=True)
 class Design:
-    """All that a member's file holds besides its variables.
+    """A member's architecture and compile settings: all that its file holds but the variables.
+
+    Members of one design can share one compiled model, into which their variables are swapped.
 
     Attributes:
         digest: Equal for members that differ in their variables alone.
@@ -53,8 +55,10 @@ class Design:
         custom = set()
 
         def visit(entry: dict[str, Any]) -> dict[str, Any]:
+            # Keras identifies shared objects by their addresses, which differ in each process.
+            # Layers share their dtype policy only until they are first loaded, so that is ignored.
             address = entry.pop("shared_object_id", None)
-            if address and entry.get("class_name") != "DTypePolicy":  # shared until first loaded
+            if address and entry.get("class_name") != "DTypePolicy":
                 entry["shared_object_id"] = shared.setdefault(address, len(shared))
             if "class_name" in entry and (name := _custom_name(entry)):
                 custom.add(name)
@@ -68,7 +72,10 @@ class Design:
         return cls(hashlib.sha256(text.encode()).hexdigest(), tuple(sorted(custom)))
 
     def key(self, safe_mode: bool) -> tuple[Any, ...]:
-        """Equal where loading would build the same model; a class defined anew is another."""
+        """A value that is equal if loading would build the same model.
+
+        It holds the user's classes themselves, since a notebook may define one anew.
+        """
         return self.digest, safe_mode, *map(keras.saving.get_registered_object, self.custom)
 
     def why_unloadable(self, safe_mode: bool) -> str | None:
@@ -90,6 +97,7 @@ class Design:
 
 
 def _custom_name(entry: dict[str, Any]) -> str | None:
+    """The name in one entry of a configuration, if that is a class or function of the user's."""
     if entry["class_name"] == "__lambda__":
         return _LAMBDA
     if entry["class_name"] == "function":
@@ -179,7 +187,7 @@ def _restore_compile(
 
 
 def _overrides_compile(layer: keras.Layer) -> bool:
-    """Whether it is a model with its own `compile`, and with no own way to restore that."""
+    """Whether it is a model that overrides `compile` but not `compile_from_config`."""
     return (
         isinstance(layer, keras.Model)
         and type(layer).compile is not keras.Model.compile
@@ -201,7 +209,12 @@ def why_compile_is_lost(model: keras.Model) -> str | None:
 def try_loading(
     path: Path, model: keras.Model, safe_mode: bool
 ) -> tuple[dict[str, Any], str | None]:
-    """The user's classes and functions that the model's file needs, and why it still fails."""
+    """Load a model's new file on trial.
+
+    Returns:
+        The user's classes and functions that the file needs, as found in `model`; and the error,
+        if it does not load even with those.
+    """
     with zipfile.ZipFile(path) as file:
         design = Design.read(file)
     held = attributes.custom_objects(model) if design.custom else {}
@@ -259,7 +272,7 @@ def _load_variables(model: keras.Model, archive: zipfile.ZipFile) -> None:
 
 
 def settle_optimizer(model: keras.Model) -> None:
-    """Make the optimizer of a model that is about to be saved what loading will expect."""
+    """Before saving, bring the model's optimizer into the form in which it will be loaded."""
     optimizer = getattr(model, "optimizer", None)
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         # Keras added it because of the global dtype policy, and would lose it under another.
@@ -294,7 +307,11 @@ def reserve_names(model: keras.Model) -> None:
 
 
 def collect_garbage() -> None:
-    """Models are freed only by a full collection, which is too slow to run for each small one."""
+    """Free the models that are no longer used, once they take enough memory.
+
+    Keras's models refer to themselves, so only a full collection frees them, and that is too slow
+    to run after each small member.
+    """
     global _dropped_bytes
     if _dropped_bytes > _GARBAGE_BYTES:
         _dropped_bytes = 0
@@ -308,7 +325,11 @@ def _count_garbage(path: Path) -> None:
 
 @contextmanager
 def _scratch_file(name: str) -> Iterator[Path]:
-    """Windows cannot delete one that a failed load has left open, which must not hide the cause."""
+    """Yield a path in a temporary folder.
+
+    Windows cannot delete a file that a failed load has left open. That error is ignored, since it
+    would hide why the load failed.
+    """
     with tempfile.TemporaryDirectory(
         prefix="uncertainty-suite-", dir=process.scratch, ignore_cleanup_errors=True
     ) as folder:

@@ -17,9 +17,9 @@ from uncertainty_suite.engine.views import all_layers
 from uncertainty_suite.models.ensemble import archive
 from uncertainty_suite.models.ensemble.store import Member
 
-_MODELS = 6
-_MODEL_BYTES = 2**28
-_WEIGHT_BYTES = 2**24
+_MODELS = 6  # the most models that the cache keeps
+_MODEL_BYTES = 2**28  # and their largest total size
+_WEIGHT_BYTES = 2**24  # the most that is kept of members' weights, to save reading them again
 
 _cache: list["CompiledMember"] = []  # the one that was used last is last
 
@@ -34,7 +34,8 @@ class Purpose(Enum):
 class CompiledMember:
     """A member's model, and with it the code that Keras and the engine have compiled for it.
 
-    It is out of the cache while its weights change, so an interrupt leaves none half changed.
+    `take` removes it from the cache before another member's weights go in, and `put_back` returns
+    it. An interrupt in between therefore leaves no model with mixed weights in the cache.
     """
 
     def __init__(self, member: Member, safe_mode: bool, purpose: Purpose) -> None:
@@ -49,7 +50,7 @@ class CompiledMember:
         self._constants = self._read_constants()
         self._weight_bytes = 4 * sum(math.prod(weight.shape) for weight in self.model.weights)
         self._weights: dict[tuple[Any, ...], Callable[[], None]] = {}  # each restores a member's
-        self._held: tuple[Any, ...] | None = None
+        self._held: tuple[Any, ...] | None = None  # the identity of the member that it holds now
         self._checked: set[tuple[Any, ...]] = set()
         self._hold(member)
 
@@ -73,6 +74,7 @@ class CompiledMember:
             del oldest[next(iter(oldest))]
 
     def _swap_in(self, member: Member) -> bool:
+        """Give the model this member's weights, and return whether it now computes that member."""
         if member.identity == self._held:
             return True
         if (restore := self._weights.get(member.identity)) is not None:
@@ -86,14 +88,16 @@ class CompiledMember:
         if self._read_constants() != self._constants:
             return False
         for layer, before in zip(self._frozen_layers, derived, strict=True):
-            vars(layer).update(before)  # the engine would take equal copies for a change
+            # Loading has replaced their constants by equal copies, which would cause a recompile.
+            vars(layer).update(before)
         self._hold(member)
         return self._follows_own_predict(member)
 
     def _follows_own_predict(self, member: Member) -> bool:
         """Whether the engine's route gives what a model's own `predict` does with these weights.
 
-        It was chosen by the numbers of another member, for which a step may have done nothing.
+        The route was checked with another member's weights. A step in `predict` may have had no
+        effect with those, such as a factor of 1, and so have been left out.
         """
         if member.identity in self._checked or not routes.has_own_predict(self.model):
             return True
@@ -113,6 +117,7 @@ class CompiledMember:
                 self._weights[self._held] = backend.snapshot(self.model.weights)
 
     def _read_constants(self) -> list[str]:
+        """A digest of each value that the compiled code may hold as a constant."""
         values: list[Any] = []
         for layer in self._frozen_layers:
             entries: dict[str, Any] = {}
@@ -140,7 +145,7 @@ def _design(member: Member, purpose: Purpose) -> archive.Design:
 
 
 def _frozen_layers(model: keras.Model) -> list[keras.Layer]:
-    """The layers whose loaded state compiling may freeze, so that new weights would not reach it.
+    """The layers whose state the compiled code may hold as constants, where no swap reaches it.
 
     One that loads itself in its own way may compute with copies of what it has loaded, as
     `Normalization` does. A preprocessor runs outside the model, which need not even list it.

@@ -1,106 +1,32 @@
-"""Runs a call's members, here, in workers or on an executor, and saves what they return."""
+"""Runs a task for each member, saves the members that change, and reports those that fail."""
 
-import functools
 import inspect
-import math
-import multiprocessing
-import time
-import uuid
 import warnings
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Generator, Mapping
-from concurrent import futures
-from contextlib import closing, suppress
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import loky
-import psutil
-
-from uncertainty_suite.contexts import Context, GpuGrowth, devices, memory, process
-from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.core.progress import Advance
-from uncertainty_suite.models.ensemble import tasks
+from uncertainty_suite.models.ensemble.placement import Placement
 from uncertainty_suite.models.ensemble.store import UNBUILT, EnsembleError, Member, Store, itemize
 from uncertainty_suite.models.ensemble.tasks import Call, Job, Outcome, Settings, Task
-from uncertainty_suite.models.ensemble.workers import (
-    POOL,
-    Pickled,
-    Slot,
-    Unsendable,
-    pickled_in,
-    slots_for,
-)
 
-Pending = deque[tuple[int, Member | None]]
-Outcomes = Generator[tuple[int, Outcome], None, None]
-AdvanceMember = Callable[[int, int], None]
-"""Takes a member's id and how many steps it has just made."""
-
-_COLD_START_SECONDS = 8.0
-_WARM_START_SECONDS = 1.0
-_COMPILE_SECONDS = 2.0  # of the first member's time, which the others do not need
-_POLL_SECONDS = 0.25
-_IN_FLIGHT_BYTES = 2**30
-_RESULTS = "\nThe others finished; what they returned is in this error's .results."
-_KEPT = _RESULTS + " They are saved. To run only the failed ones again, pass models={ids}."
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Where members run. With neither a number of processes nor an executor, it is found out."""
-
-    num_processes: int | None
-    context: Context
-    executor: futures.Executor | None
-
-    @classmethod
-    def of(
-        cls,
-        default: int | None,
-        /,
-        num_processes: int | None = None,
-        context: Any = None,
-        executor: Any = None,
-    ) -> "Placement":
-        """Check what the user passed, and fill in the defaults."""
-        if num_processes is not None:
-            num_processes = check_count("num_processes", num_processes, minimum=0)
-        if executor is not None:
-            _check_executor(executor, context, num_processes)
-            return cls(num_processes, Context(), executor)
-        if context is None:
-            return cls(default if num_processes is None else num_processes, GpuGrowth(), None)
-        if not isinstance(context, Context):
-            raise TypeError(f"Expected a context such as contexts.CpuOnly(), got {context!r}.")
-        if num_processes == 0:
-            raise ValueError(
-                "A context prepares worker processes, but num_processes=0 starts none. "
-                "Leave one of the two out."
-            )
-        room = context.num_processes
-        if num_processes and room and num_processes > room:
-            raise ValueError(
-                f"num_processes is {num_processes}, but the context has room for {room}. "
-                "Leave num_processes out."
-            )
-        cpu_only = devices.NO_GPU.items() <= context.environment(0).items()
-        count = num_processes or room or default or (_affordable() if cpu_only else 1)
-        return cls(count, context, None)
-
-    def run(self, job: Job, pending: Pending, advance: AdvanceMember) -> Outcomes:
-        """Yield each member's outcome as it comes. Closing the generator stops the work."""
-        if self.executor is not None:
-            return _on_executor(job, pending, advance, self.executor, self.num_processes)
-        if self.num_processes:
-            return _in_workers(job, pending, advance, self.num_processes)
-        return _in_caller(job, pending, advance, may_move=self.num_processes is None)
+_OTHERS_FINISHED = "\nThe others finished; what they returned is in this error's .results."
+_OTHERS_SAVED = " They are saved. To run only the failed ones again, pass models={ids}."
 
 
 @dataclass(frozen=True)
 class Dispatcher:
-    """Runs the tasks of one call. What new members need to load is added to `custom_objects`."""
+    """Runs the tasks of one call.
+
+    Attributes:
+        seed: The ensemble's seed, from which each member's is derived.
+        custom_objects: The ensemble's own dict. The user's classes and functions in a member that
+            is saved are added to it, so that the member can be loaded again.
+    """
 
     placement: Placement
     settings: Settings
@@ -118,14 +44,17 @@ class Dispatcher:
     ) -> dict[int, Any]:
         """Return each member's result, in id order, or raise once all the others have finished.
 
-        `advance` is moved by `steps` for each member.
+        Args:
+            members: The stored member for each id, or None if the task loads no model.
+            advance, steps: Moves the progress bar, by so many steps in all for each member.
+            on_result: Gets each result as soon as it is there.
         """
         job = Job(task, self.settings, self.seed, self.placement.context)
         results: dict[int, Any] = {}
         failures: dict[int, Outcome] = {}
         notes: dict[str, list[int]] = defaultdict(list)
         shown: Counter[int] = Counter()
-        advice = _RESULTS if isinstance(task, Call) else ""
+        advice = _OTHERS_FINISHED if isinstance(task, Call) else ""
 
         def move(id_: int, count: int) -> None:
             shown[id_] += count
@@ -136,7 +65,7 @@ class Dispatcher:
                 if outcome.content is not None:
                     try:
                         self.store.write(id_, outcome.content)
-                        advice = _KEPT
+                        advice = _OTHERS_FINISHED + _OTHERS_SAVED
                     except OSError as error:
                         outcome = Outcome.failure(error)
                 if outcome.reason is None:
@@ -148,178 +77,12 @@ class Dispatcher:
                 for note in outcome.warnings:
                     notes[note].append(id_)
                 move(id_, max(0, steps - shown[id_]))
-                del outcome
+                del outcome  # it holds a whole file, which must go before the next member runs
         for note, ids in notes.items():
             _warn(f"{_name(sorted(ids))}: {note}")
         if failures:
             raise _error(failures, results, advice)
         return dict(sorted(results.items()))
-
-
-def _check_executor(executor: Any, context: Any, num_processes: int | None) -> None:
-    if not isinstance(executor, futures.Executor):
-        raise TypeError(
-            f"Expected a concurrent.futures.Executor, got {type(executor).__name__}. "
-            "For Dask, pass client.get_executor()."
-        )
-    if context is not None or num_processes == 0:
-        other = "num_processes=0" if context is None else "a context"
-        raise ValueError(
-            f"An executor brings its own workers, so {other} cannot apply to them. "
-            "Leave one of the two out."
-        )
-
-
-def _in_caller(job: Job, pending: Pending, advance: AdvanceMember, may_move: bool) -> Outcomes:
-    """Work through the members, and hand the rest to workers once that is seen to pay."""
-    compiling = _COMPILE_SECONDS
-    while pending:
-        id_, member = pending.popleft()
-        wall, cpu = time.perf_counter(), time.process_time()
-        outcome = tasks.perform(job, id_, member, functools.partial(advance, id_))
-        wall, cpu = time.perf_counter() - wall - compiling, time.process_time() - cpu - compiling
-        compiling = 0.0
-        yield id_, outcome
-        del outcome
-        if may_move and (count := _workers_that_pay(job.context, len(pending), wall, cpu)):
-            may_move = False
-            yield from _in_workers_if_possible(job, pending, advance, count)
-
-
-def _in_workers_if_possible(
-    job: Job, pending: Pending, advance: AdvanceMember, count: int
-) -> Outcomes:
-    """Nobody asked for workers, so the members that cannot reach them stay in `pending`."""
-    left = dict(pending)
-    moved = _in_workers(job, pending, advance, count)
-    with closing(moved), suppress(Unsendable, OSError):
-        for id_, outcome in moved:
-            if not outcome.began:
-                pending.clear()
-                continue
-            del left[id_]
-            yield id_, outcome
-    pending.clear()
-    pending.extend(left.items())
-
-
-def _workers_that_pay(context: Context, left: int, wall: float, cpu: float) -> int:
-    """How many workers would clearly beat the caller on `left` members like the last; or 0."""
-    is_worker = process.scratch is not None or multiprocessing.current_process().daemon
-    if is_worker or left < 2 or left * wall < 2 * _WARM_START_SECONDS:
-        return 0
-    count = min(left, _affordable())
-    if count < 2 or devices.has_accelerator():  # which the caller has taken by now
-        return 0
-    start = _WARM_START_SECONDS if POOL.is_warm(slots_for(context, count)) else _COLD_START_SECONDS
-    each = max(wall, cpu * count / loky.cpu_count())
-    return count if start + math.ceil(left / count) * each < 0.85 * left * wall else 0
-
-
-def _affordable() -> int:
-    """How many more processes of this one's size the cores and the free memory allow."""
-    fit = memory.free_bytes() // (2 * psutil.Process().memory_info().rss)
-    return max(1, min(loky.cpu_count(), fit))
-
-
-def _in_workers(job: Job, pending: Pending, advance: AdvanceMember, count: int) -> Outcomes:
-    slots = slots_for(job.context, count)
-    busy: dict[Slot, int] = {}
-    with pickled_in(POOL.scratch, job) as pickled, POOL.lend(slots) as workers:
-        try:
-            while pending or busy:
-                free = [slot for slot in slots if slot not in busy][: len(pending)]
-                for slot in free:
-                    if slot in workers and not workers[slot].is_alive():
-                        POOL.stop(workers.pop(slot))
-                try:
-                    workers |= POOL.start([slot for slot in free if slot not in workers])
-                except (RuntimeError, OSError) as error:  # the busy ones finish; no more begin
-                    while pending:
-                        yield pending.popleft()[0], Outcome.failure(error, began=False)
-                    continue
-                for slot in free:
-                    id_, member = pending.popleft()
-                    busy[slot] = id_
-                    workers[slot].send(
-                        functools.partial(tasks.perform_elsewhere, pickled, id_, member)
-                    )
-                process.wait_for_news([workers[slot] for slot in busy], _POLL_SECONDS)
-                for slot, id_ in list(busy.items()):
-                    if outcome := _hear(workers[slot], functools.partial(advance, id_)):
-                        del busy[slot]
-                        yield id_, outcome
-                        del outcome
-        finally:
-            for slot in busy:
-                POOL.stop(workers.pop(slot))
-
-
-def _hear(worker: process.Worker, advance: Advance) -> Outcome | None:
-    """Pass on a worker's progress, and return its outcome once it has one."""
-    advance(0)
-    try:
-        while worker.has_news():
-            is_answer, message = worker.receive()
-            if is_answer:
-                return tasks.unpack(message)
-            advance(message)
-    except process.WorkerDied as error:
-        worker.stop()
-        return Outcome(reason=str(error), traceback=str(error))
-    return None
-
-
-def _on_executor(
-    job: Job,
-    pending: Pending,
-    advance: AdvanceMember,
-    executor: futures.Executor,
-    limit: int | None,
-) -> Outcomes:
-    """Send each member's file with its task, so that the workers need not see the folder."""
-    threads = isinstance(executor, futures.ThreadPoolExecutor)
-    pickled = None if threads else Pickled.of(job)
-    if limit is None:
-        size = max((member.size for _, member in pending if member), default=1)
-        limit = max(2, _IN_FLIGHT_BYTES // (size + len(pickled.data if pickled else b"")))
-
-    def submit(id_: int, member: Member | None) -> futures.Future:
-        if pickled is None:
-            return executor.submit(tasks.perform, job, id_, member, lambda count: None)
-        # Dask would merge equal calls, even those of separate jobs.
-        return executor.submit(
-            _remote, pickled, id_, member and member.with_content(), uuid.uuid4()
-        )
-
-    running: dict[futures.Future, int] = {}
-    try:
-        while pending or running:
-            while pending and len(running) < limit:
-                id_, member = pending.popleft()
-                try:
-                    running[submit(id_, member)] = id_
-                except Exception as error:
-                    yield id_, Outcome.failure(error)
-            futures.wait(running, _POLL_SECONDS, futures.FIRST_COMPLETED)
-            for future in list(running):
-                advance(running[future], 0)
-                if future.done():
-                    yield running.pop(future), _outcome_of(future, is_pickled=not threads)
-    finally:
-        for future in running:
-            future.cancel()
-
-
-def _remote(job: Pickled, id_: int, member: Member | None, token: uuid.UUID) -> Outcome:
-    return tasks.perform_elsewhere(job, id_, member)
-
-
-def _outcome_of(future: futures.Future, is_pickled: bool) -> Outcome:
-    try:
-        return tasks.unpack(future.result()) if is_pickled else future.result()
-    except Exception as error:
-        return Outcome.failure(error)
 
 
 def _error(
@@ -336,11 +99,12 @@ def _error(
     return EnsembleError(message, {id_: each.traceback for id_, each in failures.items()}, results)
 
 
-def warn_of_twins(members: list[Member]) -> None:
-    twins = defaultdict(list)
+def warn_of_identical(members: list[Member]) -> None:
+    """Warn of members with the same weights, which a fixed seed in the create function gives."""
+    ids_by_weights = defaultdict(list)
     for member in members:
-        twins[member.fingerprint].append(member.id)
-    for fingerprint, ids in twins.items():
+        ids_by_weights[member.fingerprint].append(member.id)
+    for fingerprint, ids in ids_by_weights.items():
         if len(ids) > 1 and fingerprint != UNBUILT:
             _warn(
                 f"{_name(ids)} have identical weights, so their agreement means nothing. Does the "

@@ -1,68 +1,71 @@
 """A deep ensemble whose members live on disk."""
 
-import inspect
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any, Self, TypeVar
 
 import keras
 import numpy as np
 
 from uncertainty_suite.contexts import Context
-from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_count, check_seed
 from uncertainty_suite.core.files import PathLike
 from uncertainty_suite.core.fingerprint import join
 from uncertainty_suite.core.progress import Verbosity, progress
 from uncertainty_suite.core.trees import Tree
-from uncertainty_suite.data import Source
-from uncertainty_suite.data.source import KERAS_BATCH_SIZE
+from uncertainty_suite.data.source import KERAS_BATCH_SIZE, Source
 from uncertainty_suite.models.ensemble import compiled, dispatch, prediction, tasks, training
 from uncertainty_suite.models.ensemble.loaded import LoadedMembers
-from uncertainty_suite.models.ensemble.store import Member, Store
+from uncertainty_suite.models.ensemble.placement import Placement
+from uncertainty_suite.models.ensemble.store import Member, Store, chosen_ids
 from uncertainty_suite.models.ensemble.tasks import Settings
 from uncertainty_suite.models.ensemble.workers import POOL
-from uncertainty_suite.models.predictor import Chunk, Outputs, Predictor, Request, Tracer, gather
-from uncertainty_suite.quantifiers import Head, Scorer, quantify
-from uncertainty_suite.quantifiers.scoring import Wanted, as_outputs
+from uncertainty_suite.models.mean import predict_mean
+from uncertainty_suite.models.predictor import Outputs, Predictor, Request, Tracer
+from uncertainty_suite.quantifiers.heads import Head
+from uncertainty_suite.quantifiers.result import Arrays, Results
+from uncertainty_suite.quantifiers.scoring import Scorer, Wanted, as_outputs, quantify
 
-Ids = Iterable[int] | None
+Report = TypeVar("Report")
+Where = tuple[int | None, Context | None, Executor | None]
+"""The arguments `num_processes`, `context` and `executor` of a call."""
 
-
-class Where(TypedDict, total=False):
-    """The keywords that say where members run."""
-
-    num_processes: int | None
-    context: Context | None
-    executor: Executor | None
+_OPTIONS = ("models", "num_processes", "context", "executor")
+_CALLING = "Calling your function"
 
 
 class LazyEnsemble(Predictor):
     """A deep ensemble (Lakshminarayanan et al., 2017) whose members are loaded only when needed.
 
-    The constructor opens the folder, or makes it. Every method also takes these keywords:
+    The constructor opens the folder, or makes it. `create` makes the members, `fit` trains them,
+    and `predict_quantified` reads their disagreement as uncertainty. If some members fail, the
+    others finish and are kept, and then `EnsembleError` is raised.
 
-    - `models`: the ids of the members to use; all by default.
-    - `num_processes`: 0 runs members in this process, and n in n warm workers. None starts here,
-      and hands the remaining members to workers if the time that one takes shows that it pays.
-      It never moves a function or callback of yours, whose side effects a worker would lose.
-    - `context`: a `contexts.Context` that prepares the workers.
-    - `executor`: any `concurrent.futures.Executor`, to use in place of our workers.
-    - `verbose`: "auto" shows a progress bar on long calls, 1 always and 0 never.
-
-    If some members fail, the others finish and are kept, and then `EnsembleError` is raised.
+    >>> import tempfile
+    >>> def create(member):
+    ...     return keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, "softmax")]), None
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     ensemble = LazyEnsemble(2, folder, seed=0)
+    ...     reports = ensemble.create(create)
+    ...     labels, doubt = ensemble.predict_quantified(np.eye(4), "mutual_information")
+    >>> doubt.shape
+    (4,)
 
     Args:
         num_models: How many members there are. Their ids count from 0.
         model_save_path: The folder.
         delete_existing: Delete the members that the folder holds, and no other file.
-        default_num_processes: What `num_processes=None` stands for.
+        default_num_processes: What `num_processes=None` stands for in the methods.
         seed: Member i is seeded from (seed, i). None uses the folder's seed, if it has one.
         custom_objects: Classes and functions that the members need and that are not registered
-            with Keras. Those of the members that this object has made are known to it.
+            with Keras. This object knows those of the members that it has made itself.
         safe_mode: False lets Keras load Python lambdas, which can run any code.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If the folder holds an ensemble of another size, or is a URL.
     """
 
     def __init__(
@@ -90,23 +93,40 @@ class LazyEnsemble(Predictor):
         self.seed = stored.seed if seed is None else seed
 
     @classmethod
-    def load(cls, folder: PathLike, **options: Any) -> "LazyEnsemble":
-        """Open an existing ensemble. `options` are the constructor's."""
-        store = Store(folder)
-        if (manifest := store.manifest()) is None:
-            raise FileNotFoundError(
-                f"Expected an ensemble's folder, but {folder} holds no ensemble.json. "
-                "LazyEnsemble(num_models, folder) starts one, and keeps any members that are there."
-            )
-        if uncounted := store.scan([manifest.num_models])[0]:
-            raise ValueError(
-                f"ensemble.json counts {manifest.num_models} members, but {uncounted[0].path} is "
-                "one more. Correct num_models there, or move the file out of the folder."
-            )
-        return cls(manifest.num_models, folder, **options)
+    def load(
+        cls,
+        folder: PathLike,
+        *,
+        default_num_processes: int | None = None,
+        seed: int | None = None,
+        custom_objects: Mapping[str, Any] | None = None,
+        safe_mode: bool = True,
+    ) -> Self:
+        """Open an existing ensemble, whose folder says how many members it has.
+
+        Args:
+            folder: The ensemble's `model_save_path`.
+            default_num_processes, seed, custom_objects, safe_mode: As for the constructor.
+
+        Returns:
+            The ensemble. No member is loaded yet.
+
+        Raises:
+            FileNotFoundError: If the folder holds no `ensemble.json`.
+            ValueError: If that file is damaged, or counts fewer members than there are.
+        """
+        return cls(
+            Store(folder).stored_size(),
+            folder,
+            default_num_processes=default_num_processes,
+            seed=seed,
+            custom_objects=custom_objects,
+            safe_mode=safe_mode,
+        )
 
     @property
     def model_save_path(self) -> Path:
+        """The folder, as an absolute path."""
         return self._store.folder
 
     def __repr__(self) -> str:
@@ -114,87 +134,177 @@ class LazyEnsemble(Predictor):
 
     def create(
         self,
-        create_function: Callable[[int], tuple[keras.Model, Any]],
+        create_function: Callable[[int], tuple[keras.Model, Report]],
         resume: bool = False,
         *,
-        models: Ids = None,
+        models: Iterable[int] | None = None,
+        num_processes: int | None = None,
+        context: Context | None = None,
+        executor: Executor | None = None,
         verbose: Verbosity = "auto",
-        **where: Unpack[Where],
-    ) -> list[Any]:
-        """Make members with `create_function(id) -> (model, report)`, and return the reports.
+    ) -> list[Report | None]:
+        """Make the members, and save them.
 
-        Members named in `models` are replaced. With `resume`, only missing and truncated members
-        are made, and the report of each of the others is None.
+        Args:
+            create_function: Gets a member's id, and returns `(model, report)`. The report is
+                anything that you want back, or None. Set no seed in it: each member has its own.
+            resume: Make only the members that are missing or truncated.
+            models: The ids of the members to make, which replace any that exist; all by default.
+            num_processes: 0 or None runs the function in this process, and n in n workers. A
+                worker runs a copy of the function, so only what that returns comes back.
+            context: Prepares the workers, such as `us.contexts.Gpus({0: 2})`.
+            executor: Any `concurrent.futures.Executor`, to use in place of our workers.
+            verbose: "auto" shows a progress bar on long calls, 1 always and 0 never.
+
+        Returns:
+            The reports, in the order of the ids; None for a member that `resume` has skipped.
+
+        Raises:
+            FileExistsError: If there are members already, and neither `resume` nor `models`.
         """
-        ids, task = self._ids(models), tasks.Call(create_function, keeps_model=True)
+        ids = chosen_ids(models, self.num_models)
+        task = tasks.Call(create_function, keeps_model=True)
         with self._store.changing(self.num_models):
-            wanted = list(self._store.scan(ids)[1]) if resume else ids
-            if (
-                not resume
-                and models is None
-                and (present := set(self._store.ids_on_disk()) & set(ids))
-            ):
+            wanted = list(self._store.scan(ids).faults) if resume else ids
+            present = set(self._store.ids_on_disk()) & set(ids)
+            if present and not resume and models is None:
                 raise FileExistsError(
                     f"{self.model_save_path} holds {len(present)} members already. Pass "
                     "resume=True to make only the missing ones, or models=[...] to replace some; "
                     "or start afresh with LazyEnsemble(..., delete_existing=True)."
                 )
             self._store.write_manifest(self.num_models, self.seed)
-            reports = self._run("Creating", task, dict.fromkeys(wanted), verbose, where)
-            dispatch.warn_of_twins(self._store.scan(range(self.num_models))[0])
+            where = num_processes, context, executor
+            reports = self._run("Creating members", task, dict.fromkeys(wanted), where, verbose)
+            dispatch.warn_of_identical(self._store.scan(range(self.num_models)).members)
         return [reports.get(id_) for id_ in ids]
 
     def modify(
         self,
-        map_function: Callable[[int, keras.Model], tuple[keras.Model, Any]],
+        map_function: Callable[[int, keras.Model], tuple[keras.Model, Report]],
         *,
-        models: Ids = None,
+        models: Iterable[int] | None = None,
+        num_processes: int | None = None,
+        context: Context | None = None,
+        executor: Executor | None = None,
         verbose: Verbosity = "auto",
-        **where: Unpack[Where],
-    ) -> list[Any]:
-        """Replace members by `map_function(id, model) -> (model, report)`; return the reports."""
-        task = tasks.Call(map_function, keeps_model=True)
+    ) -> list[Report]:
+        """Change or replace each member, and save it.
+
+        Args:
+            map_function: Gets a member's id and its model, and returns `(model, report)`.
+            models: The ids of the members to change; all by default.
+            num_processes, context, executor, verbose: As in `create`.
+
+        Returns:
+            The reports, in the order of the ids.
+        """
+        task, where = tasks.Call(map_function, keeps_model=True), (num_processes, context, executor)
         with self._store.changing(self.num_models):
-            return self._run_on("Modifying", task, self._members(models), verbose, where)
+            reports = self._run("Modifying members", task, self._by_id(models), where, verbose)
+        return list(reports.values())
 
     def consume(
         self,
-        consume_function: Callable[[int, keras.Model], Any],
+        consume_function: Callable[[int, keras.Model], Report],
         *,
-        models: Ids = None,
+        models: Iterable[int] | None = None,
+        num_processes: int | None = None,
+        context: Context | None = None,
+        executor: Executor | None = None,
         verbose: Verbosity = "auto",
-        **where: Unpack[Where],
-    ) -> list[Any]:
-        """Return `consume_function(id, model)` for each member. Changes to `model` are not kept."""
-        task = tasks.Call(consume_function)
-        return self._run_on("Running", task, self._members(models), verbose, where)
+    ) -> list[Report]:
+        """Call a function with each member. What it changes in the model is not saved.
+
+        Args:
+            consume_function: Gets a member's id and its model.
+            models: The ids of the members to use; all by default.
+            num_processes, context, executor, verbose: As in `create`.
+
+        Returns:
+            What the function returned, in the order of the ids.
+        """
+        task, where = tasks.Call(consume_function), (num_processes, context, executor)
+        return list(self._run(_CALLING, task, self._by_id(models), where, verbose).values())
 
     def run_model_free(
         self,
-        task: Callable[[int], Any],
+        task: Callable[[int], Report],
         num_times: int | None = None,
         *,
+        num_processes: int | None = None,
+        context: Context | None = None,
+        executor: Executor | None = None,
         verbose: Verbosity = "auto",
-        **where: Unpack[Where],
-    ) -> list[Any]:
-        """Return `task(id)` for `num_times` ids, by default one for each member. It loads none."""
-        count = self.num_models if num_times is None else check_count("num_times", num_times, 0)
-        results = self._run(
-            "Running", tasks.Call(task), dict.fromkeys(range(count)), verbose, where
-        )
-        return list(results.values())
+    ) -> list[Report]:
+        """Call a function with each id, seeded as that member would be, and load no model.
 
-    def fit(self, *args: Any, models: Ids = None, **kwargs: Any) -> list[keras.callbacks.History]:
-        """Train each member, with the arguments of `keras.Model.fit`, and return the histories.
+        Args:
+            task: Gets an id.
+            num_times: How many ids there are; by default, as many as members.
+            num_processes, context, executor, verbose: As in `create`.
 
-        Each member sees arrays in its own order and gets its own copy of the callbacks. `x`, `y`,
-        `sample_weight`, `validation_data` and `callbacks` may be functions of the member's id.
+        Returns:
+            What the function returned, in the order of the ids.
         """
-        where = _take_where(kwargs)
-        task, verbose = training.Fit.checked(*args, **kwargs)
+        count = self.num_models if num_times is None else check_count("num_times", num_times, 0)
+        ids, where = dict.fromkeys(range(count)), (num_processes, context, executor)
+        return list(self._run(_CALLING, tasks.Call(task), ids, where, verbose).values())
+
+    def fit(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        epochs: int = 1,
+        verbose: Verbosity = "auto",
+        callbacks: Any = None,
+        validation_split: float = 0.0,
+        validation_data: Any = None,
+        shuffle: bool | str = True,
+        class_weight: Mapping[int, float] | None = None,
+        sample_weight: Any = None,
+        initial_epoch: int = 0,
+        steps_per_epoch: int | None = None,
+        validation_steps: int | None = None,
+        validation_batch_size: int | None = None,
+        validation_freq: int | list[int] = 1,
+        *,
+        models: Iterable[int] | None = None,
+        num_processes: int | None = None,
+        context: Context | None = None,
+        executor: Executor | None = None,
+    ) -> list[keras.callbacks.History]:
+        """Train each member with `keras.Model.fit`, and save it.
+
+        Args:
+            x, y, sample_weight, validation_data: As in Keras, and each member sees the rows of
+                arrays in an order of its own. Each may also be a function that gets a member's id
+                and returns that member's data; one given as `x` may return `(x, y)`. Use that for
+                bagging, for generators, and for `tf.data` in workers.
+            batch_size, epochs, validation_split, shuffle, class_weight, initial_epoch,
+                steps_per_epoch, validation_steps, validation_batch_size, validation_freq: As in
+                Keras.
+            verbose: "auto" shows one progress bar for all members on long calls, 1 always, 0 never.
+            callbacks: Each member gets a copy, whose files are named after the member. Or a
+                function that gets a member's id and returns its callbacks.
+            models: The ids of the members to train; all by default.
+            num_processes: 0 trains in this process, and n in n workers. None starts here, and moves
+                to workers if the first member's time shows that they pay. It never moves a
+                function, callback class or data set of yours, whose side effects would be lost.
+            context, executor: As in `create`.
+
+        Returns:
+            A `History` for each member, in the order of the ids.
+
+        Raises:
+            EnsembleError: Once the other members have finished, if some have failed.
+        """
+        task = training.Fit.of(locals())
         with self._store.changing(self.num_models):
-            members = self._members(models)
-            return self._run_on("Training", task, members, verbose, where, task.epochs)
+            members, where = self._by_id(models), (num_processes, context, executor)
+            histories = self._run("Training members", task, members, where, verbose)
+        return list(histories.values())
 
     def predict(
         self,
@@ -204,21 +314,30 @@ class LazyEnsemble(Predictor):
         steps: int | None = None,
         *,
         handles_nan: bool = False,
-        **options: Any,
-    ) -> Any:
-        """Return the mean of the members' outputs. The arguments are `predict_quantified`'s."""
+        models: Iterable[int] | None = None,
+        num_processes: int | None = None,
+        context: Context | None = None,
+        executor: Executor | None = None,
+    ) -> Arrays:
+        """Average what the members predict.
+
+        Args:
+            x, batch_size, verbose, steps, handles_nan: As in `predict_quantified`.
+            models: The ids of the members to use; all by default.
+            num_processes, context, executor: As in `fit`.
+
+        Returns:
+            The mean of the raw outputs, in their structure. An input with NaN gives NaN.
+        """
         request = Request(
-            True, False, False, batch_size=batch_size, handles_nan=handles_nan, options=options
+            point=True,
+            samples=False,
+            scoring=False,
+            batch_size=batch_size,
+            handles_nan=handles_nan,
+            options=dict(zip(_OPTIONS, (models, num_processes, context, executor), strict=True)),
         )
-        source = self.open_inputs(x, request, steps)
-        if source.example is None:
-            return np.empty(0, np.float32)
-
-        def average(chunk: Chunk, first_row: int) -> Tree:
-            means = trees.map_leaves(lambda leaf: leaf.mean(axis=1), chunk.samples)
-            return trees.blank_rows(means, ~chunk.valid)
-
-        return gather(self.run(source, request), average, source, verbose)
+        return predict_mean(self, x, request, steps, verbose)
 
     def quantify_predictions(
         self,
@@ -226,51 +345,63 @@ class LazyEnsemble(Predictor):
         consume_function: Callable[[int, keras.Model], Any],
         *,
         as_confidence: bool | None = None,
-        models: Ids = None,
+        from_logits: bool = False,
+        multi_label: bool = False,
+        return_alias_dict: bool = False,
+        head: Head = Head.UNKNOWN,
+        models: Iterable[int] | None = None,
+        num_processes: int | None = None,
+        context: Context | None = None,
+        executor: Executor | None = None,
         verbose: Verbosity = "auto",
-        **options: Any,
-    ) -> Any:
-        """Quantify what `consume_function(id, model)` returns: outputs, with a row for each input.
+    ) -> Results:
+        """Quantify outputs that a function of yours computes with each member.
 
-        They are read as plain arrays, by `quantify`, whose keywords may be given.
+        Args:
+            quantifier, as_confidence, from_logits, multi_label, return_alias_dict, head: As in
+                `us.quantify`, which gets the members' outputs as samples.
+            consume_function: Gets a member's id and its model, and returns outputs with a row for
+                each input.
+            models, num_processes, context, executor, verbose: As in `consume`.
+
+        Returns:
+            `(predictions, scores)`, or a list or dict of such pairs.
         """
-        scorer, members = Scorer(quantifier, as_confidence), self._members(models)
-        scorer.check_sample_count(len(members), options.get("head", Head.UNKNOWN))
-        where = _take_where(options)
-        inspect.signature(quantify).bind(None, quantifier, **options)
-        results = self._run_on("Running", tasks.Call(consume_function), members, verbose, where)
-        outputs = [as_outputs(result) for result in results]
+        scorer, by_id = Scorer(quantifier, as_confidence), self._by_id(models)
+        scorer.check_sample_count(len(by_id), head)
+        task, where = tasks.Call(consume_function), (num_processes, context, executor)
+        outputs = [*map(as_outputs, self._run(_CALLING, task, by_id, where, verbose).values())]
+        members = list(by_id.values())
         prediction.check_shapes(members, outputs)
         if scorer.needs_samples:
             prediction.refuse_identical(members, outputs)
-        samples = prediction.stack(outputs)
-        return quantify(samples, quantifier, sampled=True, as_confidence=as_confidence, **options)
+        return quantify(
+            prediction.stack(outputs),
+            quantifier,
+            sampled=True,
+            as_confidence=as_confidence,
+            from_logits=from_logits,
+            multi_label=multi_label,
+            return_alias_dict=return_alias_dict,
+            head=head,
+        )
 
-    def open_inputs(self, x: Any, request: Request, steps: int | None = None) -> Source:
-        if isinstance(x, Source):
-            return x
-        shapes = None
-        if not isinstance(x, np.ndarray):  # a stream may lack the batch axis, and a table has names
-            shapes = prediction.row_shapes(*self._choose(**request.options), request)
-        return Source(x, steps, shapes, request.batch_size or KERAS_BATCH_SIZE)
+    def in_memory(self, models: Iterable[int] | None = None) -> LoadedMembers:
+        """Load the members all at once, for prediction only.
 
-    def run(self, source: Source, request: Request) -> Outputs:
-        return prediction.run(*self._choose(**request.options), source, request)
+        Args:
+            models: The ids of the members to load; all by default.
 
-    def tracer(self, example: Tree, request: Request) -> Tracer:
-        return self.in_memory(**request.options).tracer(example, request)
-
-    def in_memory(self, models: Ids = None) -> LoadedMembers:
-        """Load the members all at once, for prediction, into a layer that lists them as `members`.
-
-        While that layer is in use and the files stay as they are, the same one is returned.
+        Returns:
+            A Keras layer whose `members` are the models. While it is in use and the files stay as
+            they are, the same layer is returned again.
         """
         members = self._members(models)
         with keras.saving.custom_object_scope(self.custom_objects):
             return LoadedMembers.of(members, self.safe_mode)
 
     def fingerprint(self) -> str:
-        """A hash of all members' weights, which loads none. A copy of the folder has the same."""
+        """Return a hash of all members' weights, without loading any. A copy has the same hash."""
         return join(f"{member.id}:{member.fingerprint}" for member in self._members(None))
 
     @staticmethod
@@ -279,62 +410,66 @@ class LazyEnsemble(Predictor):
         POOL.stop_idle()
         compiled.clear()
 
-    def _ids(self, models: Ids) -> list[int]:
-        if models is None:
-            return list(range(self.num_models))
-        if not isinstance(models, Iterable):
-            raise TypeError(
-                f"models must be a list of members' ids such as [0, 2], got {models!r}."
-            )
-        ids = sorted(check_count("Each id in models", id_, minimum=0) for id_ in models)
-        if not ids or ids[-1] >= self.num_models or len(set(ids)) < len(ids):
-            raise ValueError(
-                f"models must name ids from 0 to {self.num_models - 1}, each once, got {ids}."
-            )
-        return ids
+    # What a `Predictor` supplies.
 
-    def _members(self, models: Ids) -> list[Member]:
-        ids = self._ids(models)
+    def open_inputs(self, x: Any, request: Request, steps: int | None = None) -> Source:
+        if isinstance(x, Source):
+            return x
+        shapes = None
+        if not isinstance(x, np.ndarray):  # a stream may lack the batch axis, and a table has names
+            shapes = prediction.row_shapes(*self._prepare(request), request)
+        return Source(x, steps, shapes, request.batch_size or KERAS_BATCH_SIZE)
+
+    def run(self, source: Source, request: Request) -> Outputs:
+        return prediction.run(*self._prepare(request), source, request)
+
+    def tracer(self, example: Tree, request: Request) -> Tracer:
+        return self.in_memory(**request.options).tracer(example, request)
+
+    def _members(self, models: Iterable[int] | None) -> list[Member]:
+        ids = chosen_ids(models, self.num_models)
         self._store.check_size(self.num_models)
         return self._store.members(ids)
 
-    def _choose(self, models: Ids = None, **where: Any) -> tuple[list[Member], dispatch.Dispatcher]:
+    def _by_id(self, models: Iterable[int] | None) -> dict[int, Member]:
+        return {member.id: member for member in self._members(models)}
+
+    def _prepare(self, request: Request) -> tuple[list[Member], dispatch.Dispatcher]:
+        """The members that a prediction asks for, and what runs them."""
+        if unknown := request.options.keys() - _OPTIONS:
+            raise TypeError(
+                f"Unknown keyword {min(unknown)!r}. An ensemble also takes {', '.join(_OPTIONS)}."
+            )
+        models, num_processes, context, executor = map(request.options.get, _OPTIONS)
         if isinstance(models, Iterator):  # a prediction reads it twice
             raise TypeError(
                 "models must be a list of members' ids such as [0, 2], not an iterator."
             )
-        return self._members(models), self._dispatcher(where)
+        return self._members(models), self._dispatcher((num_processes, context, executor), True)
 
-    def _dispatcher(self, where: Mapping[str, Any], may_move: bool = True) -> dispatch.Dispatcher:
-        if unknown := where.keys() - Where.__annotations__.keys():
-            raise TypeError(
-                f"Unknown keyword {min(unknown)!r}. Those that say where members run are "
-                f"{', '.join(Where.__annotations__)}."
-            )
+    def _placement(self, default: int | None, where: Where) -> Placement:
+        return Placement.of(default, *where)
+
+    def _dispatcher(self, where: Where, may_move: bool) -> dispatch.Dispatcher:
+        """With `may_move`, a call that names no place may move to workers by itself."""
         default = self.default_num_processes
-        placement = dispatch.Placement.of(default if may_move else default or 0, **where)
+        placement = self._placement(default if may_move else default or 0, where)
         settings = Settings.capture(self.custom_objects, self.safe_mode)
         seed = secrets.randbits(64) if self.seed is None else self.seed
         return dispatch.Dispatcher(placement, settings, seed, self._store, self.custom_objects)
 
     def _run(
         self,
-        title: str,
+        label: str,
         task: tasks.Task,
         members: Mapping[int, Member | None],
-        verbose: Verbosity,
         where: Where,
-        steps: int = 1,
+        verbose: Verbosity,
     ) -> dict[int, Any]:
-        dispatcher = self._dispatcher(
-            where, isinstance(task, training.Fit) and task.is_self_contained
-        )
-        with progress(title, steps * len(members), verbose) as advance:
+        """Run a task for each id under one progress bar, and return the results by id."""
+        steps, may_move = 1, False
+        if isinstance(task, training.Fit):
+            steps, may_move = task.epochs, task.is_self_contained
+        dispatcher = self._dispatcher(where, may_move)
+        with progress(label, steps * len(members), verbose) as advance:
             return dispatcher.run(task, members, advance, steps)
-
-    def _run_on(self, title: str, task: tasks.Task, members: Sequence[Member], *rest: Any) -> list:
-        return list(self._run(title, task, {each.id: each for each in members}, *rest).values())
-
-
-def _take_where(kwargs: dict[str, Any]) -> Any:
-    return {name: kwargs.pop(name) for name in Where.__annotations__ if name in kwargs}

@@ -68,13 +68,13 @@ class LoadedMembers(keras.Layer):
 
 
 def _pass_of(network: Network, example: Tree) -> Callable[[Tree], tuple[Tree, list[Any]]]:
-    """From raw tensors to one member's outputs and their padding."""
+    """Return the function from raw input tensors to one member's outputs and their padding."""
     network.open(example)
     network.require_route()
     route = network.route
 
     def run(inputs: Tree) -> tuple[Tree, list[Any]]:
-        # Made only now, since loading a file changes the model after its graph is built.
+        # A new view for each call, since Keras loads a file's weights after it builds the graph.
         copy = view(network.model, None, route.pinned)
         entered = route.enter(route.exported(route.select(inputs)))
         outputs = route.call(copy, entered)
@@ -84,6 +84,6 @@ def _pass_of(network: Network, example: Tree) -> Callable[[Tree], tuple[Tree, li
 
 
 def _stack(*outputs: Any) -> Any:
-    """Members may compute in different precisions."""
+    """Stack the members' outputs on axis 1, in the highest precision that any of them has."""
     dtype = keras.backend.result_type(*(each.dtype for each in outputs))
     return ops.stack([ops.cast(each, dtype) for each in outputs], axis=1)

@@ -53,7 +53,7 @@ def run(
 
 
 def _for_members(request: Request) -> Request:
-    return replace(request, options={})  # an executor cannot travel
+    return replace(request, options={})  # they may hold an executor, which cannot be pickled
 
 
 def _row_shapes(request: Request, work: Work) -> Outcome:
@@ -85,7 +85,8 @@ def _predict(request: Request, inputs: Tree, room: int, work: Work) -> Outcome:
 
 
 def _ask_first(task: Task, members: Sequence[Member], dispatcher: Dispatcher) -> Any:
-    # Asking one member for each worker starts them all together.
+    """Run a task on the first member, and return its result or raise the error that it returns."""
+    # Each worker gets a member too, so that all start now and side by side.
     count = 1 if dispatcher.placement.executor else dispatcher.placement.num_processes or 1
     reply = dispatcher.run(task, {each.id: each for each in members[:count]})[members[0].id]
     if isinstance(reply, Exception):
@@ -100,13 +101,17 @@ def _chunks(
     request: Request,
     advance: Advance,
 ) -> Iterator[Chunk]:
+    """Give all members one block of inputs after another, and yield their stacked outputs.
+
+    A member stops within a block once its outputs fill its share of the memory budget. The rest of
+    the block is then predicted in pieces of the size that did fit.
+    """
     least, most = _BLOCK_BYTES
     budget = min(most, max(least, _BLOCK_TO_MEMBER * members[0].size))
     rows = max(1, 4 * budget // max(1, sum(x.nbytes for x in trees.leaves(source.example))))
     if request.batch_size:
         rows = max(1, rows // request.batch_size) * request.batch_size
-    checks = request.samples and request.scoring
-
+    must_differ = request.samples and request.scoring  # checked on the first rows only
     by_id = {each.id: each for each in members}
 
     def predict(inputs: Tree) -> list[_Part]:
@@ -122,9 +127,9 @@ def _chunks(
             done = min(map(len, arrays[1]))
             outputs, valid, padding = trees.take_rows(arrays, slice(done))
             check_shapes(members, outputs)
-            if checks:
+            if must_differ:
                 refuse_identical(members, outputs)
-                checks = False
+                must_differ = False
             yield from _stacked(np.all(valid, axis=0), outputs, real_in_all(padding))
             del arrays, outputs
             if done == trees.count_rows(block):
@@ -143,7 +148,7 @@ def real_in_all(paddings: Sequence[list[Any] | None]) -> list[Any] | None:
 
 
 def _stacked(valid: np.ndarray, outputs: Sequence[Tree], padding: Any) -> Iterator[Chunk]:
-    """A few rows at a time, since stacking a whole block would double its memory."""
+    """Stack the outputs a few rows at a time, since a whole block would double its memory."""
     for part in trees.slices_within(outputs, CHUNK_ELEMENTS):
         masks = trees.take_rows(padding, part)
         yield Chunk(valid[part], stack(trees.take_rows(outputs, part)), padding=masks)
@@ -155,6 +160,7 @@ def stack(outputs: Sequence[Tree]) -> Tree:
 
 
 def check_shapes(members: Sequence[Member], outputs: Sequence[Tree]) -> None:
+    """Refuse members whose outputs differ in shape."""
     shapes = [trees.map_leaves(lambda leaf: str(leaf.shape), each) for each in outputs]
     for member, shape in zip(members, shapes, strict=True):
         if shape != shapes[0]:
@@ -165,7 +171,10 @@ def check_shapes(members: Sequence[Member], outputs: Sequence[Tree]) -> None:
 
 
 def _check_heads(members: Sequence[Member], heads: Sequence[Tree]) -> None:
-    def kind(head: Head) -> str:  # only the loss tells these two apart, and not all may have one
+    """Refuse members whose outputs differ in meaning, such as logits and probabilities."""
+
+    def kind(head: Head) -> str:
+        # Only the loss tells VALUES from LINEAR, and some members may not be compiled.
         return (Head.LINEAR if head is Head.VALUES else head).value
 
     kinds = [[*map(kind, trees.leaves(each))] for each in heads]
@@ -178,7 +187,7 @@ def _check_heads(members: Sequence[Member], heads: Sequence[Tree]) -> None:
 
 
 def refuse_identical(members: Sequence[Member], outputs: Sequence[Tree]) -> None:
-    """Copies of one model always agree, which would read as certainty."""
+    """Refuse members that are all copies of one model, whose agreement would read as certainty."""
     agree = len(members) > 1 and all(
         np.allclose(first, other, equal_nan=True)
         for each in outputs[1:]

@@ -12,6 +12,8 @@ from uncertainty_suite.engine import internals
 from uncertainty_suite.models.ensemble import archive
 from uncertainty_suite.models.ensemble.store import Store
 
+_LOWERED = "lowered learning rate"
+
 
 class Snapshots(keras.callbacks.Callback):
     """Makes one `fit` leave a `LazyEnsemble`'s folder (Huang et al., 2017).
@@ -23,6 +25,11 @@ class Snapshots(keras.callbacks.Callback):
     A kill leaves the finished members whole. A fit that goes on from a later epoch, with
     `BackupAndRestore` or `initial_epoch`, keeps them and adds the others.
 
+    ```python
+    model.fit(x, y, epochs=6, callbacks=[Snapshots("snapshots", num_models=3)])
+    labels, doubt = us.load("snapshots").predict_quantified(x_test, "mutual_information")
+    ```
+
     Args:
         folder: Where the ensemble goes. `us.load(folder)` opens it.
         num_models: How many members to save.
@@ -30,6 +37,7 @@ class Snapshots(keras.callbacks.Callback):
         delete_existing: Delete the folder's members when training starts from the first epoch.
 
     Raises:
+        TypeError: If an argument has the wrong type.
         FileExistsError: From `fit`, if the folder holds the members of another run.
         ValueError: From `fit`, if the number of steps is unknown or too small, or the optimizer
             has a schedule of its own.
@@ -47,7 +55,7 @@ class Snapshots(keras.callbacks.Callback):
         self.delete_existing = delete_existing
         self._ends: list[int] = []  # the step at which the first cycle starts, and each one's end
         self._saved = self._first_step = 0
-        self._peak: float | None = None
+        self._peak: float | None = None  # the optimizer's own rate, while that is lowered
 
     def on_train_begin(self, logs: Any = None) -> None:
         if not self.params.get("steps"):
@@ -62,6 +70,10 @@ class Snapshots(keras.callbacks.Callback):
             )
         keras.saving.serialize_keras_object(self.model)  # fails now, and not after a whole cycle
         self._ends, self._peak = [], None
+        # An interrupted fit leaves the rate lowered. Undo that, unless the user has set it since.
+        peak, lowered = internals.attachments(self.model).pop(_LOWERED, (None, math.nan))
+        if math.isclose(self._rate(), lowered, rel_tol=1e-6):
+            self.model.optimizer.learning_rate = peak
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._first_step = epoch * self.params["steps"]
@@ -69,13 +81,14 @@ class Snapshots(keras.callbacks.Callback):
             self._plan()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        optimizer, step = self.model.optimizer, self._first_step + batch
+        model, step = self.model, self._first_step + batch
         if self._peak is None:
-            self._peak = float(keras.ops.convert_to_numpy(optimizer.learning_rate))
+            self._peak = self._rate()
         start = max(each for each in self._ends if each <= step)
         end = min(each for each in self._ends if each > step)
         share = (1 + math.cos(math.pi * (step - start) / (end - start))) / 2
-        optimizer.learning_rate = self._peak * share
+        model.optimizer.learning_rate = self._peak * share
+        internals.attachments(model)[_LOWERED] = self._peak, self._peak * share
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         missing, done = self.num_models - self._saved, min(batch + 1, self.params["steps"])
@@ -115,6 +128,7 @@ class Snapshots(keras.callbacks.Callback):
         self._ends, self._saved = ends, saved
 
     def _cycles(self, start: int, count: int) -> list[int]:
+        """Cut the steps from `start` to the end into `count` cycles, and return their borders."""
         steps = self.params["epochs"] * self.params["steps"] - start
         if steps < (least := 2 * count * self.model.steps_per_execution):
             raise ValueError(
@@ -123,8 +137,12 @@ class Snapshots(keras.callbacks.Callback):
             )
         return [start + steps * cycle // count for cycle in range(count + 1)]
 
+    def _rate(self) -> float:
+        return float(keras.ops.convert_to_numpy(self.model.optimizer.learning_rate))
+
     def _restore_rate(self) -> None:
         if self._peak is not None:
+            del internals.attachments(self.model)[_LOWERED]
             self.model.optimizer.learning_rate, self._peak = self._peak, None
 
     def _save(self) -> None:

@@ -13,10 +13,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 
+from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.core.files import (
     PARTIAL_PREFIX,
     PathLike,
@@ -32,8 +33,9 @@ LOCK = ".ensemble.lock"
 CONFIG = "config.json"
 WEIGHTS = "model.weights.h5"
 UNBUILT = "none"
+"""The fingerprint of a member that has no weights yet."""
 
-_LISTED = 8
+_MOST_LISTED = 8
 _PARTIAL = re.compile(rf"{re.escape(PARTIAL_PREFIX)}\w+-(member-\d+\.keras|{re.escape(MANIFEST)})")
 
 
@@ -65,22 +67,35 @@ class EnsembleError(RuntimeError):
 
 
 def itemize(reasons: Mapping[int, str]) -> str:
-    """A line for each of the first few members."""
-    lines = [f"  member {id_}: {reasons[id_]}" for id_ in sorted(reasons)[:_LISTED]]
-    if len(reasons) > _LISTED:
-        lines.append(f"  and {len(reasons) - _LISTED} more")
+    """For an error message: a line with the reason for each of the first few members."""
+    lines = [f"  member {id_}: {reasons[id_]}" for id_ in sorted(reasons)[:_MOST_LISTED]]
+    if len(reasons) > _MOST_LISTED:
+        lines.append(f"  and {len(reasons) - _MOST_LISTED} more")
     return "\n".join(lines)
+
+
+def chosen_ids(models: Iterable[int] | None, num_models: int) -> list[int]:
+    """The ids that a user's `models=` names, checked and in order. None names all."""
+    if models is None:
+        return list(range(num_models))
+    if not isinstance(models, Iterable):
+        raise TypeError(f"models must be a list of members' ids such as [0, 2], got {models!r}.")
+    ids = sorted(check_count("Each id in models", id_, minimum=0) for id_ in models)
+    if not ids or ids[-1] >= num_models or len(set(ids)) < len(ids):
+        raise ValueError(f"models must name ids from 0 to {num_models - 1}, each once, got {ids}.")
+    return ids
 
 
 @dataclass(frozen=True)
 class Member:
-    """One state of a member's file.
+    """A member's file, as it was when the folder was scanned. No model is loaded for it.
 
     Attributes:
-        file_state: Changes whenever the file does.
+        file_state: The file's inode, size and time, which tell if it has been replaced since.
         revision: How often the member has been changed since it was created.
         fingerprint: Equal only for members with equal weights.
-        labelled: False if Keras alone saved the file. Equal weights may then differ in fingerprint.
+        labelled: Whether the zip comment holds the revision and the fingerprint. If Keras alone
+            saved the file it does not, and equal weights may then differ in fingerprint.
         content: The file's bytes, for a worker that cannot see the folder.
     """
 
@@ -99,6 +114,7 @@ class Member:
         return self.path, self.file_state
 
     def with_content(self) -> "Member":
+        """A copy that carries the file's bytes."""
         with self.unchanged():
             return replace(self, content=self.path.read_bytes())
 
@@ -111,7 +127,7 @@ class Member:
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
-        """Refuse what the block read, if the file is damaged or was replaced meanwhile."""
+        """Wraps code that reads the file, and raises if it is damaged or was replaced meanwhile."""
         try:
             yield
         except zipfile.BadZipFile as error:
@@ -128,8 +144,17 @@ class Member:
 
 @dataclass(frozen=True)
 class Manifest:
+    """What `ensemble.json` says."""
+
     num_models: int
     seed: int | None
+
+
+class Scan(NamedTuple):
+    """The members whose files are whole, and by id what is wrong with each of the others."""
+
+    members: list[Member]
+    faults: dict[int, str]
 
 
 class Store:
@@ -174,7 +199,10 @@ class Store:
         )
 
     def open(self, num_models: int, seed: int | None, delete_existing: bool) -> Manifest:
-        """Make the folder an ensemble's, unless it is one. Opening an ensemble writes nothing."""
+        """Return the manifest, and first write one if there is none or if `delete_existing`.
+
+        Otherwise nothing is written or locked, so a read-only folder can be opened.
+        """
         if delete_existing or self.manifest() is None:
             self.folder.mkdir(parents=True, exist_ok=True)
             with self._locked(wait=not delete_existing):
@@ -192,8 +220,22 @@ class Store:
                     self.write_manifest(num_models, seed)
         return self.check_size(num_models)
 
+    def stored_size(self) -> int:
+        """How many members an existing ensemble has."""
+        if (manifest := self.manifest()) is None:
+            raise FileNotFoundError(
+                f"Expected an ensemble's folder, but {self.folder} holds no ensemble.json. "
+                "LazyEnsemble(num_models, folder) starts one, and keeps any members that are there."
+            )
+        if uncounted := self.scan([manifest.num_models]).members:
+            raise ValueError(
+                f"ensemble.json counts {manifest.num_models} members, but {uncounted[0].path} is "
+                "one more. Correct num_models there, or move the file out of the folder."
+            )
+        return manifest.num_models
+
     def check_size(self, num_models: int) -> Manifest:
-        """The manifest, if it is that of an ensemble of this size."""
+        """Return the manifest, or raise if it is gone or counts another number of members."""
         if (manifest := self.manifest()) is None:
             raise FileNotFoundError(
                 f"{self.folder / MANIFEST} is gone. If the folder was moved, open it again there."
@@ -219,8 +261,8 @@ class Store:
         with atomic_write(self.path(id_)) as partial:
             partial.write_bytes(content)
 
-    def scan(self, ids: Iterable[int]) -> tuple[list[Member], dict[int, str]]:
-        """The members whose files are whole, and what is wrong with each of the others."""
+    def scan(self, ids: Iterable[int]) -> Scan:
+        """Look at the files of these members, without loading them."""
         members, faults = [], {}
         for id_ in ids:
             try:
@@ -229,7 +271,7 @@ class Store:
                 faults[id_] = f"{self.path(id_).name} is missing"
             except (zipfile.BadZipFile, KeyError):
                 faults[id_] = f"{self.path(id_).name} is truncated or damaged"
-        return members, faults
+        return Scan(members, faults)
 
     def members(self, ids: Iterable[int]) -> list[Member]:
         """All of these members, or an error that names those that are missing or truncated."""
@@ -244,7 +286,7 @@ class Store:
 
     @contextmanager
     def changing(self, num_models: int) -> Iterator[None]:
-        """Hold the right to write, which the system takes back if this process is killed."""
+        """Hold the folder's lock for writing. The system releases it if this process is killed."""
         self.check_size(num_models)
         with self._locked():
             self.check_size(num_models)
@@ -262,7 +304,7 @@ class Store:
             ) from None
         try:
             for path in self.folder.iterdir():
-                if _PARTIAL.fullmatch(path.name):  # its writer was killed
+                if _PARTIAL.fullmatch(path.name):  # half written by a process that was killed
                     once_unused(path.unlink)
             yield
         finally:

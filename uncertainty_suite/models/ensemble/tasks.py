@@ -1,9 +1,10 @@
-"""The work on one member, wherever it runs. It reads a member and returns one, but writes none.
+"""The work on one member, in whichever process it runs.
 
-Each member gets the caller's Keras settings and a seed of its own, and leaves no trace of either.
+A task may load a member and may return the bytes of its new file, but only the calling process
+writes to the folder. Each task runs with the caller's Keras settings and the member's own seed,
+and afterwards the process has its own settings and random state again.
 """
 
-import random
 import sys
 import threading
 import traceback
@@ -17,19 +18,26 @@ import numpy as np
 
 from uncertainty_suite.contexts import Context
 from uncertainty_suite.core.progress import Advance
-from uncertainty_suite.engine import global_state
+from uncertainty_suite.engine import global_state, randomness
 from uncertainty_suite.models.ensemble import archive
 from uncertainty_suite.models.ensemble.store import Member
 from uncertainty_suite.models.ensemble.workers import Pickled, Unsendable
 
-# The random generators belong to the process, so its threads work one at a time.
+# Seeding a member changes the global random generators, so only one thread at a time runs a task.
 _LOCK = threading.RLock()
 _OPTIONS = ("floatx", "epsilon", "image_data_format")
 
 
 @dataclass(frozen=True)
 class Settings:
-    """How the caller's Keras makes and loads models."""
+    """The caller's Keras settings, with which a worker makes and loads models as the caller would.
+
+    Attributes:
+        options: The values of `keras.config.floatx` and the like.
+        state: Keras's private global state, such as its dtype policy and counters of names.
+        registered: The classes and functions that are registered with Keras.
+        custom_objects: Those, and the ones that the ensemble was given or has found.
+    """
 
     options: Mapping[str, Any]
     state: dict[str, Any]
@@ -49,15 +57,17 @@ class Settings:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # One by one: an object that cannot travel matters only to a member that uses it.
+        # Each custom object is pickled alone, so that one that cannot be pickled fails only the
+        # members that use it.
         pickles = {}
         for name, value in self.custom_objects.items():
             with suppress(Unsendable):
                 pickles[name] = Pickled.of(value)
-        return _arrive, (self.options, self.state, list(self.registered), pickles, self.safe_mode)
+        arguments = self.options, self.state, list(self.registered), pickles, self.safe_mode
+        return _unpickle_settings, arguments
 
 
-def _arrive(
+def _unpickle_settings(
     options: Mapping[str, Any],
     state: dict[str, Any],
     registered: list[str],
@@ -84,8 +94,7 @@ def _isolated(settings: Settings) -> Iterator[None]:
             change = getattr(keras.config, f"set_{name}")
             undo.callback(change, getattr(keras.config, name)())
             change(value)
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+        undo.enter_context(randomness.PythonGenerators())
         if keras.config.backend() == "torch":
             cuda = sys.modules["torch"].cuda
             gpus = range(cuda.device_count() if cuda.is_initialized() else 0)
@@ -95,13 +104,18 @@ def _isolated(settings: Settings) -> Iterator[None]:
 
 
 def _member_seed(seed: int, id_: int, revision: int) -> int:
-    """The seed for work on one state of one member. It fits every back end's integers."""
+    """A seed of 31 bits, which all back ends take. It differs for each member and each change."""
     return int(np.random.SeedSequence(seed, spawn_key=(id_, revision)).generate_state(1)[0] >> 1)
 
 
 @dataclass(frozen=True)
 class Work:
-    """What a task is given. `advance(count)` moves the caller's progress bar."""
+    """What a task is given.
+
+    Attributes:
+        member: The stored member, or None if it is yet to be created or is not needed.
+        advance: Moves the caller's progress bar by so many steps.
+    """
 
     id: int
     member: Member | None
@@ -156,7 +170,7 @@ class Job:
 
 
 def perform(job: Job, id_: int, member: Member | None, advance: Advance) -> Outcome:
-    """Run the task on one member. A failure is an outcome too."""
+    """Run the task on one member. An exception is returned as a failed outcome, not raised."""
     seed = _member_seed(job.seed, id_, 0 if member is None else member.revision + 1)
     try:
         with job.context.around(id_), _isolated(job.settings):
@@ -174,7 +188,11 @@ def perform_elsewhere(
     member: Member | None,
     advance: Advance = lambda count: None,
 ) -> Outcome:
-    """`perform` in another process. The outcome can be pickled; `unpack` makes it whole."""
+    """`perform`, in another process. The caller passes the outcome to `unpack`.
+
+    The user's result and classes are pickled here, so that a failure to do so is reported for this
+    member and does not break the worker's connection.
+    """
     try:
         opened = job.load()
     except Exception as error:
@@ -219,7 +237,11 @@ def _with_result(outcome: Outcome, convert: Callable[[Any], Any]) -> Outcome:
 
 @dataclass(frozen=True)
 class Call:
-    """Calls the user's function, with the member's model if there is one, and may keep a model."""
+    """The task that calls a user's function, with the member's model if there is one.
+
+    Attributes:
+        keeps_model: Whether the function returns `(model, report)`, and that model is to be saved.
+    """
 
     function: Callable[..., Any]
     keeps_model: bool = False
@@ -262,7 +284,10 @@ class Call:
 
 
 def keep(work: Work, model: keras.Model, report: Any, check: bool = True) -> Outcome:
-    """The outcome that makes `model` the member. With `check`, it says if that cannot be loaded."""
+    """The outcome that has `model` saved as the member.
+
+    With `check`, the file is loaded on trial, and the outcome holds a warning if that fails.
+    """
     revision = 0 if work.member is None else work.member.revision + 1
     archive.settle_optimizer(model)
     with archive.saved(model, revision) as path:
@@ -275,7 +300,7 @@ def keep(work: Work, model: keras.Model, report: Any, check: bool = True) -> Out
 
 
 def detached(report: Any) -> Any:
-    """A `History` lets go of its model, which would otherwise stay in memory with the report."""
+    """Return the report. If it is a `History`, drop its model, which would stay in memory."""
     if isinstance(report, keras.callbacks.History):
         report.set_model(None)
     return report

@@ -1,7 +1,6 @@
 """`fit` for one member: its own order of rows and its own callbacks, on code compiled once."""
 
 import copy
-import inspect
 import math
 import os
 import posixpath
@@ -25,6 +24,13 @@ from uncertainty_suite.models.ensemble.tasks import Outcome, Work
 
 _REUSE_BYTES = 2**26  # larger members train for so long that compiling does not count
 _DATA = ("x", "y", "sample_weight", "validation_data")
+_KERAS_DEFAULTS = {
+    **dict.fromkeys((*_DATA, "batch_size", "callbacks", "class_weight", "steps_per_epoch")),
+    **dict.fromkeys(("validation_steps", "validation_batch_size")),
+    **{"epochs": 1, "initial_epoch": 0, "validation_freq": 1},
+    **{"validation_split": 0.0, "shuffle": True},
+}
+# The attribute in which each kind of callback keeps the path that it writes to.
 _FILES = {keras.callbacks.ModelCheckpoint: "filepath", keras.callbacks.CSVLogger: "filename"}
 _FOLDERS = {
     keras.callbacks.TensorBoard: "log_dir",
@@ -41,10 +47,16 @@ class Fit:
     arguments: Mapping[str, Any]
 
     @classmethod
-    def checked(cls, *args: Any, **kwargs: Any) -> tuple["Fit", Any]:
-        """Take the arguments of Keras's `fit`, and return `verbose` apart: it is not a member's."""
-        arguments = inspect.signature(keras.Model.fit).bind(None, *args, **kwargs).arguments
-        del arguments["self"]
+    def of(cls, given: Mapping[str, Any]) -> "Fit":
+        """Pick and check Keras's arguments among those that were `given` to the ensemble's `fit`.
+
+        Those at Keras's default are left out, since a member's own `fit` may not take them all.
+        """
+        arguments = {
+            name: given[name]
+            for name, default in _KERAS_DEFAULTS.items()
+            if name == "epochs" or type(given[name]) is not type(default) or given[name] != default
+        }
         for name, steps in (("x", "steps_per_epoch"), ("validation_data", "validation_steps")):
             if isinstance(arguments.get(name), Iterator) and not arguments.get(steps):
                 raise TypeError(
@@ -53,16 +65,19 @@ class Fit:
                 )
         if not _is_factory(callbacks := arguments.get("callbacks")):
             arguments["callbacks"] = [*map(_without_model, _listed(callbacks))]
-        verbose = arguments.pop("verbose", "auto")
-        return cls(arguments), verbose
+        return cls(arguments)
 
     @property
     def epochs(self) -> int:
-        return max(1, self.arguments.get("epochs", 1) - self.arguments.get("initial_epoch", 0))
+        """How many epochs each member trains for, at most."""
+        return max(1, self.arguments["epochs"] - self.arguments.get("initial_epoch", 0))
 
     @property
     def is_self_contained(self) -> bool:
-        """Whether it holds only arrays and Keras's own code, so that a copy does all the same."""
+        """Whether the arguments hold only arrays and Keras's own callbacks.
+
+        No code of the user's can then notice that a worker runs a copy of them.
+        """
         data = (self.arguments.get(name) for name in _DATA)
         callbacks = self.arguments["callbacks"]
         return (
@@ -86,28 +101,32 @@ class Fit:
                 archive.why_compile_is_lost(model)
                 or "It is not compiled. Call model.compile(...) in the create function."
             )
-        reseed()  # whether or not loading has drawn numbers
+        reseed()  # loading draws random numbers, but a model from the cache was not loaded
         has_unsaved_state = _seed_layers(model, generator)
-        arguments["callbacks"] = [*callbacks, _Epochs(work)]
+        arguments["callbacks"] = [*callbacks, _EpochCounter(work)]
         if (history := epochs.fit(model, arguments, generator)) is None:
             arguments |= _in_own_order(arguments, generator, type(model).fit is keras.Model.fit)
             history = model.fit(**arguments, verbose=0)
         # Code of the user's may keep state outside variables, which the next member must not get.
         stock = not compiled.design.custom and all(map(_is_stock, callbacks))
-        # PyTorch has nothing compiled to keep, and only a new model draws numbers in a trial pass.
+        # PyTorch has no compiled code to keep. Keras also gives only a new model a trial pass
+        # there, which draws random numbers, so a reused model would train to other weights.
         pays = work.stored.size < _REUSE_BYTES and keras.config.backend() != "torch"
         if pays and stock and was_built and not has_unsaved_state:
             compiled.put_back()
         return tasks.keep(work, model, tasks.detached(history), check=False)
 
 
-class _Epochs(Callback):
+class _EpochCounter(Callback):
+    """Moves the ensemble's progress bar after each epoch."""
+
     def __init__(self, work: Work) -> None:
         super().__init__()
         self._work = work
 
     def on_train_begin(self, logs: Any = None) -> None:
-        # Only a new model has had a trial batch, for which Keras 3.14 draws from NumPy.
+        # Keras 3.14 draws from NumPy for the trial batch of a new model, and not for a reused one.
+        # Seeding here makes both train alike.
         np.random.seed(self._work.seed)  # noqa: NPY002
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -115,6 +134,7 @@ class _Epochs(Callback):
 
 
 def _is_factory(value: Any) -> bool:
+    """Whether an argument is a function of the member's id, and not data or a callback."""
     return callable(value) and not hasattr(value, "__getitem__") and not isinstance(value, Callback)
 
 
@@ -125,11 +145,13 @@ def _listed(callbacks: Any) -> list[Any]:
 
 
 def _is_stock(callback: Callback) -> bool:
+    """Whether the callback is one of Keras's own, and so runs no code of the user's."""
     is_lambda = isinstance(callback, keras.callbacks.LambdaCallback)
     return type(callback).__module__.startswith("keras.") and not is_lambda
 
 
 def _without_model(callback: Callback) -> Callback:
+    """A copy that has let go of any model from an earlier `fit`, so that it can be sent."""
     if not isinstance(callback, Callback):
         raise TypeError(f"Expected Keras callbacks, got {callback!r}.")
     callback = copy.copy(callback)
@@ -170,7 +192,7 @@ def _separate_files(callback: Callback, name: str) -> None:
             old, paths = str(given), posixpath if is_url(given) else os.path  # Path breaks a URL
             folder, file = paths.split(old) if kind in _FILES else (old, "")
             new = paths.join(folder, f"{name}-{file}" if file else name)
-            for key, value in vars(callback).items():  # with the paths that it has derived
+            for key, value in vars(callback).items():  # paths that it derived from the old one
                 if isinstance(value, str) and "path" in key and value.startswith(old):
                     setattr(callback, key, paths.join(new, value.removeprefix(old).lstrip("/\\")))
             setattr(callback, attribute, Path(new) if isinstance(given, Path) else new)
@@ -205,7 +227,7 @@ def _in_own_order(
     if not leaves or arguments.get("shuffle", True) in (False, "batch"):
         return {}
     if len({leaf.shape[0] for leaf in leaves}) > 1:
-        return {}  # Keras names this fault
+        return {}  # Keras will refuse arrays of different lengths, with a good message
     rows = training = leaves[0].shape[0]
     if arguments.get("validation_data") is None:  # the last rows are held out, as in Keras
         training = math.floor(rows * (1.0 - (arguments.get("validation_split") or 0.0)))

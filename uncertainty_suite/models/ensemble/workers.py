@@ -49,7 +49,12 @@ _ALIGNMENT = 64
 
 @dataclass(frozen=True)
 class Slot:
-    """The place of one worker in a context. Equal slots can use the same process."""
+    """All that decides how a worker is started. A warm worker is used again for an equal slot.
+
+    Attributes:
+        number: The worker's number in its context.
+        context: The pickled `Context`.
+    """
 
     number: int
     context: bytes
@@ -57,7 +62,7 @@ class Slot:
 
 
 def slots_for(context: Context, count: int) -> list[Slot]:
-    """The places of `count` workers, which share the cores evenly."""
+    """The slots of `count` workers, which share the cores evenly."""
     share = max(1, loky.cpu_count() // count)
     common = {name: value for name, value in os.environ.items() if name.startswith(_READ_AT_START)}
     common["KERAS_BACKEND"] = keras.config.backend()
@@ -81,6 +86,7 @@ class Pool:
             os.register_at_fork(after_in_child=self._forget)
 
     def _forget(self) -> None:
+        """Start with no workers. A forked child must neither use nor stop those of its parent."""
         self._lock = threading.RLock()
         self._idle: dict[Slot, Worker] = {}
         self._all: set[Worker] = set()
@@ -89,7 +95,7 @@ class Pool:
 
     @property
     def scratch(self) -> str:
-        """A private folder that goes when this process does."""
+        """A private temporary folder, which is deleted when this process ends."""
         with self._lock:
             if self._scratch is None:
                 self._scratch = tempfile.mkdtemp(prefix="uncertainty-suite-")
@@ -193,6 +199,7 @@ def pickled_in(scratch: str, value: Any) -> Iterator[Pickled]:
         with os.fdopen(descriptor, "wb") as file:
 
             def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+                """Write a large buffer to the file, and tell pickle to keep only small ones."""
                 raw = buffer.raw()
                 if raw.nbytes >= _LARGE_BYTES:
                     file.write(bytes(-file.tell() % _ALIGNMENT))
@@ -217,7 +224,11 @@ class _Pickler(cloudpickle.Pickler):
 
 
 class _LocalPickler(_Pickler):
-    """Also keeps out of the pickle the arrays that NumPy would copy into it."""
+    """For a worker on this machine, which can map large arrays from a file.
+
+    NumPy hands only plain, contiguous arrays to `buffer_callback`, so others are converted. A whole
+    memory map is sent as the name of its file.
+    """
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is np.memmap:
