@@ -40,6 +40,11 @@ def test_bad_allocations_are_refused(arguments):
         contexts.Gpus(*arguments)
 
 
+def test_a_context_shows_as_the_call_that_makes_it():
+    shown = [contexts.CpuOnly(), contexts.Gpus({1: 2, 0: 1}), contexts.Gpus({0: 1}, 512)]
+    assert str(shown) == "[CpuOnly(), Gpus({1: 2, 0: 1}), Gpus({0: 1}, memory_limit_mb=512)]"
+
+
 def test_each_worker_sees_its_own_gpu_and_the_users_hooks(ensemble, monkeypatch):
     class Own(contexts.Gpus):
         def setup(self, worker):

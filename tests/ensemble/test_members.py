@@ -1,5 +1,6 @@
 """Creating, changing and reading members in the caller."""
 
+import inspect
 import pickle
 import random
 import weakref
@@ -10,6 +11,7 @@ import pytest
 
 from uncertainty_suite.contexts import CpuOnly, Gpus
 from uncertainty_suite.models import EnsembleError, LazyEnsemble
+from uncertainty_suite.models.ensemble import training
 
 
 def test_modify_keeps_changes_and_consume_does_not(ensemble, add_one, counts):
@@ -163,10 +165,17 @@ def test_models_do_not_pile_up_in_memory(tmp_path):
     assert max(LazyEnsemble(3, tmp_path).create(create)) == 1
 
 
+def test_fit_shows_the_arguments_of_kerass():
+    ours, theirs = (inspect.signature(each.fit).parameters for each in (LazyEnsemble, keras.Model))
+    shown = [(each.name, each.default) for each in ours.values()]
+    assert shown[: len(theirs)] == [(each.name, each.default) for each in theirs.values()]
+    assert training._KERAS_DEFAULTS.items() | {("verbose", "auto")} == {*shown[1 : len(theirs)]}
+
+
 def test_one_bar_covers_all_members(ensemble, digits, capsys):
     ensemble.fit(digits.x_train[:8], digits.y_train[:8], epochs=2, verbose=1)
     output = capsys.readouterr()
-    assert (output.out, output.err.count("Training")) == ("", 1)
+    assert (output.out, output.err.count("Training members")) == ("", 1)
     assert "6/6" in output.err
 
 

@@ -60,6 +60,15 @@ def test_a_killed_run_keeps_its_members_and_goes_on(tmp_path):
     np.testing.assert_allclose(heights(tmp_path), rise(5) * np.arange(1, 5), rtol=1e-5)
 
 
+def test_a_fit_after_an_interrupt_starts_from_the_optimizers_own_rate(tmp_path):
+    model = climber()
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(**DATA, epochs=4, callbacks=[Snapshots(tmp_path, 1), Kill()])
+    before = model.get_weights()[0].item()
+    model.fit(**DATA, callbacks=[Snapshots(tmp_path, 1)])
+    assert model.get_weights()[0].item() - before == pytest.approx(rise(4), 1e-5)
+
+
 def test_an_early_stop_is_reported_and_later_epochs_complete_the_ensemble(tmp_path):
     model, stop = climber(), keras.callbacks.EarlyStopping("loss", min_delta=99)
     with pytest.warns(UserWarning, match=r"1 of 3 members.*models=\[0\]"):

@@ -51,7 +51,7 @@ class Quantifier(ABC):
         return superv_scores if as_confidence in (None, cls.is_confidence()) else -superv_scores
 
     def to_quantifier(self) -> ours.Quantifier:
-        """The same as a `us.quantifiers.Quantifier`. The library calls this wherever it gets one."""
+        """The same as a `us.quantifiers.Quantifier`. `us.quantifiers.get` calls this."""
         return _Adapter(self)
 
 
