@@ -61,7 +61,8 @@ class LabelledRows:
                         "or infinity. Remove or repair it. If the model fills in missing values "
                         "itself, pass handles_nan=True."
                     )
-                yield *found, labels if y is None else y[done : done + len(valid)]
+                features, outputs = found
+                yield features, outputs, labels if y is None else y[done : done + len(valid)]
                 done += len(valid)
                 advance(len(valid))
         _check_enough(done)

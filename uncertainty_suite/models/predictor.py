@@ -170,7 +170,7 @@ class Predictor:
     # The result has the form of `quantifier`. A name is a sequence too, so it comes first.
     # fmt: off
     @overload
-    def predict_quantified(  # type: ignore[overload-overlap]
+    def predict_quantified(
         self, x: Any, quantifier: QuantifierLike, num_samples: int = 64,
         batch_size: int | None = None, as_confidence: bool | None = None, seed: int | None = None,
         from_logits: bool | None = None, steps: int | None = None, verbose: Verbosity = "auto",

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from uncertainty_suite.quantifiers.arrays import Array, namespace, other_axes, softmax
+from uncertainty_suite.quantifiers.arrays import Array, SameArray, namespace, other_axes, softmax
 
 SUM_TOLERANCE = 0.02
 """How far from 1 probabilities may sum: half precision and rounded files get this far."""
@@ -157,7 +157,7 @@ class Head(Enum):
             return Head.SIGMOID_LOGITS if multi_label else Head.LOGITS
         return Head.SIGMOID if multi_label else Head.UNKNOWN
 
-    def probabilities(self, outputs: Array) -> Array:
+    def probabilities(self, outputs: SameArray) -> SameArray:
         """Turn outputs with this meaning into a distribution on the last axis.
 
         Args:

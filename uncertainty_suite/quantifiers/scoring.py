@@ -254,7 +254,7 @@ class Scorer:
 # The result has the form of `quantifier`. A name is a sequence too, so its overload comes first.
 # fmt: off
 @overload
-def quantify(  # type: ignore[overload-overlap]
+def quantify(
     outputs: Any, quantifier: QuantifierLike, *,
     sampled: bool | None = None, as_confidence: bool | None = None, from_logits: bool | None = None,
     multi_label: bool | None = None, return_alias_dict: Literal[False] = False, head: Head = ...,
