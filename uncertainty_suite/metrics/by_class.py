@@ -97,8 +97,7 @@ def class_failures(
         promised = max(mean, alpha) if max_error is None else check_fraction("max_error", max_error)
         if len(worst := _failing(errors, taken, promised)):
             advice = (
-                "For such a class, decide by its probability or by the sets, and not by which "
-                "class is the likeliest."
+                "Such a class is seldom the likeliest, so decide by its probability or by the sets."
                 if max_error is None
                 else "A bound on the error holds only on average."
             )
