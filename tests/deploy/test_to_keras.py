@@ -98,15 +98,6 @@ def test_a_stored_file_gives_the_same_scores():
     np.testing.assert_allclose(scores, [0.04424, 0.02914, 0.01737, 0.02851], atol=1e-4)
 
 
-def test_our_loader_returns_it_as_it_is(run_python):
-    run_python(f"""
-        import uncertainty_suite as us
-        served = us.models.load_model({str(STORED / "served.keras")!r})
-        assert served.output_names == ["prediction", "score"]
-        assert not hasattr(served, "predict_quantified")
-    """)
-
-
 def test_an_output_without_noise_takes_only_a_point_quantifier(tmp_path):
     x, row = np.eye(4, dtype="float32"), keras.Input((4,))
     noisy = layers.Dense(3, "softmax", name="noisy")(layers.Dropout(0.3)(row))

@@ -1,4 +1,4 @@
-"""Exported files give the guard's verdicts, in a process that never imports our package."""
+"""Exported files give the guard's verdicts; ONNX and LiteRT in a process without our package."""
 
 import pickle
 
@@ -8,14 +8,12 @@ import pytest
 from keras import layers
 
 import uncertainty_suite as us
-from uncertainty_suite.deploy import export, to_keras
+from uncertainty_suite.deploy import export, runtimes, to_keras
 
 RUN_ALL = """
-    import sys, numpy as np, onnxruntime, tensorflow as tf
+    import sys, numpy as np, onnxruntime
     from ai_edge_litert.interpreter import Interpreter
     x = np.load("x.npy")
-    loaded = tf.saved_model.load("classes")
-    np.savez("classes", **loaded.serve(x))
     np.savez("classes.tflite", **Interpreter("classes.tflite").get_signature_runner()(x=x))
     for file in ("classes.onnx", "values.onnx"):
         session = onnxruntime.InferenceSession(file)
@@ -49,6 +47,7 @@ def test_each_runtime_gives_the_same_verdicts(guard, mixed, toy, run_python, tmp
     for name, file in files:
         export(guards[name], tmp_path / file, verify=False)
     run_python(RUN_ALL)
+    np.savez(tmp_path / "classes", **runtimes.saved_model(tmp_path / "classes")({"x": mixed}))
     for name, file in files:
         assert_same(np.load(tmp_path / f"{file}.npz"), fields(guards[name].predict(mixed)))
 
@@ -85,31 +84,33 @@ def test_each_part_is_converted_alone(guard, mixed, toy):
         to_keras(us.Guard(model))
 
 
-def test_an_ensemble_and_a_laplace_model_are_guarded_and_converted(mixed, toy, tmp_path):
+def assert_survives_files(guard, mixed, tmp_path):
+    """The guard's model is converted and saved, and the guard is saved and converted."""
+    to_keras(guard.model, "mi", 8, seed=0).save(tmp_path / "served.keras")
+    _, scores = us.load(tmp_path / "served.keras")(mixed)
+    expected = guard.model.predict_quantified(mixed, "mi", 8, seed=0)[1]
+    np.testing.assert_allclose(scores, expected, atol=1e-5)
+    guard.save(tmp_path / "guard.h5")
+    loaded = us.load(tmp_path / "guard.h5", guard.model)
+    assert_same(to_keras(loaded)(mixed), fields(loaded.predict(mixed)))
+
+
+def test_a_laplace_model_is_guarded_and_converted(guard, mixed, toy, tmp_path):
     x, y = toy.draw(200, 0)
-    ensemble = us.models.LazyEnsemble(2, tmp_path / "ensemble", default_num_processes=0)
-    ensemble.create(lambda member: toy.linear(toy.kernel, [member, 0, 0], "softmax"))
-    laplace = us.models.LastLayerLaplace(toy.linear(toy.kernel, activation="softmax")).fit(x)
-    for model in (ensemble, laplace):
-        to_keras(model, "mi", 8, seed=0).save(tmp_path / "served.keras")
-        _, scores = us.load(tmp_path / "served.keras")(mixed)
-        np.testing.assert_allclose(
-            scores, model.predict_quantified(mixed, "mi", 8, seed=0)[1], atol=1e-5
-        )
-        us.Guard(model).calibrate(x, y).save(tmp_path / "guard.h5")
-        guard = us.load(tmp_path / "guard.h5", model)
-        assert_same(to_keras(guard)(mixed), fields(guard.predict(mixed)))
+    laplace = us.models.LastLayerLaplace(guard.model).fit(x)
+    assert_survives_files(us.Guard(laplace).calibrate(x, y), mixed, tmp_path)
 
 
-def test_an_ensemble_s_guard_watches_features_wherever_it_goes(toy, tmp_path):
+def test_an_ensemble_s_guard_watches_features_wherever_it_goes(mixed, toy, tmp_path):
     x, y = toy.draw(200, 0)
     ensemble = us.models.LazyEnsemble(2, tmp_path / "ensemble", default_num_processes=0)
     ensemble.create(lambda member: toy.linear(toy.kernel, [member, 0, 0], "softmax"))
     guard = us.Guard(ensemble).fit(x[:100]).calibrate(x[100:], y[100:])
-    verdict = guard.predict(255 * x)
+    assert_survives_files(guard, mixed, tmp_path)
+    verdict = guard.predict(255 * x[:64])
     assert np.median(verdict.uncertainty) < 1e-3 and verdict.is_ood.all()
     twin = pickle.loads(pickle.dumps(guard))
-    assert twin.is_fitted and twin.monitor_.evaluate(255 * x).all()
+    assert twin.is_fitted and twin.monitor_.evaluate(255 * x[:64]).all()
     assert us.Guard(ensemble, monitor="knn").fit(x).monitor_.is_fitted
     ensemble.create(lambda member: toy.linear(-toy.kernel, activation="softmax"), models=[0])
     with pytest.raises(ValueError, match="Call fit again"):

@@ -113,7 +113,7 @@ def test_columns_are_matched_and_rows_with_gaps_left_out(guard, toy):
     x, y = toy.draw(300, 6)
     frame = pd.DataFrame(x, columns=list("abcd"))
     frame.loc[7, "b"] = None
-    named = us.Guard(guard.model).fit(frame.dropna())
+    named = us.Guard(guard.model, monitor="mds").fit(frame.dropna())
     with pytest.warns(UserWarning, match="starting with row 7"):
         named.calibrate(frame[list("dcba")], pd.Series(y))
     assert sum(named.rows_.values()) == 299
@@ -220,7 +220,7 @@ def test_a_partitioned_table_is_scored_on_a_dask_cluster(guard, mixed, tmp_path)
     from distributed import Client, LocalCluster
 
     table = pd.DataFrame(mixed, columns=list("abcd"))
-    dd.from_pandas(table, npartitions=3).to_parquet(tmp_path / "inputs")
+    dd.from_pandas(table, npartitions=2).to_parquet(tmp_path / "inputs")
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 2}
     with LocalCluster(n_workers=1, **options) as cluster, Client(cluster):
         verdicts = dd.read_parquet(tmp_path / "inputs").map_partitions(

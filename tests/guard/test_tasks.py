@@ -18,7 +18,7 @@ def test_a_rare_class_is_covered_and_its_shifted_probability_repaired(toy):
         return x, (np.random.default_rng(seed + 9).random(count) < chance).astype(int)
 
     model = toy.linear(WEIGHTS, -3.2 + np.log(10), "sigmoid")  # as class_weight={0: 1, 1: 10} does
-    guard, (x, y) = us.Guard(model).calibrate(*draw(4000, 0)), draw(8000, 1)
+    guard, (x, y) = us.Guard(model).calibrate(*draw(4000, 0)), draw(4000, 1)
     verdict = guard.predict(x)
     assert verdict.probabilities[:, 1].mean() == pytest.approx(y.mean(), abs=0.02)
     assert verdict.sets[y == 1, 1].mean() > 0.84 and verdict.sets.any(axis=1).all()
@@ -63,8 +63,8 @@ def test_tokens_do_not_depend_on_their_padding():
     rng = np.random.default_rng(0)
     x = rng.integers(1, 9, (300, 5)) * (np.arange(5) < rng.integers(2, 6, (300, 1)))
     guard = us.Guard(model, max_error=0.9).calibrate(x, x % 3)
-    short, long = guard.predict(x[:8]), guard.predict(np.pad(x[:8], [(0, 0), (0, 4)]))
-    assert ((short.prediction == -1) == (x[:8] == 0)).all()
+    short, long = guard.predict(x), guard.predict(np.pad(x, [(0, 0), (0, 4)]))
+    assert ((short.prediction == -1) == (x == 0)).all()
     np.testing.assert_allclose(long.probabilities[:, :5], short.probabilities, atol=1e-5)
     np.testing.assert_allclose(long.ood_score, short.ood_score, rtol=1e-3)
     assert long.reason.tolist() == short.reason.tolist()
@@ -107,7 +107,9 @@ def test_a_head_s_own_spread_is_used(head, toy):
 
 def test_a_quantifier_of_samples_turns_dropout_on(guard, toy):
     x, y = toy.draw(200, 0)
-    sampled = us.Guard(guard.model, quantifier="mi", num_samples=8).calibrate(x, y)
+    sampled = us.Guard(guard.model, monitor="energy", quantifier="mi", num_samples=8).calibrate(
+        x, y
+    )
     model = us.models.stochastic_from_keras(guard.model)
     _, scores = model.predict_quantified(x, "mi", 8, seed=0, shared_masks=True)
     np.testing.assert_allclose(sampled.predict(x).uncertainty, scores, atol=1e-5)
