@@ -189,7 +189,7 @@ def test_a_changed_setting_needs_a_new_calibration(guard, toy, tmp_path):
     changed.check_ready()
 
 
-def test_it_has_the_habits_of_scikit_learn(guard, toy):
+def test_it_has_the_habits_of_scikit_learn(guard, toy, tmp_path):
     x, y = toy.draw(150, 9)
     assert repr(guard) == f"Guard(model=<Sequential {guard.model.name!r}>, max_error=0.1)"
     assert clone(guard).get_params() == guard.get_params() and not clone(guard).is_fitted
@@ -202,7 +202,10 @@ def test_it_has_the_habits_of_scikit_learn(guard, toy):
     assert first.get_params()["monitor__k"] == 5 and knn.k == 3 and first.monitor_ is None
     with pytest.raises(ValueError, match="alpha"):
         second.set_params(alpha=2)
-    assert second.is_fitted
+    assert second.is_fitted and clone(second.monitor_).threshold is None
+    second.save(tmp_path / "guard.h5")
+    again = us.load(tmp_path / "guard.h5", guard.model).calibrate(x, y)
+    assert again.rows_ == second.rows_ and again.monitor_.threshold == second.monitor_.threshold
 
 
 def test_results_show_as_tables(guard, mixed, toy):

@@ -23,7 +23,7 @@ from uncertainty_suite.guard.state import GuardState, request_of
 from uncertainty_suite.guard.verdict import Fields
 from uncertainty_suite.monitors import Monitor
 from uncertainty_suite.monitors.error_size import ErrorSize
-from uncertainty_suite.monitors.thresholds import threshold_at
+from uncertainty_suite.monitors.thresholds import set_learned_threshold, threshold_at
 from uncertainty_suite.quantifiers import Head
 from uncertainty_suite.quantifiers.arrays import finite_rows
 
@@ -48,6 +48,7 @@ def learn(guard: GuardState, rows: LabelledRows) -> None:
     for_fits = _draw_rows_for_fits(guard, rows)
     if _needs_monitor_fit(guard):
         guard.monitor_.fit(rows.inputs(for_fits), rows.y[for_fits], batch_size=guard.batch_size)
+        guard.has_monitor_seen_calibration_ = True
     if _needs_error_size(guard):
         guard.error_size_ = _fit_error_size(guard, rows, for_fits)
 
@@ -138,7 +139,7 @@ def _set_alarm(monitor: Monitor, scores: np.ndarray, false_alarm_rate: float) ->
     The row whose score became the threshold is not among them, as it was picked for that score.
     """
     threshold = threshold_at(scores, false_alarm_rate)
-    monitor.set_parameters({"threshold": threshold + _ROUNDING * abs(threshold)})
+    set_learned_threshold(monitor, threshold + _ROUNDING * abs(threshold))
     passed = ~monitor.alarms(scores)
     passed[np.argmax(scores == threshold)] = False
     return passed

@@ -1,6 +1,7 @@
 """A guard's settings and what it has learned: how they are checked, saved and pickled."""
 
 import warnings
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self
 
@@ -51,6 +52,7 @@ class GuardState(Calibrator):
     multi_label_ = False
     is_sampled_ = True  # until it is known, since a file's model is checked before the file is read
     is_monitor_trained_ = False  # by `fit`, and so not on the rows of `calibrate`
+    has_monitor_seen_calibration_ = False  # it was fitted on some of those rows
     _settings = None  # type: Any  # as they were at the last `fit` or `calibrate`
     _runner = _pickled = None  # type: Any
 
@@ -145,7 +147,7 @@ class GuardState(Calibrator):
     def _parameters_to_save(self) -> dict[str, Any]:
         parameters = super()._parameters_to_save()
         if not isinstance(self.monitor, str | None):
-            parameters["monitor"] = None  # `_restore` puts the fitted one in its place
+            parameters["monitor"] = None  # `_restore` makes it again from the fitted one
         return parameters
 
     @classmethod
@@ -176,7 +178,12 @@ class GuardState(Calibrator):
         for name, part in parts.items():
             learned[name] = from_state_of_kind(part["kind"], part["state"], models[part["reads"]])
         super()._restore(learned)
-        self.monitor = self.monitor or self.monitor_
+        if self.monitor is None and self.monitor_ is not None:
+            self.monitor = self.monitor_
+            # A new `calibrate` must not set a threshold on rows that the monitor was fitted on.
+            if self.has_monitor_seen_calibration_:
+                with suppress(TypeError):  # a user's class that cannot be cloned must still load
+                    self.monitor = self.monitor_.__sklearn_clone__()
         self._remember_settings()
 
 
