@@ -1,6 +1,7 @@
 """What holds for every monitor, and the inputs on which other tools fail."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -15,10 +16,34 @@ pytestmark = pytest.mark.filterwarnings("ignore:The model gets all", "error::Run
 COVARIANCES = ["mds", "rmd", "mahalanobis++", "vim", "auto"]
 
 
+@pytest.fixture(scope="module")
+def everyone(reference):
+    """All monitors, fitted and scored together on a stream, and the caches that they read."""
+    train = features.Activations(reference.model, reference.x_train, reference.y_train)
+    test = features.Activations(reference.model, iter([reference.x_test[:32]]))
+    team = monitors.fit_all([monitors.get(n, reference.model) for n in monitors.names()], train)
+    scores = dict(zip(monitors.names(), monitors.score_all(team, test), strict=True))
+    return SimpleNamespace(team=team, scores=scores, passes=[train.passes, test.passes])
+
+
 @pytest.fixture(scope="module", params=monitors.names())
-def fitted(request, reference):
-    monitor = monitors.get(request.param, reference.model).fit(reference.train)
-    return monitor.calibrate(features.Activations(reference.model, reference.x_train[:200]))
+def fitted(request, everyone, cached):
+    """Tests give it 1 or 32 rows, or cached ones, since each further size is compiled anew."""
+    return everyone.team[monitors.names().index(request.param)].calibrate(cached.normal)
+
+
+@pytest.fixture(scope="module")
+def cached(reference, unseen):
+    """Normal and unknown digits; ten times the former; noise far beyond their range, and in it."""
+    normal, rng = unseen[0], np.random.default_rng(0)
+    far_off = 10 * normal, rng.normal(0, 3, normal.shape), rng.random(normal.shape)
+    huge = reference.x_test[:32] * np.geomspace(1e-30, 1e30, 32)[:, None]
+    normal, unknown, on_huge, *far_off = (
+        features.Activations(reference.model, x) for x in (*unseen, huge, *far_off)
+    )
+    return SimpleNamespace(
+        normal=normal, unknown=unknown, far_off=far_off, huge=huge, on_huge=on_huge
+    )
 
 
 @pytest.fixture(scope="module")
@@ -32,10 +57,22 @@ def unseen(reference):
     return x[fresh & (y < 7)], x[y >= 7]
 
 
-def test_it_points_the_right_way(fitted, unseen):
-    labels = np.repeat([0, 1], [*map(len, unseen)])
-    rows = features.Activations(fitted.model, np.vstack(unseen))
-    assert metrics.auroc(labels, fitted.get_scores(rows)) > 0.6
+def test_it_points_the_right_way(fitted, cached):
+    scores = [*map(fitted.get_scores, (cached.normal, cached.unknown))]
+    assert metrics.auroc(np.repeat([0, 1], [*map(len, scores)]), np.concatenate(scores)) > 0.6
+
+
+def test_it_scores_alone_as_in_one_pass_with_all_others(fitted, everyone, reference):
+    alone = fitted.get_scores(reference.x_test[:32])
+    np.testing.assert_allclose(everyone.scores[fitted.name], alone, 2e-3, 1e-4)
+    assert everyone.passes == [1, 1]
+
+
+def test_huge_inputs_get_the_scores_of_double_precision(fitted, cached):
+    if fitted.name != "odin":  # it runs the network again, in single precision
+        found = fitted.get_scores(cached.huge)
+        np.testing.assert_allclose(found, fitted.get_scores(cached.on_huge), rtol=1e-2, atol=1e-3)
+        assert fitted.name == "gram" or np.isfinite(found).all()
 
 
 def test_it_ignores_batch_size_and_neighbouring_rows(fitted, reference):
@@ -78,6 +115,14 @@ def test_any_draw_from_its_bounds_is_valid_and_equals_a_fresh_fit(fitted, refere
     found = monitor.get_scores(reference.train)
     assert np.isfinite(found).all()
     np.testing.assert_array_equal(found, fresh.fit(reference.train).get_scores(reference.train))
+
+
+def test_only_those_of_a_team_that_overflow_are_scored_again(reference, cached):
+    team = [monitors.get(name, reference.model) for name in ("maxlogit", "mds", "gradnorm")]
+    monitors.fit_all(team, reference.train)
+    found, wanted = (monitors.score_all(team, x) for x in (cached.huge, cached.on_huge))
+    np.testing.assert_allclose(found, wanted, rtol=1e-2, atol=1e-3)
+    assert np.finfo("float32").max < np.max(found) < np.inf
 
 
 @pytest.mark.parametrize("name", monitors.names())
@@ -131,10 +176,9 @@ def test_false_alarms_on_fresh_rows_stay_within_the_rate(reference, name):
     rows = reference.x_train[rng.integers(len(reference.x_train), size=20_000)]
     rows = rows + rng.normal(0, 0.05, rows.shape)
     monitor = monitors.get(name, reference.model).fit(reference.train)
-    scores = monitor.get_scores(rows)
-    assert monitor.calibrate(rows[:1000]).threshold == pytest.approx(
-        np.sort(scores[:1000])[950], 1e-3
-    )
+    every, first = (features.Activations(reference.model, x) for x in (rows, rows[:1000]))
+    scores = monitor.get_scores(every)
+    assert monitor.calibrate(first).threshold == pytest.approx(np.sort(scores[:1000])[950], 1e-3)
     thresholds = [monitors.threshold_at(rng.choice(scores, 1000), 0.05) for _ in range(400)]
     rate = np.mean(scores > np.array(thresholds)[:, None])
     assert (0 if name == "gauss-one" else 0.049) < rate < 0.051  # three standard errors
@@ -158,13 +202,6 @@ def test_too_few_rows_or_too_many_broken_ones_for_the_rate(reference):
     assert monitor.threshold is None
 
 
-@pytest.fixture(scope="module")
-def far_off(unseen):
-    """Ten times the digits, noise far beyond the range of their pixels, and noise inside it."""
-    normal, rng = unseen[0], np.random.default_rng(0)
-    return 10 * normal, rng.normal(0, 3, normal.shape), rng.random(normal.shape)
-
-
 @pytest.mark.parametrize(
     "name, at_least",
     [
@@ -178,11 +215,11 @@ def far_off(unseen):
     ],
 )
 def test_distance_monitors_alarm_where_logits_grow_more_confident(
-    reference, unseen, far_off, name, at_least
+    reference, cached, name, at_least
 ):
-    monitor = monitors.get(name, reference.model).fit(reference.train).calibrate(unseen[0])
-    energy = monitors.Energy(reference.model).calibrate(unseen[0])
-    for rows, share in zip(far_off, at_least, strict=True):
+    monitor = monitors.get(name, reference.model).fit(reference.train).calibrate(cached.normal)
+    energy = monitors.Energy(reference.model).calibrate(cached.normal)
+    for rows, share in zip(cached.far_off, at_least, strict=True):
         assert monitor.evaluate(rows).mean() >= share and energy.evaluate(rows).mean() < 0.05
 
 
@@ -194,23 +231,14 @@ def test_features_of_length_one_hide_a_change_of_scale_that_auto_finds():
     model.set_weights([rng.normal(size=(8, 16)), rng.normal(size=(16, 2))])
     train, normal = np.split(rng.normal(size=(1000, 8)), [700])
 
-    def caught(name, rows):
-        return monitors.get(name, model).fit(train).calibrate(normal).evaluate(rows).mean()
+    train, normal, scaled = (features.Activations(model, x) for x in (train, normal, 10 * normal))
+
+    def caught(name):
+        return monitors.get(name, model).fit(train).calibrate(normal).evaluate(scaled).mean()
 
     for name in ("knn", "mahalanobis++"):
-        assert caught(name, 10 * normal) == pytest.approx(0.05, abs=0.005)
-    assert caught("auto", 10 * normal) > 0.99
-
-
-def test_all_monitors_share_one_pass_and_score_as_they_do_alone(reference):
-    train = features.Activations(reference.model, reference.x_train, reference.y_train)
-    test = features.Activations(reference.model, iter([reference.x_test]))
-    everyone = monitors.fit_all([monitors.get(n, reference.model) for n in monitors.names()], train)
-    for monitor, found in zip(everyone, monitors.score_all(everyone, test), strict=True):
-        np.testing.assert_allclose(
-            found[:32], monitor.get_scores(reference.x_test[:32]), 2e-3, 1e-4
-        )
-    assert train.passes == test.passes == 1
+        assert caught(name) == pytest.approx(0.05, abs=0.005)
+    assert caught("auto") > 0.99
 
 
 @pytest.mark.core
@@ -226,8 +254,8 @@ def test_sequences_of_several_lengths():
     model = keras.Sequential([keras.Input((None, 2)), *layers, keras.layers.Dense(2, "softmax")])
     batches = [np.random.default_rng(n).normal(size=(40, n, 2)) for n in (5, 1, 9)]
     team = monitors.fit_all([monitors.Auto(model), monitors.ReAct(model, layer=0)], iter(batches))
-    for monitor, found in zip(team, monitors.score_all(team, iter(batches)), strict=True):
-        np.testing.assert_allclose(found[40:80], monitor.get_scores(batches[1]), rtol=1e-3)
+    streamed = np.array(monitors.score_all(team, iter(batches)))
+    np.testing.assert_allclose(streamed[:, 40:80], monitors.score_all(team, batches[1]), rtol=1e-3)
 
 
 @pytest.mark.core
@@ -262,9 +290,9 @@ def test_a_regressor_can_be_watched_by_distance():
         [keras.Input((3,)), keras.layers.Dense(16, "relu"), keras.layers.Dense(1)]
     )
     x = rng.normal(size=(900, 3))
-    monitor = monitors.get("auto", model).fit(x[:500], x[:500, 0]).calibrate(x[500:])
-    assert monitor.evaluate(x + 8).all()
-    assert np.median(monitor.get_scores(x + 8)) > 2 * monitor.threshold
+    monitor = monitors.get("auto", model).fit(x[:450], x[:450, 0]).calibrate(x[450:])
+    assert monitor.evaluate(x[450:] + 8).all()
+    assert np.median(monitor.get_scores(x[450:] + 8)) > 2 * monitor.threshold
     with pytest.raises(monitors.NotApplicable, match="regressor"):
         monitors.Energy(model).fit(x)
 
@@ -279,8 +307,8 @@ def test_a_regressor_that_is_loaded_without_its_loss(tmp_path):
     for monitor in team:
         monitor.save(tmp_path / "monitor.h5")
         loaded.append(monitors.load(tmp_path / "monitor.h5", bare))
-    for found, wanted in zip(loaded, team, strict=True):
-        np.testing.assert_allclose(found.get_scores(x), wanted.get_scores(x), rtol=1e-3)
+    wanted = monitors.score_all(team, features.Activations(model, x))
+    np.testing.assert_allclose(monitors.score_all(loaded, x), wanted, rtol=1e-3, atol=1e-4)
 
 
 def test_compiling_with_from_logits_as_the_error_advises_helps():

@@ -104,7 +104,7 @@ def test_ash_rand_fills_the_largest_units_by_rank(reference):
 
 
 def test_ash_keeps_exactly_k_units_among_ties(reference):
-    shaped = monitors.AshB(reference.model, percentile=50)._shape(np.array([[0.0, 4, 0, 0]]))
+    shaped = monitors.AshB(reference.model, percentile=50).shape(np.array([[0.0, 4, 0, 0]]))
     assert shaped.tolist() == [[2, 2, 0, 0]]
 
 

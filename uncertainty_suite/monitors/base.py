@@ -1,35 +1,36 @@
-"""What all monitors share: fitting, scoring and a threshold."""
+"""What all monitors share: fitting, scoring and a threshold.
+
+`Monitor` gets its parameters from `Configurable`, and its tie to the model from `Watcher`.
+"""
 
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import field
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from uncertainty_suite.core import streams, trees
+from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_fraction
-from uncertainty_suite.core.columns import Columns, columns_to_match
 from uncertainty_suite.core.conventions import CURRENT
-from uncertainty_suite.core.fingerprint import Fingerprint
 from uncertainty_suite.core.progress import bars_labelled
 from uncertainty_suite.data import Source
 from uncertainty_suite.features import Activations
 from uncertainty_suite.features.extractor import Extractor
 from uncertainty_suite.features.signals import Signal
 from uncertainty_suite.monitors import program, scoring, thresholds
-from uncertainty_suite.monitors.configurable import Configurable, check_flag
+from uncertainty_suite.monitors.configurable import check_flag
 from uncertainty_suite.monitors.formula import prepared_for
 from uncertainty_suite.monitors.numerics import NARROW
 from uncertainty_suite.monitors.parameters import number, tunable
 from uncertainty_suite.monitors.threads import one_blas_thread
+from uncertainty_suite.monitors.watcher import Watcher
 from uncertainty_suite.quantifiers.arrays import SameArray, namespace
 
 
-class Monitor(Configurable, ABC):
+class Monitor(Watcher, ABC):
     """Scores the inputs of a trained model. Higher is more suspicious.
 
     `fit` it on training rows and `calibrate` it on other normal rows. Then `evaluate` says which
@@ -61,10 +62,6 @@ class Monitor(Configurable, ABC):
     selects_largest: ClassVar[bool] = False
     """Whether `score` picks the largest of many values, which on a CPU NumPy does faster."""
 
-    if TYPE_CHECKING:  # so that editors list these among each subclass's arguments
-        model: Any = field(kw_only=False)
-        from_logits: bool | None = None
-        handles_nan: bool = False
     threshold: float | None = tunable(None, check=number())
 
     def __init__(
@@ -144,15 +141,6 @@ class Monitor(Configurable, ABC):
     def is_initialized(self) -> bool:
         """Monitizer's name for `is_fitted`."""
         return self.is_fitted
-
-    @property
-    def network(self) -> Extractor:
-        """What reads the model's signals, in the way that this monitor was fitted with."""
-        from_logits = self.from_logits_ if self.from_logits is None else self.from_logits
-        wanted, own = (from_logits, self.handles_nan, self.conventions), self._network
-        if wanted != (own.from_logits, own.handles_nan, own.conventions):
-            self._network = Extractor.of(self.model, *wanted)
-        return self._network
 
     def fit(
         self, x: Any, y: Any = None, *, batch_size: int | None = None, steps: int | None = None
@@ -316,53 +304,6 @@ class Monitor(Configurable, ABC):
         self.network.open(source)
         return program.rows_for_a_pass([prepared_for(self).formula], source)
 
-    def assume(self, from_logits: bool | None, handles_nan: bool) -> None:
-        """For a guard or a benchmark: pass on what the user told it about the model.
-
-        Args:
-            from_logits, handles_nan: As in the constructor. What the monitor knows already stays.
-        """
-        self.handles_nan |= handles_nan
-        if self.network.from_logits is None:
-            self.from_logits = from_logits
-
-    def model_fingerprint(self, quick: bool = False) -> Fingerprint | None:
-        return self.network.fingerprint(quick)
-
-    def check_ready(self, now: Fingerprint | None = None) -> None:
-        super().check_ready(now)
-        classes = getattr(self, "model_classes_", None)
-        if classes and self.network.is_studied and classes != self.network.classes:
-            was = f"a classifier of {classes} classes" if classes > 1 else "a regressor"
-            raise ValueError(
-                f"{self.name} was fitted on this model as {was}, but its loss no longer says so. "
-                "Compile it with the loss that it had then, or call fit again."
-            )
-
-    def match_columns(self, x: SameArray) -> SameArray:
-        """Put the columns of any DataFrame in the order that `fit` saw.
-
-        Args:
-            x: As for `fit`.
-
-        Returns:
-            The input with its columns reordered.
-
-        Raises:
-            ValueError: If columns are missing or unknown, or cached `Activations` have others.
-        """
-        if isinstance(x, Activations) and x.columns and self.columns_ not in (None, x.columns):
-            raise ValueError(
-                f"Expected Activations of the columns {self.columns_}, as at the fit, got those of "
-                f"{x.columns}. Make them from the columns in that order."
-            )
-        return super().match_columns(x)
-
-    def _columns_to_match(self, x: Any) -> Columns:
-        if isinstance(x, Activations):
-            return x.columns
-        return columns_to_match(x, self.network.network.example if self.network.is_keras else None)
-
     def _require_threshold(self) -> float:
         if self.threshold is None:
             first = "" if self.is_fitted else "fit(x_train, y_train) and then "
@@ -389,22 +330,6 @@ class Monitor(Configurable, ABC):
         draft.columns_, draft.conventions, draft._fitted = train.columns, CURRENT, False
         draft._decide_on_logits(train.first_labels)
         return draft
-
-    def _decide_on_logits(self, targets: Any) -> None:
-        """Set `from_logits_` by the loss or these targets. If neither tells, it stays as it is."""
-        asked = Extractor.of(self.model, self.from_logits, self.handles_nan)
-        if asked.is_studied and not asked.network.route.obstacle:
-            decided = asked.decided_by(targets).from_logits
-            self.from_logits_ = self.from_logits_ if decided is None else decided
-
-    def _decide_on_logits_from(self, x: Any, batch_size: int | None, steps: int | None) -> Any:
-        """The same by the labels in `x`. That opens a stream, so use the result in place of `x`."""
-        if isinstance(x, Activations):
-            self._decide_on_logits(x.first_labels)
-            return x
-        source = self.network.open(self.match_columns(x), steps, batch_size)
-        self._decide_on_logits(source.first_labels())
-        return source if streams.is_stream(x) else x
 
     def _learn(self, train: Activations) -> None:
         if self.network.is_studied:

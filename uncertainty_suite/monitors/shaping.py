@@ -45,15 +45,25 @@ class Shaping(Monitor):
         return ("features",) if self.layer is None else ("inputs",)
 
     @abstractmethod
-    def _shape(self, activations: Array) -> Array:
-        """The changed activations, one flat row an input."""
+    def shape(self, activations: SameArray) -> SameArray:
+        """The change that this monitor makes.
+
+        Args:
+            activations: The layer's output, as one flat row for each input.
+
+        Returns:
+            The changed activations, in the same shape.
+
+        Raises:
+            NotApplicable: If the monitor would be blind on a layer of this width.
+        """
 
     def score(self, *signals: SameArray) -> SameArray:
         (read,) = signals  # the features, or the inputs if a `layer` is given
         if self.layer is not None:
-            return -energy(logits_after(self.network, read, self.layer, self._shape))
+            return -energy(logits_after(self.network, read, self.layer, self.shape))
         kernel, bias = self.network.head_weights(read)
-        return _minus_energy(read, kernel, bias, self._shape)
+        return _minus_energy(read, kernel, bias, self.shape)
 
     def _apply_parameters(self) -> None:
         self.network.check([Activation(self.layer)])
@@ -92,7 +102,7 @@ class ReAct(Shaping):
         """The lowest percentile worth trying. Files of version 1 lack `floor_percent_`."""
         return min(max(50, getattr(self, "floor_percent_", 0)), 100)
 
-    def _shape(self, activations: Array) -> Array:
+    def shape(self, activations: SameArray) -> SameArray:
         return namespace(activations).minimum(
             activations, self.maximum_ if self.maximum is None else self.maximum
         )
@@ -142,7 +152,7 @@ class AshP(Pruning):
 
     names = ("ash_p",)
 
-    def _shape(self, activations: Array) -> Array:
+    def shape(self, activations: SameArray) -> SameArray:
         return self._pruned(activations)
 
 
@@ -154,7 +164,7 @@ class AshB(Pruning):
 
     names = ("ash_b",)
 
-    def _shape(self, activations: Array) -> Array:
+    def shape(self, activations: SameArray) -> SameArray:
         level = _row_sums(activations) / self._kept(activations)
         return namespace(level).where(self._largest(activations), level, 0.0)
 
@@ -167,7 +177,7 @@ class AshS(Pruning):
 
     names = ("ash_s",)
 
-    def _shape(self, activations: Array) -> Array:
+    def shape(self, activations: SameArray) -> SameArray:
         return self._pruned(activations) * self._sharpening(activations)
 
 
@@ -183,7 +193,7 @@ class AshRand(Pruning):
     names = ("ash_rand",)
     seed: int = tunable(0, check=lambda name, value: check_count(name, value, 0))
 
-    def _shape(self, activations: Array) -> Array:
+    def shape(self, activations: SameArray) -> SameArray:
         xp, k, width = namespace(activations), self._kept(activations), activations.shape[1]
         if width == 1:
             raise NotApplicable(
@@ -201,7 +211,7 @@ class Scale(Pruning):
 
     names = ("scale",)
 
-    def _shape(self, activations: Array) -> Array:
+    def shape(self, activations: SameArray) -> SameArray:
         return activations * self._sharpening(activations)
 
 
