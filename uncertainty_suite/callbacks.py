@@ -117,8 +117,8 @@ class UncertaintyMetrics(Callback):
         self._forget_the_fit()
 
     def on_train_begin(self, logs: Any = None) -> None:
-        """Move ahead of Keras's callbacks that read the logs, which would miss our values."""
         self._forget_the_fit()
+        # Move ahead of Keras's callbacks that read the logs, which would miss our values.
         callbacks = internals.callbacks_beside(self)
         place = callbacks.index(self)
         readers = (n for n, each in enumerate(callbacks) if isinstance(each, _READERS_OF_LOGS))
@@ -126,7 +126,6 @@ class UncertaintyMetrics(Callback):
         callbacks.insert(min(place, next(readers, place)), callbacks.pop(place))
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        """Judge the model as it is now, and add the values to `logs`."""
         logs = {} if logs is None else logs
         try:
             with randomness.leaving_no_trace():
@@ -140,23 +139,18 @@ class UncertaintyMetrics(Callback):
                 stacklevel=2,
             )
             values = dict.fromkeys(self._metric_of_key, math.nan)
-        if taken := [key for key in values if key in logs or key.removeprefix("val_") in logs]:
-            raise ValueError(
-                f"{taken[0]!r} also names a metric of the model or of another callback. Give "
-                "UncertaintyMetrics another prefix, such as prefix='val_uncertainty_'."
-            )
+        _check_keys_are_free(values, logs)
         logs.update(values)
         for callback in internals.callbacks_beside(self):
             if isinstance(key := getattr(callback, "monitor", None), str) and key in values:
                 _guide(callback, _MODES.get(self._metric_of_key[key]), values[key])
 
     def on_train_end(self, logs: Any = None) -> None:
-        """Let go of the model's sampler."""
         self._forget_the_fit()
 
     def _forget_the_fit(self) -> None:
         self._predictor: Any = None
-        self._metric_of_key: dict[str, str] = {}
+        self._metric_of_key: dict[str, str] = {}  # the column of `judge`'s table for each key
 
     def _measure(self) -> dict[str, float]:
         model = self.model  # on JAX, reading this brings the weights back from the trainer
@@ -201,6 +195,15 @@ def _inputs_and_labels(data: Any) -> tuple[Any, Any]:
             f"Got a {type(data).__name__}{size}."
         )
     return data[0], data[1]
+
+
+def _check_keys_are_free(values: dict[str, float], logs: dict[str, Any]) -> None:
+    """A training metric counts too, since Keras may log it as `val_...` in some epochs only."""
+    if taken := [key for key in values if key in logs or key.removeprefix("val_") in logs]:
+        raise ValueError(
+            f"{taken[0]!r} also names a metric of the model or of another callback. Give "
+            "UncertaintyMetrics another prefix, such as prefix='val_uncertainty_'."
+        )
 
 
 def _guide(callback: Any, mode: str | None, value: float) -> None:
