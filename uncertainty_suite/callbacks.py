@@ -14,8 +14,9 @@ from uncertainty_suite.core.checks import check_count, check_fraction, check_see
 from uncertainty_suite.engine import internals, randomness
 from uncertainty_suite.judgement import judge
 from uncertainty_suite.models.ensemble.snapshots import Snapshots
+from uncertainty_suite.models.keras_models import Plain
 from uncertainty_suite.models.stochastic import as_predictor
-from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES, QuantifierLike
+from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES, NoNoiseError, QuantifierLike
 
 __all__ = ["Snapshots", "UncertaintyMetrics"]
 
@@ -168,15 +169,18 @@ class UncertaintyMetrics(Callback):
         return values
 
     def _judge(self, model: keras.Model) -> Any:
-        """`judge`'s table. A plain regressor that predicts no spread gets one from its dropout."""
+        """`judge`'s table. With no quantifier chosen, the model is sampled only if that suits it."""
         arguments = self._x, self._y, self._quantifiers
         try:
             return judge(*arguments, model=self._predictor, **self._options).table
-        except TypeError:
-            if self._predictor.gives_samples or self._quantifiers is not None:
+        except (TypeError, NoNoiseError) as error:
+            if self._quantifiers is not None:
                 raise
-        self._predictor = as_predictor(model, sampled=True)
-        return self._judge(model)
+            if isinstance(error, NoNoiseError):  # one of our models, but with nothing to sample
+                self._predictor = Plain(model)
+            else:  # a plain regressor, whose only spread is that of its dropout
+                self._predictor = as_predictor(model, sampled=True)
+        return judge(*arguments, model=self._predictor, **self._options).table
 
 
 def _inputs_and_labels(data: Any) -> tuple[Any, Any]:

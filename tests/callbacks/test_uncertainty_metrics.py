@@ -117,7 +117,8 @@ def test_regressors_get_the_metrics_of_intervals(last, loss, row):
 @pytest.fixture(scope="module")
 def by_hand():
     """Runs callbacks as `fit` does, on a model that gets these kernels in turn."""
-    model = keras.Sequential([keras.Input((4,)), layers.Dense(2, "softmax", use_bias=False)])
+    last = layers.Dense(2, "softmax", use_bias=False)
+    model = us.models.StochasticSequential([keras.Input((4,)), last])  # with nothing to sample
     model.compile("sgd", "sparse_categorical_crossentropy", run_eagerly=True)
 
     def run(listed, *kernels, logs=None):

@@ -101,8 +101,9 @@ class LazyEnsemble(ours.LazyEnsemble):
 
         `pickle_arrays` has no effect: large arrays always reach workers through a file.
         """
+        fit: Callable[..., list[Any]] = super().fit
         with _where(num_processes, context) as where:
-            return [each.history for each in super().fit(*args, **where, **options)]
+            return [each.history for each in fit(*args, **where, **options)]
 
     def predict_quantified(
         self,
