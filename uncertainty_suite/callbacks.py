@@ -169,7 +169,7 @@ class UncertaintyMetrics(Callback):
         return values
 
     def _judge(self, model: keras.Model) -> Any:
-        """`judge`'s table. With no quantifier chosen, the model is sampled only if that suits it."""
+        """`judge`'s table. With no quantifier chosen, the model is sampled if that suits it."""
         arguments = self._x, self._y, self._quantifiers
         try:
             return judge(*arguments, model=self._predictor, **self._options).table

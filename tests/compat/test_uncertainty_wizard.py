@@ -188,7 +188,10 @@ def test_custom_quantifiers_work_as_objects_and_by_name(sequential, registry):
     assert nothing is None
     np.testing.assert_allclose(samples, sequential.predict_samples(X, 5, seed=0), atol=1e-6)
     np.testing.assert_allclose(doubled, 2 * np.max(sequential(X), axis=1), 1e-5)
-    np.testing.assert_array_equal(us.quantify(9 * SAMPLES, Everything)[1], 9 * SAMPLES)
+    logits = 9 * SAMPLES
+    np.testing.assert_array_equal(us.quantify(logits, Everything, from_logits=True)[1], logits)
+    table = us.metrics.judge(SAMPLES[:, 0], [0, 1, 2, 0, 1], ["sm", Doubled]).table
+    np.testing.assert_allclose(*table.to_numpy())
 
 
 def create(model_id):

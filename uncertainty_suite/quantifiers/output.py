@@ -42,8 +42,8 @@ def calculate(
 
     try:
         return [
-            each.for_head(head).calculate(read(each.takes_samples, each.reads == "probabilities"))
-            for each in quantifiers
+            each.calculate(read(each.takes_samples, each.reads == "probabilities"))
+            for each in (quantifier.for_head(head) for quantifier in quantifiers)
         ]
     finally:
         read.cache_clear()  # `read` refers to itself, so its arrays would wait for the collector

@@ -1,5 +1,6 @@
 """Quantifiers in uncertainty-wizard's style, where each property is a class method."""
 
+import copy
 import enum
 import sys
 from abc import ABC, abstractmethod
@@ -8,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from uncertainty_suite import quantifiers as ours
+from uncertainty_suite.quantifiers.heads import Head
 
 
 class ProblemType(enum.Enum):
@@ -74,13 +76,20 @@ class UncertaintyQuantifier(Quantifier):
 class _Adapter(ours.Quantifier):
     """Shows a custom quantifier to the library."""
 
-    reads = "values"  # one that was written for logits must not get probabilities
-
     def __init__(self, custom: Quantifier) -> None:
         self.custom = custom
         self.names = tuple(custom.aliases())
         self.takes_samples = bool(custom.takes_samples())
         self.is_confidence = bool(custom.is_confidence())
+        self.reads = (
+            "values" if custom.problem_type() is ProblemType.REGRESSION else "probabilities"
+        )
+
+    def for_head(self, head: Head) -> ours.Quantifier:
+        """It gets raw outputs, since one that was written for logits must not get probabilities."""
+        raw = copy.copy(self)
+        raw.reads = "values"
+        return raw
 
     @property
     def aliases(self) -> tuple[str, ...]:
