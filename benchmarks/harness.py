@@ -104,7 +104,7 @@ def peer_python(environment):
     for packages, extra in zip(ENVIRONMENTS[environment], ([], ["--no-deps"]), strict=True):
         missing = [name for name in packages.split() if name not in record.read_text().split()]
         if missing:
-            pip = [python, "-m", "pip", "install", "-q", "--no-compile", *extra]
+            pip = [python, "-m", "pip", "install", "-q", *extra]
             subprocess.run([*pip, *missing], check=True)
             with record.open("a") as file:
                 file.writelines(f"{name}\n" for name in missing)

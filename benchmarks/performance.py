@@ -13,7 +13,7 @@ HEADER = ["Data", "Accuracy, %", "Mean error", "Worst error", "Band holds", "Wid
 
 
 def row(name, cases, most_width=None):
-    """Sum up pairs of a true accuracy and its estimate, against targets if `most_width` is given."""
+    """Sum up pairs of a true accuracy and its estimate. `most_width` turns the targets on."""
     truth, guess, low, high = 100 * np.transpose([[t, e.accuracy, e.low, e.high] for t, e in cases])
     errors, width = abs(guess - truth), np.mean(high - low)
     held = (low <= truth) & (truth <= high)
