@@ -113,6 +113,7 @@ def compare(network, model, y, sets):
     scored = {name: x for name, x in sets.items() if name != "train"}
     found = {name: us.monitors.score_all([*team.values()], x) for name, x in scored.items()}
     table = areas({m: {name: found[name][i] for name in found} for i, m in enumerate(team)})
+    table = table.round(1)  # the targets are judged on the figures as they are shown
     for kind in sorted(table, key=["near", "far", "corrupted", "scaled"].index):
         own, singles = table[kind]["auto"], table[kind].drop("auto")
         cells = [f"{own:.1f}", f"{singles['msp']:.1f}", f"{singles.max():.1f} `{singles.idxmax()}`"]
@@ -120,7 +121,10 @@ def compare(network, model, y, sets):
             "near": {"the best": singles.max(), f"`msp` + {NEAR_GAIN}": singles["msp"] + NEAR_GAIN},
             "far": {f"the best − {FAR_MARGIN}": singles.max() - FAR_MARGIN},
         }.get(kind, {})
-        verdicts = (harness.marked(name, own >= least) for name, least in targets.items())
+        verdicts = (
+            f"{name}: {'met' if own >= round(least, 1) else '**missed**'}"
+            for name, least in targets.items()
+        )
         yield [network, kind, *cells, "; ".join(verdicts)]
 
 

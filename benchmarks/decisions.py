@@ -186,7 +186,7 @@ def coverage():
             found.append([*(metrics.set_coverage(labels[rows:], each) for each in chosen), inside])
         exact = -(-9 * (rows + 1) // 10) / (rows + 1)
         error = np.std(found, axis=0).max() / trials**0.5
-        table.append([rows, *(f"{x:.3f}" for x in (exact, *np.mean(found, axis=0), error))])
+        table.append([f"{rows:,}", *(f"{x:.3f}" for x in (exact, *np.mean(found, axis=0), error))])
     methods = (f"`{method}`" for method in METHODS)
     header = ["Calibration rows", "Theory", *methods, "Intervals", "Standard error"]
     harness.print_table(header, table)

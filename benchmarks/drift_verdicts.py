@@ -26,7 +26,9 @@ def alarms():
             x = rng.normal(size=(130, width))
             for index, kind in enumerate(kinds.values()):
                 found[index] += kind(reducer=reducer, seed=seed).fit(x[:100]).test(x[100:]).is_drift
-        rows.append([width, "PCA(2)" if reducer else "none", *(found / count)])
+        most = 0.05 + 2 * (0.05 * 0.95 / count) ** 0.5  # two standard errors above the promise
+        shares = (harness.marked(f"{share:.3f}", share <= most) for share in found / count)
+        rows.append([width, "PCA(2)" if reducer else "none", *shares])
     harness.print_table(
         ["Features", "Reducer", *(f"{name} (promised 0.05)" for name in kinds)], rows
     )

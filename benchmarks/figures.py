@@ -66,7 +66,8 @@ def machine():
             processor = f"{model[1]}, {'with' if 'avx512f' in about else 'without'} AVX-512"
     backend = os.environ.get("KERAS_BACKEND", "tensorflow")
     packages = metadata.packages_distributions()  # TensorFlow comes under several names
-    versions = [f"{name} {metadata.version(packages[name][0])}" for name in ("keras", backend)]
+    titles = {"keras": "Keras", "tensorflow": "TensorFlow", "jax": "JAX", "torch": "PyTorch"}
+    versions = [f"{titles[x]} {metadata.version(packages[x][0])}" for x in ("keras", backend)]
     python = f"Python {platform.python_version()}"
     return f"{cores} cores ({processor}; {', '.join([platform.system(), python, *versions])})"
 

@@ -70,7 +70,8 @@ def resnet20():
         [f"`{row.Index}`", f"{row.promised:.0%}", f"{row.measured:.1%}", row.status]
         for row in found.table.itertuples()
     ]
-    rows += [[f"`{name}`", "", f"{value:.3g}", ""] for name, value in found.summary.items()]
+    others = {name: value for name, value in found.summary.items() if name not in found.table.index}
+    rows += [[f"`{name}`", "", float(value), ""] for name, value in others.items()]
     harness.print_table(["ResNet-20 on CIFAR-10", "Promised", "Measured", "Status"], rows)
 
 

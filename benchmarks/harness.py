@@ -198,21 +198,27 @@ def duration(seconds):
 
 
 def print_speeds(speeds, notes=None):
-    """Print comparisons as a table with a row for each case, and two columns for each peer.
+    """Print comparisons as a table with a row for each case.
 
-    `notes` maps the titles of further columns to their cells, which are in the order of the cases.
-    After the table come Markdown comments, from which figures.py makes the page's summary.
+    A case of one job may have several peers, each with its own columns. With several jobs, each
+    case has one peer, which the row names. `notes` maps the titles of further columns to their
+    cells. After the table come Markdown comments, from which figures.py makes the page's summary.
     """
-    peers, notes, cases = list(dict.fromkeys(speed.peer for speed in speeds)), notes or {}, {}
-    several_jobs = len({speed.job for speed in speeds}) > 1
-    for speed in speeds:
-        label = f"{speed.job}: {speed.case}" if several_jobs else speed.case
-        row = cases.setdefault(label, [label, duration(speed.ours), *[""] * 2 * len(peers)])
-        column = 2 + 2 * peers.index(speed.peer)
-        row[column : column + 2] = duration(speed.theirs), speed.verdict
-    header = ["Case", "Ours", *(title for peer in peers for title in (peer, "Speed-up")), *notes]
-    rows = zip(cases.values(), *notes.values(), strict=True)
-    print_table(header, ([*row, *extra] for row, *extra in rows))
+    notes, cases = notes or {}, {}
+    if len({speed.job for speed in speeds}) > 1:
+        header = ["Case", "Ours", "Peer", "Its time", "Speed-up"]
+        for speed in speeds:
+            cells = [duration(speed.ours), speed.peer, duration(speed.theirs), speed.verdict]
+            cases[f"{speed.job}: {speed.case}"] = cells
+    else:
+        peers = list(dict.fromkeys(speed.peer for speed in speeds))
+        header = ["Case", "Ours", *(title for peer in peers for title in (peer, "Speed-up"))]
+        for speed in speeds:
+            cells = cases.setdefault(speed.case, [duration(speed.ours), *["", ""] * len(peers)])
+            column = 1 + 2 * peers.index(speed.peer)
+            cells[column : column + 2] = duration(speed.theirs), speed.verdict
+    rows = zip(cases.items(), *notes.values(), strict=True)
+    print_table([*header, *notes], ([case, *cells, *extra] for (case, cells), *extra in rows))
     print()
     for speed in speeds:
         print(SPEED_LINE.format(json.dumps(speed, ensure_ascii=False)))

@@ -152,7 +152,8 @@ def peers():
         harness.Speed("Tuning a monitor", case, "Monitizer", peer["seconds"], own[key], TARGET)
         for case, key in (("first call", "first"), ("later calls", "again"))
     ]
-    caught = f"{own['caught']:.1%} / {peer['caught']:.1%}"
+    shares = own["caught"], peer["caught"]  # negative if no episode met the TNR
+    caught = " / ".join(f"{share:.1%}" if share >= 0 else "TNR not met" for share in shares)
     harness.print_speeds(speeds, {"Caught: ours / Monitizer": [caught] * len(speeds)})
 
 
