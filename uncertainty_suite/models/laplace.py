@@ -153,6 +153,7 @@ class LastLayerLaplace(Derived):
         """After `fit`, set the prior, and a regressor's noise, by the likelihood of held-out rows.
 
         A regressor that overfits needs this, since `fit` takes its noise from the training errors.
+        A classifier's `predict` tends to be too unsure without it.
 
         Args:
             x, y: Inputs and targets that the model was not trained on.
