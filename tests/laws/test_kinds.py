@@ -16,6 +16,7 @@ from scipy.stats import norm
 
 import uncertainty_suite as us
 from uncertainty_suite.models import AugmentedModel, LastLayerLaplace, LazyEnsemble
+from uncertainty_suite.models.stochastic import as_predictor
 
 from .contract import close, with_lively_weights
 
@@ -113,7 +114,7 @@ class Subject:
 
     def __init__(self, kind, folder):
         self.kind, self.model = kind, kind.make(folder)
-        self.predictor = us.models.as_predictor(self.model)
+        self.predictor = as_predictor(self.model)
         self.y = VALUES if kind.is_regressor else CLASSES
         self.quantifier = "std" if kind.is_regressor else "mean_softmax"
         self.quantifier = self.quantifier if kind.is_sampled else "max_softmax"
@@ -138,7 +139,7 @@ class Subject:
         assert np.isnan(scores[1]).all()
 
     def quantify(self, model):
-        predictor = us.models.as_predictor(model)
+        predictor = as_predictor(model)
         return predictor.predict_quantified(NEW, self.quantifier, as_confidence=False, **SHARED)
 
 

@@ -17,7 +17,7 @@ from uncertainty_suite.core.checks import check_seed
 from uncertainty_suite.core.fingerprint import Fingerprint
 from uncertainty_suite.core.fitted import Fitted
 from uncertainty_suite.metrics.layout import Layout
-from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES
+from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES, is_named
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -120,7 +120,7 @@ class Calibrator(Fitted):
         parameters = super()._parameters_to_save()
         if parameters.get("quantifier") is not None:
             quantifier = quantifiers.get(parameters["quantifier"])
-            name = quantifier.name if quantifiers.is_named(quantifier) else None
+            name = quantifier.name if is_named(quantifier) else None
             parameters["quantifier"] = {"name": name, "repr": repr(quantifier)}
         return parameters
 

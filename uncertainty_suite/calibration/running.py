@@ -14,8 +14,9 @@ from uncertainty_suite.core.conventions import CURRENT, Conventions
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.metrics.inputs import as_floats, as_numbers, is_all_finite
-from uncertainty_suite.quantifiers import Head, Scorer
+from uncertainty_suite.quantifiers import Head
 from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES, NoNoiseError
+from uncertainty_suite.quantifiers.scoring import Scorer
 
 _OF_A_MODEL = "The model's inputs and outputs"  # NaN in either makes a row's results NaN
 
@@ -160,8 +161,8 @@ def predictor_of(model: Any, by_keras: bool = False) -> Any:
     """The model's `Predictor`; None, and no import of Keras, if there is no model."""
     if model is None:
         return None
-    from uncertainty_suite.models import as_predictor
     from uncertainty_suite.models.keras_models import Plain
+    from uncertainty_suite.models.stochastic import as_predictor
 
     predictor = as_predictor(model)
     return Plain(model, by_keras) if by_keras and isinstance(predictor, Plain) else predictor

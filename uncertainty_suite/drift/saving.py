@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from uncertainty_suite import quantifiers
 from uncertainty_suite.core.registry import Registry
 from uncertainty_suite.drift.encoder import UntrainedEncoder
 from uncertainty_suite.drift.extractors import (
@@ -22,6 +21,7 @@ from uncertainty_suite.drift.extractors import (
     stored_description,
 )
 from uncertainty_suite.drift.kernels import KERNELS, Kernel
+from uncertainty_suite.quantifiers.base import is_named
 
 _MODEL_READERS = Registry[Any](
     "feature extractor", {kind.__name__: kind for kind in (ModelFeatures, UncertaintyFeatures)}
@@ -83,7 +83,7 @@ def _encode_extractor(extractor: Any) -> dict[str, Any]:
     elif type(extractor) is UncertaintyFeatures:
         formulas, options = extractor._quantifiers, extractor._options
         is_plain = all(isinstance(value, int | float | str | None) for value in options.values())
-        if is_plain and all(map(quantifiers.is_named, formulas)):
+        if is_plain and all(map(is_named, formulas)):
             names = [each.name for each in formulas]
             arguments = options | {"quantifier": names, "seed": extractor._seed}
     recipe = (

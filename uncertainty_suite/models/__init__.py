@@ -13,7 +13,6 @@ from uncertainty_suite.models.stochastic import (
     StochasticSequential,
     stochastic_from_keras,
 )
-from uncertainty_suite.models.stochastic import as_predictor as as_predictor
 
 __all__ = [
     "AugmentedModel",

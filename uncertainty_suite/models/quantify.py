@@ -8,16 +8,17 @@ from typing import Any
 import keras
 from keras import ops
 
-from uncertainty_suite import engine, quantifiers
+from uncertainty_suite import engine
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.conventions import VERSION_1, Conventions
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.layers.noise import register
 from uncertainty_suite.models import traced
 from uncertainty_suite.models.predictor import Request
-from uncertainty_suite.quantifiers import Head, Scorer
+from uncertainty_suite.quantifiers import Head
 from uncertainty_suite.quantifiers.arrays import Array, at_least_single, finite_rows, is_float, only
-from uncertainty_suite.quantifiers.scoring import Wanted
+from uncertainty_suite.quantifiers.base import is_named
+from uncertainty_suite.quantifiers.scoring import Scorer, Wanted
 
 
 @register
@@ -78,7 +79,7 @@ class Quantify(traced.Traced):
     def get_config(self) -> dict[str, Any]:
         names = [each.name for each in self.scorer.quantifiers]
         for name, each in zip(names, self.scorer.quantifiers, strict=True):
-            if not quantifiers.is_named(each):
+            if not is_named(each):
                 raise ValueError(
                     f"A .keras file holds quantifiers by name, and {name!r} alone does not give "
                     f"{each!r}. Export the model; or save the original, and call to_keras on it."

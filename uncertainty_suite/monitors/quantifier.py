@@ -19,9 +19,10 @@ from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.configurable import check_flag
 from uncertainty_suite.monitors.parameters import tunable
 from uncertainty_suite.monitors.program import Tracer, Watched, infinite_unless_finite
-from uncertainty_suite.quantifiers import Head, Scorer
+from uncertainty_suite.quantifiers import Head
 from uncertainty_suite.quantifiers.arrays import Array, at_least_single, cast_like, finite_rows
-from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES, QuantifierLike
+from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES, QuantifierLike, is_named
+from uncertainty_suite.quantifiers.scoring import Scorer
 
 
 class QuantifierMonitor(Monitor):
@@ -63,8 +64,8 @@ class QuantifierMonitor(Monitor):
 
     def get_parameters(self) -> dict[str, Any]:
         """As for any monitor. A quantifier with settings of its own stays an object."""
-        is_named = quantifiers.is_named(self._formula)
-        return self._values | {"quantifier": self._formula.name if is_named else self._formula}
+        has_name = is_named(self._formula)
+        return self._values | {"quantifier": self._formula.name if has_name else self._formula}
 
     def assume(self, from_logits: bool | None, handles_nan: bool) -> None:
         self.handles_nan |= handles_nan
@@ -158,7 +159,7 @@ class QuantifierMonitor(Monitor):
                 self.from_logits_ = self.multi_label_ = None
 
     def _parameters_to_save(self) -> dict[str, Any]:
-        if not quantifiers.is_named(self._formula):
+        if not is_named(self._formula):
             raise ValueError(
                 f"A file holds only a quantifier's name, and {self._formula.name!r} does not give "
                 f"{self._formula!r}. Register a subclass with these settings by "
