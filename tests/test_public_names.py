@@ -10,7 +10,7 @@ import keras
 import pytest
 
 REFERENCE = (Path(__file__).parent.parent / "docs" / "api.md").read_text()
-KERAS_BASES = (keras.Layer, keras.Model, keras.Loss)
+KERAS_BASES = (keras.Layer, keras.Model, keras.Loss, keras.callbacks.Callback)
 
 
 def is_ours(thing):
