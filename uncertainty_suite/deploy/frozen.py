@@ -8,7 +8,7 @@ import numpy as np
 
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.trees import Tree
-from uncertainty_suite.engine import all_layers
+from uncertainty_suite.engine import all_layers, internals
 
 _WITH_TABLES = keras.layers.StringLookup, keras.layers.IntegerLookup, keras.layers.TextVectorization
 
@@ -35,26 +35,36 @@ class Frozen(keras.Layer):
         _teach_converter_log1p()
         super().__init__(autocast=False)
         self.model, self.built = model, True
+        # An export traces `call` several times, and freezing is the slow part.
+        self._frozen_for = functools.cache(functools.partial(_freeze, model))
 
     def compute_output_spec(self, inputs: Tree) -> Any:
         return self.model.compute_output_spec(inputs)
 
     def call(self, inputs: Tree) -> Tree:
         import tensorflow as tf
-        from tf2onnx.tf_loader import convert_variables_to_constants_v2 as freeze
 
         if tf.executing_eagerly():
             return self.model(inputs)
-
-        def flat(*tensors: Any) -> list[Any]:
-            return trees.leaves(self.model(trees.shaped_like(inputs, tensors)))
-
         tensors = trees.leaves(inputs)
         with tf.init_scope():
-            specs = map(tf.TensorSpec.from_tensor, tensors)
-            graph = tf.function(flat, autograph=False).get_concrete_function(*specs)
-            frozen = freeze(graph, lower_control_flow=False, aggressive_inlining=True)
+            specs = tuple(tf.TensorSpec(x.shape, x.dtype) for x in tensors)
+            frozen = self._frozen_for(specs)
         return trees.shaped_like(dict(self.model.output), frozen(*tensors))
+
+
+def _freeze(model: keras.Model, specs: tuple[Any, ...]) -> Any:
+    """The model as a function from a flat list of such tensors to a flat list of outputs."""
+    import tensorflow as tf
+    from tf2onnx.tf_loader import convert_variables_to_constants_v2
+
+    def flat(*tensors: Any) -> list[Any]:
+        return trees.leaves(model(trees.shaped_like(internals.graph_inputs(model), tensors)))
+
+    graph = tf.function(flat, autograph=False).get_concrete_function(*specs)
+    return convert_variables_to_constants_v2(
+        graph, lower_control_flow=False, aggressive_inlining=True
+    )
 
 
 @functools.cache
