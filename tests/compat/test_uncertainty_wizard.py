@@ -7,7 +7,6 @@ import warnings
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from scipy.stats import entropy
 from uncertainty_suite.compat.uncertainty_wizard.quantifiers.one_shot_classifiers import DeepGini
 from uncertainty_suite.compat.uncertainty_wizard.quantifiers.quantifier import (
@@ -25,6 +24,10 @@ from uncertainty_suite.compat.uncertainty_wizard.models.stochastic_utils.broadca
 from uncertainty_suite.core.registry import Registry
 from uncertainty_suite.models.ensemble.workers import slots_for
 from uncertainty_suite.quantifiers import base
+
+if keras.config.backend() != "tensorflow":
+    pytest.skip("these scripts are written with tf.keras", allow_module_level=True)
+tf = importlib.import_module("tensorflow")
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(12, 4)).astype("float32"), np.eye(3)[RNG.integers(3, size=12)]
