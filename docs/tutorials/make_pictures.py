@@ -17,7 +17,7 @@ from tests.snippets import TUTORIALS, picture_sources, run_page
 def screenshot(report: Path) -> Path:
     """Photograph the top of a web page."""
     picture = report.with_suffix(".png")
-    flags = ["--headless", "--no-sandbox", "--hide-scrollbars", "--window-size=1100,1340"]
+    flags = ["--headless", "--no-sandbox", "--hide-scrollbars", "--window-size=1100,950"]
     browser = os.environ.get("CHROMIUM", "chromium")
     command = [browser, *flags, f"--screenshot={picture}", report.as_uri()]
     subprocess.run(command, check=True, capture_output=True)
