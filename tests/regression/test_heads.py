@@ -19,8 +19,7 @@ def new_model(head, loss, *before, shape=(1,)):
     return model
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [pytest.param("gaussian", marks=pytest.mark.core), "quantiles"])
 def test_targets_need_no_scaling_and_the_model_saves(kind, noisy_line, tmp_path):
     keras.utils.set_random_seed(0)
     (x, y, _), (new, _, std) = noisy_line(2048), noisy_line(200, seed=1)

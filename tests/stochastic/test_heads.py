@@ -11,7 +11,6 @@ def assert_pairs_close(found, expected):
     np.testing.assert_allclose(np.array(found), np.array(expected), atol=1e-5)
 
 
-@pytest.mark.core
 def test_all_nine_in_one_call_match_the_arrays(classifier, rows):
     x = rows(30, 6)
     point, sampled = ["sm", "pcs", "se", "deep_gini"], ["vr", "pe", "mi", "ms", "std"]
@@ -115,7 +114,6 @@ def test_pixels_give_maps(build, rows):
         assert classes.shape == scores.shape == (2, 8, 8)
 
 
-@pytest.mark.core
 def test_results_take_the_structure_of_the_outputs(rows):
     inputs, x = keras.Input((6,)), rows(5, 6)
     hidden = layers.Dropout(0.3)(inputs)

@@ -48,7 +48,6 @@ class Subclassed(keras.Model):
         return x
 
 
-@core
 @pytest.mark.parametrize(
     ("make", "theirs", "ours"),
     [
