@@ -18,7 +18,7 @@ from uncertainty_suite.guard.running import Reading, Runner
 from uncertainty_suite.guard.values import spread_of
 from uncertainty_suite.guard.verdict import Fields, blanked
 from uncertainty_suite.layers.noise import register
-from uncertainty_suite.models.predictor import Request
+from uncertainty_suite.models.request import Request
 from uncertainty_suite.models.stochastic import as_predictor
 from uncertainty_suite.models.traced import Trace, Traced, without_gaps
 from uncertainty_suite.monitors import Monitor

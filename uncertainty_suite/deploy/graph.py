@@ -15,8 +15,9 @@ from uncertainty_suite.data import Source
 from uncertainty_suite.deploy.applied import Applied, check_applicable
 from uncertainty_suite.engine import Network, inputs, internals, override
 from uncertainty_suite.models.keras_models import save_whole
-from uncertainty_suite.models.predictor import Predictor, Request
+from uncertainty_suite.models.predictor import Predictor
 from uncertainty_suite.models.quantify import Quantify
+from uncertainty_suite.models.request import Request
 from uncertainty_suite.models.stochastic import as_predictor
 from uncertainty_suite.models.traced import layer_of, weights_behind
 from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES

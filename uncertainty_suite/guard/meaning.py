@@ -14,7 +14,8 @@ from uncertainty_suite.engine.heads import loss_name
 from uncertainty_suite.guard.state import GuardState, quantifier_of, request_of
 from uncertainty_suite.guard.wrapped import watched_model_of
 from uncertainty_suite.metrics.layout import layout_of
-from uncertainty_suite.models.predictor import Request, decide_heads
+from uncertainty_suite.models.predictor import decide_heads
+from uncertainty_suite.models.request import Request
 from uncertainty_suite.models.stochastic import as_predictor
 from uncertainty_suite.quantifiers import Head
 from uncertainty_suite.quantifiers.base import NoNoiseError

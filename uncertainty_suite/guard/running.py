@@ -18,7 +18,7 @@ from uncertainty_suite.features import Activations, NotApplicable
 from uncertainty_suite.guard.wrapped import keras_model_of
 from uncertainty_suite.models import LazyEnsemble
 from uncertainty_suite.models.derived import Derived
-from uncertainty_suite.models.predictor import Request
+from uncertainty_suite.models.request import Request
 from uncertainty_suite.models.stochastic import as_predictor
 from uncertainty_suite.models.traced import without_gaps
 from uncertainty_suite.monitors import Monitor, QuantifierMonitor

@@ -15,7 +15,8 @@ from uncertainty_suite.core.fingerprint import Fingerprint
 from uncertainty_suite.core.fitted import Fitted, from_state_of_kind
 from uncertainty_suite.guard.wrapped import innermost, watched_model_of
 from uncertainty_suite.metrics.layout import check_ignored
-from uncertainty_suite.models.predictor import Predictor, Request
+from uncertainty_suite.models.predictor import Predictor
+from uncertainty_suite.models.request import Request
 from uncertainty_suite.monitors import Monitor
 from uncertainty_suite.quantifiers import Head, Quantifier
 from uncertainty_suite.quantifiers.base import QuantifierLike

@@ -6,7 +6,8 @@ from uncertainty_suite.models.ensemble import EnsembleError, LazyEnsemble
 from uncertainty_suite.models.laplace import LastLayerLaplace
 from uncertainty_suite.models.loading import load_model
 from uncertainty_suite.models.packed import PackedEnsemble, pack
-from uncertainty_suite.models.predictor import Chunk, Outputs, Predictor, Request
+from uncertainty_suite.models.predictor import Chunk, Outputs, Predictor
+from uncertainty_suite.models.request import Request
 from uncertainty_suite.models.stochastic import (
     StochasticFunctional,
     StochasticModel,

@@ -17,7 +17,8 @@ from uncertainty_suite.data import Source
 from uncertainty_suite.engine import Network, inputs, internals, key_of, padding, routes, sizes
 from uncertainty_suite.models import maps
 from uncertainty_suite.models.derived import Derived
-from uncertainty_suite.models.predictor import Chunk, Outputs, Request, Tracer
+from uncertainty_suite.models.predictor import Chunk, Outputs, Tracer
+from uncertainty_suite.models.request import Request
 from uncertainty_suite.models.views import UNCHANGED, FixedViews, RandomViews, View
 from uncertainty_suite.quantifiers.arrays import Array, namespace
 

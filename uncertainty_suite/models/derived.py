@@ -12,7 +12,8 @@ from uncertainty_suite.data import Source
 from uncertainty_suite.engine import Network
 from uncertainty_suite.engine.fingerprint import fingerprint
 from uncertainty_suite.models.mean import predict_mean
-from uncertainty_suite.models.predictor import Predictor, Request
+from uncertainty_suite.models.predictor import Predictor
+from uncertainty_suite.models.request import Request
 from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES
 from uncertainty_suite.quantifiers.result import Arrays
 

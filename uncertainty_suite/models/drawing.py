@@ -13,7 +13,8 @@ from uncertainty_suite.engine import Network, Sampler, backend, key_of
 from uncertainty_suite.engine.network import Batch
 from uncertainty_suite.engine.programs import Started
 from uncertainty_suite.engine.sampler import Drawn
-from uncertainty_suite.models.predictor import Chunk, Request
+from uncertainty_suite.models.predictor import Chunk
+from uncertainty_suite.models.request import Request
 from uncertainty_suite.quantifiers.arrays import namespace
 from uncertainty_suite.quantifiers.reduction import Reduction
 from uncertainty_suite.quantifiers.scoring import Pair

@@ -16,7 +16,8 @@ from uncertainty_suite.data import Source
 from uncertainty_suite.engine import Network, backend, internals, programs
 from uncertainty_suite.engine.network import Batch
 from uncertainty_suite.engine.programs import Started
-from uncertainty_suite.models.predictor import Chunk, Outputs, Predictor, Request
+from uncertainty_suite.models.predictor import Chunk, Outputs, Predictor
+from uncertainty_suite.models.request import Request
 from uncertainty_suite.models.signatures import passes_on_to
 from uncertainty_suite.quantifiers import Head
 from uncertainty_suite.quantifiers.reduction import Reduction

@@ -24,7 +24,8 @@ from uncertainty_suite.models.derived import Derived
 from uncertainty_suite.models.keras_models import traced_outputs
 from uncertainty_suite.models.labelled_rows import LabelledRows
 from uncertainty_suite.models.posterior import Curvature, Posterior, Spread, tuned
-from uncertainty_suite.models.predictor import Outputs, Request, Tracer
+from uncertainty_suite.models.predictor import Outputs, Tracer
+from uncertainty_suite.models.request import Request
 from uncertainty_suite.quantifiers import Head
 from uncertainty_suite.quantifiers.arrays import Array, softmax
 

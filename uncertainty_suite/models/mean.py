@@ -8,7 +8,8 @@ from scipy.special import expit
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.progress import Verbosity
 from uncertainty_suite.core.trees import Tree
-from uncertainty_suite.models.predictor import Chunk, Predictor, Request, decide_heads, gather
+from uncertainty_suite.models.predictor import Chunk, Predictor, decide_heads, gather
+from uncertainty_suite.models.request import Request
 from uncertainty_suite.quantifiers import Head
 from uncertainty_suite.quantifiers.arrays import softmax
 from uncertainty_suite.quantifiers.distributions import moments

@@ -1,66 +1,23 @@
 """What a kind of model supplies, and `predict_quantified` and `predict_samples` on top of it."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 
 from uncertainty_suite.core import trees
-from uncertainty_suite.core.checks import check_count, check_seed
 from uncertainty_suite.core.conventions import CURRENT, Conventions
 from uncertainty_suite.core.progress import Advance, Verbosity, progress
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.data.source import KERAS_BATCH_SIZE
+from uncertainty_suite.models.request import Request
 from uncertainty_suite.quantifiers import Head
 from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES, QuantifierLike
 from uncertainty_suite.quantifiers.reduction import Reduction
 from uncertainty_suite.quantifiers.result import Arrays, Quantified, Results
 from uncertainty_suite.quantifiers.scoring import OutputKey, Padding, Pair, Scorer, Wanted
-from uncertainty_suite.quantifiers.stopping import check_tolerance
-
-MOST_SAMPLES = 1_000_000
-
-
-@dataclass(frozen=True)
-class Request:
-    """What one call needs of a model. A `Predictor`'s `run` gets it.
-
-    Args:
-        point: Whether one output for each input is needed, for a point quantifier.
-        samples: Whether samples are needed.
-        scoring: Whether quantifiers will read the outputs, so that their meaning must be known.
-        num_samples, batch_size, seed, shared_masks, handles_nan, conventions, tolerance: As in
-            `predict_quantified`.
-        options: The keywords that only this kind of model knows.
-    """
-
-    point: bool
-    samples: bool
-    scoring: bool = True
-    num_samples: int = DEFAULT_SAMPLES
-    batch_size: int | None = None
-    seed: int | None = None
-    handles_nan: bool = False
-    shared_masks: bool = False
-    conventions: Conventions = CURRENT
-    tolerance: float | None = None
-    options: Mapping[str, Any] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        check_count("num_samples", self.num_samples)
-        if self.num_samples > MOST_SAMPLES:
-            raise ValueError(
-                f"num_samples can be at most {MOST_SAMPLES:,}, got {self.num_samples:,}. "
-                "Scores rarely gain from more than a few hundred."
-            )
-        if self.tolerance is not None:
-            check_tolerance(self.tolerance)
-        if self.batch_size is not None:
-            check_count("batch_size", self.batch_size)
-        check_seed(self.seed)
 
 
 class Chunk(NamedTuple):

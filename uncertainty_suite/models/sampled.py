@@ -16,7 +16,8 @@ from uncertainty_suite.engine.observation import Observation
 from uncertainty_suite.engine.selection import Choice, NoiseSources, noise_sources
 from uncertainty_suite.models.drawing import Drawing
 from uncertainty_suite.models.keras_models import KerasPredictor, plain_chunks
-from uncertainty_suite.models.predictor import Outputs, Request, Tracer
+from uncertainty_suite.models.predictor import Outputs, Tracer
+from uncertainty_suite.models.request import Request
 from uncertainty_suite.quantifiers.base import NoNoiseError
 
 

@@ -13,7 +13,8 @@ from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.engine import key_of
 from uncertainty_suite.features import NotApplicable
-from uncertainty_suite.models.predictor import Chunk, Request, decide_heads
+from uncertainty_suite.models.predictor import Chunk, decide_heads
+from uncertainty_suite.models.request import Request
 from uncertainty_suite.models.stochastic import as_predictor
 from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.configurable import check_flag

@@ -23,7 +23,8 @@ from uncertainty_suite.models.ensemble.store import Member, Store, chosen_ids
 from uncertainty_suite.models.ensemble.tasks import Settings
 from uncertainty_suite.models.ensemble.workers import POOL
 from uncertainty_suite.models.mean import predict_mean
-from uncertainty_suite.models.predictor import Outputs, Predictor, Request, Tracer
+from uncertainty_suite.models.predictor import Outputs, Predictor, Tracer
+from uncertainty_suite.models.request import Request
 from uncertainty_suite.quantifiers.heads import Head
 from uncertainty_suite.quantifiers.result import Arrays, Results
 from uncertainty_suite.quantifiers.scoring import Scorer, Wanted, as_outputs, quantify

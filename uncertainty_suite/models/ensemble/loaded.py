@@ -13,7 +13,8 @@ from uncertainty_suite.engine import Network, padding, view
 from uncertainty_suite.layers.noise import register
 from uncertainty_suite.models.ensemble import archive, prediction
 from uncertainty_suite.models.ensemble.store import Member
-from uncertainty_suite.models.predictor import Request, Tracer
+from uncertainty_suite.models.predictor import Tracer
+from uncertainty_suite.models.request import Request
 
 _in_use: WeakValueDictionary[tuple[Any, ...], "LoadedMembers"] = WeakValueDictionary()
 

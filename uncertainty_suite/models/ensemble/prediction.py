@@ -18,7 +18,8 @@ from uncertainty_suite.models.ensemble import archive, compiled
 from uncertainty_suite.models.ensemble.dispatch import Dispatcher
 from uncertainty_suite.models.ensemble.store import Member
 from uncertainty_suite.models.ensemble.tasks import Outcome, Task, Work
-from uncertainty_suite.models.predictor import Chunk, Outputs, Request
+from uncertainty_suite.models.predictor import Chunk, Outputs
+from uncertainty_suite.models.request import Request
 from uncertainty_suite.quantifiers import Head
 from uncertainty_suite.quantifiers.arrays import namespace
 from uncertainty_suite.quantifiers.output import CHUNK_ELEMENTS

@@ -18,7 +18,8 @@ from uncertainty_suite.losses import GaussianNLL, Pinball
 from uncertainty_suite.models.keras_models import KerasPredictor, traced_outputs
 from uncertainty_suite.models.packed.graph import Graph, require_only_a_graph
 from uncertainty_suite.models.packed.members import Ownership, count_members
-from uncertainty_suite.models.predictor import Outputs, Request, Tracer
+from uncertainty_suite.models.predictor import Outputs, Tracer
+from uncertainty_suite.models.request import Request
 from uncertainty_suite.models.signatures import passes_on_to, saved_with_its_graph
 from uncertainty_suite.quantifiers import Head
 
