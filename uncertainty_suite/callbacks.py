@@ -69,8 +69,8 @@ class UncertaintyMetrics(Callback):
         prefix: What each key starts with. TensorBoard files `val_` under validation.
         num_samples: The samples of each input in each epoch, if the quantifier needs samples.
         seed: Gives every epoch the same samples, so that the values move only with the weights.
-        bins, coverage, batch_size, from_logits, handles_nan, ignore_class, multi_label,
-            max_positions: As in `judge`.
+        bins, coverage, batch_size, from_logits, handles_nan: As in `judge`.
+        ignore_class, multi_label, max_positions: As in `judge`, for maps and several labels.
 
     Raises:
         TypeError: If `validation_data` is neither a pair nor a data set that can be read again.

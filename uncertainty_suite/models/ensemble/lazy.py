@@ -283,9 +283,8 @@ class LazyEnsemble(Predictor):
                 arrays in an order of its own. Each may also be a function that gets a member's id
                 and returns that member's data; one given as `x` may return `(x, y)`. Use that for
                 bagging, for generators, and for `tf.data` in workers.
-            batch_size, epochs, validation_split, shuffle, class_weight, initial_epoch,
-                steps_per_epoch, validation_steps, validation_batch_size, validation_freq: As in
-                Keras.
+            batch_size, epochs, validation_split, shuffle, class_weight, initial_epoch: As in Keras.
+            steps_per_epoch, validation_steps, validation_batch_size, validation_freq: As in Keras.
             verbose: "auto" shows one progress bar for all members on long calls, 1 always, 0 never.
             callbacks: Each member gets a copy, whose files are named after the member. Or a
                 function that gets a member's id and returns its callbacks.
