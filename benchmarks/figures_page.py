@@ -47,7 +47,7 @@ def with_block(text, name, content):
     _, found, after = rest.partition(end)
     if not found:
         raise ValueError(f"Expected the markers {begin} and {end} in the page. Add them.")
-    return f"{before}{begin}\n\n{content.strip()}\n\n{end}{after}"
+    return f"{before}{begin}\n\n{content.strip()}\n{end}{after}"
 
 
 def section_block(output, machine):
