@@ -9,6 +9,7 @@ whose names contain one of its words.
 """
 
 import argparse
+import math
 import tempfile
 from pathlib import Path
 
@@ -47,7 +48,7 @@ def measure(feature, catalogue):
         fed = catalogue.network.fed(rows, interface)
         floor = seconds_of(feature.floor, rows)
         floor += feature.readings * reading(catalogue.network, interface)
-        seconds = warm(lambda fed=fed: calls[0](fed), 0.1, long=2)
+        seconds = warm(lambda fed=fed: calls[0](fed), 0.1, long=2 if rows > USUAL else math.inf)
         found[column] = seconds / floor
         if rows == 1:
             found[HEADER[-1]] = 1000 * seconds

@@ -78,6 +78,17 @@ def snapshot(weights: list[keras.Variable]) -> Callable[[], None]:
     return restore
 
 
+def reading_weights_once(model: keras.Layer) -> AbstractContextManager[Any]:
+    """Inside a program: lets the compiler merge the equal work of several passes through `model`.
+
+    TensorFlow reads a variable anew at each use, and never takes two reads for the same value.
+    """
+    if _NAME != "tensorflow":
+        return nullcontext()
+    read = sys.modules["tensorflow"].convert_to_tensor
+    return internals.other_values({id(weight): read(weight.value) for weight in model.weights})
+
+
 def joint_reader(
     weights: list[keras.Variable], places: list[np.ndarray | None]
 ) -> Callable[[], bytes] | None:

@@ -37,9 +37,9 @@ def rows_for_a_pass(width: float) -> int:
     return min(most, max(1024, most // 8))
 
 
-def is_small_job(rows: int | None, width: float) -> bool:
+def is_small_job(rows: int, width: float) -> bool:
     """Whether a pass over so many rows takes less time than compiling a program for them would."""
-    return rows is not None and rows * width <= 4 * element_budget()
+    return rows * width <= 4 * element_budget()
 
 
 def rows_for_samples(shared_width: float, sampled_width: float) -> int:

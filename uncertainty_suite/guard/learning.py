@@ -121,7 +121,8 @@ def _run_model(
 
     runner = deciding.new_runner(guard, finish)
     source = runner.open(rows.inputs())
-    found, has_finite_input = runner.run(source, guard.batch_size, "auto", once=True)
+    compiles = runner.is_worth_compiling(source, len(rows))
+    found, has_finite_input = runner.run(source, guard.batch_size, "auto", compiles)
     estimate, real, scores, has_finite_output = found
     valid = has_finite_input & has_finite_output
     if not valid.all():

@@ -12,13 +12,14 @@ from uncertainty_suite.core import trees
 from uncertainty_suite.core.progress import Verbosity, bars_hidden_if, progress
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
-from uncertainty_suite.engine import Network, backend, key_of, programs, sizes
+from uncertainty_suite.engine import Network, Sampler, backend, key_of, programs, sizes
 from uncertainty_suite.engine.programs import Program
 from uncertainty_suite.features import Activations, NotApplicable
 from uncertainty_suite.guard.wrapped import keras_model_of
 from uncertainty_suite.models import LazyEnsemble
 from uncertainty_suite.models.derived import Derived
 from uncertainty_suite.models.request import Request
+from uncertainty_suite.models.sampled import Stochastic
 from uncertainty_suite.models.stochastic import as_predictor
 from uncertainty_suite.models.traced import without_gaps
 from uncertainty_suite.monitors import Monitor, QuantifierMonitor
@@ -91,12 +92,12 @@ class Runner:
         return self._predictor.open_inputs(x, self._request, steps)
 
     def run(
-        self, source: Source, batch_size: int | None, verbose: Verbosity, once: bool = False
+        self, source: Source, batch_size: int | None, verbose: Verbosity, compiles: bool = True
     ) -> tuple[Tree, np.ndarray]:
         """The results for an opened source that has an example, and which inputs were finite.
 
         Args:
-            once: Whether this is the runner's only run. A small one then compiles no program.
+            compiles: False leaves the formulas to NumPy, at the price of a pass for each monitor.
         """
 
         def counted(parts: Iterator[tuple[Tree, np.ndarray]]) -> Iterator[Tree]:
@@ -104,7 +105,7 @@ class Runner:
                 yield part
                 advance(len(part[1]))
 
-        if once and self._is_small(source):
+        if not compiles:
             parts = self._on_host(source, batch_size, compiles_monitors=False)
         elif (program := self._program(source)) is None:
             parts = self._on_host(source, batch_size)
@@ -114,6 +115,12 @@ class Runner:
             return next(parts)
         with bars_hidden_if(verbose == 0), progress("Predicting", source.rows, verbose) as advance:
             return trees.join_rows(counted(parts), source.rows)
+
+    def is_worth_compiling(self, source: Source, rows: int) -> bool:
+        """Whether a program would repay its compiling in one run over so many rows of `source`."""
+        if self._keras is None or (network := Network.of(self._keras)).route.is_for_keras:
+            return True  # nothing would be saved
+        return not sizes.is_small_job(rows, network.width(source))
 
     def tracer(self, example: Tree) -> Callable[[Tree], Tree]:
         """`run` as a function of raw tensors like `example`, from which a graph is exported."""
@@ -141,11 +148,6 @@ class Runner:
 
         return read
 
-    def _is_small(self, source: Source) -> bool:
-        if self._keras is None or (network := Network.of(self._keras)).route.is_for_keras:
-            return False
-        return sizes.is_small_job(source.rows, network.width(source))
-
     def _program(self, source: Source) -> Program | None:
         """The program for inputs like these; None if some part cannot run in one."""
         if self._keras is None or not (self._can_trace and backend.scores_in_programs()):
@@ -172,7 +174,12 @@ class Runner:
         except NotApplicable:
             return None
         finish = programs.fused(self._finish)
-        return network.compile(lambda inputs: finish(read(inputs, None)))
+
+        def function(inputs: Tree) -> Tree:
+            with backend.reading_weights_once(network.model):  # so that the passes share work
+                return finish(read(inputs, None))
+
+        return network.compile(function)
 
     def _in_program(self, program: Program, source: Source, size: int | None) -> Iterator[Tree]:
         network = Network.of(self._keras)
@@ -182,7 +189,10 @@ class Runner:
 
     def _batch_size(self, network: Network, source: Source) -> int:
         size = network.batch_size(source)
-        if self._request.samples or isinstance(self._model, Derived):
+        if self._request.samples and isinstance(self._predictor, Stochastic):
+            sampler = Sampler.of(network, self._predictor.choice())
+            size = sampler.batch_size(network.row_like(source), self._request.num_samples)
+        elif self._request.samples or isinstance(self._model, Derived):
             size = min(size, max(_BUDGETS_FOR_SAMPLES * size // self._request.num_samples, 1))
         return min([size, *(monitor.rows_for_a_pass(source) for monitor in self._monitors)])
 
