@@ -10,8 +10,9 @@ from keras import layers
 from scipy.stats import ttest_ind
 
 import uncertainty_suite as us
+from uncertainty_suite.core.columns import columns_of, match_columns
 from uncertainty_suite.core.conventions import CURRENT
-from uncertainty_suite.core.fitted import NotFittedError, columns_of, match_columns
+from uncertainty_suite.core.fitted import NotFittedError
 from uncertainty_suite.drift.base import BatchDetector
 
 X = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 2)) * [1, 5], columns=["a", "b"])

@@ -110,9 +110,9 @@ def test_no_pass_has_more_inputs_than_the_batch_size(classifier, rows, monkeypat
     x, sizes = rows(50, 6), []
     start = Sampler._passes
 
-    def counted(self, batch, key, positions, *rest):
-        sizes.append(len(positions))
-        return start(self, batch, key, positions, *rest)
+    def counted(self, job):
+        sizes.append(len(job.rows))
+        return start(self, job)
 
     monkeypatch.setattr(Sampler, "_passes", counted)
     classifier.predict_quantified(x, ["pe", "pcs"], batch_size=4, tolerance=0.05)

@@ -17,7 +17,8 @@ from uncertainty_suite.core.checks import check_seed
 from uncertainty_suite.core.fingerprint import Fingerprint
 from uncertainty_suite.core.fitted import Fitted
 from uncertainty_suite.metrics.layout import Layout
-from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES, is_named
+from uncertainty_suite.quantifiers import is_named
+from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

@@ -8,9 +8,8 @@ from uncertainty_suite.calibration.positions import Batch
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.metrics.inputs import as_probabilities
-from uncertainty_suite.quantifiers import Head
+from uncertainty_suite.quantifiers import Head, Scorer
 from uncertainty_suite.quantifiers.output import CHUNK_ELEMENTS, for_arithmetic
-from uncertainty_suite.quantifiers.scoring import Scorer
 
 IF_NOT_PROBABILITIES = "For logits, pass from_logits=True; for a model's inputs, pass model=."
 """The remedy in the error for outputs that lie outside [0, 1]."""

@@ -34,9 +34,8 @@ from uncertainty_suite.metrics.layout import (
     sum_to_one,
     unknown_axis,
 )
-from uncertainty_suite.quantifiers import Head, Quantifier
+from uncertainty_suite.quantifiers import Head, Quantifier, Scorer
 from uncertainty_suite.quantifiers.output import CHUNK_ELEMENTS
-from uncertainty_suite.quantifiers.scoring import Scorer
 
 
 class Classified(NamedTuple):

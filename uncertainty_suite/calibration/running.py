@@ -14,9 +14,8 @@ from uncertainty_suite.core.conventions import CURRENT, Conventions
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.metrics.inputs import as_floats, as_numbers, is_all_finite
-from uncertainty_suite.quantifiers import Head
+from uncertainty_suite.quantifiers import Head, Scorer
 from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES, NoNoiseError
-from uncertainty_suite.quantifiers.scoring import Scorer
 
 _OF_A_MODEL = "The model's inputs and outputs"  # NaN in either makes a row's results NaN
 

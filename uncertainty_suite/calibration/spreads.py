@@ -12,10 +12,9 @@ from uncertainty_suite.core import streams, trees
 from uncertainty_suite.core.conventions import VERSION_1, Conventions
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.metrics.inputs import as_numbers, as_spread, shaped_like
-from uncertainty_suite.quantifiers import Head, Quantifier, quantify
+from uncertainty_suite.quantifiers import Head, Quantifier, Scorer, quantify
 from uncertainty_suite.quantifiers.arrays import Array, namespace
 from uncertainty_suite.quantifiers.distributions import Bounds
-from uncertainty_suite.quantifiers.scoring import Scorer
 
 IF_HEAD_OUTPUTS = (
     "For the outputs of a GaussianHead, pass the tuple (mean, std); for those of a QuantileHead, "

@@ -31,8 +31,8 @@ from uncertainty_suite.data.datasets import Dataset
 from uncertainty_suite.data.files import DOWNLOADS, store
 from uncertainty_suite.data.loading import load_dataset
 from uncertainty_suite.models.stochastic import as_predictor
+from uncertainty_suite.tuning import named_objective
 from uncertainty_suite.tuning.inputs import AssumedScaling, image_shape
-from uncertainty_suite.tuning.objectives import named_objective
 
 _DATA_FLAGS = ("ood", "held_out", "pixel_range", "image_shape", "tabular", "max_rows")
 _ENDINGS = r"(-id|-ood|-auroc|-collective)?\.(csv|tex)|(-.+-plot|-tuning)?\.png|\.html|-monitor\.h5"

@@ -22,9 +22,8 @@ from uncertainty_suite.models.request import Request
 from uncertainty_suite.models.stochastic import as_predictor
 from uncertainty_suite.models.traced import Trace, Traced, without_gaps
 from uncertainty_suite.monitors import Monitor
-from uncertainty_suite.quantifiers import Head
+from uncertainty_suite.quantifiers import Head, Scorer
 from uncertainty_suite.quantifiers.arrays import namespace, only, other_axes
-from uncertainty_suite.quantifiers.scoring import Scorer
 
 _KINDS = (Guard, Monitor, Scaler, ConformalClassifier, ConformalRegressor, Abstainer)
 

@@ -22,7 +22,7 @@ class ModelReader:
     """The base of the extractors that run a model. A detector notices when that model changes."""
 
     def __init__(self, model: Any, handles_nan: bool = False) -> None:
-        from uncertainty_suite.features.extractor import Extractor
+        from uncertainty_suite.features import Extractor
 
         self.model, self.handles_nan = model, handles_nan
         self._extractor = Extractor.of(model, handles_nan=handles_nan)

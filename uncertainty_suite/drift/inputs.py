@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from uncertainty_suite.core import streams, trees
-from uncertainty_suite.core.fitted import match_columns
+from uncertainty_suite.core.columns import match_columns
 from uncertainty_suite.core.progress import bars_labelled
 from uncertainty_suite.data import Source, cells
 from uncertainty_suite.drift import extractors, samples

@@ -21,7 +21,7 @@ from uncertainty_suite.drift.extractors import (
     stored_description,
 )
 from uncertainty_suite.drift.kernels import KERNELS, Kernel
-from uncertainty_suite.quantifiers.base import is_named
+from uncertainty_suite.quantifiers import is_named
 
 _MODEL_READERS = Registry[Any](
     "feature extractor", {kind.__name__: kind for kind in (ModelFeatures, UncertaintyFeatures)}

@@ -174,13 +174,13 @@ class Network:
             function,
             self.layers,
             eager or getattr(self.model, "run_eagerly", False),
-            not self.route.keeps_batches,
+            not self.route.depends_on_batch,
         )
 
     def view(self, customise: Customise | None = None) -> keras.Model:
         """A view of the model, for `route.call`. It raises if none agrees with `predict`."""
         self.require_route()
-        return view(self.model, customise, self.route.pinned)
+        return view(self.model, customise, self.route.forces_inference)
 
     def require_route(self) -> None:
         """Refuse a model that only Keras itself can run."""
@@ -216,7 +216,7 @@ class Network:
 
     def batch_size(self, source: Source) -> int:
         """How many rows of `source` to take at a time for one plain pass."""
-        if self.route.keeps_batches:
+        if self.route.depends_on_batch:
             return KERAS_BATCH_SIZE
         if source.example is None or source.rows in (0, 1):
             return 1
@@ -270,7 +270,7 @@ class Network:
         `by_keras` lets Keras run the model.
         """
         if by_keras or self._left_to_keras:
-            size = KERAS_BATCH_SIZE if self.route.keeps_batches else _ROWS_FOR_KERAS
+            size = KERAS_BATCH_SIZE if self.route.depends_on_batch else _ROWS_FOR_KERAS
             as_given = source.rows is None and (self.route.obstacle or self._needs_own_batches)
             batch_size = batch_size or (None if as_given else size)
             for batch in self.batches(source, batch_size, handles_nan):
@@ -290,7 +290,7 @@ class Network:
             point: Whether they will get the point prediction too.
         """
         route = self.route
-        if route.finish or not (route.pinned and backend.scores_in_programs()):
+        if route.finish or not (route.forces_inference and backend.scores_in_programs()):
             return False
         if reduction.is_ours or not reduction.is_traceable:
             return reduction.is_traceable
@@ -314,7 +314,7 @@ class Network:
         def is_stateful() -> bool:
             return any(getattr(layer, "stateful", False) for layer in self.layers)
 
-        return self.route.keeps_batches or self.cached("stateful", is_stateful)
+        return self.route.depends_on_batch or self.cached("stateful", is_stateful)
 
     def _check(self, source: Source, form: Hashable) -> None:
         """Find the route on the first rows of `source`, and note that `form` has been checked."""
@@ -359,7 +359,7 @@ class Network:
         route, graph, outputs = self.route, internals.graph_of(self.model), self.example_outputs
         if route.obstacle or route.finish:
             found, takes_loss = heads.unknown(outputs), False
-        elif graph is not None and not route.has_step:
+        elif graph is not None and not route.has_own_step:
             found, takes_loss = heads.of_graph(graph), True
         else:
             tracer = heads.Tracer(self.model)

@@ -153,7 +153,7 @@ class NoisyView:
                     f"gives {plan.output_shapes}. Move the noise into a layer of its own, or leave "
                     f"out with exclude= one of: {', '.join(self._sources.sampled)}."
                 )
-        if self._route.is_random or self._route.keeps_batches or not plan.drawn:
+        if self._route.is_random or self._route.depends_on_batch or not plan.drawn:
             return plan
         rows, tolerance = network.prepare(network.example), routes.tolerance_of(network.model)
         for candidate in (plan, replace(plan, enters_graphs=False)):

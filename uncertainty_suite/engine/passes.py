@@ -122,7 +122,7 @@ class Pass:
         self._live_calls = {key: iter(calls) for key, calls in self.plan.partly_frozen.items()}
         model, shared = self._route.model, _map_tensors(_Once, inputs)
         with internals.call_context(training=False):
-            if self._route.has_step:
+            if self._route.has_own_step:
                 outputs = self._route.call(self._copies[id(model)], self._repeat(shared))
             else:
                 outputs = self._repeat(self._call(model, shared))

@@ -28,37 +28,37 @@ class Route:
     """How to get what `predict` gives.
 
     Attributes:
-        has_step: Whether the model has a `predict_step` of its own.
+        has_own_step: Whether the model has a `predict_step` of its own.
         on_host: The preprocessing that `predict` does, as a function of NumPy arrays.
         in_program: The same as a function of tensors, where it can be compiled with the model.
         finish: The postprocessing that `predict` does: `finish(raw inputs, outputs)`, on arrays.
         is_random: Whether two calls of `predict` differ.
-        keeps_batches: Whether a row's outputs depend on the other rows of its batch. Our batches
+        depends_on_batch: Whether a row's outputs depend on the other rows of its batch. Our batches
             must then be those of `predict`, and cannot be padded.
-        pinned: Whether views run every layer in inference mode. It is False if `predict` runs some
-            layer in training mode, so that views must too.
+        forces_inference: Whether views run every layer in inference mode. It is False if `predict`
+            runs some layer in training mode, so that views must too.
         obstacle: Why no view gives what `predict` gives; then only Keras can run the model.
     """
 
     model: keras.Model
-    has_step: bool = False
+    has_own_step: bool = False
     on_host: Callable[[Tree], Tree] | None = None
     in_program: Callable[[Tree], Tree] | None = None
     finish: Callable[[Tree, Tree], Tree] | None = None
     is_random: bool = False
-    keeps_batches: bool = False
-    pinned: bool = True
+    depends_on_batch: bool = False
+    forces_inference: bool = True
     obstacle: Exception | None = None
 
     @property
     def is_for_keras(self) -> bool:
         """Whether the outputs of `predict` must come from Keras, in its own batches."""
-        return self.obstacle is not None or self.keeps_batches
+        return self.obstacle is not None or self.depends_on_batch
 
     @property
     def takes_declared_inputs(self) -> bool:
         """Whether `predict` hands its inputs straight to the model."""
-        return not (self.has_step or self.in_program or self.on_host)
+        return not (self.has_own_step or self.in_program or self.on_host)
 
     def select(self, batch: Tree) -> Tree:
         """Pick the arrays that the model reads from a batch, and check their declared shapes."""
@@ -76,9 +76,9 @@ class Route:
 
     def call(self, copy: keras.Model, entered: Tree) -> Tree:
         """Inside a program: the outputs of a view of the model."""
-        if not self.has_step:
+        if not self.has_own_step:
             has_flag = "training" in inspect.signature(self.model.call).parameters
-            return copy(entered, **{"training": False} if self.pinned or has_flag else {})
+            return copy(entered, **{"training": False} if self.forces_inference or has_flag else {})
         # JAX's step would open a scope of its own, to give the variables the values that they have.
         override(copy, stateless_call=lambda _, state, *a, **k: (copy(*a, **k), state))
         return backend.call_step(copy, entered)
@@ -106,7 +106,7 @@ class Route:
                 "such flag.",
                 stacklevel=2,
             )
-        elif self.keeps_batches:
+        elif self.depends_on_batch:
             warnings.warn(
                 f"What {self.model.name!r} predicts for a row depends on the other rows of its "
                 "batch, as under BatchNormalization with training=True. So do its scores, which "
@@ -117,7 +117,7 @@ class Route:
     @property
     def _declaring(self) -> keras.Model | None:
         """The model whose declared inputs a program takes; None if preprocessing comes first."""
-        return None if self.has_step or self.in_program else self.model
+        return None if self.has_own_step or self.in_program else self.model
 
 
 def overrides(model: keras.Layer, *names: str) -> bool:
@@ -147,7 +147,7 @@ def find(model: keras.Model, rows: Tree, known: Route | None) -> tuple[Route, Tr
 
     A route that is `known` from other inputs is kept if it still agrees.
     """
-    plain = Route(model, has_step=overrides(model, "predict_step"))
+    plain = Route(model, has_own_step=overrides(model, "predict_step"))
     own_predict = has_own_predict(model)
     given = inputs.cast(None, rows) if own_predict else plain.prepare(plain.select(rows))
     try:
@@ -206,8 +206,8 @@ def _reference(plain: Route, given: Tree, calls: int = 1) -> tuple[Tree, bool]:
     if has_own_predict(model):
         return _as_arrays(_call_predict(model, given)), False
     if not all(layer.built for layer in all_layers(model)):  # as the first `predict` would
-        _call_predict(model, given) if plain.has_step else model(given, training=False)
-    step = backend.call_step if plain.has_step else replace(plain, pinned=False).call
+        _call_predict(model, given) if plain.has_own_step else model(given, training=False)
+    step = backend.call_step if plain.has_own_step else replace(plain, forces_inference=False).call
     with Watcher() as watcher:
         outputs = [step(model, backend.to_tensors(given)) for _ in range(calls)]
     return _as_arrays(outputs[-1]), watcher.take().drew
@@ -230,7 +230,7 @@ def _checked(
 
     def run(way: Route, raw: Tree = rows) -> tuple[Tree, bool]:
         prepared = way.prepare(way.select(raw))
-        forward = way.forward(view(model, pinned=way.pinned))
+        forward = way.forward(view(model, pinned=way.forces_inference))
         with Watcher() as watcher:
             outputs, has_drawn = forward(backend.to_tensors(prepared)), watcher.take().drew
         outputs = _as_arrays(outputs)
@@ -246,15 +246,15 @@ def _checked(
             raise ValueError(_difference(found, expected))
         return replace(route, is_random=True)
     if not agrees:  # perhaps some layer is called with training=True, as BatchNormalization may be
-        as_called = replace(route, pinned=False, keeps_batches=True)
+        as_called = replace(route, forces_inference=False, depends_on_batch=True)
         if not agree(run(as_called)[0], expected, tolerance):
             raise ValueError(_difference(found, expected))
         return as_called
-    has_own_code = route.has_step or any(map(closures.has_own_code, all_layers(model)))
+    has_own_code = route.has_own_step or any(map(closures.has_own_code, all_layers(model)))
     if has_own_code and trees.count_rows(rows) > 1:  # does the first row mind its neighbours?
         alone, _ = run(route, trees.take_rows(rows, [0] * trees.count_rows(rows)))
         if not agree(trees.take_rows(alone, [0]), trees.take_rows(found, [0]), tolerance):
-            return replace(route, keeps_batches=True)
+            return replace(route, depends_on_batch=True)
     return route
 
 

@@ -1,6 +1,7 @@
 """Draw samples from a model in compiled passes of a size that suits the machine."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -23,6 +24,26 @@ from uncertainty_suite.quantifiers.reduction import Reduction
 
 _MOST_BUDGETS = 4  # an activation may hold so many element budgets; more samples take more passes
 _TRIES_FOR_RARE_NOISE = 512
+
+
+class Job(NamedTuple):
+    """The samples to draw for one batch. `key`, `rows` and `samples` alone decide their noise.
+
+    Attributes:
+        inputs: A prepared batch.
+        key: From `noise.key_of`.
+        rows: The positions of its rows in the whole input. With None, all rows get the same masks.
+        samples: The numbers of the samples.
+        point: Whether the prediction without noise is wanted too.
+        pad_to: As in `Batch`.
+    """
+
+    inputs: Tree
+    key: np.ndarray
+    rows: np.ndarray | None
+    samples: range
+    point: bool = False
+    pad_to: int | None = None
 
 
 class Sampler:
@@ -108,7 +129,7 @@ class Sampler:
 
     def batch_size(self, example: Tree, num_samples: int) -> int:
         """How many inputs like `example` to take at a time."""
-        if self._route.keeps_batches:
+        if self._route.depends_on_batch:
             return KERAS_BATCH_SIZE
         plan = self.plan(example)
         per_pass = self._samples_per_pass(plan, 1, num_samples)
@@ -119,21 +140,9 @@ class Sampler:
         elements = self.plan(example).output_width * rows * num_samples
         return elements <= _MOST_BUDGETS * sizes.element_budget()
 
-    def draw(
-        self,
-        batch: Tree,
-        key: np.ndarray,
-        rows: np.ndarray | None,
-        samples: range,
-        point: bool = False,
-        pad_to: int | None = None,
-    ) -> Drawn:
-        """Run a prepared batch.
-
-        The noise depends on `key`, on the numbers of the `samples`, and on the `rows` that the
-        batch has in the whole input. Without `rows`, all rows get the same masks.
-        """
-        size, one_pass = self._passes(batch, key, rows, samples, point, pad_to)
+    def draw(self, job: Job) -> Drawn:
+        """Run the job, and return arrays. Only one pass at a time takes memory on the device."""
+        samples, (size, one_pass) = job.samples, self._passes(job)
         first = one_pass(0).result()
         if size == len(samples):
             return first
@@ -146,18 +155,9 @@ class Sampler:
                 whole[:, start : start + size] = piece[:, : len(samples) - start]
         return first._replace(samples=drawn)
 
-    def start(
-        self,
-        batch: Tree,
-        key: np.ndarray,
-        rows: np.ndarray | None,
-        samples: range,
-        point: bool = False,
-        pad_to: int | None = None,
-        reduction: Reduction | None = None,
-    ) -> Started:
-        """`draw`, but the samples stay on the device, where they may go through a `reduction`."""
-        size, one_pass = self._passes(batch, key, rows, samples, point, pad_to)
+    def start(self, job: Job, reduction: Reduction | None = None) -> Started:
+        """Start the job, and leave its samples on the device, where a `reduction` scores them."""
+        samples, (size, one_pass) = job.samples, self._passes(job)
         if size == len(samples):
             return one_pass(0, reduction)
         first, *others = (one_pass(start).tensors for start in range(0, len(samples), size))
@@ -167,7 +167,7 @@ class Sampler:
         )
         drawn = first._replace(samples=joined)
         tensors = self.reduce(drawn, reduction).tensors if reduction else drawn
-        return Started(tensors, trees.count_rows(batch))
+        return Started(tensors, trees.count_rows(job.inputs))
 
     def reduce(self, drawn: Drawn, reduction: Reduction) -> Started:
         """Start a reduction of samples that several passes have left on the device."""
@@ -204,16 +204,9 @@ class Sampler:
 
         return trace
 
-    def _passes(
-        self,
-        batch: Tree,
-        key: np.ndarray,
-        rows: np.ndarray | None,
-        samples: range,
-        point: bool,
-        pad_to: int | None,
-    ) -> tuple[int, Callable[..., Started]]:
+    def _passes(self, job: Job) -> tuple[int, Callable[..., Started]]:
         """The samples in each pass, and a function that starts the pass from a given sample on."""
+        batch, key, rows, samples, point, pad_to = job
         count = trees.count_rows(batch)
         size = self._samples_per_pass(self.plan(batch), pad_to or count, len(samples))
         numbers = np.zeros(count, np.int32) if rows is None else rows.astype(np.int32)
@@ -263,7 +256,7 @@ class Sampler:
         if not self._has_shown_noise:
             rows = self._network.prepare(self._network.example)
             draws = (
-                trees.leaves(self.draw(rows, key_of(0), None, range(each, each + 1)).samples)
+                trees.leaves(self.draw(Job(rows, key_of(0), None, range(each, each + 1))).samples)
                 for each in range(_TRIES_FOR_RARE_NOISE)
             )
             first = next(draws)

@@ -16,10 +16,9 @@ from uncertainty_suite.calibration.scalers import Scaler
 from uncertainty_suite.guard.running import Reading
 from uncertainty_suite.guard.verdict import Fields
 from uncertainty_suite.metrics.layout import IGNORED, nothing_counts, position_labels
-from uncertainty_suite.quantifiers import Head, Quantifier
+from uncertainty_suite.quantifiers import Head, Quantifier, Scorer
 from uncertainty_suite.quantifiers.arrays import Array, namespace
 from uncertainty_suite.quantifiers.classification import MaxSoftmax
-from uncertainty_suite.quantifiers.scoring import Scorer
 
 # The candidates, simplest first, each with the standard errors by which it must beat the best so
 # far. The last two can change a predicted class, so they need clear evidence.

@@ -17,9 +17,8 @@ from uncertainty_suite.metrics.layout import layout_of
 from uncertainty_suite.models.predictor import decide_heads
 from uncertainty_suite.models.request import Request
 from uncertainty_suite.models.stochastic import as_predictor
-from uncertainty_suite.quantifiers import Head
+from uncertainty_suite.quantifiers import Head, Scorer
 from uncertainty_suite.quantifiers.base import NoNoiseError
-from uncertainty_suite.quantifiers.scoring import Scorer
 
 
 def find_head(guard: GuardState, rows: Tree, y: np.ndarray) -> tuple[Head, bool]:

@@ -18,6 +18,7 @@ from uncertainty_suite.features import Activations, NotApplicable
 from uncertainty_suite.guard.wrapped import keras_model_of
 from uncertainty_suite.models import LazyEnsemble
 from uncertainty_suite.models.derived import Derived
+from uncertainty_suite.models.laplace import LastLayerLaplace, rows_for_a_pass
 from uncertainty_suite.models.request import Request
 from uncertainty_suite.models.sampled import Stochastic
 from uncertainty_suite.models.stochastic import as_predictor
@@ -188,12 +189,14 @@ class Runner:
             yield results, batch.valid
 
     def _batch_size(self, network: Network, source: Source) -> int:
-        size = network.batch_size(source)
-        if self._request.samples and isinstance(self._predictor, Stochastic):
+        request, size = self._request, network.batch_size(source)
+        if request.samples and isinstance(self._predictor, Stochastic):
             sampler = Sampler.of(network, self._predictor.choice())
-            size = sampler.batch_size(network.row_like(source), self._request.num_samples)
-        elif self._request.samples or isinstance(self._model, Derived):
-            size = min(size, max(_BUDGETS_FOR_SAMPLES * size // self._request.num_samples, 1))
+            size = sampler.batch_size(network.row_like(source), request.num_samples)
+        elif isinstance(self._model, LastLayerLaplace):  # only its last layer is sampled
+            size = rows_for_a_pass(self._model, source, request)
+        elif request.samples or isinstance(self._model, Derived):
+            size = min(size, max(_BUDGETS_FOR_SAMPLES * size // request.num_samples, 1))
         return min([size, *(monitor.rows_for_a_pass(source) for monitor in self._monitors)])
 
     def _on_host(

@@ -10,10 +10,9 @@ from uncertainty_suite.core import trees
 from uncertainty_suite.guard.running import Reading
 from uncertainty_suite.guard.verdict import Fields
 from uncertainty_suite.metrics.inputs import as_targets
-from uncertainty_suite.quantifiers import Head, Quantifier
+from uncertainty_suite.quantifiers import Head, Quantifier, Scorer
 from uncertainty_suite.quantifiers.arrays import Array, cast_like, namespace
 from uncertainty_suite.quantifiers.distributions import moments
-from uncertainty_suite.quantifiers.scoring import Scorer
 
 
 class Estimate(NamedTuple):

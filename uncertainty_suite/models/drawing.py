@@ -10,9 +10,10 @@ from uncertainty_suite.core.progress import Advance
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.engine import Network, Sampler, backend, key_of
-from uncertainty_suite.engine.network import Batch
+from uncertainty_suite.engine.batches import Batch
+from uncertainty_suite.engine.noisy_view import Drawn
 from uncertainty_suite.engine.programs import Started
-from uncertainty_suite.engine.sampler import Drawn
+from uncertainty_suite.engine.sampler import Job
 from uncertainty_suite.models.predictor import Chunk
 from uncertainty_suite.models.request import Request
 from uncertainty_suite.quantifiers.arrays import namespace
@@ -68,7 +69,7 @@ class Drawing:
     def _rule(self, reduction: Reduction) -> StoppingRule | None:
         """The stopping rule, unless there is none or it could save nothing."""
         tolerance = self._request.tolerance
-        if tolerance is None or not self._count or self._network.route.keeps_batches:
+        if tolerance is None or not self._count or self._network.route.depends_on_batch:
             return None
         plan = self._sampler.plan(self._example)
         rule = StoppingRule(
@@ -85,8 +86,7 @@ class Drawing:
 
     def _reduced(self, size: int, reduction: Reduction) -> Iterator[Chunk]:
         def start(batch: Batch) -> Started:
-            arguments = self._arguments(batch, slice(None), range(self._count))
-            return self._sampler.start(*arguments, reduction)
+            return self._sampler.start(self._job(batch, slice(None), range(self._count)), reduction)
 
         reduced = self._network.map(start, self._source, size, self._request.handles_nan)
         for found, batch in reduced:
@@ -116,7 +116,7 @@ class Drawing:
             is_last = samples.stop == self._count
             scoring, valid = reduction if is_last else with_errors, batch.valid[active]
             if on_device:
-                new = self._sampler.start(*self._arguments(batch, active, samples)).tensors
+                new = self._sampler.start(self._job(batch, active, samples)).tensors
                 drawn = _joined(drawn, kept, new, _rows_to_score(len(active), batch))
                 reduced = Started(self._sampler.reduce(drawn, scoring).tensors, len(active))
                 pairs = scoring.finish(reduced.result(), valid, batch.rows.start)
@@ -134,20 +134,18 @@ class Drawing:
             active = active[kept]
         return results
 
-    def _arguments(
-        self, batch: Batch, at: Any, samples: range
-    ) -> tuple[Tree, np.ndarray, Any, range, bool, int | None]:
-        """The arguments of `Sampler.draw` for the rows `at`. Only the first round has the point."""
+    def _job(self, batch: Batch, at: Any, samples: range) -> Job:
+        """What to draw for the rows `at` of a batch. Only the first round has the point."""
         request, is_first = self._request, not samples.start
         rows = None if request.shared_masks else np.arange(batch.rows.start, batch.rows.stop)[at]
         inputs, pad_to = trees.take_rows(batch.inputs, at), batch.pad_to if is_first else None
-        return inputs, self._key, rows, samples, request.point and is_first, pad_to
+        return Job(inputs, self._key, rows, samples, request.point and is_first, pad_to)
 
     def _draw(self, batch: Batch, at: Any, samples: range) -> Drawn:
         """Bring samples to the host, and apply whatever the model's own `predict` adds to them."""
         network = self._network
-        drawn = self._sampler.draw(*self._arguments(batch, at, samples))
-        if network.route.finish is None and network.route.pinned:
+        drawn = self._sampler.draw(self._job(batch, at, samples))
+        if network.route.finish is None and network.route.forces_inference:
             return drawn
         raw = trees.take_rows(batch.raw, at)
         each = [

@@ -14,7 +14,7 @@ from uncertainty_suite.core.progress import Advance
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.engine import Network, backend, internals, programs
-from uncertainty_suite.engine.network import Batch
+from uncertainty_suite.engine.batches import Batch
 from uncertainty_suite.engine.programs import Started
 from uncertainty_suite.models.predictor import Chunk, Outputs, Predictor
 from uncertainty_suite.models.request import Request

@@ -17,8 +17,8 @@ from uncertainty_suite.core.registry import spelling
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.engine import Network, backend, key_of, noise, sizes
+from uncertainty_suite.engine.batches import Batch
 from uncertainty_suite.engine.linear_head import LinearHead
-from uncertainty_suite.engine.network import Batch
 from uncertainty_suite.metrics.inputs import as_labels, as_targets
 from uncertainty_suite.models.derived import Derived
 from uncertainty_suite.models.keras_models import traced_outputs
@@ -180,8 +180,6 @@ class LastLayerLaplace(Derived):
     def run(self, source: Source, request: Request) -> Outputs:
         network, key = Network.of(self.model), key_of(request.seed)
         linear, sampling = LinearHead.of(network), self._sampling(request)
-        width = max(sampling.samples * linear.units, self.posterior_.basis[0].size)
-
         factors = backend.to_tensors(self.posterior_.spread.factors)
 
         def numbered(batch: Batch) -> tuple[Tree, ...]:
@@ -189,7 +187,7 @@ class LastLayerLaplace(Derived):
             return (batch.inputs, rows), key, factors
 
         head = Head.GAUSSIAN if sampling.as_gaussians else Head(self.head_)
-        size = min(network.batch_size(source), sizes.rows_for_a_pass(width))
+        size = rows_for_a_pass(self, source, request)
         build = functools.partial(sampling.function, linear)
         return traced_outputs(network, sampling, build, source, request, head, size, numbered)
 
@@ -230,6 +228,13 @@ class LastLayerLaplace(Derived):
 
     def _restore(self, learned: dict[str, Any]) -> None:
         super()._restore(learned | {"posterior_": Posterior(**learned["posterior_"])})
+
+
+def rows_for_a_pass(laplace: LastLayerLaplace, source: Source, request: Request) -> int:
+    """A batch size that suits the network, the samples of its outputs, and the posterior."""
+    network, samples = Network.of(laplace.model), request.num_samples if request.samples else 0
+    width = max(samples * LinearHead.of(network).units, laplace.posterior_.basis[0].size)
+    return min(network.batch_size(source), sizes.rows_for_a_pass(width))
 
 
 class _Sampling(NamedTuple):

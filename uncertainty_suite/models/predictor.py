@@ -13,11 +13,11 @@ from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
 from uncertainty_suite.data.source import KERAS_BATCH_SIZE
 from uncertainty_suite.models.request import Request
-from uncertainty_suite.quantifiers import Head
+from uncertainty_suite.quantifiers import Head, Scorer
 from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES, QuantifierLike
 from uncertainty_suite.quantifiers.reduction import Reduction
 from uncertainty_suite.quantifiers.result import Arrays, Quantified, Results
-from uncertainty_suite.quantifiers.scoring import OutputKey, Padding, Pair, Scorer, Wanted
+from uncertainty_suite.quantifiers.scoring import OutputKey, Padding, Pair, Wanted
 
 
 class Chunk(NamedTuple):

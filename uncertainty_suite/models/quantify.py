@@ -15,10 +15,9 @@ from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.layers.noise import register
 from uncertainty_suite.models import traced
 from uncertainty_suite.models.request import Request
-from uncertainty_suite.quantifiers import Head
+from uncertainty_suite.quantifiers import Head, Scorer, is_named
 from uncertainty_suite.quantifiers.arrays import Array, at_least_single, finite_rows, is_float, only
-from uncertainty_suite.quantifiers.base import is_named
-from uncertainty_suite.quantifiers.scoring import Scorer, Wanted
+from uncertainty_suite.quantifiers.scoring import Wanted
 
 
 @register

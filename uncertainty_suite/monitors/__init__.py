@@ -32,6 +32,7 @@ from uncertainty_suite.monitors.quantifier import QuantifierMonitor
 from uncertainty_suite.monitors.ranges import Box, FeatureCluster, Gauss, GaussOne, Gram
 from uncertainty_suite.monitors.registry import get, load, names
 from uncertainty_suite.monitors.scoring import fit_all, score_all
+from uncertainty_suite.monitors.scoring import prefetch as prefetch
 from uncertainty_suite.monitors.shaping import DICE, AshB, AshP, AshRand, AshS, ReAct, Scale
 from uncertainty_suite.monitors.thresholds import threshold_at
 

@@ -8,9 +8,8 @@ from keras import ops
 
 from uncertainty_suite.core import trees
 from uncertainty_suite.engine.pooling import masked_mean
-from uncertainty_suite.features import Layers, Reduced
+from uncertainty_suite.features import Layers, Reduced, Signal
 from uncertainty_suite.features.logits import energy
-from uncertainty_suite.features.signals import Signal
 from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.distances import (
     distance,

@@ -17,9 +17,7 @@ from uncertainty_suite.core.checks import check_fraction
 from uncertainty_suite.core.conventions import CURRENT
 from uncertainty_suite.core.progress import bars_labelled
 from uncertainty_suite.data import Source
-from uncertainty_suite.features import Activations
-from uncertainty_suite.features.extractor import Extractor
-from uncertainty_suite.features.signals import Signal
+from uncertainty_suite.features import Activations, Extractor, Signal
 from uncertainty_suite.monitors import program, scoring, thresholds
 from uncertainty_suite.monitors.configurable import check_flag
 from uncertainty_suite.monitors.formula import prepared_for

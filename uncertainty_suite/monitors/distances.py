@@ -13,10 +13,9 @@ import numpy as np
 from scipy.linalg import lapack
 
 from uncertainty_suite.core.checks import check_count
-from uncertainty_suite.features import Layers, NotApplicable, Reduced
+from uncertainty_suite.features import Layers, NotApplicable, Reduced, Signal
 from uncertainty_suite.features.logits import energy
 from uncertainty_suite.features.probes import after_step
-from uncertainty_suite.features.signals import Signal
 from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.bounds import FloatBounds, IntegerBounds, ListOfBounds
 from uncertainty_suite.monitors.numerics import (

@@ -17,7 +17,7 @@ from keras import ops
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.engine import backend
-from uncertainty_suite.features.block import Block
+from uncertainty_suite.features import Block
 from uncertainty_suite.monitors.numerics import LastStep, widest_row
 from uncertainty_suite.quantifiers.arrays import Array, finite_rows
 from uncertainty_suite.quantifiers.reduction import attributes_read

@@ -134,7 +134,7 @@ def rows_for_a_pass(formulas: Sequence[Formula], source: Source, wish: int | Non
     """The batch size: the network's own or the user's `wish`, unless a formula needs a smaller."""
     network = formulas[0].extractor.network
     size = wish or network.batch_size(source)
-    if size == 1 or network.route.keeps_batches:
+    if size == 1 or network.route.depends_on_batch:
         return size
     return min(size, sizes.rows_within_budget(min(max(f.width for f in formulas), _WIDEST)))
 

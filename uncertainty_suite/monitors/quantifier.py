@@ -20,10 +20,9 @@ from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.configurable import check_flag
 from uncertainty_suite.monitors.parameters import tunable
 from uncertainty_suite.monitors.program import Tracer, Watched, infinite_unless_finite
-from uncertainty_suite.quantifiers import Head
+from uncertainty_suite.quantifiers import Head, Scorer, is_named
 from uncertainty_suite.quantifiers.arrays import Array, at_least_single, cast_like, finite_rows
-from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES, QuantifierLike, is_named
-from uncertainty_suite.quantifiers.scoring import Scorer
+from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES, QuantifierLike
 
 
 class QuantifierMonitor(Monitor):

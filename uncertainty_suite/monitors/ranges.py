@@ -16,8 +16,7 @@ from keras import ops
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.core.trees import FLOAT32_MAX
-from uncertainty_suite.features import Activation, Layers
-from uncertainty_suite.features.signals import Signal
+from uncertainty_suite.features import Activation, Layers, Signal
 from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.bounds import FloatBounds, IntegerBounds, ListOfBounds
 from uncertainty_suite.monitors.distances import Layerwise

@@ -11,10 +11,7 @@ from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.core.columns import Columns, columns_of
 from uncertainty_suite.core.progress import bars_labelled
 from uncertainty_suite.data import Source
-from uncertainty_suite.features import Activations, NotApplicable
-from uncertainty_suite.features.block import Block
-from uncertainty_suite.features.extractor import Extractor
-from uncertainty_suite.features.signals import Signal
+from uncertainty_suite.features import Activations, Block, Extractor, NotApplicable, Signal
 from uncertainty_suite.monitors import program
 from uncertainty_suite.monitors.formula import Prepared
 from uncertainty_suite.monitors.threads import one_blas_thread

@@ -10,10 +10,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from uncertainty_suite.core.checks import check_count
-from uncertainty_suite.features import Activation, NotApplicable
+from uncertainty_suite.features import Activation, NotApplicable, Signal
 from uncertainty_suite.features.logits import energy
 from uncertainty_suite.features.probes import logits_after
-from uncertainty_suite.features.signals import Signal
 from uncertainty_suite.monitors.base import Monitor
 from uncertainty_suite.monitors.bounds import FloatBounds, IntegerBounds
 from uncertainty_suite.monitors.numerics import largest

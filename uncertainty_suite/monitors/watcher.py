@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 from uncertainty_suite.core import streams
 from uncertainty_suite.core.columns import Columns, columns_to_match
 from uncertainty_suite.core.fingerprint import Fingerprint
-from uncertainty_suite.features import Activations
-from uncertainty_suite.features.extractor import Extractor
+from uncertainty_suite.features import Activations, Extractor
 from uncertainty_suite.monitors.configurable import Configurable
 from uncertainty_suite.quantifiers.arrays import SameArray
 

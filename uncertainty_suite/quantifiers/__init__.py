@@ -1,6 +1,7 @@
 """Formulas that turn a model's outputs into a prediction and a score. They need no Keras."""
 
 from uncertainty_suite.quantifiers.base import Quantifier, get, names, register
+from uncertainty_suite.quantifiers.base import is_named as is_named
 from uncertainty_suite.quantifiers.classification import (
     DeepGini,
     MaxSoftmax,
@@ -21,6 +22,7 @@ from uncertainty_suite.quantifiers.regression import (
     TotalVariance,
 )
 from uncertainty_suite.quantifiers.result import Quantified
+from uncertainty_suite.quantifiers.scoring import Scorer as Scorer
 from uncertainty_suite.quantifiers.scoring import quantify
 
 __all__ = [

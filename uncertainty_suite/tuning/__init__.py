@@ -8,6 +8,7 @@ from uncertainty_suite.monitors.bounds import (
     UniqueList,
 )
 from uncertainty_suite.tuning.objectives import Detection
+from uncertainty_suite.tuning.objectives import named_objective as named_objective
 from uncertainty_suite.tuning.searches import GradientSearch, GridSearch, RandomSearch
 from uncertainty_suite.tuning.study import Study
 from uncertainty_suite.tuning.trade_offs import pareto

@@ -12,7 +12,7 @@ from uncertainty_suite.core import trees
 from uncertainty_suite.data.datasets import Split
 from uncertainty_suite.data.images import PixelRange
 from uncertainty_suite.data.source import fits
-from uncertainty_suite.features.extractor import Extractor
+from uncertainty_suite.features import Extractor
 
 FGSM_STEP = 0.1
 

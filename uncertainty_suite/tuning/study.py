@@ -17,9 +17,8 @@ from uncertainty_suite.core.progress import bars_labelled
 from uncertainty_suite.core.registry import spelling
 from uncertainty_suite.data.datasets import Split
 from uncertainty_suite.data.loading import load_dataset
-from uncertainty_suite.features.extractor import Extractor
-from uncertainty_suite.monitors import Monitor
-from uncertainty_suite.monitors.scoring import prefetch
+from uncertainty_suite.features import Extractor
+from uncertainty_suite.monitors import Monitor, prefetch
 from uncertainty_suite.tuning import inputs
 
 FGSM = "WrongPrediction/FGSM"

@@ -171,7 +171,7 @@ class NetworkReader(RowReader):
 
     @property
     def _extractor(self) -> Any:
-        from uncertainty_suite.features.extractor import Extractor
+        from uncertainty_suite.features import Extractor
 
         return Extractor.of(self.model, self.from_logits, self.handles_nan)
 

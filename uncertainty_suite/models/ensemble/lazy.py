@@ -25,9 +25,10 @@ from uncertainty_suite.models.ensemble.workers import POOL
 from uncertainty_suite.models.mean import predict_mean
 from uncertainty_suite.models.predictor import Outputs, Predictor, Tracer
 from uncertainty_suite.models.request import Request
+from uncertainty_suite.quantifiers import Scorer
 from uncertainty_suite.quantifiers.heads import Head
 from uncertainty_suite.quantifiers.result import Arrays, Results
-from uncertainty_suite.quantifiers.scoring import Scorer, Wanted, as_outputs, quantify
+from uncertainty_suite.quantifiers.scoring import Wanted, as_outputs, quantify
 
 Report = TypeVar("Report")
 Where = tuple[int | None, Context | None, Executor | None]

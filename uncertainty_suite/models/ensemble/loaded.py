@@ -76,7 +76,7 @@ def _pass_of(network: Network, example: Tree) -> Callable[[Tree], tuple[Tree, li
 
     def run(inputs: Tree) -> tuple[Tree, list[Any]]:
         # A new view for each call, since Keras loads a file's weights after it builds the graph.
-        copy = view(network.model, None, route.pinned)
+        copy = view(network.model, None, route.forces_inference)
         entered = route.enter(route.exported(route.select(inputs)))
         outputs = route.call(copy, entered)
         return outputs, padding.of_outputs(network.model, entered, outputs)

@@ -17,9 +17,9 @@ from uncertainty_suite.core import trees
 from uncertainty_suite.core.files import PathLike
 from uncertainty_suite.models import StochasticMode
 from uncertainty_suite.models.keras_models import KerasPredictor
+from uncertainty_suite.quantifiers import Scorer
 from uncertainty_suite.quantifiers.heads import Head
 from uncertainty_suite.quantifiers.result import Results
-from uncertainty_suite.quantifiers.scoring import Scorer
 
 __all__ = [
     "Stochastic",
