@@ -240,3 +240,14 @@ def test_many_rows_are_calibrated_in_a_program_as_few_are_without(guard, toy, mi
     compiled = copy.copy(guard).calibrate(*toy.draw(2000, 2))
     assert compiled.monitor_.threshold == pytest.approx(guard.monitor_.threshold, rel=1e-4)
     assert_same(compiled.predict(mixed), guard.predict(mixed))
+
+
+def test_rounding_does_not_reject_the_rows_that_tie_with_a_threshold():
+    """Few rows are calibrated in NumPy, but `predict` is compiled, and so rounds differently."""
+    keras.utils.set_random_seed(0)
+    hidden = [keras.layers.Dense(64, "relu") for _ in range(2)]
+    model = keras.Sequential([keras.Input((6,)), *hidden, keras.layers.Dense(3, "softmax")])
+    for rng in map(np.random.default_rng, range(3)):
+        x, y = np.tile(rng.normal(size=(8, 6)), (50, 1)), rng.integers(3, size=400)
+        guard = us.Guard(model, monitor="rmd", max_error=0.9).calibrate(x, y)
+        assert guard.predict(x[:8]).accepted.all()

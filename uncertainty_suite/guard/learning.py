@@ -23,12 +23,12 @@ from uncertainty_suite.guard.state import GuardState, request_of
 from uncertainty_suite.guard.verdict import Fields
 from uncertainty_suite.monitors import Monitor
 from uncertainty_suite.monitors.error_size import ErrorSize
-from uncertainty_suite.monitors.thresholds import set_learned_threshold, threshold_at
+from uncertainty_suite.monitors.thresholds import clear_of_ties, set_learned_threshold, threshold_at
 from uncertainty_suite.quantifiers import Head
 from uncertainty_suite.quantifiers.arrays import finite_rows
 
-# A score differs by this share between batch sizes and runtimes. The threshold lies as far above
-# the score that gave it, so that rounding does not turn rows that tie with it into alarms.
+# A score differs by this share between batch sizes and runtimes. The threshold lies at least as far
+# above the score that gave it, so that rounding does not turn rows that tie with it into alarms.
 _ROUNDING = 1e-5
 
 
@@ -140,7 +140,8 @@ def _set_alarm(monitor: Monitor, scores: np.ndarray, false_alarm_rate: float) ->
     The row whose score became the threshold is not among them, as it was picked for that score.
     """
     threshold = threshold_at(scores, false_alarm_rate)
-    set_learned_threshold(monitor, threshold + _ROUNDING * abs(threshold))
+    raised = max(threshold + _ROUNDING * abs(threshold), clear_of_ties(threshold, scores))
+    set_learned_threshold(monitor, raised)
     passed = ~monitor.alarms(scores)
     passed[np.argmax(scores == threshold)] = False
     return passed
@@ -159,4 +160,6 @@ def _fit_abstainer(
     wrong = np.random.default_rng([guard.seed_ or 0, 1]).random(len(shares)) < shares
     counted = passed & ~np.isnan(shares)
     abstainer = Abstainer(max_error=guard.max_error, confidence=guard.confidence, seed=0)
-    return abstainer.fit_scores(scores[counted], wrong[counted])
+    abstainer.fit_scores(scores[counted], wrong[counted])
+    abstainer.threshold_ = clear_of_ties(abstainer.threshold_, scores[counted])
+    return abstainer

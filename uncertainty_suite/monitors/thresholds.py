@@ -52,16 +52,20 @@ def clear_of_ties(threshold: float, scores: np.ndarray, least: int = 2) -> float
     """Raise a threshold slightly if `least` scores are equal to it, but not up to the next score.
 
     A compiled program rounds differently from NumPy. Without this margin, a threshold that was set
-    in one of them could turn all the tied rows into alarms in the other.
+    in one of them could turn all the tied rows into alarms in the other. A score near 0 may be the
+    difference of large terms and have their error, so the margin also follows the scores' range.
 
-    >>> clear_of_ties(2.0, np.array([1.0, 2.0, 2.0, 3.0]))
-    2.00002
+    >>> clear_of_ties(0.0, np.array([-1.0, 0.0, 0.0, 1.0]))
+    0.001
     """
     if (tied := np.count_nonzero(scores == threshold)) < least:
         return threshold
     gap = scores[scores > threshold].min(initial=np.inf) - threshold
-    margin = 1e-5 if tied > 1 else 8e-7  # a single row gets only a few rounding steps
-    return float(threshold + min(margin * abs(threshold), gap / 2))
+    margin = 8e-7 * abs(threshold)  # a single row gets only a few rounding steps
+    if tied > 1:
+        lowest = scores.min(where=np.isfinite(scores), initial=threshold)
+        margin = max(1e-5 * abs(threshold), 1e-3 * (threshold - lowest))
+    return float(threshold + min(margin, gap / 2))
 
 
 def most_accurate_threshold(labels: ArrayLike, scores: np.ndarray) -> float:
