@@ -14,6 +14,7 @@ from uncertainty_suite.calibration.reader import Reader, check_position_options
 from uncertainty_suite.calibration.running import predictor_of
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_seed
+from uncertainty_suite.core.columns import columns_to_match
 from uncertainty_suite.core.fingerprint import Fingerprint
 from uncertainty_suite.core.fitted import Fitted
 from uncertainty_suite.metrics.layout import Layout
@@ -87,8 +88,7 @@ class Calibrator(Fitted):
             reader = self._reader(x)
             yield reader, reader.with_labels(labels)
             self.from_logits_ = reader.head.are_logits
-            if reader.takes_named_inputs and isinstance(self.columns_, list):
-                self.columns_ = None  # the model picks its own columns, and ignores the others
+            self.columns_ = columns_to_match(self.columns_, reader.example_inputs)
 
     def _reader_of_new_rows(self, x: Any) -> Reader:
         """A reader of new rows, which gives each the result that it would get alone."""

@@ -1,7 +1,7 @@
 """Open arrays of outputs, or run a model on its inputs, for a calibrator or a judgement."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NoReturn
 
@@ -32,7 +32,7 @@ class BaseReader:
         num_samples, batch_size, seed, from_logits, handles_nan, shared_masks, conventions: As in
             `predict_quantified`.
         by_keras: Run a plain model through Keras's own `predict`, to get the very same bits.
-        takes_named_inputs: Whether the model's inputs were found by name, once they have been read.
+        example_inputs: Some rows as the model gets them, once its inputs have been opened.
     """
 
     x: Any
@@ -46,7 +46,7 @@ class BaseReader:
     shared_masks: bool = False
     conventions: Conventions = CURRENT
     by_keras: bool = False
-    takes_named_inputs: bool = field(default=False, init=False)
+    example_inputs: Tree = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         self._predictor = predictor_of(self.model, self.by_keras)
@@ -113,7 +113,7 @@ class BaseReader:
             raise ValueError(
                 "The inputs must have at least one row. A generator is empty once it was read."
             )
-        self.takes_named_inputs = isinstance(source.example, Mapping)
+        self.example_inputs = source.example
         return source
 
     def _ready(self, request: Any) -> Any:

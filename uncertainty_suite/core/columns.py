@@ -16,13 +16,13 @@ def columns_of(x: Any) -> Columns:
     return {key: [*map(_storable, part.columns.tolist())] for key, part in _tables(x)} or None
 
 
-def columns_to_match(x: Any, example: Any) -> Columns:
-    """The columns of `x` that later inputs must have, given `example`, rows as the model gets them.
+def columns_to_match(columns: Columns, example: Any) -> Columns:
+    """Which of the `columns` of a fit later inputs must have.
 
     A model with named inputs picks its own columns from a DataFrame and ignores the others, so
-    then nothing needs matching.
+    then nothing needs matching. Such a model is known by `example`, some rows as it gets them.
     """
-    return None if _is_table(x) and isinstance(example, Mapping) else columns_of(x)
+    return None if isinstance(columns, list) and isinstance(example, Mapping) else columns
 
 
 def match_columns(x: Any, columns: Columns, what: str = "the inputs") -> Any:

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from uncertainty_suite.core import trees
-from uncertainty_suite.core.columns import columns_to_match
+from uncertainty_suite.core.columns import columns_of, columns_to_match
 from uncertainty_suite.core.display import describe
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.engine.taps import Tap
@@ -73,7 +73,7 @@ class Activations:
         self._keep_inputs = keep_inputs
         self._y = None if y is None else trees.to_numpy(y)
         self._made_for = self._extractor.fingerprint(quick=True)
-        self.columns = columns_to_match(x, self._source.example)
+        self.columns = columns_to_match(columns_of(x), self._source.example)
         self._cache = _Cache(Spill(memory_mb * 2**20))
 
     @classmethod

@@ -5,10 +5,10 @@
 """
 
 import copy
-from collections.abc import Mapping
 from typing import Any, Self
 
 from uncertainty_suite.core.checks import check_count
+from uncertainty_suite.core.columns import columns_to_match
 from uncertainty_suite.core.progress import Verbosity, bars_labelled
 from uncertainty_suite.guard import deciding, learning
 from uncertainty_suite.guard.evaluation import Evaluation
@@ -130,9 +130,7 @@ class Guard(GuardState):
         with self.fitting(x), bars_labelled("Calibrating the guard"):
             self._forget()
             source = as_predictor(self.model).open_inputs(x, request_of(self, samples=False), steps)
-            self.columns_ = known_columns or self.columns_
-            if isinstance(source.example, Mapping) and isinstance(self.columns_, list):
-                self.columns_ = None  # the model picks its own columns, and ignores the others
+            self.columns_ = columns_to_match(known_columns or self.columns_, source.example)
             rows = LabelledRows(source, y)
             learning.find_task(self, source.first_rows(), rows.y)
             self.monitor_ = new_monitor(self) if trained is None else copy.copy(trained)

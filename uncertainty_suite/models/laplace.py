@@ -1,7 +1,7 @@
 """A model's own doubt, from a Gaussian over the weights of its last layer."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, NamedTuple, Self
 
@@ -11,6 +11,7 @@ from keras import ops
 
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_number
+from uncertainty_suite.core.columns import columns_to_match
 from uncertainty_suite.core.fingerprint import Settings
 from uncertainty_suite.core.progress import Verbosity
 from uncertainty_suite.core.registry import spelling
@@ -124,8 +125,7 @@ class LastLayerLaplace(Derived):
         """
         with self.fitting(x):
             rows = LabelledRows(self.model, x, y, steps, batch_size, handles_nan)
-            if isinstance(rows.source.example, Mapping) and isinstance(self.columns_, list):
-                self.columns_ = None  # the model picks its own columns, and ignores the others
+            self.columns_ = columns_to_match(self.columns_, rows.source.example)
             linear, targets = LinearHead.of(Network.of(self.model)), rows.first_labels()
             head = linear.meaning(self.model, self.from_logits, self.multi_label, targets)
             is_unitwise = head in (Head.SIGMOID, Head.SIGMOID_LOGITS) or linear.units == 1

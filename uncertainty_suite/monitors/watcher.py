@@ -4,7 +4,7 @@ from dataclasses import field
 from typing import TYPE_CHECKING, Any
 
 from uncertainty_suite.core import streams
-from uncertainty_suite.core.columns import Columns, columns_to_match
+from uncertainty_suite.core.columns import Columns, columns_of, columns_to_match
 from uncertainty_suite.core.fingerprint import Fingerprint
 from uncertainty_suite.features import Activations, Extractor
 from uncertainty_suite.monitors.configurable import Configurable
@@ -74,7 +74,8 @@ class Watcher(Configurable):
     def _columns_to_match(self, x: Any) -> Columns:
         if isinstance(x, Activations):
             return x.columns
-        return columns_to_match(x, self.network.network.example if self.network.is_keras else None)
+        example = self.network.network.example if self.network.is_keras else None
+        return columns_to_match(columns_of(x), example)
 
     def _decide_on_logits(self, targets: Any) -> None:
         """Set `from_logits_` by the loss or these targets. If neither tells, it stays as it is."""

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.checks import check_fraction
+from uncertainty_suite.core.columns import columns_to_match
 from uncertainty_suite.core.fingerprint import Fingerprint
 from uncertainty_suite.core.fitted import Fitted
 from uncertainty_suite.core.progress import bars_labelled
@@ -86,8 +87,7 @@ class PerformanceEstimator(Fitted):
                 )
             self._rule = fit_rule(readings, labels, self.threshold)
             self.rows_ = len(readings)
-            if self._reader.takes_named_inputs:
-                self.columns_ = None  # the model picks its own columns, and ignores the others
+            self.columns_ = columns_to_match(self.columns_, self._reader.example_inputs)
         return self
 
     def estimate(self, x: Any) -> Estimate:

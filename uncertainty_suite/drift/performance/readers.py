@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -33,11 +33,12 @@ class RowReader(ABC):
     Attributes:
         reads: What it reads, in words.
         has_one_answer: False for several labels, tokens or pixels, whose outputs are then averaged.
+        example_inputs: After `fit`, inputs of no rows, in the structure that the model gets.
     """
 
     reads = ""
     has_one_answer = True
-    takes_named_inputs = False
+    example_inputs: Tree = None
 
     def __init__(self, model: Any, from_logits: bool | None, handles_nan: bool) -> None:
         self.model, self.from_logits, self.handles_nan = model, from_logits, handles_nan
@@ -53,7 +54,7 @@ class RowReader(ABC):
             raise ValueError(
                 f"Expected a label for each of {trees.count_rows(x)} rows, got {len(y)}."
             )
-        self.takes_named_inputs = isinstance(source.example, Mapping)
+        self.example_inputs = trees.take_rows(source.example, np.arange(0))
         return self._fit(x, y), y
 
     def read(self, x: Any) -> Iterator[Readings]:
