@@ -5,7 +5,6 @@ is that of the same loss on standardised targets, so a learning rate or a weight
 alike whatever the units are.
 """
 
-import inspect
 import math
 import warnings
 from collections.abc import Iterable
@@ -42,7 +41,7 @@ class _HeadLoss(keras.Loss):
 
     def __call__(self, y_true: Array, y_pred: Array, sample_weight: Array = None) -> Array:
         reduced, found = super().__call__, TrainingPass.behind(y_pred)
-        model = _model_in_training()
+        model = internals.model_in_training()
         if model is not None and model.loss is self:
             self._check_model(model)
         if found is None and model is not None:
@@ -181,22 +180,6 @@ class Pinball(_HeadLoss):
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"quantiles": list(self.quantiles)}
-
-
-def _model_in_training() -> keras.Model | None:
-    """The model whose `train_step` has called the loss, if any.
-
-    Keras tells a loss nothing of its caller, and gives no `training` flag to a subclassed model
-    whose `call` does not name it. So the call stack is searched for that public method, which a
-    model with a training step of its own has too.
-    """
-    frame = inspect.currentframe()
-    while frame is not None:
-        is_step = frame.f_code.co_name == "train_step"
-        if is_step and isinstance(model := frame.f_locals.get("self"), keras.Model):
-            return model
-        frame = frame.f_back
-    return None
 
 
 def _is_built_into_keras(given: Any) -> bool:

@@ -30,17 +30,32 @@ _CALL_CONTEXT, _GLOBAL_GENERATOR = "current_call_ctx", "global_seed_generator"
 _PLAIN_LOADERS = re.compile(r"keras\.src\.layers\.(layer|core|convolutional)\b")
 
 
+def model_in_training() -> keras.Model | None:
+    """For a loss that is running: the model whose `train_step` has called it, if any.
+
+    Keras tells a loss nothing of its caller, and gives no `training` flag to a subclassed model
+    whose `call` does not name it. A model with a training step of its own has that method too.
+    """
+    return next(_callers(keras.Model, "train_step"), None)
+
+
 def callbacks_beside(callback: keras.callbacks.Callback) -> list[keras.callbacks.Callback]:
     """For a callback whose hook is running: the very list of callbacks that Keras goes through.
 
     Keras tells a callback nothing about the others. If it was called by hand, it stands alone.
     """
-    frame: Any = sys._getframe()
-    while (frame := frame.f_back) is not None:
-        owner = frame.f_locals.get("self") if frame.f_code.co_name.startswith("on_") else None
-        if isinstance(owner, keras.callbacks.CallbackList) and callback in owner.callbacks:
-            return owner.callbacks
-    return [callback]
+    lists = (each.callbacks for each in _callers(keras.callbacks.CallbackList, "on_"))
+    return next((each for each in lists if callback in each), [callback])
+
+
+def _callers(kind: type, prefix: str) -> Iterator[Any]:
+    """The objects of this class that are in a method whose name starts so, innermost first."""
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        is_method = frame.f_code.co_name.startswith(prefix)
+        if is_method and isinstance(owner := frame.f_locals.get("self"), kind):
+            yield owner
+        frame = frame.f_back
 
 
 def compiled_metrics(model: keras.Model) -> list[Any]:
