@@ -12,11 +12,12 @@ import pandas as pd
 
 from uncertainty_suite.cli.arguments.shared import table_options
 from uncertainty_suite.core import trees
+from uncertainty_suite.core.display import as_columns
 from uncertainty_suite.core.files import PathLike, atomic_write
 from uncertainty_suite.core.registry import lookup
 from uncertainty_suite.data.cells import as_numbers
 from uncertainty_suite.data.files import read_data
-from uncertainty_suite.data.tables import as_columns, inert, write_table
+from uncertainty_suite.data.tables import inert, write_table
 
 _MOST_COLUMNS = 16_384  # what a spreadsheet can open
 _SUFFIXES = (".csv", ".tsv", ".npz")

@@ -1,6 +1,7 @@
 """How objects and results look in a terminal and in a notebook."""
 
 import html
+import math
 import textwrap
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -42,6 +43,13 @@ def frame_of(arrays: Mapping[str, Any], row_name: str = "input") -> "pd.DataFram
     if levels := [pd.RangeIndex(n, name=f"axis {i}") for i, n in enumerate(others, 1) if n != 1]:
         index = pd.MultiIndex.from_product([index, *levels])
     return pd.DataFrame({name: values.ravel() for name, values in columns.items()}, index)
+
+
+def as_columns(name: str, array: np.ndarray) -> dict[str, np.ndarray]:
+    """A column for each element of the array's rows: `name` if there is one, else `name_0`, ..."""
+    if math.prod(array.shape[1:]) == 1:
+        return {name: array.reshape(-1)}
+    return {"_".join(map(str, (name, *at))): array[:, *at] for at in np.ndindex(array.shape[1:])}
 
 
 def as_text(table: "pd.DataFrame", notes: Iterable[str] = ()) -> str:

@@ -3,7 +3,6 @@
 import csv
 import gzip
 import io
-import math
 import re
 import zipfile
 import zlib
@@ -85,13 +84,6 @@ def write_table(frame: pd.DataFrame, path: PathLike, missing: str = "") -> None:
     separator = "\t" if Path(path).suffix.lower() in (".tsv", ".tab") else ","
     with atomic_write(path) as partial:
         inert(frame).to_csv(partial, sep=separator, index=False, na_rep=missing, encoding="utf-8")
-
-
-def as_columns(name: str, array: np.ndarray) -> dict[str, np.ndarray]:
-    """A column for each element of the array's rows: `name` if there is one, else `name_0`, ..."""
-    if math.prod(array.shape[1:]) == 1:
-        return {name: array.reshape(-1)}
-    return {"_".join(map(str, (name, *at))): array[:, *at] for at in np.ndindex(array.shape[1:])}
 
 
 def inert(frame: pd.DataFrame) -> pd.DataFrame:

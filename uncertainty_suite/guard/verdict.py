@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from uncertainty_suite.core.display import as_html, as_text
+from uncertainty_suite.core.display import as_columns, as_html, as_text
 from uncertainty_suite.quantifiers.arrays import Array, is_float, only
 
 if TYPE_CHECKING:
@@ -96,8 +96,6 @@ class Verdict:
             holds that input's array.
         """
         import pandas as pd
-
-        from uncertainty_suite.data.tables import as_columns
 
         columns: dict[str, Any] = {}
         for name, array in self.to_dict().items():

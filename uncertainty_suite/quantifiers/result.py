@@ -6,7 +6,7 @@ import numpy as np
 import optree
 
 from uncertainty_suite.core import trees
-from uncertainty_suite.core.display import as_html
+from uncertainty_suite.core.display import as_columns, as_html
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -89,10 +89,8 @@ def _fits_in_columns(values: np.ndarray) -> bool:
 
 def _columns(name: str, values: np.ndarray) -> dict[str, np.ndarray]:
     flat = values.reshape(len(values), int(np.prod(values.shape[1:])))
-    if not _fits_in_columns(values):
-        if name != "score":
-            return {}
-        return {"mean_score": trees.row_means(flat), "max_score": np.fmax.reduce(flat, axis=1)}
-    if flat.shape[1] == 1:
-        return {name: flat[:, 0]}
-    return {f"{name}_{index}": column for index, column in enumerate(flat.T)}
+    if _fits_in_columns(values):
+        return as_columns(name, flat)
+    if name != "score":
+        return {}
+    return {"mean_score": trees.row_means(flat), "max_score": np.fmax.reduce(flat, axis=1)}
