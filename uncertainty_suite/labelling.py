@@ -52,9 +52,8 @@ def select(
         raise ValueError(f"Cannot pick {k} different rows of {len(values)}. Lower k.")
     rng = np.random.default_rng(check_seed(seed))
     with np.errstate(divide="ignore"):
-        log_scores = power * np.log(
-            values / 2 - min(values.min(), 0) / 2
-        )  # halved, against overflow
+        # Both are halved, so that their difference cannot overflow.
+        log_scores = power * np.log(values / 2 - min(values.min(), 0) / 2)
     if features is None:
         # The top k of log(score) + Gumbel noise are a draw without replacement.
         noise = rng.gumbel(size=len(values))

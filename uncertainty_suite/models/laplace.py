@@ -23,7 +23,7 @@ from uncertainty_suite.engine.linear_head import LinearHead
 from uncertainty_suite.metrics.inputs import as_labels, as_targets
 from uncertainty_suite.models.derived import Derived
 from uncertainty_suite.models.keras_models import traced_outputs
-from uncertainty_suite.models.labelled_rows import LabelledRows
+from uncertainty_suite.models.last_layer_rows import LastLayerRows
 from uncertainty_suite.models.posterior import Curvature, Posterior, Spread, tuned
 from uncertainty_suite.models.predictor import Outputs, Tracer
 from uncertainty_suite.models.request import Request
@@ -124,7 +124,7 @@ class LastLayerLaplace(Derived):
                 rows, or if a row holds NaN.
         """
         with self.fitting(x):
-            rows = LabelledRows(self.model, x, y, steps, batch_size, handles_nan)
+            rows = LastLayerRows(self.model, x, y, steps, batch_size, handles_nan)
             self.columns_ = columns_to_match(self.columns_, rows.source.example)
             linear, targets = LinearHead.of(Network.of(self.model)), rows.first_labels()
             head = linear.meaning(self.model, self.from_logits, self.multi_label, targets)
@@ -169,7 +169,7 @@ class LastLayerLaplace(Derived):
             ValueError: Before `fit`, without targets, or with fewer than ten rows.
         """
         self.check_ready()
-        rows = LabelledRows(self.model, self.match_columns(x), y, steps, batch_size, handles_nan)
+        rows = LastLayerRows(self.model, self.match_columns(x), y, steps, batch_size, handles_nan)
         features, outputs, targets = trees.join_rows(
             (features, outputs, _targets(self.posterior_.likelihood, given, outputs))
             for features, outputs, given in rows.read(f"Tuning {self.name}", verbose)

@@ -114,9 +114,8 @@ class GEN(Monitor):
 
     def score(self, log_probs: SameArray) -> SameArray:
         xp, top = namespace(log_probs), is_top(log_probs)
-        others = xp.where(
-            top, LOG_OF_ZERO, log_probs
-        )  # 1 − max p is their sum, and would round to 0
+        # 1 − max p would round to 0, so it is computed as the sum of the other probabilities.
+        others = xp.where(top, LOG_OF_ZERO, log_probs)
         rest = xp.where(top, energy(others)[:, None], xp.log1p(-xp.exp(others)))
         return xp.sum(xp.exp(self.gamma * largest(log_probs + rest, self.top_classes)), axis=1)
 

@@ -112,10 +112,8 @@ class Plan:
             tied = way is not Way.ON_ROWS and ties_channels(operation, way is Way.PACKED)
             self.ways[step] = Way.APART if tied else way
             self.widths.update(dict.fromkeys(step.outputs, width))
-            if kind_of(operation) in (
-                *ATTENTION,
-                *_ANY_WIDTH,
-            ):  # further outputs are attention scores
+            if kind_of(operation) in (*ATTENTION, *_ANY_WIDTH):
+                # Their further outputs are attention scores.
                 self.widths.update(dict.fromkeys(step.outputs[1:], Width()))
             if learns(operation):
                 calls[operation].append(step.inputs)

@@ -16,7 +16,7 @@ from uncertainty_suite.metrics.inputs import as_floats
 _FEWEST_ROWS = 10
 
 
-class LabelledRows:
+class LastLayerRows:
     """The rows that `LastLayerLaplace` is fitted or tuned on. The arguments are those of its `fit`.
 
     Attributes:
