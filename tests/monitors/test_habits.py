@@ -173,3 +173,9 @@ def test_progress_bars_say_what_is_being_done(reference, monkeypatch):
         "Fitting 2 monitors",
         "Computing logits",
     ]
+
+
+def test_an_equal_numpy_number_is_no_change(reference):
+    monitor = monitors.Energy(reference.model, threshold=-3.0)
+    assert monitor.set_params(temperature=np.float64(1)).threshold == -3
+    assert monitor.set_params(temperature=np.float64(2)).threshold is None

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import field
 from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
+import numpy as np
+
 from uncertainty_suite.compat.names import parameter_name
 from uncertainty_suite.core.fitted import Fitted
 from uncertainty_suite.core.registry import lookup, spelling
@@ -243,4 +245,7 @@ def check_flag(name: str, value: Any) -> Any:
 
 def _differs(new: Any, old: Any) -> bool:
     """Values that cannot be compared with a plain yes or no, such as arrays, count as different."""
-    return new is not old and (new != old) is not False
+    if new is old:
+        return False
+    unequal = new != old
+    return bool(unequal) if isinstance(unequal, bool | np.bool_) else True
