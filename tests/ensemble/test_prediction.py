@@ -9,6 +9,7 @@ from scipy.stats import entropy
 from uncertainty_suite import quantifiers, quantify
 from uncertainty_suite.models import LazyEnsemble
 from uncertainty_suite.models.ensemble import compiled, prediction
+from uncertainty_suite.quantifiers import Head
 
 
 @pytest.mark.core
@@ -39,6 +40,8 @@ def test_quantify_predictions(ensemble, by_keras, x):
     mean = by_keras(ensemble, x[::2], [1, 2]).mean(axis=1)
     np.testing.assert_array_equal(labels, mean.argmax(axis=1))
     np.testing.assert_allclose(confidence, mean.max(axis=1), atol=1e-6)
+    found = ensemble.quantify_predictions("sm", lambda i, _: [[i, -i]], head=Head.SIGMOID_LOGITS)
+    assert found.scores.shape == (1, 2)
 
 
 def test_a_change_is_seen_by_the_next_prediction(ensemble, by_keras, x):

@@ -68,7 +68,9 @@ class Predictor:
     """The base of every kind of model. Quantifiers, calibrators and monitors need no more.
 
     A new kind of model writes `run`, and inherits `predict_quantified` and `predict_samples`. It
-    may also write `open_inputs` to check its inputs, and `tracer` to be exported.
+    may also write `open_inputs` to check its inputs, and `tracer` to be exported. Guards, monitors
+    and calibrators notice that it has changed only if it has a method `fingerprint()`, which
+    returns a text that changes with it.
 
     Attributes:
         gives_samples: False for a model that has only one output for each input.
