@@ -247,7 +247,10 @@ def test_rounding_does_not_reject_the_rows_that_tie_with_a_threshold():
     keras.utils.set_random_seed(0)
     hidden = [keras.layers.Dense(64, "relu") for _ in range(2)]
     model = keras.Sequential([keras.Input((6,)), *hidden, keras.layers.Dense(3, "softmax")])
-    for rng in map(np.random.default_rng, range(3)):
-        x, y = np.tile(rng.normal(size=(8, 6)), (50, 1)), rng.integers(3, size=400)
-        guard = us.Guard(model, monitor="rmd", max_error=0.9).calibrate(x, y)
-        assert guard.predict(x[:8]).accepted.all()
+    rng = np.random.default_rng(0)
+    x, y = np.tile(rng.normal(size=(8, 6)), (50, 1)), rng.integers(3, size=400)
+    guard = us.Guard(model, monitor="rmd", max_error=0.9).calibrate(x, y)
+    verdict = guard.predict(x[:8])
+    assert verdict.accepted.all()
+    assert not guard.monitor_.alarms(verdict.ood_score + 1e-4 * np.ptp(verdict.ood_score)).any()
+    assert guard.abstainer_.accept_scores(verdict.uncertainty + 1e-6).all()
