@@ -27,11 +27,11 @@ def assert_alarms_hold(alarms, alpha=0.05):
 def test_false_alarms_stay_under_alpha(make, reducer, width, rng):
     """With more features than rows, a reducer fitted on the compared rows would always alarm."""
     alarms = []
-    for seed in range(200):
+    for seed in range(200 if reducer else 600):
         x = rng.normal(size=(70, width))
         alarms.append(make(reducer=reducer, seed=seed).fit(x[:40]).test(x[40:]).is_drift)
     assert_alarms_hold(alarms)
-    assert sum(alarms) >= 3
+    assert np.mean(alarms) >= 0.015
 
 
 @each_detector
@@ -46,7 +46,7 @@ def test_ties_and_dead_features_raise_no_false_alarms(make, rng):
 @each_detector
 def test_mixed_tables_raise_no_false_alarms(make, customers):
     tables = (
-        customers(90).assign(name=[chr(0x4E00 + row) for row in range(90)]) for _ in range(30)
+        customers(90).assign(name=[chr(0x4E00 + row) for row in range(90)]) for _ in range(60)
     )
     assert_alarms_hold([make(seed=0).fit(x[:70]).test(x[70:]).is_drift for x in tables])
 

@@ -130,10 +130,10 @@ def test_false_alarms_are_held_over_columns_and_periods(rows):
         return pd.DataFrame({"x": rng.exponential(size=n), "n": rng.poisson(2, n)} | codes)
 
     alarms = 0
-    for rng in map(np.random.default_rng, range(12)):
+    for rng in map(np.random.default_rng, range(25)):
         options = {"psi": 0, "categorical": ["code"]}
         alarms += drift.report(draw(rng, 1500), draw(rng, 20 * rows), rows, **options).is_drift
-    assert alarms <= 2
+    assert alarms <= 3
 
 
 def test_dependent_rows_are_judged_by_the_references_own_periods():

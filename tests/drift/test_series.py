@@ -69,11 +69,11 @@ def test_stationary_series_are_quiet(kind, rng):
 @pytest.mark.parametrize("kind", CHANGES)
 def test_each_change_is_found_once(kind, rng):
     hits = others = 0
-    for start in rng.integers(300, 2700, size=4):
+    for start in rng.integers(300, 2700, size=6):
         locations = check(CHANGES[kind](rng.normal(size=3000), start <= TIMES)).locations
         hit = any(abs(location - start) <= 50 for location in locations)
         hits, others = hits + hit, others + len(locations) - hit
-    assert hits >= 3
+    assert hits >= 5
     assert others <= 1
 
 

@@ -56,12 +56,12 @@ def test_codes_never_seen_are_drift_in_a_stream():
 @each_detector
 def test_rare_codes_text_and_gaps_raise_no_false_alarms(make, rng):
     alarms = 0
-    for _ in range(20):
+    for _ in range(60):
         x = pd.DataFrame({"code": rng.zipf(1.3, 150).astype(str), "x": rng.normal(size=150)})
         x = x.assign(code="c" + x["code"], note=sentences(rng, 150))
         x = x.mask(rng.random(x.shape) < 0.1)
         alarms += make().fit(x[:100]).test(x[100:]).is_drift
-    assert alarms <= stats.binom.ppf(0.995, 20, 0.05)
+    assert alarms <= stats.binom.ppf(0.995, 60, 0.05)
 
 
 @each_detector
