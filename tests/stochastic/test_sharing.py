@@ -146,3 +146,16 @@ def test_a_tensor_of_unknown_rank_may_pass_between_layers(rows):
     x = rows(5, 3)
     model = us.models.StochasticSequential([keras.Input((3,)), Reshaped(), layers.Dropout(1e-7)])
     np.testing.assert_allclose(model.predict_samples(x, 2, seed=0)[:, 1], np.tanh(x), rtol=1e-5)
+
+
+def test_a_model_with_code_of_its_own_is_sampled_after_its_weights_have_changed():
+    class Twice(keras.Layer):
+        def call(self, x):
+            return 2 * x
+
+    model = keras.Sequential([keras.Input((2,)), layers.Dense(2), Twice(), layers.Dropout(1e-7)])
+    x = np.eye(2, dtype="float32")
+    us.metrics.judge(x, [0, 1], "max_softmax", model=model, from_logits=True)  # as a callback does
+    model.set_weights([3 * x, np.ones(2)])
+    samples = us.models.stochastic_from_keras(model).predict_samples(x, 2)
+    np.testing.assert_allclose(samples[:, 1], 6 * x + 2, rtol=1e-5)

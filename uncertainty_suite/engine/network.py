@@ -68,7 +68,7 @@ class Network:
     Attributes:
         route: How the outputs of `predict` are computed, once some input has been opened.
         example: The first few rows of the input that was last checked; None before any.
-        example_outputs: What `predict` gives for them, if that is known.
+        example_outputs: What `predict` gave for them then, if known. Training does not renew it.
     """
 
     def __init__(self, model: keras.Model, follows_predict: bool) -> None:

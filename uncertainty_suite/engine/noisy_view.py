@@ -160,9 +160,11 @@ class NoisyView:
             with Watcher():
                 found = self.run(backend.to_tensors(rows), [], 1, True, candidate).point
             found = network.finish(network.example, trees.map_leaves(trees.to_numpy, found))
-            if network.example_outputs is None or routes.agree(
-                found, network.example_outputs, tolerance
-            ):
+            known = network.example_outputs
+            if known is None or routes.agree(found, known, tolerance):
+                return candidate
+            # The model may have been trained since those outputs were noted.
+            if routes.agree(found, routes.outputs_now(network.model, network.example), tolerance):
                 return candidate
         raise ValueError(
             f"With its noise off, {network.model.name!r} gives other outputs when it is sampled "

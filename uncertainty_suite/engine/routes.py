@@ -147,9 +147,7 @@ def find(model: keras.Model, rows: Tree, known: Route | None) -> tuple[Route, Tr
 
     A route that is `known` from other inputs is kept if it still agrees.
     """
-    plain = Route(model, has_own_step=overrides(model, "predict_step"))
-    own_predict = has_own_predict(model)
-    given = inputs.cast(None, rows) if own_predict else plain.prepare(plain.select(rows))
+    plain, given = _as_predict_gets(model, rows)
     try:
         expected, drew = _reference(plain, given)
     except Exception as error:  # the rows are at fault, or the model needs one size of batch
@@ -159,7 +157,7 @@ def find(model: keras.Model, rows: Tree, known: Route | None) -> tuple[Route, Tr
     def is_random() -> bool:
         return not agree(_reference(plain, given, calls=2)[0], expected, tolerance_of(model))
 
-    candidates = [*_around_predict(plain, given), plain] if own_predict else [plain]
+    candidates = [*_around_predict(plain, given), plain] if has_own_predict(model) else [plain]
     fault = ""
     for route in [known, *candidates] if known and not known.obstacle else candidates:
         try:
@@ -173,6 +171,11 @@ def find(model: keras.Model, rows: Tree, known: Route | None) -> tuple[Route, Tr
         "if call alone is what you want, pass keras.Sequential([model])."
     )
     return replace(plain, obstacle=obstacle), expected
+
+
+def outputs_now(model: keras.Model, rows: Tree) -> Tree:
+    """What `predict` gives for a few rows, with the weights that the model has now."""
+    return _reference(*_as_predict_gets(model, rows))[0]
 
 
 def agree(found: Tree, expected: Tree, tolerance: float = 1e-3) -> bool:
@@ -194,6 +197,14 @@ def tolerance_of(model: keras.Layer) -> float:
     layers = all_layers(model)
     is_coarse = any("16" in x.compute_dtype or x.quantization_mode for x in layers)
     return 0.05 if is_coarse else 1e-2 if backend.on_accelerator() else 1e-3
+
+
+def _as_predict_gets(model: keras.Model, rows: Tree) -> tuple[Route, Tree]:
+    """The route that has no preprocessing, and the rows in the form that `predict` takes."""
+    plain = Route(model, has_own_step=overrides(model, "predict_step"))
+    if has_own_predict(model):
+        return plain, inputs.cast(None, rows)
+    return plain, plain.prepare(plain.select(rows))
 
 
 def _reference(plain: Route, given: Tree, calls: int = 1) -> tuple[Tree, bool]:
