@@ -213,6 +213,53 @@ def test_a_layer_that_shortens_sequences_of_any_length_has_no_padding():
         close(top, keras.ops.convert_to_numpy(model(x)).max(axis=-1))
 
 
+class TagsWithExtras(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.words, self.tags = layers.Embedding(12, 4, mask_zero=True), layers.Conv1D(3, 1)
+
+    def call(self, x):
+        return keras.ops.softmax(self.tags(self.words(x["words"])) + x["extra"][:, :1, None])
+
+
+def tagger_with_two_inputs(words, extra, masking, second=None):
+    """It drops its mask. With a `second` layer, it tags what that layer makes of `extra`."""
+    hidden = layers.Conv1D(3, 1)(masking(words))
+    if second is None:
+        hidden += layers.Reshape((1, 3))(layers.Dense(3)(layers.Flatten()(extra)))
+    else:
+        hidden = second(extra) + keras.ops.mean(hidden, 1, keepdims=True)
+    return keras.Model({"words": words, "extra": extra}, layers.Softmax()(hidden))
+
+
+@pytest.mark.filterwarnings("ignore:.*mask")
+@pytest.mark.parametrize(
+    "kind", ["features", "category", "float tokens", "frames", "subclassed", "decoder"]
+)
+def test_padding_is_found_beside_other_inputs_and_not_put_on_them(kind):
+    ids = np.array([[3, 1, 0, 0], [2, 5, 7, 0]])
+    words, extra, real = ids, np.ones((2, 4), "float32"), ids > 0
+    masking, second = layers.Embedding(12, 4, mask_zero=True), None
+    if kind == "category":
+        extra = np.ones((2, 1), "int32")
+    elif kind == "float tokens":
+        words, masking = ids.astype("float32"), keras.Sequential([masking])
+    elif kind == "frames":
+        words, extra = ids[..., None].astype("float32"), np.ones((2, 6, 1), "float32")
+        masking = layers.Masking()
+    elif kind == "decoder":
+        extra, second, real = np.ones_like(ids), layers.Embedding(12, 3), np.ones_like(real)
+    x = {"words": words, "extra": extra}
+    if kind == "subclassed":
+        model = TagsWithExtras()
+        model(x)
+    else:
+        declared = (keras.Input(a.shape[1:], dtype=a.dtype.name, name=key) for key, a in x.items())
+        model = tagger_with_two_inputs(*declared, masking, second)
+    _, top = us.models.stochastic_from_keras(model).predict_quantified(x, "max_softmax")
+    np.testing.assert_array_equal(np.isnan(top), ~real)
+
+
 class Scales(keras.Layer):
     def __init__(self):
         super().__init__()
