@@ -92,7 +92,7 @@ def test_several_inputs():
     named = {"a": Y, "b": X, "unused": np.full(23, np.nan)}
     for x in ([X, Y], named, tf_data(named), iter([((X, Y), None)])):
         np.testing.assert_allclose(model.predict_samples(x, 2)[:, 1], X + Y[:, None], atol=1e-5)
-    with pytest.raises(ValueError, match=r"inputs \['b', 'a'\], got the keys \['b'\]"):
+    with pytest.raises(ValueError, match=r"inputs \['b', 'a'\], got the keys \['b'\]. Add \['a'\]"):
         model.predict_samples({"b": X})
     with pytest.raises(ValueError, match=r"same number of rows, got \[23, 5\]"):
         model.predict_samples([X, Y[:5]])

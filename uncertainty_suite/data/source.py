@@ -173,7 +173,7 @@ def _common_rows(arrays: Tree) -> int:
     if len(set(lengths)) != 1:
         raise ValueError(
             f"Expected arrays with the same number of rows, got {lengths[:8]}. "
-            "Each array needs one row for each input."
+            "Each array needs one row for each input. For a single input, pass array[None] of each."
         )
     return lengths[0]
 

@@ -50,9 +50,12 @@ def select(model: keras.Layer | None, batch: Tree) -> Tree:
         nested = isinstance(batch, Mapping) and any(map(keras.tree.is_nested, batch.values()))
         if len(arrays) != len(declared) or (isinstance(batch, Mapping) and not nested):
             got = f"the keys {list(batch)}" if isinstance(batch, Mapping) else len(arrays)
+            remedy = "Pass the inputs alone, with all rows of an input in one array."
+            if isinstance(batch, Mapping) and not nested:
+                remedy = f"Add {[name for name in declared if name not in batch]}."
             raise ValueError(
                 f"Expected one array for each of the model's inputs {list(declared)}, got {got}. "
-                "Pass the inputs alone, with all rows of an input in one array."
+                + remedy
             )
     for (name, tensor), array in zip(declared.items(), arrays, strict=True):
         if array is not None and not fits(array.shape[1:], tensor.shape[1:]):
