@@ -47,6 +47,7 @@ plugins:
             heading_level: 3
             show_source: false
             show_bases: false
+            show_root_full_path: false
             merge_init_into_class: true
             extensions: [docs/fence_doctests.py]
             docstring_options:  # arguments with one meaning share a line

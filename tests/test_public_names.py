@@ -1,7 +1,7 @@
 """What an editor shows of each public name: a real signature, real types and a full docstring."""
 
-import importlib
 import inspect
+import pkgutil
 import re
 from pathlib import Path
 from typing import Any
@@ -24,9 +24,7 @@ def defined_in(module):
 
 def listed_in_the_reference():
     for path in re.findall(r"^::: uncertainty_suite\.(\S+)", REFERENCE, re.MULTILINE):
-        module, _, name = f"uncertainty_suite.{path}".rpartition(".")
-        found = getattr(importlib.import_module(module), name, None)
-        found = found or importlib.import_module(f"{module}.{name}")
+        found = pkgutil.resolve_name(f"uncertainty_suite.{path}")
         if inspect.ismodule(found):
             names = getattr(found, "__all__", None) or defined_in(found)
             yield from ((f"{path}.{each}", getattr(found, each)) for each in names)
