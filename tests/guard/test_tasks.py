@@ -133,3 +133,12 @@ def test_a_classifier_is_never_taken_for_a_regressor(activation, loss, told, toy
         us.Guard(model, monitor=None, **told).calibrate(x, x[:, 0] > 0)
     if not loss:
         assert not us.Guard(model, monitor=None, **told).calibrate(x, expit(x[:, 0])).is_classifier
+
+
+def test_single_precision_does_not_shut_tied_targets_out_of_their_intervals(toy):
+    rng = np.random.default_rng(0)
+    x = np.tile(rng.normal(size=(8, 4)).astype("float32"), (50, 1))
+    y = 500 + x @ np.ones((4, 6)) + np.tile(rng.normal(size=(8, 6)), (50, 1))
+    guard = us.Guard(toy.linear(np.ones((4, 6)), 500), monitor=None).calibrate(x, y)
+    verdict = guard.predict(x[:8])
+    assert ((verdict.lower <= y[:8]) & (y[:8] <= verdict.upper)).all()

@@ -221,6 +221,8 @@ class ConformalRegressor(Calibrator):
             # An interval that is moved in so far that it is empty would read as certainty.
             if xp is not np or (reach <= 0).any():
                 reach = xp.where(reach <= 0, floor, reach)
+        if xp is not np:  # the ends are rounded to single precision, which must not move them in
+            reach = reach + 2e-7 * xp.abs(centre)
         lower = centre - reach
         if xp is np and reach.shape == centre.shape:
             return Bounds(lower, np.add(centre, reach, out=reach))
