@@ -4,7 +4,7 @@ import dataclasses
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 from uncertainty_suite.core.columns import Columns, columns_of, match_columns
 from uncertainty_suite.core.conventions import CURRENT, VERSION_1, Conventions
@@ -19,6 +19,7 @@ FORMAT_VERSION = 2
 State = dict[str, Any]
 """`class`, `module`, `parameters`, `learned`, `conventions` and `fingerprint`."""
 
+_Inputs = TypeVar("_Inputs", bound=Any)
 _LIBRARY = "uncertainty_suite"
 _CLASSES = Registry[type["Fitted"]]("class")
 
@@ -118,7 +119,7 @@ class Fitted(HasParameters):
             self.__dict__ = before
             raise
 
-    def match_columns(self, x: Any) -> Any:
+    def match_columns(self, x: _Inputs) -> _Inputs:
         """Put the columns of any DataFrame in the order that `fit` saw.
 
         Args:
