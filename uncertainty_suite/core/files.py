@@ -6,6 +6,7 @@ array of strings, `{"$tuple": [...]}` for a tuple, and `{"$items": [[key, value]
 whose keys are not all strings.
 """
 
+import functools
 import hashlib
 import io
 import json
@@ -13,6 +14,7 @@ import os
 import re
 import secrets
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -102,6 +104,23 @@ def atomic_write(path: PathLike) -> Iterator[Path]:
         once_unused(lambda: partial.replace(target))
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing_into_folder(path: PathLike) -> Iterator[Path]:
+    """Yield an empty folder. If the block succeeds, its files replace their namesakes in `path`.
+
+    Whatever else is in `path` stays.
+    """
+    check_writable(path)
+    with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=path) as partial:
+        yield Path(partial)
+        for new in sorted(Path(partial).rglob("*")):  # a folder comes before its files
+            target = Path(path, new.relative_to(partial))
+            if new.is_dir():
+                target.mkdir(exist_ok=True)
+            else:
+                once_unused(functools.partial(new.replace, target))
 
 
 class Stored(NamedTuple):

@@ -3,13 +3,14 @@
 import functools
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
 from uncertainty_suite.core import streams, trees
-from uncertainty_suite.core.files import atomic_write, is_url
+from uncertainty_suite.core.files import atomic_write, is_url, writing_into_folder
 from uncertainty_suite.core.progress import Advance
 from uncertainty_suite.core.trees import Tree
 from uncertainty_suite.data import Source
@@ -38,6 +39,10 @@ def save_whole(
     if overwrite and zipped is not False and name.endswith((".keras", ".h5")) and not is_url(name):
         with atomic_write(name) as partial:
             keras.Model.save(model, partial, **kwargs)
+    elif overwrite and zipped is False and not is_url(name) and Path(name).is_dir():
+        # Keras would empty the folder's file of weights, and then fail on its assets.
+        with writing_into_folder(name) as partial:
+            keras.Model.save(model, partial, zipped=False, **kwargs)
     else:
         keras.Model.save(model, filepath, overwrite=overwrite, zipped=zipped, **kwargs)
 
