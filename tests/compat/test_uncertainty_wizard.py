@@ -32,6 +32,8 @@ tf = importlib.import_module("tensorflow")
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(12, 4)).astype("float32"), np.eye(3)[RNG.integers(3, size=12)]
 SAMPLES = RNG.dirichlet([1, 1, 1], size=(5, 7))
+# All arguments of their `LazyEnsemble.fit`. One epoch has no validation at a frequency of 2.
+IN_THEIR_ORDER = X, Y, 12, 1, 0, None, 0.0, (X, Y), True, None, None, 0, None, None, 2, False, 0
 
 
 class Everything(uwiz.quantifiers.Quantifier):
@@ -92,12 +94,18 @@ def test_a_sequential_model_takes_their_arguments_in_their_order(sequential):
 @pytest.mark.parametrize("name", ["folder", "file.keras"])
 @pytest.mark.filterwarnings("error:.*(compile|Skipping)")
 def test_a_saved_model_opens_with_both_loaders(sequential, tmp_path, name):
-    sequential.save(str(tmp_path / name))
+    for _ in range(2):  # the second replaces the first
+        sequential.save(str(tmp_path / name))
+    assert not [*tmp_path.rglob(".partial*")]
     loaded = uwiz.models.load_model(str(tmp_path / name))
     assert type(loaded) is uwiz.models.StochasticSequential
     assert (len(loaded.sampled_layers()), int(loaded.optimizer.iterations)) == (1, 1)
     np.testing.assert_array_equal(loaded.inner(X), sequential(X))
     assert type(us.load(tmp_path / name)) is us.models.StochasticSequential
+
+
+def test_a_pickled_model_keeps_their_methods(sequential):
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(sequential)).inner(X), sequential(X))
 
 
 def test_a_functional_model_samples_the_layers_of_its_mode(tmp_path):
@@ -145,6 +153,11 @@ def test_a_broadcaster_draws_the_samples(sequential):
     assert samples.shape == (2, 50, 3) and samples.std(axis=1).min() > 0
     np.testing.assert_allclose(*samples.mean(axis=1), atol=0.1)
     np.testing.assert_allclose(top, np.max(sequential(X[:2]), axis=1), 1e-5)
+
+    rows, default = tf.data.Dataset.from_tensor_slices(X[:2]), DefaultBroadcaster(64, 0, None, 50)
+    found = sequential.predict_quantified(rows, iter([Everything(), "sm"]), broadcaster=default)
+    assert found[0].scores.shape == (2, 50, 3)
+    np.testing.assert_allclose(found[1].scores, top, 1e-5)
 
 
 def test_quantifiers_answer_on_their_classes(registry):
@@ -218,7 +231,7 @@ def test_an_ensemble_takes_their_arguments_and_deletes_nothing(tmp_path):
     assert ensemble.create(create, None, Noting) == [0, 1]
     assert events == ["start", 0, 1, "end"]
     assert uwiz.models.LazyEnsemble(2, tmp_path, False, True, 0).consume(lambda i, m: i) == [0, 1]
-    assert [list(each) for each in ensemble.fit(X, Y, 12, pickle_arrays=False)] == [["loss"]] * 2
+    assert [list(each) for each in ensemble.fit(*IN_THEIR_ORDER)] == [["loss"]] * 2
     assert ensemble.modify(lambda i, model: (model, i), 0, None, [1]) == [1]
     assert ensemble.run_model_free(str, 0, ensemble_utils.NoneContextManager, 3) == ["0", "1", "2"]
 

@@ -4,6 +4,7 @@ import copy
 import enum
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -215,6 +216,12 @@ class QuantifierRegistry:
         if isinstance(found, _Adapter):
             return found.custom
         return _BUILT_IN[type(found)]() if type(found) in _BUILT_IN else found
+
+
+def as_wanted(quantifier: Any) -> Any:
+    """uncertainty-wizard takes any iterable of quantifiers, where the library takes a list."""
+    are_several = isinstance(quantifier, Iterable) and not isinstance(quantifier, str | Mapping)
+    return list(quantifier) if are_several else quantifier
 
 
 def with_their_aliases(results: Any) -> Any:

@@ -13,7 +13,7 @@ from uncertainty_suite.compat.uncertainty_wizard.models.ensemble_utils import (
     ManagerAsContext,
     SaveConfig,
 )
-from uncertainty_suite.compat.uncertainty_wizard.quantifiers import with_their_aliases
+from uncertainty_suite.compat.uncertainty_wizard.quantifiers import as_wanted, with_their_aliases
 from uncertainty_suite.contexts.devices import has_accelerator
 from uncertainty_suite.core.files import PathLike
 from uncertainty_suite.models.ensemble.lazy import Where
@@ -91,7 +91,21 @@ class LazyEnsemble(ours.LazyEnsemble):
 
     def fit(
         self,
-        *args: Any,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        epochs: int = 1,
+        verbose: int | str = "auto",
+        callbacks: Any = None,
+        validation_split: float = 0.0,
+        validation_data: Any = None,
+        shuffle: bool = True,
+        class_weight: dict[int, float] | None = None,
+        sample_weight: Any = None,
+        initial_epoch: int = 0,
+        steps_per_epoch: int | None = None,
+        validation_steps: int | None = None,
+        validation_freq: int | list[int] = 1,
         pickle_arrays: bool = True,
         num_processes: int | None = None,
         context: Any = None,
@@ -101,9 +115,27 @@ class LazyEnsemble(ours.LazyEnsemble):
 
         `pickle_arrays` has no effect: large arrays always reach workers through a file.
         """
-        fit: Callable[..., list[Any]] = super().fit
         with _where(num_processes, context) as where:
-            return [each.history for each in fit(*args, **where, **options)]
+            histories = super().fit(
+                x,
+                y,
+                batch_size,
+                epochs,
+                verbose,
+                callbacks,
+                validation_split,
+                validation_data,
+                shuffle,
+                class_weight,
+                sample_weight,
+                initial_epoch,
+                steps_per_epoch,
+                validation_steps,
+                validation_freq=validation_freq,
+                **where,
+                **options,
+            )
+        return [each.history for each in histories]
 
     def predict_quantified(
         self,
@@ -122,7 +154,7 @@ class LazyEnsemble(ours.LazyEnsemble):
         with _where(num_processes, context) as where:
             results = super().predict_quantified(
                 x,
-                quantifier,
+                as_wanted(quantifier),
                 batch_size=batch_size,
                 verbose=verbose,
                 steps=steps,
@@ -147,7 +179,7 @@ class LazyEnsemble(ours.LazyEnsemble):
     ) -> Results:
         with _where(num_processes, context) as where:
             results = super().quantify_predictions(
-                quantifier,
+                as_wanted(quantifier),
                 consume_function,
                 as_confidence=as_confidence,
                 models=models,

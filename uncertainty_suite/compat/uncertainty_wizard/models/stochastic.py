@@ -1,5 +1,6 @@
 """The library's stochastic models, with uncertainty-wizard's arguments."""
 
+from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self
@@ -10,8 +11,9 @@ from uncertainty_suite import models as ours
 from uncertainty_suite.compat.uncertainty_wizard.models.stochastic_utils import layers
 from uncertainty_suite.compat.uncertainty_wizard.models.stochastic_utils.broadcaster import (
     Broadcaster,
+    in_batches,
 )
-from uncertainty_suite.compat.uncertainty_wizard.quantifiers import with_their_aliases
+from uncertainty_suite.compat.uncertainty_wizard.quantifiers import as_wanted, with_their_aliases
 from uncertainty_suite.compat.uncertainty_wizard.saving import saved_as_its_base
 from uncertainty_suite.core import trees
 from uncertainty_suite.core.files import PathLike
@@ -38,6 +40,10 @@ class Stochastic:
     def inner(self) -> Self:
         """The Keras model, which is this model itself."""
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle or a copy keeps these methods, although Keras stores the base class."""
+        return _restored, super().__reduce__()
 
     def compile(
         self,
@@ -98,10 +104,12 @@ class Stochastic:
         A `broadcaster` draws the samples with its own settings.
         """
         model: Any = self
+        quantifier = as_wanted(quantifier)
         if broadcaster is not None:
             scorer = Scorer(quantifier, as_confidence)
             samples = _broadcast(model, broadcaster, x) if scorer.needs_samples else None
-            point = model.predict(x, batch_size, verbose, steps) if scorer.needs_point else None
+            rows = in_batches(x, batch_size or broadcaster.batch_size)
+            point = model.predict(rows, batch_size, verbose, steps) if scorer.needs_point else None
             heads = trees.map_leaves(lambda _: Head.UNKNOWN, point if samples is None else samples)
             results = scorer.results(scorer.score(heads, samples, point), return_alias_dict)
         else:
@@ -164,6 +172,10 @@ def with_their_methods(model: Any) -> Any:
         if type(model) is subclass.__bases__[-1]:
             object.__setattr__(model, "__class__", subclass)
     return model
+
+
+def _restored(load: Callable[..., keras.Model], arguments: tuple[Any, ...]) -> keras.Model:
+    return with_their_methods(load(*arguments))
 
 
 def _broadcast(model: Any, broadcaster: Broadcaster, x: Any) -> Any:

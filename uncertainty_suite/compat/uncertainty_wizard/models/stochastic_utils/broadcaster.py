@@ -35,7 +35,8 @@ class DefaultBroadcaster(Broadcaster):
     """Repeats all inputs in memory. Subclass it to replace one of the steps."""
 
     def broadcast_inputs(self, x: Any, **kwargs: Any) -> Any:
-        rows = trees.join_rows(Source(x, self.steps, None, self.batch_size).batches(None))
+        source = Source(in_batches(x, self.batch_size), self.steps, None, self.batch_size)
+        rows = trees.join_rows(source.batches(None))
         return trees.map_leaves(lambda each: np.repeat(each, self.sample_size, axis=0), rows)
 
     def predict(self, model: Any, inputs: Any) -> Any:
@@ -43,3 +44,8 @@ class DefaultBroadcaster(Broadcaster):
 
     def reshape_outputs(self, outputs: Any, **kwargs: Any) -> Any:
         return trees.map_leaves(lambda x: x.reshape(-1, self.sample_size, *x.shape[1:]), outputs)
+
+
+def in_batches(x: Any, size: int) -> Any:
+    """Batch a `tf.data.Dataset` of single rows, which is the kind that broadcasters take."""
+    return x.batch(size) if hasattr(x, "element_spec") else x
