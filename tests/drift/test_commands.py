@@ -133,6 +133,7 @@ TIMES = {
 
 
 @pytest.mark.parametrize("name", TIMES)
+@pytest.mark.filterwarnings("error:Parsing .* quarterly")
 def test_a_recent_change_is_found_with_the_newest_row_first(tmp_path, name):
     values = np.random.default_rng(0).normal(size=300) + 5 * (np.arange(300) >= 240)
     table = pd.DataFrame({"v": values}, TIMES[name])[::-1]

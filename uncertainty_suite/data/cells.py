@@ -10,6 +10,7 @@ import pandas as pd
 from uncertainty_suite.data.notes import note
 
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_QUARTER = r"(\d{4})-?Q([1-4])"
 _BAD_DATE = "a date is empty or spelled otherwise"
 _MISSING = (
     *("", "-", ".", "?", "\\n", "na", "n/a", "nan", "null", "none"),
@@ -19,7 +20,8 @@ _OTHER_DATES = {  # those whose format pandas does not infer
     rf"{_MONTH}-\d\d": "%b-%y",
     r"\d\d?/\d{4}": "%m/%Y",
     r"\d{4}M\d\d": "%YM%m",
-    r"\d{4}-?Q[1-4]|[a-z]{3}, \d\d? [a-z]{3} \d{4} .*|\d\d?:\d\d(?::\d\d)?": "mixed",
+    _QUARTER: "mixed",
+    r"[a-z]{3}, \d\d? [a-z]{3} \d{4} .*|\d\d?:\d\d(?::\d\d)?": "mixed",
     r"\d{8}T\d{4}.*|\d{4}-\d\d-\d\d(?:[T ]\d\d:.*)?": "ISO8601",
 }
 DATE = re.compile(
@@ -116,6 +118,8 @@ def date_readings(column: pd.Series) -> list[pd.Series]:
     first = str(column.iloc[0])
     if isinstance(column.dtype, pd.PeriodDtype):
         column = column.dt.to_timestamp()
+    elif re.fullmatch(_QUARTER, first, re.IGNORECASE):  # which pandas will cease to read as dates
+        column = column.str.replace(_QUARTER, _first_month, case=False, regex=True)
     known = (
         form for text, form in _OTHER_DATES.items() if re.fullmatch(text, first, re.IGNORECASE)
     )
@@ -147,6 +151,10 @@ def as_dates(column: pd.Series) -> pd.Series:
 def is_ordered(times: pd.Series | pd.Index) -> bool:
     """Whether times only rise, or only fall."""
     return times.is_monotonic_increasing or times.is_monotonic_decreasing
+
+
+def _first_month(quarter: re.Match[str]) -> str:
+    return f"{quarter[1]}-{3 * int(quarter[2]) - 2:02}"
 
 
 def _irregularity(dates: pd.Series) -> float:
