@@ -19,7 +19,9 @@ from uncertainty_suite.layers.heads import (
     DEFAULT_QUANTILES,
     RegressionHead,
     TrainingPass,
+    check_metrics,
     check_quantiles,
+    is_built_into_keras,
 )
 from uncertainty_suite.layers.noise import register
 from uncertainty_suite.quantifiers import Head
@@ -68,14 +70,7 @@ class _HeadLoss(keras.Loss):
 
     def _check_model(self, model: keras.Model) -> None:
         """Refuse what cannot work in a model that is trained with this loss alone."""
-        for metric in internals.compiled_metrics(model) if len(self.head.levels) != 1 else ():
-            if isinstance(metric, str) or _is_built_into_keras(metric):
-                raise ValueError(
-                    f"The metric {getattr(metric, 'name', metric)!r} would compare the targets "
-                    "with every column of the head. Leave it out and use us.metrics.judge, or pass "
-                    "a function that picks its column: def mae(y, outputs): return "
-                    "keras.losses.mean_absolute_error(y, outputs[..., :1])."
-                )
+        check_metrics(model, self.head)
 
     def _warn_of_unreached(self, model: keras.Model) -> None:
         """Warn of a head that this loss cannot show the targets to."""
@@ -140,7 +135,7 @@ class GaussianNLL(_HeadLoss):
         last = model.layers[-1] if isinstance(model, keras.Sequential | keras.Function) else None
         activation = getattr(last, "activation", None)
         name = getattr(activation, "__name__", type(activation).__name__)
-        if _is_built_into_keras(activation) and name not in _POSITIVE_ACTIVATIONS:
+        if is_built_into_keras(activation) and name not in _POSITIVE_ACTIVATIONS:
             raise ValueError(
                 "GaussianNLL expects means and then positive standard deviations, but the last "
                 f"layer's activation is {name!r}, so the loss would become NaN. "
@@ -180,12 +175,6 @@ class Pinball(_HeadLoss):
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"quantiles": list(self.quantiles)}
-
-
-def _is_built_into_keras(given: Any) -> bool:
-    """Whether it is a function or object of Keras's own, which wraps no function of the user's."""
-    is_wrapper = type(given) is keras.metrics.MeanMetricWrapper
-    return getattr(given, "__module__", "").startswith("keras.") and not is_wrapper
 
 
 def _with_gradient_of(value: Array, other: Array) -> Array:

@@ -209,7 +209,7 @@ def mae(y, outputs):
 @pytest.mark.parametrize(
     ("last", "metric", "message"),
     [
-        (GaussianHead, "mae", "picks its column"),
+        pytest.param(GaussianHead, "mae", "picks its column", marks=pytest.mark.core),
         (GaussianHead, keras.metrics.RootMeanSquaredError(), "picks its column"),
         (lambda: keras.layers.Dense(2), mae, "GaussianHead"),
         (lambda: keras.layers.Dense(2, "relu"), mae, "GaussianHead"),

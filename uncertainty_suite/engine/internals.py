@@ -13,7 +13,13 @@ from typing import Any
 
 import keras
 from keras.src import backend as _backend
-from keras.src.backend.common import global_state, masking, stateless_scope, tensor_attributes
+from keras.src.backend.common import (
+    global_state,
+    masking,
+    stateless_scope,
+    symbolic_scope,
+    tensor_attributes,
+)
 from keras.src.layers.layer import CallContext
 from keras.src.models.functional import Functional
 
@@ -56,6 +62,15 @@ def _callers(kind: type, prefix: str) -> Iterator[Any]:
         if is_method and isinstance(owner := frame.f_locals.get("self"), kind):
             yield owner
         frame = frame.f_back
+
+
+def model_being_built() -> keras.Model | None:
+    """The model that Keras is trying on shapes, to build its metrics and its loss; if any."""
+    frame: Any = sys._getframe()
+    while symbolic_scope.in_symbolic_scope() and (frame := frame.f_back) is not None:
+        if frame.f_code.co_name == "_symbolic_build":
+            return frame.f_locals["self"]
+    return None
 
 
 def compiled_metrics(model: keras.Model) -> list[Any]:

@@ -60,6 +60,10 @@ class RegressionHead(keras.Layer):
         )
 
     def call(self, inputs: Array, training: bool | None = None) -> Array:
+        # On JAX and PyTorch, Keras tries the metrics, and may fail, before it first calls the loss.
+        model = internals.model_being_built()
+        if model is not None and getattr(model.loss, "head", None) is self.head:
+            check_metrics(model, self.head)
         linear = ops.matmul(inputs, self.kernel) + self.bias
         standard = ops.concatenate(self._constrain(self.head.split(linear)), axis=-1)
         outputs = self._to_target_units(standard)
@@ -241,6 +245,24 @@ class QuantileHead(RegressionHead):
         for level in reversed(range(middle)):
             columns[level] = columns[level + 1] - ops.softplus(columns[level])
         return columns
+
+
+def check_metrics(model: keras.Model, head: Head) -> None:
+    """Refuse the metrics of a model that would take each column of its head for a prediction."""
+    for metric in internals.compiled_metrics(model) if len(head.levels) != 1 else ():
+        if isinstance(metric, str) or is_built_into_keras(metric):
+            raise ValueError(
+                f"The metric {getattr(metric, 'name', metric)!r} would compare the targets "
+                "with every column of the head. Leave it out and use us.metrics.judge, or pass "
+                "a function that picks its column: def mae(y, outputs): return "
+                "keras.losses.mean_absolute_error(y, outputs[..., :1])."
+            )
+
+
+def is_built_into_keras(given: Any) -> bool:
+    """Whether it is a function or object of Keras's own, which wraps no function of the user's."""
+    is_wrapper = type(given) is keras.metrics.MeanMetricWrapper
+    return getattr(given, "__module__", "").startswith("keras.") and not is_wrapper
 
 
 def check_quantiles(quantiles: Any) -> tuple[float, ...]:
