@@ -15,6 +15,7 @@ from uncertainty_suite.engine import internals, randomness
 from uncertainty_suite.judgement import judge
 from uncertainty_suite.models.ensemble.snapshots import Snapshots
 from uncertainty_suite.models.keras_models import Plain
+from uncertainty_suite.models.one_output import OneOutput
 from uncertainty_suite.models.stochastic import as_predictor
 from uncertainty_suite.quantifiers.base import DEFAULT_SAMPLES, NoNoiseError, QuantifierLike
 
@@ -66,6 +67,8 @@ class UncertaintyMetrics(Callback):
             a `QuantileHead`, and `"std"` for any other regressor. A sampling quantifier samples
             the dropout of a plain Keras model too. With a list, the keys hold each one's usual
             name, as in `val_pcs_aurc`.
+        output: Of a model with several outputs, the name or position of the one to judge. The
+            labels are then that output's alone. For another, add a callback with its own `prefix`.
         prefix: What each key starts with. TensorBoard files `val_` under validation.
         num_samples: The samples of each input in each epoch, if the quantifier needs samples.
         seed: Gives every epoch the same samples, so that the values move only with the weights.
@@ -74,8 +77,8 @@ class UncertaintyMetrics(Callback):
 
     Raises:
         TypeError: If `validation_data` is neither a pair nor a data set that can be read again.
-        ValueError: From `fit`, after the first epoch, if `judge` refuses the data or a key is in
-            the logs already.
+        ValueError: From `fit`, if the model has several outputs and none is chosen; and after the
+            first epoch, if `judge` refuses the data or a key is in the logs already.
     """
 
     def __init__(
@@ -83,6 +86,7 @@ class UncertaintyMetrics(Callback):
         validation_data: Any,
         quantifier: QuantifierLike | Sequence[QuantifierLike] | None = None,
         *,
+        output: str | int | None = None,
         prefix: str = "val_",
         num_samples: int = DEFAULT_SAMPLES,
         seed: int | None = 0,
@@ -99,7 +103,7 @@ class UncertaintyMetrics(Callback):
         if not isinstance(prefix, str):
             raise TypeError(f"prefix must be a text such as 'val_', got {prefix!r}.")
         self._x, self._y = _inputs_and_labels(validation_data)
-        self._prefix = prefix
+        self._output, self._prefix = output, prefix
         self._names_quantifiers = isinstance(quantifier, list | tuple)
         listed: Any = quantifier if self._names_quantifiers else [quantifier]
         self._quantifiers = None if quantifier is None else [*map(quantifiers.get, listed)]
@@ -119,6 +123,11 @@ class UncertaintyMetrics(Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._forget_the_fit()
+        if self._output is None and len(getattr(self.model, "output_names", ())) > 1:
+            raise ValueError(
+                "UncertaintyMetrics judges one output, but the model has several. Choose one by "
+                "its name or position with output=, and pass the labels of that output alone."
+            )
         # Move ahead of Keras's callbacks that read the logs, which would miss our values.
         callbacks = internals.callbacks_beside(self)
         place = callbacks.index(self)
@@ -170,9 +179,15 @@ class UncertaintyMetrics(Callback):
 
     def _judge(self, model: keras.Model) -> Any:
         """`judge`'s table. With no quantifier chosen, the model is sampled if that suits it."""
-        arguments = self._x, self._y, self._quantifiers
+
+        def table() -> Any:
+            judged = self._predictor
+            if self._output is not None:
+                judged = OneOutput(judged, self._output, getattr(model, "output_names", ()))
+            return judge(self._x, self._y, self._quantifiers, model=judged, **self._options).table
+
         try:
-            return judge(*arguments, model=self._predictor, **self._options).table
+            return table()
         except (TypeError, NoNoiseError) as error:
             if self._quantifiers is not None:
                 raise
@@ -180,12 +195,13 @@ class UncertaintyMetrics(Callback):
                 self._predictor = Plain(model)
             else:  # a plain regressor, whose only spread is that of its dropout
                 self._predictor = as_predictor(model, sampled=True)
-        return judge(*arguments, model=self._predictor, **self._options).table
+        return table()
 
 
 def _inputs_and_labels(data: Any) -> tuple[Any, Any]:
     """The arguments for `judge`, which takes the labels of a data set from the set itself."""
-    if isinstance(data, Iterator):
+    parts = data if isinstance(data, tuple | list) else [data]
+    if any(isinstance(part, Iterator) for part in parts):
         raise TypeError(
             "validation_data is a generator, which the first epoch would use up. Pass (x, y), a "
             "tf.data.Dataset, a keras.utils.PyDataset or a PyTorch DataLoader."

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from keras import callbacks, layers
+from scipy.special import softmax
 from sklearn.metrics import log_loss
 
 import uncertainty_suite as us
@@ -181,3 +182,22 @@ def test_each_member_of_an_ensemble_logs_its_own_values(tmp_path):
 def test_bad_arguments_are_refused_before_training(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         UncertaintyMetrics(*arguments)
+
+
+@pytest.mark.parametrize(
+    "pack", [list, lambda pair: {"size": pair[0], "kind": pair[1]}]
+)
+def test_each_of_several_outputs_is_judged_by_its_own_callback(pack):
+    hidden = layers.Dropout(0.2)(inputs := keras.Input((4,)))
+    outputs = layers.Dense(1, name="size")(hidden), layers.Dense(3, name="kind")(hidden)
+    model, sizes = keras.Model(inputs, pack(outputs)), X[:, :1]
+    losses = "mse", keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile("sgd", pack(losses), run_eagerly=True)
+    with pytest.raises(ValueError, match="output="):
+        fit(model, UncertaintyMetrics((X, Y)), y=pack((sizes, Y)))
+    of_kind = UncertaintyMetrics((X, Y), output="kind")
+    of_size = UncertaintyMetrics((X, sizes), output="size", prefix="val_size_")
+    history = fit(model, of_kind, of_size, epochs=1, y=pack((sizes, Y)))
+    size, kind = map(keras.ops.convert_to_numpy, keras.Model(inputs, outputs)(X))
+    assert history["val_nll"] == pytest.approx([log_loss(Y, softmax(kind, axis=1))], rel=1e-4)
+    assert history["val_size_rmse"] == pytest.approx([np.mean((size - sizes) ** 2) ** 0.5], rel=0.1)

@@ -236,19 +236,22 @@ class Scorer:
         return list(map(self._signed, self.quantifiers, pairs))
 
     def _select(self, outputs: Tree, key: str | int | None) -> Tree:
-        if key is None:
-            return outputs
-        if not isinstance(outputs, Mapping):
-            listed = outputs if isinstance(outputs, list | tuple) else [outputs]
-            outputs = dict(enumerate(listed)) | dict(zip(self._output_names, listed, strict=False))
-        if key not in outputs:
-            raise ValueError(f"The model has no output {key!r}. Choose from: {list(outputs)}.")
-        return outputs[key]
+        return outputs if key is None else select_output(outputs, key, self._output_names)
 
     def _signed(self, quantifier: Quantifier, pair: Pair) -> Pair:
         if self._as_confidence in (None, quantifier.is_confidence):
             return tuple(pair)
         return pair[0], trees.map_leaves(lambda score: -score, pair[1])
+
+
+def select_output(outputs: Tree, key: str | int, names: Sequence[str]) -> Tree:
+    """One of a model's outputs: from a dict by its key, from a list by its position or name."""
+    if not isinstance(outputs, Mapping):
+        listed = outputs if isinstance(outputs, list | tuple) else [outputs]
+        outputs = dict(enumerate(listed)) | dict(zip(names, listed, strict=False))
+    if key not in outputs:
+        raise ValueError(f"The model has no output {key!r}. Choose from: {list(outputs)}.")
+    return outputs[key]
 
 
 # The result has the form of `quantifier`. A name is a sequence too, so its overload comes first.
