@@ -184,9 +184,7 @@ def test_bad_arguments_are_refused_before_training(arguments, message):
         UncertaintyMetrics(*arguments)
 
 
-@pytest.mark.parametrize(
-    "pack", [list, lambda pair: {"size": pair[0], "kind": pair[1]}]
-)
+@pytest.mark.parametrize("pack", [list, lambda pair: {"size": pair[0], "kind": pair[1]}])
 def test_each_of_several_outputs_is_judged_by_its_own_callback(pack):
     hidden = layers.Dropout(0.2)(inputs := keras.Input((4,)))
     outputs = layers.Dense(1, name="size")(hidden), layers.Dense(3, name="kind")(hidden)

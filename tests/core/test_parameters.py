@@ -1,5 +1,6 @@
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 import pytest
 from sklearn.base import clone
@@ -7,8 +8,10 @@ from sklearn.decomposition import PCA
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
+from uncertainty_suite.calibration import Abstainer, ConformalClassifier
 from uncertainty_suite.core.display import as_html, as_text
 from uncertainty_suite.core.fitted import Fitted
+from uncertainty_suite.drift import GaussianKernel, PerformanceEstimator
 
 
 @dataclass(repr=False, eq=False)
@@ -45,6 +48,37 @@ def test_new_parameters_undo_the_fit_and_leave_the_users_part_alone():
     assert fitted.set_params(power=2.0, reducer__n_components=5) is fitted
     assert (fitted.power, fitted.reducer.n_components, reducer.n_components) == (2.0, 5, 2)
     assert not fitted.is_fitted
+
+
+def test_a_part_keeps_its_fit_if_it_is_given_the_parameters_that_it_has():
+    outer = Mean(model := Mean(reducer=PCA(2)).fit([1, 2]))
+    assert outer.set_params(**outer.get_params()).model is model
+    assert not outer.set_params(model__power=2.0).model.is_fitted
+
+
+def test_the_fields_of_a_kernel_are_parameters():
+    outer = Mean(reducer=GaussianKernel(1.0)).set_params(reducer__lengthscale=2.0)
+    assert (outer.reducer, outer.get_params()["reducer__lengthscale"]) == (GaussianKernel(2.0), 2)
+    with pytest.raises(ValueError, match="Did you mean 'lengthscale'"):
+        outer.set_params(reducer__lenghtscale=3.0)
+
+
+@pytest.mark.parametrize(
+    ("unfitted", "name", "use"),
+    [
+        (ConformalClassifier(0.3), "alpha", "predict"),
+        (Abstainer("pcs", coverage=0.3), "coverage", "accept"),
+        (PerformanceEstimator(threshold=0.3), "threshold", "estimate"),
+    ],
+)
+def test_a_setting_that_is_assigned_after_the_fit_is_refused(unfitted, name, use, tmp_path):
+    probs = np.random.default_rng(0).dirichlet([1, 1], 100)
+    unfitted.fit(probs, probs.argmax(axis=1)).save(tmp_path / "fitted.h5")
+    for fitted in (unfitted, type(unfitted).load(tmp_path / "fitted.h5")):
+        setattr(fitted, name, 0.4)
+        with pytest.raises(ValueError, match=rf"fitted with {name}=0\.3"):
+            getattr(fitted, use)(probs)
+        getattr(fitted.fit(probs, probs.argmax(axis=1)), use)(probs)
 
 
 @pytest.mark.parametrize(

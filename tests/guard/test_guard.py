@@ -180,9 +180,9 @@ def test_a_changed_setting_needs_a_new_calibration(guard, toy, tmp_path):
     for name in ("max_error", "false_alarm_rate", "confidence", "alpha"):
         changed = copy.copy(guard)
         setattr(changed, name, 0.3)
-        with pytest.raises(ValueError, match=f"calibrated with {name}={getattr(guard, name)}"):
+        with pytest.raises(ValueError, match=f"fitted with {name}={getattr(guard, name)}"):
             changed.evaluate(x, y)
-        with pytest.raises(ValueError, match="calibrated with"):
+        with pytest.raises(ValueError, match="fitted with"):
             changed.save(tmp_path / "guard.h5")
     changed.monitor = changed.max_error = None
     assert changed.calibrate(x, y).conformal_.alpha == 0.3 and changed.monitor_ is None

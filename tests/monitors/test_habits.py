@@ -4,6 +4,7 @@ import inspect
 import pydoc
 import re
 
+import keras
 import numpy as np
 import pytest
 from sklearn.base import clone
@@ -91,6 +92,13 @@ def test_only_a_threshold_that_the_user_gave_is_cloned_also_after_loading(
     assert clone(monitor.fit(reference.train).calibrate(rows)).threshold is None
     published = monitors.Gauss(reference.model, thresholds=[4]).fit(reference.train)
     assert clone(published.calibrate(rows)).threshold == 0
+
+
+def test_a_model_that_is_assigned_does_not_get_the_old_threshold(reference, rows):
+    monitor = Energy(reference.model).calibrate(rows)
+    monitor.model = keras.models.clone_model(reference.model)  # which has new weights
+    with pytest.raises(ValueError, match="changed since"):
+        monitor.evaluate(reference.x_test[:2])
 
 
 def test_set_params_fits_again_as_set_parameters_does(reference, rows):

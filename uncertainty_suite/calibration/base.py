@@ -117,6 +117,10 @@ class Calibrator(Fitted):
 
         return fingerprint(self.model, quick)
 
+    def _binding_settings(self) -> dict[str, Any]:
+        params = self.get_params(deep=False)  # another model is noticed by its fingerprint
+        return {k: v for k, v in params.items() if k not in ("model", "batch_size")}
+
     def _parameters_to_save(self) -> dict[str, Any]:
         parameters = super()._parameters_to_save()
         if parameters.get("quantifier") is not None:

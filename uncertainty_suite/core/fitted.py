@@ -2,7 +2,7 @@
 
 import dataclasses
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -11,7 +11,7 @@ from uncertainty_suite.core.conventions import CURRENT, VERSION_1, Conventions
 from uncertainty_suite.core.files import PathLike, load_state, save_state
 from uncertainty_suite.core.fingerprint import Fingerprint
 from uncertainty_suite.core.migrations import FROM_VERSION_1
-from uncertainty_suite.core.parameters import HasParameters
+from uncertainty_suite.core.parameters import HasParameters, differs
 from uncertainty_suite.core.registry import Registry
 
 FORMAT_VERSION = 2
@@ -55,6 +55,7 @@ class Fitted(HasParameters):
     _fitted_for: Fingerprint | None = None  # the model's quick fingerprint at the fit
     _loaded_for: Fingerprint | None = None  # the fingerprint in its file, to save again
     _not_saved: Sequence[str] = ()  # attributes that `fit` set without a final underscore
+    _settings: Mapping[str, Any] = {}  # `_binding_settings` as they were at the fit
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -107,11 +108,12 @@ class Fitted(HasParameters):
         """
         before = dict(vars(self))
         try:
-            self.conventions, self.columns_ = CURRENT, columns_of(x)
+            self.conventions, self.columns_, self._settings = CURRENT, columns_of(x), {}
             if hasattr(self, "seed"):
                 self.seed_ = secrets.randbits(63) if self.seed is None else int(self.seed)
             yield
             self._fitted_for, self._loaded_for = self.model_fingerprint(quick=True), None
+            self._settings = self._binding_settings()
             assigned = (k for k, v in vars(self).items() if k not in before or before[k] is not v)
             known = {"conventions", *self.get_params(deep=False)}
             self._not_saved = [k for k in assigned if k.strip("_") == k and k not in known]
@@ -154,13 +156,13 @@ class Fitted(HasParameters):
         return self._fitted_for.change_to(now, self.samples_model) if now else None
 
     def check_ready(self, now: Fingerprint | None = None) -> None:
-        """Check that it is fitted, and that the model is still the one that it was fitted on.
+        """Check that it is fitted, and that its model and its settings are as they were then.
 
         Args:
             now: The model's quick fingerprint, if the caller has taken it already.
 
         Raises:
-            ValueError: If either is not so.
+            ValueError: If any of this is not so.
         """
         self.check_fitted()
         if change := self.model_change(now):
@@ -168,6 +170,12 @@ class Fitted(HasParameters):
                 f"The model's {change} since {self.name} was fitted, so what it learned no longer "
                 f"holds. Call {self.fit_call} again."
             )
+        for name, then in self._settings.items():
+            if differs(value := getattr(self, name), then):
+                raise ValueError(
+                    f"{self.name} was fitted with {name}={then!r}, and promises nothing for "
+                    f"{name}={value!r}. Call {self.fit_call} again, or set it back."
+                )
 
     def get_state(self) -> State:
         """What `save` writes, as a dict. A fitted object stores its fitted parts this way.
@@ -224,6 +232,7 @@ class Fitted(HasParameters):
                 )
         fitted._restore(dict(state["learned"]))
         fitted._fitted_for = fitted.model_fingerprint(quick=True)
+        fitted._settings = fitted._binding_settings()
         return fitted
 
     def save(self, path: PathLike) -> None:
@@ -259,6 +268,10 @@ class Fitted(HasParameters):
             state = FROM_VERSION_1[cls.kind](state)
             state["conventions"] = dataclasses.asdict(VERSION_1)
         return cls.from_state(state, model, **given)
+
+    def _binding_settings(self) -> dict[str, Any]:
+        """The parameters that need a new fit if the user assigns other values to them."""
+        return {}
 
     def _parameters_to_save(self) -> dict[str, Any]:
         """The parameters in a form that a file can hold, and that `_from_parameters` reads."""

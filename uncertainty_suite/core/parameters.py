@@ -5,6 +5,8 @@ import functools
 import inspect
 from typing import Any, Self
 
+import numpy as np
+
 from uncertainty_suite.core.display import describe
 from uncertainty_suite.core.registry import lookup
 
@@ -27,8 +29,7 @@ class HasParameters:
         """
         params = {name: getattr(self, name) for name in self._parameter_defaults()}
         for name, value in list(params.items()) if deep else ():
-            if _has_parameters(value):
-                params |= {f"{name}__{key}": each for key, each in value.get_params().items()}
+            params |= {f"{name}__{key}": each for key, each in _parameters_of(value).items()}
         return params
 
     def set_params(self, **params: Any) -> Self:
@@ -95,15 +96,43 @@ class HasParameters:
             else:
                 params[name] = value
         for name, values in of_parts.items():
-            if not _has_parameters(params[name]):
+            if not _parameters_of(params[name]):
                 raise ValueError(
                     f"{name}__{next(iter(values))} needs a {name} that has parameters, but it is "
                     f"{describe(params[name])}. Set {name} itself."
                 )
-            from sklearn.base import clone
-
-            params[name] = clone(params[name]).set_params(**values)
+            params[name] = _changed_part(params[name], values)
         return params
+
+
+def differs(new: Any, old: Any) -> bool:
+    """Values that cannot be compared with a plain yes or no, such as arrays, count as different."""
+    if new is old:
+        return False
+    unequal = new != old
+    return bool(unequal) if isinstance(unequal, bool | np.bool_) else True
+
+
+def _changed_part(part: Any, changes: dict[str, Any]) -> Any:
+    """A new part with these parameters. If it has them already, it stays, and so keeps its fit."""
+    now = _parameters_of(part)
+    if not any(name not in now or differs(value, now[name]) for name, value in changes.items()):
+        return part
+    if _has_parameters(part):
+        from sklearn.base import clone
+
+        return clone(part).set_params(**changes)
+    names, what = {name: name for name in now}, f"parameter of {type(part).__name__}"
+    return dataclasses.replace(part, **{lookup(k, names, what): v for k, v in changes.items()})
+
+
+def _parameters_of(part: Any) -> dict[str, Any]:
+    """Those that it has in scikit-learn's way, or the fields of a dataclass such as a kernel."""
+    if _has_parameters(part):
+        return dict(part.get_params())
+    if dataclasses.is_dataclass(part) and not isinstance(part, type):
+        return {f.name: getattr(part, f.name) for f in dataclasses.fields(part) if f.init}
+    return {}
 
 
 def _has_parameters(value: Any) -> bool:

@@ -66,11 +66,8 @@ def _callers(kind: type, prefix: str) -> Iterator[Any]:
 
 def model_being_built() -> keras.Model | None:
     """The model that Keras is trying on shapes, to build its metrics and its loss; if any."""
-    frame: Any = sys._getframe()
-    while symbolic_scope.in_symbolic_scope() and (frame := frame.f_back) is not None:
-        if frame.f_code.co_name == "_symbolic_build":
-            return frame.f_locals["self"]
-    return None
+    callers = _callers(keras.Model, "_symbolic_build")
+    return next(callers, None) if symbolic_scope.in_symbolic_scope() else None
 
 
 def compiled_metrics(model: keras.Model) -> list[Any]:

@@ -101,7 +101,6 @@ class Guard(GuardState):
             if self.monitor_ is not None and not self.monitor_.fits_on_validation:
                 self.monitor_.fit(x, y, batch_size=self.batch_size, steps=steps)
                 self.is_monitor_trained_ = True
-            self._remember_settings()
         return self
 
     def calibrate(self, x: Any, y: Any = None, *, steps: int | None = None) -> Self:
@@ -136,7 +135,6 @@ class Guard(GuardState):
             self.monitor_ = new_monitor(self) if trained is None else copy.copy(trained)
             self.is_monitor_trained_ = trained is not None
             learning.learn(self, rows)
-            self._remember_settings()
         return self
 
     def predict(

@@ -11,7 +11,6 @@ import keras
 from uncertainty_suite import quantifiers
 from uncertainty_suite.calibration import Calibrator
 from uncertainty_suite.core.checks import check_fraction, check_number, check_optional_flag
-from uncertainty_suite.core.fingerprint import Fingerprint
 from uncertainty_suite.core.fitted import Fitted, from_state_of_kind
 from uncertainty_suite.guard.wrapped import innermost, watched_model_of
 from uncertainty_suite.metrics.layout import check_ignored
@@ -54,7 +53,6 @@ class GuardState(Calibrator):
     is_sampled_ = True  # until it is known, since a file's model is checked before the file is read
     is_monitor_trained_ = False  # by `fit`, and so not on the rows of `calibrate`
     has_monitor_seen_calibration_ = False  # it was fitted on some of those rows
-    _settings = None  # type: Any  # as they were at the last `fit` or `calibrate`
     _runner = _pickled = None  # type: Any
 
     def __post_init__(self) -> None:
@@ -87,23 +85,6 @@ class GuardState(Calibrator):
     def samples_model(self) -> bool:
         return self.is_sampled_
 
-    def check_ready(self, now: Fingerprint | None = None) -> None:
-        """Check that the guard is calibrated, and that nothing has changed since.
-
-        Args:
-            now: The model's quick fingerprint, if it is at hand.
-
-        Raises:
-            ValueError: Before `calibrate`, and once the model or a setting has changed.
-        """
-        super().check_ready(now)
-        for name, then in self._settings.items():
-            if (value := getattr(self, name)) is not then and value != then:
-                raise ValueError(
-                    f"The guard was calibrated with {name}={then!r}, and promises nothing for "
-                    f"{name}={value!r}. Call {self.fit_call} again, or set it back."
-                )
-
     def __copy__(self) -> Self:
         return _with_attributes(type(self), self._attributes())
 
@@ -135,10 +116,6 @@ class GuardState(Calibrator):
         check_ignored(self.ignore_class)
         request_of(self, samples=False)  # which checks the settings that it takes
         quantifier_of(self)
-
-    def _remember_settings(self) -> None:
-        params = self.get_params(deep=False)
-        self._settings = {k: v for k, v in params.items() if k not in ("model", "batch_size")}
 
     def _forget(self) -> None:
         """Drop all that was learned, but for what `fitting` has just noted."""
@@ -185,7 +162,6 @@ class GuardState(Calibrator):
             if self.has_monitor_seen_calibration_:
                 with suppress(TypeError):  # a user's class that cannot be cloned must still load
                     self.monitor = self.monitor_.__sklearn_clone__()
-        self._remember_settings()
 
 
 def quantifier_of(guard: GuardState) -> Quantifier | None:

@@ -6,10 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import field
 from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
-import numpy as np
-
 from uncertainty_suite.compat.names import parameter_name
 from uncertainty_suite.core.fitted import Fitted
+from uncertainty_suite.core.parameters import differs
 from uncertainty_suite.core.registry import lookup, spelling
 from uncertainty_suite.monitors import signatures
 from uncertainty_suite.monitors.bounds import Bounds
@@ -98,7 +97,7 @@ class Configurable(Fitted):
             ValueError: If a name is unknown or a value is refused. Nothing is changed then.
         """
         given = self._checked(parameters)
-        changed = {name for name, value in given.items() if _differs(value, getattr(self, name))}
+        changed = {name for name, value in given.items() if differs(value, getattr(self, name))}
         values = {p.name: p.default for p in self._declared.values() if p.follows in changed}
         values |= ({"threshold": None} if changed else {}) | given
         if changed <= self._declared.keys():
@@ -172,13 +171,11 @@ class Configurable(Fitted):
         """The same values under their proper names, each checked by its declaration."""
         nested = {name: value for name, value in parameters.items() if "__" in str(name)}
         given = {name: value for name, value in parameters.items() if name not in nested}
-        if nested:  # such as `model__seed`, which stands for a changed clone of that parameter
-            now = self.get_params()
-            for owner in {name.partition("__")[0] for name in nested}:
-                own = {k: v for k, v in nested.items() if k.startswith(f"{owner}__")}
-                if any(k not in now or _differs(v, now[k]) for k, v in own.items()):
-                    replaced = {owner: given[owner]} if owner in given else {}
-                    given[owner] = self._params_with(replaced | own)[owner]
+        # A name like `model__seed` stands for a changed clone of that parameter.
+        for owner in {name.partition("__")[0] for name in nested}:
+            own = {k: v for k, v in nested.items() if k.startswith(f"{owner}__")}
+            replaced = {owner: given[owner]} if owner in given else {}
+            given[owner] = self._params_with(replaced | own)[owner]
         checked = {}
         for name, value in given.items():
             if name not in self._declared:
@@ -216,7 +213,7 @@ class Configurable(Fitted):
         others = {
             name: value
             for name, value in self.get_params(deep=False).items()
-            if name not in ("model", *self._declared) and _differs(value, defaults[name])
+            if name not in ("model", *self._declared) and differs(value, defaults[name])
         }
         return self.get_parameters() | others
 
@@ -241,11 +238,3 @@ def check_flag(name: str, value: Any) -> Any:
     if value not in (False, True) and (value is not None or name == "handles_nan"):
         raise TypeError(f"Expected True or False for {name}, got {value!r}.")
     return value
-
-
-def _differs(new: Any, old: Any) -> bool:
-    """Values that cannot be compared with a plain yes or no, such as arrays, count as different."""
-    if new is old:
-        return False
-    unequal = new != old
-    return bool(unequal) if isinstance(unequal, bool | np.bool_) else True

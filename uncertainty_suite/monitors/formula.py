@@ -29,7 +29,7 @@ _KEPT = {"model", "handles_nan", "from_logits", "conventions", "_network", "_val
 """A monitor's settings, which a program keeps. Its other attributes are the program's numbers."""
 
 _LEFT_OUT = {"data", "columns_", "seed_", "_train", "_fitted_for", "_loaded_for", "_prepared"}
-_LEFT_OUT |= {"_threshold_is_given", "_not_saved"}
+_LEFT_OUT |= {"_threshold_is_given", "_not_saved", "_settings"}
 """Attributes that no formula reads."""
 
 _SMALL = 2**14

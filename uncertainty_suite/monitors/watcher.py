@@ -25,7 +25,8 @@ class Watcher(Configurable):
         """What reads the model's signals, in the way that this monitor was fitted with."""
         from_logits = self.from_logits_ if self.from_logits is None else self.from_logits
         wanted, own = (from_logits, self.handles_nan, self.conventions), self._network
-        if wanted != (own.from_logits, own.handles_nan, own.conventions):
+        now = own.from_logits, own.handles_nan, own.conventions
+        if wanted != now or own.model is not self.model:
             self._network = Extractor.of(self.model, *wanted)
         return self._network
 

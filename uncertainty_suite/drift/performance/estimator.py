@@ -120,6 +120,9 @@ class PerformanceEstimator(Fitted):
     def model_fingerprint(self, quick: bool = False) -> Fingerprint | None:
         return self._reader.fingerprint(quick)
 
+    def _binding_settings(self) -> dict[str, Any]:
+        return self.get_params(deep=False)
+
     def _parameters_to_save(self) -> dict[str, Any]:
         named = self.monitor is None or isinstance(self.monitor, str)
         return super()._parameters_to_save() | ({} if named else {"monitor": self.monitor.name})
