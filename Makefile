@@ -9,6 +9,9 @@ INSIDE_KERAS := $(addprefix tests/,derived engine features packed/test_layers.py
 	ensemble/test_real_models.py laws/test_as_in_training.py laws/test_as_predict.py)
 HUB := .venv/keras-hub
 
+# The tools are installed uncompiled, so Python must be free to cache the modules that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-torch pictures $(CHECKS)
 
 demo: .venv/.package
