@@ -63,6 +63,14 @@ def test_a_linear_head_is_no_probability_even_if_it_looks_like_one(subclassed):
         us.models.stochastic_from_keras(model).predict_quantified(x, "var_ratio")
 
 
+def test_a_model_of_counts_is_a_regressor_even_if_they_are_all_0_or_1():
+    stack = [keras.Input((4,)), layers.Dropout(0.3), layers.Dense(1, "exponential")]
+    model = us.models.StochasticSequential(stack)
+    model.compile(loss="poisson")
+    x, counts = np.linspace(0, 1, 240).reshape(60, 4), np.arange(60) % 2
+    assert list(us.metrics.judge(x, counts, model=model, num_samples=4).table.index) == ["std"]
+
+
 def test_classes_on_another_axis_are_refused(build, rows):
     model = build((3, 5), layers.Dense(5))
     model.compile(loss=losses.CategoricalCrossentropy(from_logits=True, axis=1))

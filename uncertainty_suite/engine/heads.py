@@ -19,7 +19,7 @@ _BY_ACTIVATION = {
     "hard_sigmoid": Head.SIGMOID,
     "log_softmax": Head.LOGITS,
 }
-_REGRESSION = ("mse", "mae", "mape", "msle", "mean", "huber", "log_cosh", "logcosh")
+_REGRESSION = ("mse", "mae", "mape", "msle", "mean", "huber", "log_cosh", "logcosh", "poisson")
 _RESHAPERS = (keras.layers.Reshape, keras.layers.Flatten, keras.layers.Identity)
 
 
@@ -114,7 +114,7 @@ def loss_name(loss: Any) -> str:
 
 
 def is_regression_loss(loss: Any) -> bool:
-    """Whether this is one of Keras's losses for real values."""
+    """Whether this is one of Keras's losses for real values or counts."""
     return loss_name(loss).startswith(_REGRESSION)
 
 

@@ -245,7 +245,8 @@ class Inspector:
         head = trees.leaves(network.heads(self.model))[0]
         if head is Head.UNKNOWN:  # this matters only if the outputs are not probabilities
             head = Head.VALUES if heads.is_regression_loss(loss) else Head.LINEAR
-        if head is Head.LINEAR and not self.conventions.asks_for_logits:
+        is_count = head is Head.VALUES and heads.loss_name(loss).startswith("poisson")
+        if (head is Head.LINEAR or is_count) and not self.conventions.asks_for_logits:
             is_wide = network.cached("layouts", lambda: study(network))[head].units > 1
             return Head.LOGITS if is_wide else Head.VALUES
         flat = None if outputs is None else outputs.reshape(len(outputs), -1)
