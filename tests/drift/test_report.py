@@ -277,6 +277,18 @@ def test_images_go_through_features_and_show_their_strangest(has_model, tmp_path
         assert found.write_html(tmp_path / "report.html").read_text().count('alt="Row ') == 10
 
 
+def test_named_inputs_of_one_value_are_columns_and_others_get_a_note(rng):
+    old, new = ({name: rng.normal(size=(400, 1)) for name in "ab"} for _ in range(2))
+    new["b"] += 2
+    assert drift.report(old, new).table["moved"].iloc[0] == ["b"]
+    old["a"], new["a"] = rng.normal(size=(2, 400, 3))
+    model = keras.Model(
+        inputs := {name: keras.Input(x.shape[1:], name=name) for name, x in old.items()},
+        keras.layers.Dense(2, "softmax")(keras.layers.Concatenate()(list(inputs.values()))),
+    )
+    assert any("not one by one" in note for note in drift.report(old, new, model=model).notes)
+
+
 def test_memory_does_not_grow_with_the_rows(reference):
     part, peaks = customers(20_000, 1), []
     for parts in 2, 12:

@@ -34,8 +34,8 @@ class Batch:
         x = self.x
         if isinstance(x, pd.DataFrame):
             return x
-        if isinstance(x, Mapping) and all(np.ndim(part) == 1 for part in x.values()):
-            return pd.DataFrame(x)
+        if isinstance(x, Mapping) and all(map(_is_column, x.values())):
+            return pd.DataFrame({name: np.ravel(part) for name, part in x.items()})
         if not isinstance(x, np.ndarray) or x.ndim > 2:
             return None
         is_text = x.dtype.kind in "OUT" and x.size == len(x)
@@ -82,6 +82,11 @@ def respellings(new: Collection[Any], reference: Collection[Any]) -> dict[Any, A
     lacking = {str(name).casefold(): name for name in reference if name not in new}
     folded = {name: str(name).casefold() for name in new if name not in reference}
     return {name: lacking[key] for name, key in folded.items() if key in lacking}
+
+
+def _is_column(part: Any) -> bool:
+    """Whether this is an array with one value for each row, as `keras.Input((1,))` takes too."""
+    return isinstance(part, np.ndarray) and part.shape[1:] in ((), (1,))
 
 
 def _labelled(x: Any, y: Any) -> Iterator[Batch]:

@@ -152,6 +152,11 @@ def report(
     usual = tracker.tally(old, tracker.reference, groups, groups.max() + 1)
     findings = Findings(tracker, usual, sums, list(periods.values()), criteria, are_blocks)
     notes = list(answers.notes) if answers else []
+    if old.table is None and len(trees.leaves(old.x)) > 1:
+        notes.append(
+            "The inputs were compared as a whole, and not one by one. To see which of them moved, "
+            "make a second report on a DataFrame of those that are columns."
+        )
     if roles.label is not None and answers is None:
         notes.append("The labels were not used: that needs a model, or the columns of its answers.")
     return DriftReport(
