@@ -3,6 +3,7 @@
 Subpackages load on first use, so work on plain arrays starts without Keras.
 """
 
+import importlib
 import sys
 from typing import TYPE_CHECKING
 
@@ -59,11 +60,17 @@ __all__ = [
     "select",
     "tuning",
 ]
-__getattr__ = lazy_attributes(
-    __name__,
-    __all__,
-    homes={"Guard": "guard", "load": "loading", "quantify": "quantifiers", "select": "labelling"},
-)
+if not TYPE_CHECKING:  # a type checker that saw it would accept any misspelt name
+    __getattr__ = lazy_attributes(
+        __name__,
+        __all__,
+        homes={
+            "Guard": "guard",
+            "load": "loading",
+            "quantify": "quantifiers",
+            "select": "labelling",
+        },
+    )
 
 
 def __dir__() -> list[str]:
@@ -72,4 +79,4 @@ def __dir__() -> list[str]:
 
 check_imported_keras()
 if "keras" in sys.modules:  # registers our classes, so that Keras's own load_model finds them
-    __getattr__("models")
+    importlib.import_module("uncertainty_suite.models")

@@ -12,13 +12,14 @@ if TYPE_CHECKING:
     from uncertainty_suite.data.loading import ArrayDataset, load_dataset
 
 __all__ = ["ArrayDataset", "Dataset", "Split", "corruptions", "load_dataset"]
-__getattr__ = lazy_attributes(
-    __name__,
-    __all__,
-    homes={
-        "ArrayDataset": "loading",
-        "Dataset": "datasets",
-        "Split": "datasets",
-        "load_dataset": "loading",
-    },
-)
+if not TYPE_CHECKING:  # a type checker that saw it would accept any misspelt name
+    __getattr__ = lazy_attributes(
+        __name__,
+        __all__,
+        homes={
+            "ArrayDataset": "loading",
+            "Dataset": "datasets",
+            "Split": "datasets",
+            "load_dataset": "loading",
+        },
+    )

@@ -70,7 +70,8 @@ __all__ = [
 ]
 # `judge` can run a model, so it lives above this package and is imported on first use.
 _HOMES = dict.fromkeys(("Evidence", "Judgement", "judge"), ".judgement")
-__getattr__ = lazy_attributes(__name__, _HOMES, _HOMES)
+if not TYPE_CHECKING:  # a type checker that saw it would accept any misspelt name
+    __getattr__ = lazy_attributes(__name__, _HOMES, _HOMES)
 
 
 def __dir__() -> list[str]:
