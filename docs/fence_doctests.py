@@ -1,4 +1,4 @@
-"""Shows the doctests of docstrings as code in the API reference."""
+"""For the API reference: shows doctests as code, and required arguments as required."""
 
 import re
 
@@ -10,3 +10,7 @@ class FenceDoctests(griffe.Extension):
         if obj.docstring:
             doctest = re.compile(r"^>>> .*(?:\n.+)*", re.MULTILINE)
             obj.docstring.value = doctest.sub(r"```pycon\n\g<0>\n```", obj.docstring.value)
+
+    def on_attribute_instance(self, *, attr, **kwargs):
+        if str(attr.value) == "field()":  # a required argument, which would seem to have a default
+            attr.value = None
