@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import fields
 from typing import Any, NamedTuple, Self
 
@@ -10,6 +11,7 @@ import numpy as np
 from keras import ops
 
 from uncertainty_suite.core import trees
+from uncertainty_suite.core.blas import one_blas_thread
 from uncertainty_suite.core.checks import check_number
 from uncertainty_suite.core.columns import columns_to_match
 from uncertainty_suite.core.fingerprint import Settings
@@ -32,6 +34,7 @@ from uncertainty_suite.quantifiers.arrays import Array, softmax
 
 # Numbers of weights. The memory of the full form grows with their square.
 _FULL_BY_DEFAULT_UP_TO, _FULL_AT_MOST = 1024, 8192
+_WIDEST_FOR_ONE_THREAD = 256  # smaller products gain less from threads than they lose
 _LINKS = {"softmax": softmax, "sigmoid": ops.sigmoid, "log_softmax": ops.log_softmax}
 
 
@@ -133,10 +136,16 @@ class LastLayerLaplace(Derived):
             likelihood = "gaussian" if head is Head.VALUES else likelihood
             is_full = likelihood != "gaussian" and self._is_full(linear.width * linear.units)
             sums = Curvature(likelihood, linear.width, linear.units, is_full)
+            is_small = (
+                max(linear.width, linear.units) <= _WIDEST_FOR_ONE_THREAD and self.form != "full"
+            )
+            threads = one_blas_thread if is_small else nullcontext
             for features, outputs, given in rows.read(f"Fitting {self.name}", verbose):
                 wanted = _targets(likelihood, given, outputs) if head is Head.VALUES else None
-                sums.add(features, outputs, wanted)
-            self.posterior_ = sums.posterior(linear.squared_weights(), self.prior_precision)
+                with threads():
+                    sums.add(features, outputs, wanted)
+            with threads():
+                self.posterior_ = sums.posterior(linear.squared_weights(), self.prior_precision)
             self.head_ = head.value
         return self
 

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from uncertainty_suite.core import trees
+from uncertainty_suite.core.blas import one_blas_thread
 from uncertainty_suite.core.checks import check_fraction
 from uncertainty_suite.core.conventions import CURRENT
 from uncertainty_suite.core.progress import bars_labelled
@@ -23,7 +24,6 @@ from uncertainty_suite.monitors.configurable import check_flag
 from uncertainty_suite.monitors.formula import prepared_for
 from uncertainty_suite.monitors.numerics import NARROW
 from uncertainty_suite.monitors.parameters import number, tunable
-from uncertainty_suite.monitors.threads import one_blas_thread
 from uncertainty_suite.monitors.watcher import Watcher
 from uncertainty_suite.quantifiers.arrays import SameArray, namespace
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from uncertainty_suite.core import trees
+from uncertainty_suite.core.blas import one_blas_thread
 from uncertainty_suite.core.checks import check_count
 from uncertainty_suite.core.columns import Columns, columns_of
 from uncertainty_suite.core.progress import bars_labelled
@@ -14,7 +15,6 @@ from uncertainty_suite.data import Source
 from uncertainty_suite.features import Activations, Block, Extractor, NotApplicable, Signal
 from uncertainty_suite.monitors import program
 from uncertainty_suite.monitors.formula import Prepared
-from uncertainty_suite.monitors.threads import one_blas_thread
 
 if TYPE_CHECKING:
     from uncertainty_suite.monitors.base import Monitor
